@@ -1,0 +1,1 @@
+//! Tensor views, op definitions and the backend interface of XMA.
