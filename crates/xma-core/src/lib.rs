@@ -1,1 +1,26 @@
 //! Tensor views, op definitions and the backend interface of XMA.
+//!
+//! This crate holds no kernels. Each module under [`ops`] has one op's arguments, its shape rule and the trait that
+//! a backend implements for it. Programs use the `xma` crate; a backend for another chip depends on this one and
+//! starts at [`backend::Backend`].
+
+pub mod backend;
+mod buffer;
+mod check;
+mod dispatch;
+mod dtype;
+mod error;
+mod layout;
+pub mod ops;
+mod stream;
+mod tensor;
+mod view;
+
+pub use buffer::Buffer;
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use ops::Write;
+pub use stream::Stream;
+pub use tensor::Tensor;
+pub use view::{View, ViewMut};

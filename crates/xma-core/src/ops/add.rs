@@ -1,0 +1,67 @@
+use super::prelude::*;
+
+const CHECK: Check = Check("add");
+
+/// `y = a + b`. Both gradients are `dy` itself. To add in place, use [`CopyInto`](super::CopyInto) with [`Write::Add`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct Add<'a> {
+    /// The first term.
+    pub a: View<'a>,
+    /// The second term, of the same shape; see [`View::broadcast_to`].
+    pub b: View<'a>,
+}
+
+/// [`Add`] with its output.
+#[derive(Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct AddForward<'a> {
+    /// The inputs.
+    pub op: Add<'a>,
+    /// The sum.
+    pub y: ViewMut<'a>,
+}
+
+/// Kernels for [`Add`].
+pub trait AddKernels {
+    /// Every view has [`rows`](View::rows) and is not empty.
+    fn forward(&self, stream: &Stream, call: Checked<AddForward<'_>>) -> Result<()>;
+}
+
+impl<'a> Add<'a> {
+    /// The sum of two tensors.
+    pub fn new(a: View<'a>, b: View<'a>) -> Self {
+        Self { a, b }
+    }
+
+    /// Writes the sum to `y`.
+    pub fn forward(self, y: ViewMut<'a>) -> AddForward<'a> {
+        AddForward { op: self, y }
+    }
+}
+
+impl AddForward<'_> {
+    /// Validates the arguments and queues the work.
+    pub fn run(self, stream: &Stream) -> Result<()> {
+        let (stand_ins, mut call) = (StandIns::default(), self);
+        CHECK.float("a", call.op.a)?;
+        CHECK.floats("b", call.op.b, call.op.a.shape())?;
+        CHECK.floats("y", &call.y, call.op.a.shape())?;
+        let stream = &call.begin(CHECK.0, stream)?;
+        if call.y.is_empty() {
+            return Ok(());
+        }
+        let kernels = stream.kernels(Backend::add)?;
+        call.dispatch(stream, &stand_ins, |call| kernels.forward(stream, call))
+    }
+}
+
+impl<'a> Call<'a> for AddForward<'a> {
+    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
+        visit.input("a", &mut self.op.a, Need::Rows)?;
+        visit.input("b", &mut self.op.b, Need::Rows)?;
+        visit.output("y", &mut self.y, Need::Rows)
+    }
+}

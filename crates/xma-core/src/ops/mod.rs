@@ -1,0 +1,123 @@
+//! The ops, as builders over views.
+//!
+//! `Op::new(inputs)` takes options, then `forward(outputs)` or `backward(gradients)` names the caller's buffers, and
+//! `run(&stream)` validates everything and queues the work. A gradient of `x` is called `dx`.
+//!
+//! Unless an op says otherwise, each float tensor may be f32, f16 or bf16 whatever the others are, arithmetic is in
+//! f32, outputs are overwritten, and any view is accepted.
+
+/// Builder methods that set a field of the same name.
+macro_rules! setters {
+    () => {};
+    ($(#[$doc:meta])* $name:ident: Some($type:ty); $($rest:tt)*) => {
+        $(#[$doc])*
+        pub fn $name(mut self, $name: impl Into<Option<$type>>) -> Self {
+            self.$name = $name.into();
+            self
+        }
+        setters!($($rest)*);
+    };
+    ($(#[$doc:meta])* $name:ident: $type:ty, $write:ident; $($rest:tt)*) => {
+        $(#[$doc])*
+        pub fn $name(mut self, $name: impl Into<Option<$type>>, write: Write) -> Self {
+            (self.$name, self.$write) = ($name.into(), write);
+            self
+        }
+        setters!($($rest)*);
+    };
+    ($(#[$doc:meta])* $name:ident: $type:ty; $($rest:tt)*) => {
+        $(#[$doc])*
+        pub fn $name(mut self, $name: $type) -> Self {
+            self.$name = $name;
+            self
+        }
+        setters!($($rest)*);
+    };
+}
+
+mod activation;
+mod adamw;
+mod add;
+mod clip;
+mod copy;
+mod cross_entropy;
+mod embedding;
+mod fill;
+mod fused_linear_cross_entropy;
+mod linear;
+mod m2rnn;
+pub(crate) mod matmul;
+mod rmsnorm;
+mod sum_rows;
+mod swiglu;
+mod swiglu_packed;
+
+pub use activation::{Activate, ActivateBackward, ActivateForward, Activation};
+pub use adamw::{AdamW, AdamWParameter, AdamWStep};
+pub use add::{Add, AddForward};
+pub use clip::{Clip, ClipApply, GlobalNorm, GlobalNormForward};
+pub use copy::CopyInto;
+pub use cross_entropy::{CrossEntropy, CrossEntropyBackward, CrossEntropyForward, LossOptions, Reduction};
+pub use embedding::{Embedding, EmbeddingBackward, EmbeddingForward};
+pub use fill::Fill;
+pub use fused_linear_cross_entropy::{
+    FusedLinearCrossEntropy, FusedLinearCrossEntropyBackward, FusedLinearCrossEntropyForward,
+};
+pub use linear::{Linear, LinearBackward, LinearForward};
+pub use m2rnn::{M2Rnn, M2RnnBackward, M2RnnForward, M2RnnShape};
+pub use matmul::{Matmul, MatmulBackward, MatmulForward};
+pub use rmsnorm::{RmsNorm, RmsNormBackward, RmsNormForward};
+pub use sum_rows::{SumRows, SumRowsForward};
+pub use swiglu::{Swiglu, SwigluBackward, SwigluForward};
+pub use swiglu_packed::{GateLayout, SwigluPacked, SwigluPackedBackward, SwigluPackedForward};
+
+/// What only backends need; public as part of [`crate::backend`].
+pub(crate) mod kernels {
+    pub use super::activation::ActivationKernels;
+    pub use super::adamw::{AdamWCoefficients, AdamWKernels};
+    pub use super::add::AddKernels;
+    pub use super::clip::ClipKernels;
+    pub use super::copy::CopyKernels;
+    pub use super::cross_entropy::{CrossEntropyKernels, LossGradient, LossReduce, LossRows};
+    pub use super::embedding::EmbeddingKernels;
+    pub use super::fill::FillKernels;
+    pub use super::m2rnn::M2RnnKernels;
+    pub use super::matmul::{MatmulKernels, MatrixLayout};
+    pub use super::rmsnorm::RmsNormKernels;
+    pub use super::sum_rows::SumRowsKernels;
+    pub use super::swiglu::SwigluKernels;
+}
+
+/// What every op's module uses.
+mod prelude {
+    pub(super) use super::Write;
+    pub(super) use crate::backend::{Backend, Checked};
+    pub(super) use crate::check::Check;
+    pub(super) use crate::dispatch::{Call, Need, StandIns, Visit};
+    pub(super) use crate::{DType, Result, Stream, Tensor, View, ViewMut};
+}
+
+use crate::{Result, Stream, ViewMut};
+
+/// Whether a result replaces what its buffer holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Write {
+    /// Overwrite. The old values are never read.
+    #[default]
+    Set,
+    /// Add in f32 and round once.
+    Add,
+}
+
+/// Writes a sum that has no terms.
+fn write_empty_sum(stream: &Stream, output: Option<ViewMut<'_>>, write: Write) -> Result<()> {
+    match output {
+        Some(output) if write == Write::Set => Fill::new(output, 0.0).run(stream),
+        _ => Ok(()),
+    }
+}
+
+/// `leading` with one more axis.
+fn with_width(leading: &[usize], width: usize) -> Vec<usize> {
+    [leading, &[width]].concat()
+}

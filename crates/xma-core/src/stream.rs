@@ -1,0 +1,106 @@
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::backend::{Allocator, Backend, DeviceInfo, Fault, Storage};
+use crate::{Error, Result};
+
+/// An ordered queue of work on one device. Clones share the queue, and any thread may use them.
+///
+/// Ops return once their work is queued. Reading a tensor, or [`synchronize`](Self::synchronize), waits for it.
+#[derive(Clone)]
+pub struct Stream {
+    backend: Arc<dyn Backend>,
+    allocator: Option<Arc<dyn Allocator>>,
+    /// Set on the handle that an op passes to its parts, so that their errors name the op that the user called.
+    op: Option<&'static str>,
+}
+
+impl Stream {
+    /// Wraps a backend.
+    pub fn new(backend: impl Backend) -> Self {
+        Self { backend: Arc::new(backend), allocator: None, op: None }
+    }
+
+    /// A handle to the same queue whose tensors and scratch come from `allocator`.
+    pub fn with_allocator(&self, allocator: Arc<dyn Allocator>) -> Self {
+        Self { allocator: Some(allocator), ..self.clone() }
+    }
+
+    /// The device that runs the work.
+    pub fn device(&self) -> &DeviceInfo {
+        self.backend.device()
+    }
+
+    /// Waits for all queued work, and reports a bad label, id or offset that any of it met.
+    pub fn synchronize(&self) -> Result<()> {
+        self.backend.synchronize()?;
+        self.poll()
+    }
+
+    /// Reports a bad label, id or offset that finished work has met, without waiting.
+    pub fn poll(&self) -> Result<()> {
+        self.backend.take_fault().map_or(Ok(()), |fault| Err(fault.into()))
+    }
+
+    /// Runs `work`, waits, and returns the time that the device took over what `work` queued.
+    pub fn time(&self, mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
+        let elapsed = self.backend.time(&mut work)?;
+        self.poll().map(|()| elapsed)
+    }
+
+    /// For backends: the error for something that the running op cannot do here.
+    pub fn unsupported(&self, what: impl Display) -> Error {
+        Error::unsupported(self.op(), self.device().backend, what)
+    }
+
+    /// For backends: what to report if a kernel of the running op finds a bad value in `argument`.
+    pub fn fault(&self, argument: &'static str, expected: &'static str) -> Fault {
+        Fault { op: self.op(), argument, expected }
+    }
+
+    fn op(&self) -> &'static str {
+        self.op.unwrap_or("stream")
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    /// An op's kernels, or the error that says that the backend has none.
+    pub(crate) fn kernels<'a, K: ?Sized>(
+        &'a self,
+        find: impl FnOnce(&'a dyn Backend) -> Option<&'a K>,
+    ) -> Result<&'a K> {
+        find(self.backend()).ok_or_else(|| self.unsupported("this op"))
+    }
+
+    pub(crate) fn shares_queue_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.backend, &other.backend)
+    }
+
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Arc<dyn Storage>> {
+        match &self.allocator {
+            Some(allocator) => allocator.allocate(self.backend(), bytes),
+            None => self.backend.allocate(bytes),
+        }
+    }
+
+    /// Only the outermost op polls, so that a composite never stops halfway on its own fault.
+    pub(crate) fn enter(&self, op: &'static str) -> Result<Self> {
+        if self.op.is_none() {
+            self.poll()?;
+        }
+        Ok(Self { op: self.op.or(Some(op)), ..self.clone() })
+    }
+
+    pub(crate) fn outside_ops(&self) -> Self {
+        Self { op: None, ..self.clone() }
+    }
+}
+
+impl std::fmt::Debug for Stream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Stream({})", self.device())
+    }
+}
