@@ -1,0 +1,146 @@
+//! A pool of aligned blocks, so that a repeated step meets no page faults.
+
+use std::alloc::{self, Layout};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use xma_core::backend::Storage;
+use xma_core::{Error, Result};
+
+const ALIGNMENT: usize = 64;
+/// A larger block goes straight back to the system.
+const LARGEST_POOLED: usize = 1 << 30;
+/// Idle memory is kept up to this much, or up to the most that was ever in use if that is more.
+const IDLE_ALLOWANCE: usize = 256 << 20;
+
+/// Memory from the system, zeroed when it was new.
+struct Block {
+    address: usize,
+    layout: Layout,
+}
+
+impl Block {
+    fn new(bytes: usize) -> Option<Self> {
+        // Aligning by hand lets the allocator hand over untouched zero pages, where it would otherwise clear them.
+        let layout = Layout::from_size_align(bytes.checked_add(ALIGNMENT)?, 1).ok()?;
+        // SAFETY: the size is not zero.
+        let address = unsafe { alloc::alloc_zeroed(layout) } as usize;
+        (address != 0).then(|| Self { address, layout })
+    }
+
+    fn bytes(&self) -> usize {
+        self.layout.size() - ALIGNMENT
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: `new` allocated this address with this layout.
+        unsafe { alloc::dealloc(self.address as *mut u8, self.layout) };
+    }
+}
+
+#[derive(Default)]
+pub struct Pool(Mutex<Blocks>);
+
+#[derive(Default)]
+struct Blocks {
+    idle: HashMap<usize, Vec<Block>>,
+    idle_bytes: usize,
+    used_bytes: usize,
+    peak_bytes: usize,
+}
+
+impl Blocks {
+    fn take(&mut self, bytes: usize) -> Option<Block> {
+        if let Some(block) = self.idle.get_mut(&bytes).and_then(Vec::pop) {
+            self.idle_bytes -= bytes;
+            return Some(block);
+        }
+        if self.idle_bytes > self.peak_bytes.max(IDLE_ALLOWANCE) {
+            self.release_idle();
+        }
+        Block::new(bytes).or_else(|| {
+            self.release_idle();
+            Block::new(bytes)
+        })
+    }
+
+    fn release_idle(&mut self) {
+        self.idle.clear();
+        self.idle_bytes = 0;
+    }
+}
+
+impl Pool {
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
+        let mut blocks = self.lock();
+        let block = size_class(bytes).and_then(|class| blocks.take(class));
+        let block = block.ok_or_else(|| Error::out_of_memory(crate::NAME, bytes))?;
+        blocks.used_bytes += block.bytes();
+        blocks.peak_bytes = blocks.peak_bytes.max(blocks.used_bytes);
+        let address = block.address.next_multiple_of(ALIGNMENT) as u64;
+        Ok(Allocation { address, block: Some(block), pool: Arc::clone(self) })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Blocks> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Rounds up by at most an eighth, so that similar sizes share blocks.
+fn size_class(bytes: usize) -> Option<usize> {
+    if bytes > LARGEST_POOLED {
+        return Some(bytes);
+    }
+    bytes.checked_next_multiple_of((bytes.next_power_of_two() / 16).max(ALIGNMENT))
+}
+
+/// A block on loan from a pool.
+pub struct Allocation {
+    address: u64,
+    block: Option<Block>,
+    pool: Arc<Pool>,
+}
+
+impl Storage for Allocation {
+    fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let Some(block) = self.block.take() else { return };
+        let mut blocks = self.pool.lock();
+        blocks.used_bytes -= block.bytes();
+        if block.bytes() <= LARGEST_POOLED {
+            blocks.idle_bytes += block.bytes();
+            blocks.idle.entry(block.bytes()).or_default().push(block);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_are_aligned_and_reused() {
+        let pool = Arc::<Pool>::default();
+        let address = pool.allocate(100_000).unwrap().address();
+        assert_eq!(address % 64, 0);
+        let again = pool.allocate(100_001).unwrap();
+        assert_eq!(again.address(), address);
+        assert_ne!(pool.allocate(100_000).unwrap().address(), address);
+    }
+
+    #[test]
+    fn absurd_sizes_are_errors() {
+        let pool = Arc::<Pool>::default();
+        for bytes in [1 << (usize::BITS - 2), isize::MAX as usize, usize::MAX] {
+            assert!(matches!(pool.allocate(bytes), Err(Error::OutOfMemory { .. })));
+        }
+        assert!(pool.allocate(1).is_ok());
+    }
+}
