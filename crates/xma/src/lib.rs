@@ -1,0 +1,35 @@
+//! Fused kernels for training and running language models.
+//!
+//! [`open`] gives a [`Stream`] on a device, and an op is a builder over views of [`Tensor`]s. The functions here
+//! allocate an op's results; [`ops`] writes into the caller's buffers, and has the backward passes.
+//!
+//! ```
+//! use xma::{DType, Tensor, Write, ops::RmsNorm};
+//!
+//! # fn main() -> xma::Result<()> {
+//! let stream = xma::open("auto")?;
+//! let x = Tensor::from_slice(&stream, &[1, 2], &[3.0f32, 4.0])?;
+//! let weight = Tensor::full(&stream, DType::F32, &[2], 2.0)?;
+//!
+//! let op = RmsNorm::new(x.view(), 1e-6).weight(weight.view());
+//! let out = xma::rmsnorm(&stream, op)?;
+//! assert!((out.y.to_f32_vec()?[0] - 1.697056).abs() < 1e-5);
+//!
+//! let dy = Tensor::full(&stream, DType::F32, &[1, 2], 1.0)?;
+//! let mut dx = Tensor::empty(&stream, DType::F32, &[1, 2])?;
+//! let mut dweight = Tensor::zeros(&stream, DType::F32, &[2])?;
+//! op.backward(dy.view(), out.rstd.view(), dx.view_mut()).dweight(dweight.view_mut(), Write::Add).run(&stream)?;
+//! assert!((dweight.to_f32_vec()?[0] - 0.848528).abs() < 1e-5);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Cargo features choose the backends that are built in: `cpu` (the default), `cuda` and `rocm`.
+
+mod device;
+mod functional;
+
+pub use device::{BackendStatus, backends, open};
+pub use functional::*;
+pub use xma_core::backend::{self, DeviceInfo};
+pub use xma_core::{Buffer, DType, Element, Error, Result, Stream, Tensor, View, ViewMut, Write, bf16, f16, ops};
