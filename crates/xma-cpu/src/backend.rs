@@ -63,7 +63,18 @@ unsafe impl Backend for Cpu {
     }
 
     provide! {
+        activation: ActivationKernels,
+        adamw: AdamWKernels,
+        add: AddKernels,
+        clip: ClipKernels,
         copy: CopyKernels,
+        cross_entropy: CrossEntropyKernels,
+        embedding: EmbeddingKernels,
         fill: FillKernels,
+        m2rnn: M2RnnKernels,
+        matmul: MatmulKernels,
+        rmsnorm: RmsNormKernels,
+        sum_rows: SumRowsKernels,
+        swiglu: SwigluKernels,
     }
 }

@@ -7,8 +7,6 @@
 //! | `RAYON_NUM_THREADS` | The number of threads. One for each core by default. |
 //! | `XMA_CPU_SIMD` | `avx512`, `avx2`, `neon` or `scalar`, in place of the best that the processor has. |
 
-#![expect(dead_code, unused_imports, reason = "the other kernels are not in yet")]
-
 #[macro_use]
 mod simd;
 
@@ -17,6 +15,7 @@ mod memory;
 mod ops;
 mod parallel;
 mod row;
+mod sum;
 
 use xma_core::backend::DeviceInfo;
 use xma_core::{Result, Stream};

@@ -3,25 +3,6 @@
 //! A kernel is an `#[inline(always)]` function, generic over [`Register`], that is called through `vectorized!`. All
 //! that it calls on vectors must be inlined too, or it is compiled without the instruction set and runs far slower.
 
-mod math;
-#[cfg(target_arch = "aarch64")]
-pub mod neon;
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-mod pair;
-pub mod scalar;
-mod vector;
-#[cfg(target_arch = "x86_64")]
-pub mod x86;
-
-use std::ops::Range;
-use std::sync::LazyLock;
-
-pub use vector::Vector;
-use xma_core::{Error, Result};
-
-/// Floats in a [`Vector`].
-pub const LANES: usize = 16;
-
 /// Calls `kernel::<R>(arguments)` with the registers of the instruction set in use.
 macro_rules! vectorized {
     ($kernel:ident($($argument:expr),* $(,)?)) => {{
@@ -37,6 +18,26 @@ macro_rules! vectorized {
         }
     }};
 }
+
+mod math;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod pair;
+pub mod product;
+pub mod scalar;
+mod vector;
+#[cfg(target_arch = "x86_64")]
+pub mod x86;
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+pub use vector::Vector;
+use xma_core::{Error, Result};
+
+/// Floats in a [`Vector`].
+pub const LANES: usize = 16;
 
 /// The starts of the vectors that cover a range.
 #[inline(always)]

@@ -1,0 +1,190 @@
+//! A logit is `z = scale · u`, where `u` is `±x`, or `tanh(x · multiplier / softcap)`. Only the gaps
+//! `scale · (u − max u)` are ever formed, so nothing overflows on the way. A row's statistics are `max u` and the
+//! logarithm of the sum of the gaps' exponentials.
+
+use super::prelude::*;
+
+const MASKED: f32 = f32::NEG_INFINITY;
+
+#[derive(Clone, Copy)]
+struct Logits {
+    /// Multiplies `x` first: the multiplier's sign, or `multiplier / softcap`.
+    inner: f32,
+    capped: bool,
+    scale: f32,
+}
+
+impl Logits {
+    fn new(options: LossOptions) -> Self {
+        let multiplier = options.multiplier;
+        match options.softcap {
+            Some(cap) => Self { inner: (multiplier / cap).clamp(f32::MIN, f32::MAX), capped: true, scale: cap },
+            None if multiplier == 0.0 => Self { inner: 0.0, capped: false, scale: 1.0 },
+            None => Self { inner: multiplier.signum(), capped: false, scale: multiplier.abs() },
+        }
+    }
+
+    /// Masked entries, and lanes past the end of the row, give -inf.
+    #[inline(always)]
+    fn unscaled<R: Register>(self, row: Row<'_>, at: usize) -> (Vector<R>, Vector<R>) {
+        let x = row.load(at).first(row.len() - at, MASKED);
+        let u = if self.capped { (x * self.inner).tanh() } else { x * self.inner };
+        (x, x.if_equal(MASKED, MASKED, u))
+    }
+
+    /// Halved on the way, since the difference of two f32s may overflow where its scaled value does not.
+    #[inline(always)]
+    fn gap<R: Register>(self, u: Vector<R>, largest: f32) -> Vector<R> {
+        u.mul_add(0.5, -0.5 * largest) * self.scale * 2.0
+    }
+
+    /// One entry's gap, from the same `u` as the vectors have.
+    #[inline(always)]
+    fn gap_at<R: Register>(self, row: Row<'_>, at: usize, largest: f32) -> f64 {
+        let mut lanes = [0.0; LANES];
+        self.unscaled::<R>(row, at).1.store(&mut lanes, 0);
+        (f64::from(lanes[0]) - f64::from(largest)) * f64::from(self.scale)
+    }
+
+    fn log_sum_exp(self, [largest, log_sum]: [f32; 2]) -> f64 {
+        f64::from(self.scale) * f64::from(largest) + f64::from(log_sum)
+    }
+}
+
+enum Label {
+    Class(usize),
+    Ignored,
+    Bad,
+}
+
+impl Cpu {
+    /// A bad label raises the fault.
+    fn label(&self, stream: &Stream, label: i64, classes: usize, options: LossOptions) -> Label {
+        match usize::try_from(label) {
+            _ if label == options.ignore_index => Label::Ignored,
+            Ok(class) if class < classes => Label::Class(class),
+            _ => {
+                self.raise(LossOptions::fault(stream));
+                Label::Bad
+            }
+        }
+    }
+}
+
+impl CrossEntropyKernels for Cpu {
+    fn rows(&self, stream: &Stream, call: Checked<LossRows<'_>>) -> Result<()> {
+        let call = call.into_inner();
+        let (x, labels, options) = (Rows::new(call.op.x), Row::of(call.op.labels), call.op.options);
+        let (losses, saved) = (RowsMut::flat(call.losses), RowsMut::flat(call.statistics));
+        parallel::items(x.count(), x.width(), |row| {
+            let (loss, statistics) = match self.label(stream, labels.index(row), x.width(), options) {
+                Label::Class(class) => vectorized!(loss(x.row(row), class, options)),
+                Label::Ignored => (0.0, [0.0; 2]),
+                Label::Bad => (f32::NAN, [0.0; 2]),
+            };
+            // SAFETY: each item has its own elements.
+            unsafe {
+                losses.part(row..row + 1).set(0, loss);
+                saved.part(2 * row..2 * row + 2).into_f32().copy_from_slice(&statistics);
+            }
+        });
+        Ok(())
+    }
+
+    fn reduce(&self, _: &Stream, call: Checked<LossReduce<'_>>) -> Result<()> {
+        let call = call.into_inner();
+        let (losses, labels) = (Row::of(call.losses), Row::of(call.labels));
+        let sum = (0..losses.len()).fold(0.0, |sum, row| sum + f64::from(losses.get(row)));
+        let live = || (0..labels.len()).filter(|&row| labels.index(row) != call.options.ignore_index).count();
+        let weight = if call.options.reduction == Reduction::Mean { 1.0 / live().max(1) as f64 } else { 1.0 };
+        RowMut::of(call.loss).set(0, (sum * weight) as f32);
+        RowMut::of(call.weight).set(0, weight as f32);
+        Ok(())
+    }
+
+    fn gradient(&self, stream: &Stream, call: Checked<LossGradient<'_>>) -> Result<()> {
+        let call = call.into_inner();
+        let (x, labels, options) = (Rows::new(call.op.x), Row::of(call.op.labels), call.op.options);
+        let (saved, dloss) = (Row::of(call.statistics), Rows::new(call.dloss.reshape(&[x.count(), 1])?));
+        let (weight, dx) = (call.weight.map_or(1.0, |weight| Row::of(weight).get(0)), RowsMut::new(call.dx));
+        parallel::items(x.count(), x.width(), |row| {
+            // SAFETY: each item has its own row.
+            let mut dx = unsafe { dx.row(row) };
+            let (statistics, dloss) = ([saved.get(2 * row), saved.get(2 * row + 1)], dloss.row(row).get(0) * weight);
+            match self.label(stream, labels.index(row), x.width(), options) {
+                Label::Class(class) => vectorized!(gradient(x.row(row), class, options, statistics, dloss, dx)),
+                Label::Ignored => dx.fill(0.0),
+                Label::Bad => dx.fill(f32::NAN),
+            }
+        });
+        Ok(())
+    }
+}
+
+/// The row's loss and statistics.
+#[inline(always)]
+fn loss<R: Register>(x: Row<'_>, class: usize, options: LossOptions) -> (f32, [f32; 2]) {
+    let (logits, smoothing) = (Logits::new(options), f64::from(options.label_smoothing));
+    let mut largest = Vector::<R>::splat(MASKED);
+    for at in steps(0..x.len()) {
+        largest = largest.at_least(logits.unscaled(x, at).1);
+    }
+    let largest = largest.largest();
+
+    // The largest entries are counted apart, so that a confident row's small loss is not lost beside their 1.
+    let (mut peaks, mut others, mut mean_gap) = (0.0, 0.0, 0.0);
+    let share = 1.0 / x.len() as f32;
+    for piece in sum::short_pieces(x.len()) {
+        let [mut count, mut exps, mut gaps] = [Vector::<R>::zero(); 3];
+        for at in steps(piece) {
+            let u = logits.unscaled(x, at).1;
+            let gap = logits.gap(u, largest);
+            count = gap.if_equal(0.0, count + 1.0, count);
+            exps = gap.if_equal(0.0, exps, exps + gap.exp_of_negative());
+            if smoothing > 0.0 {
+                let half_gap = u.mul_add(0.5, -0.5 * largest).first(x.len() - at, 0.0);
+                gaps = half_gap.mul_add(share, gaps);
+            }
+        }
+        peaks += f64::from(count.sum());
+        others += f64::from(exps.sum());
+        mean_gap += f64::from(gaps.sum()) * 2.0 * f64::from(logits.scale);
+    }
+    let log_sum = (peaks - 1.0 + others).ln_1p();
+    let statistics = [largest, log_sum as f32];
+    let target_gap = (1.0 - smoothing) * logits.gap_at::<R>(x, class, largest) + smoothing * mean_gap;
+    let z_loss = f64::from(options.z_loss) * logits.log_sum_exp(statistics).powi(2);
+    ((log_sum - target_gap + z_loss) as f32, statistics)
+}
+
+/// `∂loss/∂z = p · (1 + 2 · z_loss · lse) − (1 − smoothing) · [class] − smoothing / classes`.
+#[inline(always)]
+fn gradient<R: Register>(
+    row: Row<'_>,
+    class: usize,
+    options: LossOptions,
+    statistics: [f32; 2],
+    dloss: f32,
+    mut dx: RowMut<'_>,
+) {
+    let (logits, [largest, log_sum]) = (Logits::new(options), statistics);
+    let (smoothing, factor) = (f64::from(options.label_smoothing), dloss * options.multiplier);
+    let growth = 2.0 * f64::from(options.z_loss) * logits.log_sum_exp(statistics);
+    let (gain, spread) = ((1.0 + growth) as f32, smoothing / row.len() as f64);
+    for at in steps(0..row.len()) {
+        let (x, u) = logits.unscaled::<R>(row, at);
+        let mut dz = (logits.gap(u, largest) - log_sum).exp_of_negative().mul_add(gain, -spread as f32);
+        if logits.capped {
+            dz = dz * (x * logits.inner).tanh_slope();
+        }
+        dx.store(at, x.if_equal(MASKED, 0.0, dz * factor));
+    }
+    let x = row.get(class);
+    if x != MASKED {
+        // `p − 1` is formed without cancellation.
+        let log_p = logits.gap_at::<R>(row, class, largest) - f64::from(log_sum);
+        let dz = log_p.exp_m1() + log_p.exp() * growth + smoothing - spread;
+        let slope = if logits.capped { (f64::from(x) * f64::from(logits.inner)).cosh().powi(-2) } else { 1.0 };
+        dx.set(class, (dz * slope * f64::from(factor)) as f32);
+    }
+}
