@@ -1,0 +1,97 @@
+//! Each op's reference, the calls that run it, and its cases.
+
+mod activation;
+mod adamw;
+mod add;
+mod clip;
+mod copy;
+mod cross_entropy;
+mod embedding;
+mod fill;
+mod fused_linear_cross_entropy;
+mod linear;
+mod m2rnn;
+mod matmul;
+mod rmsnorm;
+mod stream;
+mod sum_rows;
+mod swiglu;
+mod swiglu_packed;
+
+/// What every op's module uses.
+mod prelude {
+    pub(super) use xma_core::DType::{self, BF16, F16, F32};
+    pub(super) use xma_core::{Result, ops};
+
+    pub(super) use super::Op;
+    pub(super) use crate::call::Call;
+    pub(super) use crate::case::{Accuracy, Case, Demand, Values};
+    pub(super) use crate::cases::{Cases, FLOATS};
+    pub(super) use crate::given::{Arrays, Given, arrays};
+    pub(super) use crate::golden::golden;
+    pub(super) use crate::layout::Layout;
+}
+
+use prelude::*;
+
+pub(crate) struct Op {
+    /// Every result, forward and backward, in f64, whether or not the case asks for it.
+    pub reference: fn(&Given<'_>) -> Arrays,
+    pub run: fn(&Call<'_>) -> Result<()>,
+    pub cases: fn(&mut Cases),
+}
+
+/// The slowest come first, so that the threads finish together.
+const ALL: &[Op] = &[
+    m2rnn::OP,
+    fused_linear_cross_entropy::OP,
+    matmul::OP,
+    linear::OP,
+    rmsnorm::OP,
+    cross_entropy::OP,
+    swiglu::OP,
+    swiglu_packed::OP,
+    activation::OP,
+    embedding::OP,
+    adamw::OP,
+    clip::GLOBAL_NORM,
+    clip::CLIP,
+    add::OP,
+    sum_rows::OP,
+    copy::OP,
+    fill::OP,
+    stream::OP,
+];
+
+pub(crate) fn cases(seed: u64) -> Vec<(&'static Op, Case)> {
+    let of = |op: &'static Op| {
+        let mut cases = Cases::new(seed);
+        (op.cases)(&mut cases);
+        cases.list.into_iter().map(move |case| (op, case))
+    };
+    ALL.iter().flat_map(of).collect()
+}
+
+/// Three axes, with rows that whole vectors fill, so that only a layout can turn a fast path off.
+const USUAL_SHAPE: [usize; 3] = [3, 5, 128];
+
+/// Tiles of `[3, 4096]` that make 524289 rows: the last lies past element 2³¹.
+const HUGE_TILE: [usize; 2] = [3, 4096];
+const HUGE_REPEATS: usize = 174_763;
+
+fn with_width(shape: &[usize], width: usize) -> Vec<usize> {
+    [leading(shape), &[width]].concat()
+}
+
+fn leading(shape: &[usize]) -> &[usize] {
+    &shape[..shape.len() - 1]
+}
+
+fn dot(first: &[f64], second: &[f64]) -> f64 {
+    first.iter().zip(second).map(|(a, b)| a * b).sum()
+}
+
+/// `sum += factor · term`.
+fn add_scaled(sum: &mut [f64], factor: f64, term: &[f64]) {
+    sum.iter_mut().zip(term).for_each(|(sum, term)| *sum += factor * term);
+}
