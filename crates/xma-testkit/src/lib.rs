@@ -20,6 +20,8 @@ mod given;
 mod golden;
 mod layout;
 mod ops;
+#[cfg(test)]
+mod planted;
 mod random;
 mod report;
 mod scratch;

@@ -57,7 +57,9 @@ pub fn each_activation(cases: &mut Cases, case: impl Fn(DType, &[usize]) -> Case
         cases.in_each_dtype(name, |dtype| case(dtype).drawn(input, Values::Bell(0.0, 2.0).sprinkled(0.0, 0.05)));
         for dtype in FLOATS {
             let largest = if dtype == F16 { 6e4 } else { 3e38 };
-            cases.medium(format!("{name} near zero"), case(dtype).drawn(input, Values::Bell(0.0, 2e-3)));
+            // A product of two values as small as the others' would be subnormal in f16.
+            let tiny = if dtype == F16 { 5e-2 } else { 2e-3 };
+            cases.medium(format!("{name} near zero"), case(dtype).drawn(input, Values::Bell(0.0, tiny)));
             cases.medium(
                 format!("{name} saturated"),
                 far_out(dtype, &[-100., 1., -45., 1., -9., 1., 9., 1., 45., 1., 100., 1.]),

@@ -48,6 +48,12 @@ fn cases(cases: &mut Cases) {
     ];
     cases.golden(files, empty);
     loss_cases(cases, case);
+    // When all classes share one weight, only a z-loss keeps `dx` from cancelling to nothing.
+    for case in &mut cases.list {
+        if case.operand("weight").is_some_and(|weight| weight.layout == Layout::Broadcast) {
+            *case = case.clone().set("z_loss", 0.125);
+        }
+    }
     for reduction in ["mean", "none"] {
         let (usual, named) =
             (|dtype| case(dtype, &[3, 5, 128], reduction), |name: &str| format!("{name}, {reduction}"));
