@@ -29,6 +29,12 @@
 mod device;
 mod functional;
 
+/// Working beside another library that uses CUDA.
+#[cfg(feature = "cuda")]
+pub mod cuda {
+    pub use xma_cuda::{add_library_directory, borrow_stream};
+}
+
 pub use device::{BackendStatus, backends, open};
 pub use functional::*;
 pub use xma_core::backend::{self, DeviceInfo};

@@ -1,0 +1,55 @@
+//! The NVIDIA backend of XMA, for compute capability 8.0 and later and CUDA 12 or 13.
+//!
+//! Building needs no CUDA toolkit. At run time it needs the driver and NVRTC, and uses cuBLASLt if that is found.
+//! `XMA_CUDA_SHARED_KERNELS=1` makes it use only the kernels that it shares with ROCm, in place of cuBLASLt too.
+
+mod api;
+mod blas;
+mod compiler;
+mod device;
+mod libraries;
+mod stream;
+
+use std::path::PathBuf;
+
+#[doc(hidden)]
+pub use compiler::Compiler;
+use xma_core::backend::DeviceInfo;
+use xma_core::{Result, Stream};
+
+use crate::device::Device;
+use crate::stream::CudaStream;
+
+const BACKEND: &str = "cuda";
+
+/// The devices that can be opened. The error says what was looked for.
+pub fn devices() -> Result<Vec<DeviceInfo>> {
+    let found: Vec<_> = (0..api::device_count()?).map(|index| Ok(Device::get(index)?.info.clone())).collect();
+    match found.first() {
+        Some(Err(first)) if found.iter().all(Result::is_err) => Err(xma_core::Error::clone(first)),
+        _ => Ok(found.into_iter().flatten().collect()),
+    }
+}
+
+/// A new stream on a device's primary context.
+pub fn open(index: usize) -> Result<Stream> {
+    Ok(xma_gpu::open(CudaStream::create(Device::get(index)?)?))
+}
+
+/// Queues work on a `CUstream` that another library owns, which is never destroyed here.
+///
+/// All borrowed streams of a device share one report of bad labels, ids and offsets, since a graph that is captured on
+/// one is replayed on another.
+///
+/// # Safety
+/// `raw` is a stream of the primary context of device `index`, or 0 for its default stream, and outlives the result
+/// and every tensor made on it.
+pub unsafe fn borrow_stream(index: usize, raw: u64) -> Result<Stream> {
+    Ok(xma_gpu::open(CudaStream::borrow(Device::get(index)?, raw as _)?))
+}
+
+/// Adds a folder in which NVRTC and cuBLASLt are looked for before anywhere else. It does not affect devices that have
+/// been opened already.
+pub fn add_library_directory(directory: impl Into<PathBuf>) {
+    libraries::add_directory(directory.into());
+}

@@ -1,0 +1,177 @@
+//! The shared kernels' [`Driver`] on a CUDA stream.
+
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
+use xma_core::backend::DeviceInfo;
+use xma_core::ops::MatmulForward;
+use xma_core::{Error, Result, Stream};
+use xma_gpu::{Driver, Faults, Launch, Limits};
+
+use crate::BACKEND;
+use crate::api::{RelaxedCapture, check, driver};
+use crate::device::Device;
+
+pub(crate) struct CudaStream {
+    device: &'static Device,
+    raw: CUstream,
+    faults: Arc<Faults>,
+    /// Whether the stream and the flag are this one's to free.
+    owned: bool,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for CudaStream {}
+// SAFETY: as above.
+unsafe impl Sync for CudaStream {}
+
+impl CudaStream {
+    pub fn create(device: &'static Device) -> Result<Self> {
+        let (_current, mut raw) = (device.enter()?, ptr::null_mut());
+        // SAFETY: the context is current.
+        unsafe { driver!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))? };
+        Ok(Self { device, raw, faults: device.new_faults()?, owned: true })
+    }
+
+    pub fn borrow(device: &'static Device, raw: CUstream) -> Result<Self> {
+        Ok(Self { device, raw, faults: device.borrowed_faults()?, owned: false })
+    }
+}
+
+impl Drop for CudaStream {
+    fn drop(&mut self) {
+        if let (true, Ok(_current)) = (self.owned, self.device.enter()) {
+            // SAFETY: once the stream is idle nothing can use it or its flag.
+            unsafe {
+                sys::cuStreamSynchronize(self.raw);
+                sys::cuStreamDestroy_v2(self.raw);
+                sys::cuMemFreeHost(self.faults.host_address().cast());
+            }
+        }
+    }
+}
+
+/// Lives only while its device's context is current.
+struct Event(CUevent);
+
+impl Event {
+    fn new() -> Result<Self> {
+        let mut event = ptr::null_mut();
+        // SAFETY: a context is current.
+        unsafe { driver!(cuEventCreate(&mut event, 0)) }.map(|()| Self(event))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is this one's.
+        unsafe { sys::cuEventDestroy_v2(self.0) };
+    }
+}
+
+// SAFETY: a CUDA stream runs its work in order, and each call makes the device's context current first.
+unsafe impl Driver for CudaStream {
+    fn device(&self) -> &DeviceInfo {
+        &self.device.info
+    }
+
+    fn limits(&self) -> Limits {
+        self.device.limits
+    }
+
+    fn faults(&self) -> &Faults {
+        &self.faults
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        let (_current, _relaxed, mut address) = (self.device.enter()?, RelaxedCapture::new(), 0);
+        // SAFETY: the context is current.
+        match unsafe { sys::cuMemAlloc_v2(&mut address, bytes) } {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::out_of_memory(BACKEND, bytes)),
+            status => check("cuMemAlloc", status).map(|()| address),
+        }
+    }
+
+    unsafe fn free(&self, address: u64) {
+        if let Ok(_current) = self.device.enter() {
+            // SAFETY: promised by the caller, and the queued work is finished first.
+            unsafe {
+                sys::cuStreamSynchronize(self.raw);
+                sys::cuMemFree_v2(address);
+            }
+        }
+    }
+
+    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        let (_current, host, mut memory_type) = (self.device.enter()?, bytes.as_ptr().cast(), 0);
+        // SAFETY: promised by the caller. The driver stages pageable memory before it returns; it reads memory that
+        // someone has pinned later, so that is waited for.
+        unsafe {
+            driver!(cuMemcpyHtoDAsync_v2(address, host, bytes.len(), self.raw))?;
+            let (mut wanted, mut into) =
+                (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (&raw mut memory_type).cast());
+            driver!(cuPointerGetAttributes(1, &mut wanted, &mut into, host as u64))?;
+        }
+        if memory_type == 0u32 { Ok(()) } else { self.synchronize() }
+    }
+
+    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        let _current = self.device.enter()?;
+        // SAFETY: promised by the caller, and the copy is waited for.
+        unsafe { driver!(cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, bytes.len(), self.raw))? };
+        self.synchronize()
+    }
+
+    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
+        let current = self.device.enter()?;
+        let function = self.device.function(&current, &launch.kernel)?;
+        let (threads, shared, mut arguments) =
+            (launch.kernel.threads() as u32, launch.kernel.shared_bytes() as u32, launch.arguments.cast_mut());
+        // SAFETY: promised by the caller. The driver only reads the arguments.
+        let status = unsafe {
+            sys::cuLaunchKernel(
+                function,
+                launch.blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                shared,
+                self.raw,
+                &mut arguments,
+                ptr::null_mut(),
+            )
+        };
+        check(launch.kernel.name(), status)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        let _current = self.device.enter()?;
+        // SAFETY: the context is current.
+        unsafe { driver!(cuStreamSynchronize(self.raw)) }
+    }
+
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        let _current = self.device.enter()?;
+        let (start, end, mut milliseconds) = (Event::new()?, Event::new()?, 0.0);
+        // SAFETY: the context is current.
+        unsafe { driver!(cuEventRecord(start.0, self.raw))? };
+        work()?;
+        // SAFETY: as above.
+        unsafe {
+            driver!(cuEventRecord(end.0, self.raw))?;
+            driver!(cuEventSynchronize(end.0))?;
+            driver!(cuEventElapsedTime(&mut milliseconds, start.0, end.0))?;
+        }
+        Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+
+    unsafe fn matmul(&self, stream: &Stream, call: &MatmulForward<'_>) -> Result<bool> {
+        let Some(blas) = &self.device.blas else { return Ok(false) };
+        // SAFETY: promised by the caller.
+        unsafe { blas.matmul(&self.device.enter()?, stream, self.raw, call) }
+    }
+}

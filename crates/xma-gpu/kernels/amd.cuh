@@ -1,0 +1,149 @@
+// platform.cuh's vocabulary on AMD GPUs: MFMA on CDNA, whose waves have 64 lanes, and WMMA on RDNA 3, with 32.
+//
+// Both give each lane part of a column of the result. The operands are swapped here, so that lane l holds part of row
+// l % 16 of sums and operands alike. On CDNA those are the columns from 4 (l / 16) on. On RDNA an operand's lane holds
+// the whole row, and a sum's lane every other column from l / 16 on.
+#pragma once
+
+#define IN_PLACE
+#define BOUNDS(threads, blocks) __attribute__((amdgpu_flat_work_group_size(1, threads)))
+
+namespace xma {
+
+DEVICE int lane() { return threadIdx.x % WAVE; }
+DEVICE u32 shuffle_xor(u32 value, int mask) { return __builtin_amdgcn_ds_bpermute((lane() ^ mask) * 4, value); }
+
+DEVICE u64 ballot(bool vote) {
+#if WAVE == 64
+    return __builtin_amdgcn_ballot_w64(vote);
+#else
+    return __builtin_amdgcn_ballot_w32(vote);
+#endif
+}
+
+DEVICE void sync_wave() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE float clamp_magnitude(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
+
+DEVICE float rough_tanh(float x) {
+    // The general form cancels near 0, where the series is good to 2e-6.
+    const float general = 1 - 2 * fast_reciprocal(1 + fast_exp2(2 * LOG2_E * x));
+    return fabsf(x) < 0.06f ? x - x * x * x * (1.0f / 3) : general;
+}
+
+DEVICE float widen(f16 x) { return bit_cast<_Float16>(x.bits); }
+
+template <class T> DEVICE u32 round_one(float x) {
+    if constexpr (same<T, f16>) return bit_cast<u16>((_Float16)x);
+    const u32 bits = bit_cast<u32>(x);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class T> DEVICE u32 round_pair(float low, float high) { return round_one<T>(low) | round_one<T>(high) << 16; }
+
+// There is no asynchronous copy to shared memory, so each one is complete at once.
+DEVICE void start_copy(void* shared, const void* global, int bytes) {
+    struct alignas(16) Piece { u16 v[8]; } piece = {};
+    if (bytes == 16) piece = *(const Piece*)global;
+    else UNROLL for (int i = 0; i < 8; i++) if (2 * i < bytes) piece.v[i] = ((const u16*)global)[i];
+    *(Piece*)shared = piece;
+}
+DEVICE void commit_copies() {}
+template <int PENDING> DEVICE void await_copies() {}
+
+constexpr int OPERAND_ELEMENTS = WAVE == 64 ? 4 : 16;
+template <class T> struct alignas(WAVE == 64 ? 8 : 16) Operand { u32 r[OPERAND_ELEMENTS / 2]; };
+template <class T> struct Vector { Operand<T> rows; };
+struct Column { Sums sums; };
+
+DEVICE int tile_row(int) { return lane() % 16; }
+DEVICE int tile_column(int i) { return WAVE == 64 ? lane() / 16 * 4 + i : 2 * i + lane() / 16; }
+DEVICE int first_operand_column() { return WAVE == 64 ? lane() / 16 * 4 : 0; }
+
+template <class T> DEVICE void multiply_add(Sums& c, const Operand<T>& a, const Operand<T>& b) {
+    typedef float Floats __attribute__((vector_size(4 * PER_LANE)));
+    typedef _Float16 Halves __attribute__((vector_size(2 * OPERAND_ELEMENTS)));
+    typedef short Shorts __attribute__((vector_size(2 * OPERAND_ELEMENTS)));
+    Floats d = bit_cast<Floats>(c);
+#if WAVE == 64
+    if constexpr (same<T, f16>) d = __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Halves>(b), bit_cast<Halves>(a), d, 0, 0, 0);
+    else d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Shorts>(b), bit_cast<Shorts>(a), d, 0, 0, 0);
+#else
+    if constexpr (same<T, f16>) d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(bit_cast<Halves>(b), bit_cast<Halves>(a), d);
+    else d = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<Shorts>(b), bit_cast<Shorts>(a), d);
+#endif
+    c = bit_cast<Sums>(d);
+}
+
+template <class T> DEVICE Operand<T> to_operand(const Sums& s) {
+    Operand<T> a;
+    UNROLL for (int j = 0; j < PER_LANE / 2; j++) {
+        const u32 mine = round_pair<T>(s.v[2 * j], s.v[2 * j + 1]);
+        if constexpr (WAVE == 64) {
+            a.r[j] = mine;
+        } else {
+            const u32 other = shuffle_xor(mine, 16), even = lane() < 16 ? mine : other, odd = lane() < 16 ? other : mine;
+            a.r[2 * j] = (even & 0xffff) | odd << 16;
+            a.r[2 * j + 1] = even >> 16 | (odd & 0xffff0000);
+        }
+    }
+    return a;
+}
+
+template <class T> DEVICE Sums to_sums(const Operand<T>& a) {
+    Sums s;
+    UNROLL for (int i = 0; i < PER_LANE; i++) {
+        s.v[i] = WAVE == 64 ? widen_half<T>(a.r[i / 2], i % 2) : widen_half<T>(a.r[i], lane() / 16);
+    }
+    return s;
+}
+
+// No instruction transposes a tile, but a product with the identity does, exactly.
+template <class T> DEVICE Operand<T> transposed(const Operand<T>& a) {
+    Operand<T> identity;
+    UNROLL for (int j = 0; j < OPERAND_ELEMENTS / 2; j++) {
+        const int diagonal = lane() % 16 - first_operand_column();
+        identity.r[j] = round_pair<T>(diagonal == 2 * j, diagonal == 2 * j + 1);
+    }
+    Sums flipped = {};
+    multiply_add(flipped, identity, a);
+    return to_operand<T>(flipped);
+}
+
+template <Side, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(const T* tile, int stride) {
+    if constexpr (!TRANSPOSED) return *(const Operand<T>*)(tile + lane() % 16 * stride + first_operand_column());
+    Operand<T> a;
+    const T* column = tile + first_operand_column() * stride + lane() % 16;
+    UNROLL for (int j = 0; j < OPERAND_ELEMENTS / 2; j++) {
+        a.r[j] = column[2 * j * stride].bits | (u32)column[(2 * j + 1) * stride].bits << 16;
+    }
+    return a;
+}
+
+template <class T> DEVICE Vector<T> load_vector(const T* values) { return {load_operand<RIGHT, false>(values, 0)}; }
+
+template <class T> DEVICE void multiply_add(Column& c, const Operand<T>& a, const Vector<T>& b) { multiply_add(c.sums, a, b.rows); }
+
+DEVICE bool holds_column() { return lane() < 16; }
+DEVICE int column_row() { return lane() % 16; }
+DEVICE float column_value(const Column& c) { return c.sums.v[0]; }
+
+template <class T> struct Factor { Sums spread; };
+
+template <Side SIDE, class T> DEVICE Factor<T> load_factor(const T* values) {
+    Factor<T> f;
+    UNROLL for (int i = 0; i < PER_LANE; i++) f.spread.v[i] = widen(values[SIDE == LEFT ? tile_row(i) : tile_column(i)]);
+    return f;
+}
+
+template <class T> DEVICE void add_outer_product(Sums& c, const Factor<T>& left, const Factor<T>& right) {
+    UNROLL for (int i = 0; i < PER_LANE; i++) c.v[i] += left.spread.v[i] * right.spread.v[i];
+}
+
+}  // namespace xma

@@ -1,0 +1,94 @@
+// y[token] = table[ids[token]]. Backward sets, or adds to, dtable[entry] = Σ dy[token] over that entry's tokens.
+#include "memory.cuh"
+
+namespace xma {
+
+// The first and the last token of an entry, both counted so that 0 means none and the largest wins.
+struct Span { u64 first_from_end, last_from_one; };
+
+struct EmbeddingArguments {
+    // Tokens, and the width of the table.
+    Extent extent;
+    Rows table, y;
+    Indices ids;
+    Fault fault;
+    Span* spans;
+    i64 entries, add;
+};
+
+template <int N, class TABLE, class Y> DEVICE void embedding_forward(const EmbeddingArguments& a) {
+    for_each_pack<N>(a.extent, [&](i64 token, i64 column, i64 left) {
+        const i64 id = a.ids[token];
+        Floats<N> y;
+        if (id >= 0 && id < a.entries) {
+            y = load_floats<N>(a.table.row<TABLE>(id) + column, left);
+        } else {
+            a.fault.raise();
+            UNROLL for (int i = 0; i < N; i++) y.v[i] = not_a_number();
+        }
+        store_floats(a.y.row<Y>(token) + column, y, left);
+    });
+}
+
+// Integer maxima do not depend on the order of arrival.
+template <class = void> DEVICE void embedding_spans(const EmbeddingArguments& a) {
+    FOR_EACH_THREAD(token, a.extent.rows) {
+        const i64 id = a.ids[token];
+        if (id >= 0 && id < a.entries) {
+            atomicMax(&a.spans[id].first_from_end, (u64)(a.extent.rows - token));
+            atomicMax(&a.spans[id].last_from_one, (u64)(token + 1));
+        } else {
+            a.fault.raise();
+        }
+    }
+}
+
+// A block takes one entry. Its waves search the entry's span in turns, and their sums are added in order.
+// `table` holds dtable and `y` holds dy.
+template <int N, class DTABLE, class DY> DEVICE void embedding_backward(const EmbeddingArguments& a) {
+    const i64 width = a.extent.width;
+    Floats<N>* partial = shared_memory<Floats<N>>();
+    FOR_EACH_BLOCK(entry, a.entries) {
+        const i64 first = a.extent.rows - a.spans[entry].first_from_end, end = a.spans[entry].last_from_one;
+        DTABLE* dtable = a.table.row<DTABLE>(entry);
+        if (end - first <= 1) {
+            for (i64 column = thread() * N; column < width && (end > 0 || !a.add); column += THREADS * N) {
+                const Floats<N> dy = end > 0 ? load_floats<N>(a.y.row<DY>(first) + column, width - column) : Floats<N>{};
+                store_floats(dtable + column, dy, width - column, a.add);
+            }
+            continue;
+        }
+        for (i64 strip = 0; strip < width; strip += WAVE * N) {
+            const i64 column = strip + lane() * N;
+            Floats<N> total = {}, lost = {};
+            for (i64 window = first + wave() * WAVE; window < end; window += THREADS) {
+                u64 matches = ballot(window + lane() < end && a.ids[window + lane()] == entry);
+                if (!matches) continue;
+                // What rounding lost so far starts the next window's sum, so a long sum does not drift.
+                Floats<N> sum = lost;
+                for (; matches; matches &= matches - 1) {
+                    const Floats<N> dy = load_floats<N>(a.y.row<DY>(window + __ffsll(matches) - 1) + column, width - column);
+                    UNROLL for (int i = 0; i < N; i++) sum.v[i] += dy.v[i];
+                }
+                UNROLL for (int i = 0; i < N; i++) {
+                    const float next = total.v[i] + sum.v[i];
+                    lost.v[i] = fabsf(next) <= LARGEST ? sum.v[i] - (next - total.v[i]) : 0;
+                    total.v[i] = next;
+                }
+            }
+            partial[thread()] = total;
+            sync_block();
+            if (wave() == 0) {
+                for (int other = 1; other < WAVES; other++) {
+                    UNROLL for (int i = 0; i < N; i++) total.v[i] += partial[other * WAVE + lane()].v[i];
+                }
+                store_floats(dtable + column, total, width - column, a.add);
+            }
+            sync_block();
+        }
+    }
+}
+
+}  // namespace xma
+
+#include "entry.cuh"

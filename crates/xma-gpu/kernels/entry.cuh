@@ -1,0 +1,12 @@
+// The entry point of a compiled kernel. specialisation.cuh names one function template and its arguments.
+
+namespace xma {
+template <class Arguments> __device__ Arguments arguments_of(void (*)(const Arguments&));
+using KernelArguments = decltype(arguments_of(&KERNEL));
+static_assert(sizeof(KernelArguments) == ARGUMENT_BYTES, "the host and the kernel disagree about the arguments");
+DEVICE void run_kernel(const KernelArguments& arguments) { KERNEL(arguments); }
+}  // namespace xma
+
+extern "C" __global__ void BOUNDS(THREADS, RESIDENT_BLOCKS) KERNEL_NAME(const IN_PLACE xma::KernelArguments arguments) {
+    xma::run_kernel(arguments);
+}

@@ -1,0 +1,127 @@
+// z = tanh(h W + k vᵀ);  h ← f h + (1 − f) z;  y = qᵀ h
+//
+// Backward walks the steps in reverse with g, the gradient of h:
+//   g = clip(g + q dyᵀ);  dq = h dy;  df = Σ g ⊙ (h_before − z);  p = g ⊙ (1 − f)(1 − z²)
+//   dk = p v;  dv = kᵀ p;  dW += h_beforeᵀ p;  g ← f g + p Wᵀ
+//
+// The rows of h do not interact, so a block takes one band of the rows of one head of one sequence. What needs a sum
+// over bands or over heads goes to f32 parts, which `sum_parts` adds in order. Everything is set, not added to.
+// The structs mirror src/ops/m2rnn.rs.
+#pragma once
+#include "staging.cuh"
+#include "sequences.cuh"
+
+namespace xma {
+
+constexpr int CHECKPOINT_INTERVAL = 32;
+
+struct M2RnnInputs {
+    Sequences sequences;
+    Tokens q, k, v, forget;
+    AnyFloats weight;
+    float* checkpoints;
+    i64 weight_readers, heads, key, value, bands;
+};
+
+// y has an entry for each head and band.
+struct M2RnnForwardArguments {
+    M2RnnInputs in;
+    Tokens y;
+    AnyFloats state, final_state;
+};
+
+// dq and dk have an entry for each head, and dv and dforget for each head and band.
+struct M2RnnBackwardArguments {
+    M2RnnInputs in;
+    Tokens dy, dq, dk, dv, dforget;
+    AnyFloats dfinal_state, dstate;
+    // [head, sequence, band, part, value, value]
+    float* dweight_parts;
+    float* history;
+    float limit;
+};
+
+// One block's work.
+struct Band {
+    Sequence sequence;
+    // The entries of the tensors that have one for each head, for each head and band, and for each sequence too.
+    i64 head, head_band, head_sequence_band;
+    // Where the band starts in a state, and in its sequence's first checkpoint.
+    i64 state, checkpoint;
+    int first_row, rows;
+
+    DEVICE Band(const M2RnnInputs& in, i64 item, int band_rows) {
+        const i64 pair = divide(item, in.bands), band = item - pair * in.bands, index = divide(pair, in.heads);
+        sequence = in.sequences[index];
+        head = pair - index * in.heads;
+        head_band = head * in.bands + band;
+        head_sequence_band = (head * in.sequences.count + index) * in.bands + band;
+        first_row = band * band_rows, rows = lesser<i64>(band_rows, in.key - first_row);
+        state = (pair * in.key + first_row) * in.value;
+        checkpoint = state + sequence.token / CHECKPOINT_INTERVAL * in.heads * in.key * in.value;
+    }
+
+    // The state before step `step`, a multiple of the interval.
+    DEVICE AnyFloats checkpoint_at(const M2RnnInputs& in, i64 step) const {
+        return {(u64)(in.checkpoints + checkpoint + step / CHECKPOINT_INTERVAL * in.heads * in.key * in.value), AnyFloats::F32};
+    }
+};
+
+#define FOR_EACH_BAND(item, in) FOR_EACH_BLOCK(item, (in).sequences.count * (in).heads * (in).bands)
+
+// The inputs of STEPS steps in shared memory, padded with zeros to ROWS x COLUMNS of state.
+template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct alignas(16) Steps {
+    alignas(16) T q[STEPS][ROWS], k[STEPS][ROWS], v[STEPS][COLUMNS], dy[BACKWARD ? STEPS : 1][COLUMNS];
+    float forget[STEPS];
+};
+
+// Fetches a band's steps. `finish` is apart from `start` so that work can go between them while the loads are in flight.
+template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct StepFetcher {
+    using Buffer = Steps<T, STEPS, ROWS, COLUMNS, BACKWARD>;
+    const M2RnnInputs& in;
+    const Tokens& dy_tokens;
+    const T *q, *k, *v, *dy;
+    i64 forget_index, length;
+    int rows;
+    u32 forget_bits;
+
+    DEVICE StepFetcher(const M2RnnInputs& in, const Tokens& dy_tokens, const Band& band) : in(in), dy_tokens(dy_tokens) {
+        q = in.q.first<T>(band.sequence, band.head) + band.first_row;
+        k = in.k.first<T>(band.sequence, band.head) + band.first_row;
+        v = in.v.first<T>(band.sequence, band.head);
+        dy = BACKWARD ? dy_tokens.first<T>(band.sequence, band.head) : nullptr;
+        forget_index = in.forget.index(band.sequence, band.head), length = band.sequence.length, rows = band.rows;
+        forget_bits = 0;
+    }
+
+    DEVICE void start(Buffer& to, i64 step) {
+        const int count = lesser<i64>(STEPS, length - step);
+        stage<STEPS, ROWS, ROWS>(to.q[0], q + step * in.q.token_stride, in.q.token_stride, count, rows);
+        stage<STEPS, ROWS, ROWS>(to.k[0], k + step * in.k.token_stride, in.k.token_stride, count, rows);
+        stage<STEPS, COLUMNS, COLUMNS>(to.v[0], v + step * in.v.token_stride, in.v.token_stride, count, in.value);
+        if constexpr (BACKWARD) {
+            stage<STEPS, COLUMNS, COLUMNS>(to.dy[0], dy + step * dy_tokens.token_stride, dy_tokens.token_stride, count, in.value);
+        }
+        commit_copies();
+        if (thread() < count) {
+            // Left as stored: widening it here would wait for the load.
+            const AnyFloats& forget = in.forget.data;
+            const i64 index = forget_index + (step + thread()) * in.forget.token_stride;
+            if (forget.dtype == AnyFloats::F32) forget_bits = ((const u32*)forget.address)[index];
+            else forget_bits = ((const u16*)forget.address)[index];
+        }
+    }
+
+    // Ends with a barrier.
+    DEVICE void finish(Buffer& to) {
+        if (thread() < STEPS) {
+            const auto dtype = in.forget.data.dtype;
+            const u16 low = forget_bits;
+            to.forget[thread()] = dtype == AnyFloats::F32 ? bit_cast<float>(forget_bits) : dtype == AnyFloats::F16 ? widen(f16{low}) : widen(bf16{low});
+        }
+        await_copies<0>();
+        sync_block();
+    }
+};
+
+}  // namespace xma

@@ -1,0 +1,146 @@
+// y = scale · a b + bias, or y += that, with f32 sums. A block makes one SIDE x SIDE square of y.
+#include "staging.cuh"
+
+namespace xma {
+
+struct Matrix { u64 address; i64 stride, batch_stride; };
+
+struct MatmulArguments {
+    Matrix a, b, y;
+    AnyFloats bias;
+    i64 batch, m, n, k;
+    float scale;
+    i32 add;
+};
+
+struct Square { i64 batch, row, column; };
+
+// Blocks that run together take a patch of squares, so that they share rows and columns in the cache.
+template <int SIDE, class Body> DEVICE void for_each_square(const MatmulArguments& a, Body body) {
+    constexpr i64 BAND = 8;
+    const i64 down = ceil_div<i64>(a.m, SIDE), across = ceil_div<i64>(a.n, SIDE);
+    FOR_EACH_BLOCK(item, a.batch * down * across) {
+        const i64 batch = divide(item, down * across), place = item - batch * down * across;
+        const i64 top = divide(place, BAND * across) * BAND, height = lesser(BAND, down - top), within = place - top * across;
+        const i64 column = divide(within, height);
+        body(Square{batch, (top + within - column * height) * SIDE, column * SIDE});
+    }
+}
+
+// SIDE rows of a, or columns of b, by DEPTH steps of the sum, in shared memory as they lie in global memory. With
+// DEEP, the summed axis is the dense one. Rows are padded by 16 bytes, which spreads them over the banks.
+template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
+    static constexpr int ROWS = DEEP ? SIDE : DEPTH, COLUMNS = DEEP ? DEPTH : SIDE, STRIDE = COLUMNS + 16 / sizeof(T);
+    alignas(16) T v[ROWS * STRIDE];
+
+    DEVICE const T* at(int line, int step) const { return v + (DEEP ? line * STRIDE + step : step * STRIDE + line); }
+
+    DEVICE void fetch(const Matrix& matrix, i64 batch, i64 line, i64 lines, i64 step, i64 steps) {
+        const T* source = (const T*)matrix.address + batch * matrix.batch_stride;
+        source += DEEP ? line * matrix.stride + step : step * matrix.stride + line;
+        if (lines - line >= SIDE && steps - step >= DEPTH) {
+            stage<ROWS, COLUMNS, STRIDE, ALIGNED>(v, source, matrix.stride, ROWS, COLUMNS);
+        } else {
+            const int side = lesser<i64>(lines - line, SIDE), depth = lesser<i64>(steps - step, DEPTH);
+            stage<ROWS, COLUMNS, STRIDE, ALIGNED>(v, source, matrix.stride, DEEP ? side : depth, DEEP ? depth : side);
+        }
+    }
+};
+
+// Calls body(panel of a, panel of b) along the summed axis, with the next STAGES − 1 pairs on their way.
+template <class A, class B, int DEPTH, int STAGES, class Body>
+DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Body body) {
+    struct Stage { A a; B b; };
+    Stage* stages = shared_memory<Stage>();
+    const auto fetch = [&](int slot, i64 step) {
+        if (step < a.k) {
+            stages[slot].a.fetch(a.a, square.batch, square.row, a.m, step, a.k);
+            stages[slot].b.fetch(a.b, square.batch, square.column, a.n, step, a.k);
+        }
+        commit_copies();
+    };
+    NO_UNROLL for (int slot = 0; slot < STAGES - 1; slot++) fetch(slot, slot * DEPTH);
+    int slot = 0;
+    for (i64 step = 0; step < a.k; step += DEPTH) {
+        await_copies<STAGES - 2>();
+        sync_block();
+        fetch(slot == 0 ? STAGES - 1 : slot - 1, step + (STAGES - 1) * DEPTH);
+        body(stages[slot].a, stages[slot].b);
+        slot = slot == STAGES - 1 ? 0 : slot + 1;
+    }
+    sync_block();
+}
+
+// Writes the square from f32 sums in shared memory, so that whole rows are stored together.
+template <int SIDE, class Y> DEVICE void write_square(const MatmulArguments& a, const Square& square) {
+    constexpr int N = 16 / sizeof(Y), ACROSS = SIDE / N;
+    sync_block();
+    for (int piece = thread(); piece < SIDE * ACROSS; piece += THREADS) {
+        const i64 row = square.row + piece / ACROSS, column = square.column + piece % ACROSS * N, left = a.n - column;
+        if (row >= a.m || left <= 0) continue;
+        Floats<N> y = load_floats<N, true>(shared_memory<float>() + piece / ACROSS * (SIDE + 8) + piece % ACROSS * N, N);
+        const Floats<N> bias = a.bias.address ? a.bias.load<N>(column, left) : Floats<N>{};
+        UNROLL for (int i = 0; i < N; i++) y.v[i] = y.v[i] * a.scale + bias.v[i];
+        store_floats((Y*)a.y.address + square.batch * a.y.batch_stride + row * a.y.stride + column, y, left, a.add);
+    }
+    sync_block();
+}
+
+// 16-bit operands on the matrix cores. Four waves each take a quarter of the square.
+template <int SIDE, int DEPTH, int STAGES, bool A_DEEP, bool B_DEEP, bool ALIGNED, class T, class Y>
+DEVICE void matmul_tiles(const MatmulArguments& a) {
+    constexpr int TILES = SIDE / 2 / TILE;
+    using A = Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED>;
+    using B = Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED>;
+    const int top = wave() / 2 * (SIDE / 2), left = wave() % 2 * (SIDE / 2);
+    for_each_square<SIDE>(a, [&](const Square& square) {
+        Sums sums[TILES][TILES] = {};
+        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns) {
+            UNROLL for (int step = 0; step < DEPTH; step += TILE) {
+                Operand<T> x[TILES], w[TILES];
+                UNROLL for (int i = 0; i < TILES; i++) {
+                    x[i] = load_operand<LEFT, !A_DEEP>(rows.at(top + i * TILE, step), A::STRIDE);
+                    w[i] = load_operand<RIGHT, !B_DEEP>(columns.at(left + i * TILE, step), B::STRIDE);
+                }
+                UNROLL for (int i = 0; i < TILES; i++) UNROLL for (int j = 0; j < TILES; j++) multiply_add(sums[i][j], x[i], w[j]);
+            }
+        });
+        UNROLL for (int i = 0; i < TILES; i++) UNROLL for (int j = 0; j < TILES; j++) UNROLL for (int e = 0; e < PER_LANE; e++) {
+            shared_memory<float>()[(top + i * TILE + tile_row(e)) * (SIDE + 8) + left + j * TILE + tile_column(e)] = sums[i][j].v[e];
+        }
+        write_square<SIDE, Y>(a, square);
+    });
+}
+
+// f32 by plain multiply-adds. 16 x 16 threads each take every 16th row and column of the square.
+template <int SIDE, int DEPTH, int STAGES, bool A_DEEP, bool B_DEEP, bool ALIGNED, class T, class Y>
+DEVICE void matmul_plain(const MatmulArguments& a) {
+    constexpr int EACH = SIDE / 16;
+    using A = Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED>;
+    using B = Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED>;
+    const int top = thread() / 16, left = thread() % 16;
+    for_each_square<SIDE>(a, [&](const Square& square) {
+        // Each panel's sum starts from what rounding has lost so far, so that a long sum keeps f32's accuracy.
+        float sums[EACH][EACH] = {}, recent[EACH][EACH] = {};
+        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns) {
+            _Pragma("unroll 8") for (int step = 0; step < DEPTH; step++) {
+                UNROLL for (int i = 0; i < EACH; i++) UNROLL for (int j = 0; j < EACH; j++) {
+                    recent[i][j] = fmaf(*rows.at(top + 16 * i, step), *columns.at(left + 16 * j, step), recent[i][j]);
+                }
+            }
+            UNROLL for (int i = 0; i < EACH; i++) UNROLL for (int j = 0; j < EACH; j++) {
+                const float next = sums[i][j] + recent[i][j];
+                recent[i][j] = fabsf(next) <= LARGEST ? recent[i][j] - (next - sums[i][j]) : 0;
+                sums[i][j] = next;
+            }
+        });
+        UNROLL for (int i = 0; i < EACH; i++) UNROLL for (int j = 0; j < EACH; j++) {
+            shared_memory<float>()[(top + 16 * i) * (SIDE + 8) + left + 16 * j] = sums[i][j];
+        }
+        write_square<SIDE, Y>(a, square);
+    });
+}
+
+}  // namespace xma
+
+#include "entry.cuh"

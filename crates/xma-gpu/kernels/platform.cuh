@@ -1,0 +1,63 @@
+// Everything that differs between vendors. nvidia.cuh and amd.cuh each define this vocabulary; WAVE is the number of
+// lanes that run together. All lanes of a wave must reach a shuffle, a ballot or a tile operation together.
+//
+//   lane, shuffle_xor, ballot, sync_wave
+//   fast_exp2, fast_reciprocal      good to f32
+//   rough_tanh                      good to 16 bits
+//   clamp_magnitude(x, limit)       keeps NaN
+//   widen, round_pair<T>            16-bit conversions, to nearest even
+//   start_copy(shared, global, n)   n of 16 aligned bytes and zeros after them; commit_copies closes a group of
+//                                   copies, and await_copies<N> waits until at most N of this thread's groups are open
+//
+//   Sums, Operand<T>                a 16 x 16 tile in f32, or in 16 bits with its summed axis along the rows
+//   multiply_add(c, a, b)           c += a bᵀ
+//   to_operand, to_sums, transposed
+//   load_operand<SIDE, TRANSPOSED>  from shared memory, whose rows start on 16 bytes
+//   Vector<T>, load_vector          16 values; multiply_add(Column&, a, vector) adds a · vector, and each lane for
+//                                   which holds_column() has entry column_row() of it as column_value()
+//   Factor<T>, load_factor<SIDE>    16 values; add_outer_product(c, left, right) adds left rightᵀ
+#pragma once
+#include "specialisation.cuh"
+#include "types.cuh"
+
+namespace xma {
+
+DEVICE float widen(float x) { return x; }
+DEVICE float widen(bf16 x) { return bit_cast<float>((u32)x.bits << 16); }
+DEVICE float widen(f16 x);
+
+template <class T> DEVICE float widen_half(u32 pair, bool high) {
+    if constexpr (same<T, bf16>) return bit_cast<float>(high ? pair & 0xffff0000 : pair << 16);
+    else return widen(f16{(u16)(high ? pair >> 16 : pair)});
+}
+
+}  // namespace xma
+
+#if XMA_AMD
+#include "amd.cuh"
+#else
+#include "nvidia.cuh"
+#endif
+
+extern __shared__ __attribute__((aligned(16))) unsigned char xma_shared_memory[];
+
+namespace xma {
+
+constexpr int WAVES = THREADS / WAVE;
+
+DEVICE int thread() { return threadIdx.x; }
+DEVICE int wave() { return threadIdx.x / WAVE; }
+DEVICE void sync_block() { __syncthreads(); }
+template <class T> DEVICE T* shared_memory() { return (T*)xma_shared_memory; }
+
+// Grids are capped, so a block may have several pieces of work.
+#define FOR_EACH_BLOCK(item, count) for (i64 item = blockIdx.x; item < (count); item += gridDim.x)
+#define FOR_EACH_THREAD(item, count) \
+    for (i64 item = (i64)blockIdx.x * THREADS + thread(); item < (count); item += (i64)gridDim.x * THREADS)
+
+template <class T> DEVICE T narrow(float x) {
+    if constexpr (same<T, float>) return x;
+    else return T{(u16)round_pair<T>(x, 0)};
+}
+
+}  // namespace xma

@@ -1,0 +1,35 @@
+// Reductions over groups of neighbouring threads, in a fixed order. Every thread of a group gets the same bits.
+#pragma once
+#include "platform.cuh"
+
+namespace xma {
+
+template <class T> DEVICE T shuffle_xor(T value, int mask) {
+    struct Words { u32 v[sizeof(T) / 4]; } words = bit_cast<Words>(value);
+    UNROLL for (u32 i = 0; i < sizeof(T) / 4; i++) words.v[i] = shuffle_xor(words.v[i], mask);
+    return bit_cast<T>(words);
+}
+
+// LANES is a power of two. Above WAVE, the whole block must call this, and it uses a T of `scratch` for each wave.
+template <int LANES, class T, class Combine> DEVICE T reduce(T value, Combine combine, T* scratch) {
+    UNROLL for (int mask = 1; mask < lesser(LANES, WAVE); mask *= 2) value = combine(value, shuffle_xor(value, mask));
+    if constexpr (LANES > WAVE) {
+        constexpr int PARTS = LANES / WAVE;
+        if (lane() == 0) scratch[wave()] = value;
+        sync_block();
+        value = scratch[wave() / PARTS * PARTS + lane() % PARTS];
+        sync_block();
+        UNROLL for (int mask = 1; mask < PARTS; mask *= 2) value = combine(value, shuffle_xor(value, mask));
+    }
+    return value;
+}
+
+template <int LANES, class T> DEVICE T sum_over(T value, T* scratch = shared_memory<T>()) {
+    return reduce<LANES>(value, [](T a, T b) { return a + b; }, scratch);
+}
+
+template <int LANES> DEVICE float max_over(float value) {
+    return reduce<LANES>(value, [](float a, float b) { return fmaxf(a, b); }, shared_memory<float>());
+}
+
+}  // namespace xma

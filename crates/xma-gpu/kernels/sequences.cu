@@ -1,0 +1,85 @@
+// The small passes around a recurrence: checking offsets, adding up partial results, and filling unused tokens.
+#include "reduce.cuh"
+#include "sequences.cuh"
+
+namespace xma {
+
+struct OffsetsArguments {
+    Indices given;
+    i64 count, tokens;
+    Fault fault;
+    // The offsets, all 0 if any is bad, and then whether any was.
+    i64* checked;
+};
+
+// One block.
+template <class = void> DEVICE void check_offsets(const OffsetsArguments& a) {
+    u32 bad = 0;
+    for (i64 i = thread(); i < a.count; i += THREADS) {
+        bad |= a.given[i] > a.tokens || (i == 0 ? a.given[i] != 0 : a.given[i] < a.given[i - 1]);
+    }
+    bad = sum_over<THREADS>(bad);
+    for (i64 i = thread(); i < a.count; i += THREADS) a.checked[i] = bad ? 0 : a.given[i];
+    if (thread() == 0) a.checked[a.count] = bad;
+    if (thread() == 0 && bad) a.fault.raise();
+}
+
+struct TokenRows {
+    Tokens out;
+    // Tokens in one entry of the batch and in all, entries for each token, and the width of each.
+    i64 length, tokens, heads, width;
+
+    DEVICE i64 index(i64 row) const {
+        const i64 token = divide(row, heads), batch = divide(token, length);
+        return batch * out.batch_stride + (token - batch * length) * out.token_stride + (row - token * heads) * out.head_stride;
+    }
+};
+
+struct SumPartsArguments {
+    TokenRows rows;
+    // [token, head, part, width]
+    const float* parts;
+    i64 count, add;
+};
+
+// Sets each row, or adds to it, the sum of its parts in order.
+template <int N> DEVICE void sum_parts(const SumPartsArguments& a) {
+    constexpr int RUN = 256;
+    const i64 width = a.rows.width;
+    for_each_pack<N>(Extent{a.rows.tokens * a.rows.heads, width}, [&](i64 row, i64 column, i64 left) {
+        const float* parts = a.parts + row * a.count * width + column;
+        Floats<N> total = {};
+        for (i64 start = 0; start < a.count; start += RUN) {
+            const int run = lesser<i64>(RUN, a.count - start);
+            Floats<N> sum = {};
+            _Pragma("unroll 8") for (int part = 0; part < run; part++) {
+                const Floats<N> x = load_floats<N, true>(parts + (start + part) * width, N);
+                UNROLL for (int i = 0; i < N; i++) sum.v[i] += x.v[i];
+            }
+            UNROLL for (int i = 0; i < N; i++) total.v[i] += sum.v[i];
+        }
+        const AnyFloats& out = a.rows.out.data;
+        const i64 index = a.rows.index(row) + column;
+        if constexpr (N == 1) out.set(index, a.add ? out.get(index) + total.v[0] : total.v[0]);
+        else out.store(index, total, left, a.add);
+    });
+}
+
+struct TailArguments {
+    TokenRows rows;
+    // The last checked offset, and after it whether any was bad.
+    const i64* end;
+};
+
+// Sets the tokens past the last offset to 0, or to NaN after bad offsets.
+template <class = void> DEVICE void fill_tail(const TailArguments& a) {
+    const i64 width = a.rows.width, first = a.end[0] * a.rows.heads;
+    FOR_EACH_THREAD(index, (a.rows.tokens * a.rows.heads - first) * width) {
+        const i64 row = divide(index, width);
+        a.rows.out.data.set(a.rows.index(first + row) + index - row * width, a.end[1] ? not_a_number() : 0);
+    }
+}
+
+}  // namespace xma
+
+#include "entry.cuh"

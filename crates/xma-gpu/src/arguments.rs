@@ -1,0 +1,145 @@
+//! Views as kernels take them. The structs mirror kernels/memory.cuh.
+
+use xma_core::{DType, View, ViewMut};
+
+/// A view, writable or not, that may be absent.
+pub(crate) trait Operand {
+    fn get(&self) -> Option<View<'_>>;
+
+    /// `None` names the element type `none`.
+    fn element(&self) -> Option<DType> {
+        self.get().map(|view| view.dtype())
+    }
+
+    /// 0 if absent.
+    fn pointer(&self) -> u64 {
+        self.get().map_or(0, |view| view.address())
+    }
+}
+
+impl Operand for View<'_> {
+    fn get(&self) -> Option<View<'_>> {
+        Some(*self)
+    }
+}
+
+impl Operand for ViewMut<'_> {
+    fn get(&self) -> Option<View<'_>> {
+        Some(self.view())
+    }
+}
+
+impl<T: Operand> Operand for Option<T> {
+    fn get(&self) -> Option<View<'_>> {
+        self.as_ref()?.get()
+    }
+}
+
+/// Stands for a tensor that a pass does not have.
+pub(crate) const ABSENT: Option<View<'static>> = None;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Rows {
+    address: u64,
+    strides: [usize; 3],
+    sizes: [usize; 2],
+}
+
+fn rows_of(view: &View<'_>) -> xma_core::backend::Rows {
+    view.rows().expect("xma-core promises dense rows")
+}
+
+impl Rows {
+    pub fn of(operand: &dyn Operand) -> Self {
+        let Some(view) = operand.get() else { return Self::default() };
+        let (rows, mut result) = (rows_of(&view), Self { address: view.address(), ..Self::default() });
+        result.strides.iter_mut().zip(rows.axes()).for_each(|(stride, axis)| *stride = axis.1);
+        if let [inner, middle, ..] = rows.axes() {
+            result.sizes = [inner.0, middle.0];
+        }
+        result
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Extent {
+    pub rows: usize,
+    pub width: usize,
+}
+
+impl Extent {
+    pub fn of(view: &View<'_>) -> Self {
+        let rows = rows_of(view);
+        Self { rows: rows.count(), width: rows.width() }
+    }
+}
+
+/// Elements that a thread takes at once: 16 bytes of the narrowest type.
+pub(crate) fn pack_of(operands: &[&dyn Operand]) -> usize {
+    16 / operands.iter().filter_map(|operand| operand.element()).map(DType::size).min().unwrap_or(4)
+}
+
+/// Whether every row of every operand is whole, aligned packs.
+pub(crate) fn in_whole_packs(operands: &[&dyn Operand], pack: usize) -> bool {
+    operands.iter().filter_map(|operand| operand.get()).all(|view| {
+        let rows = rows_of(&view);
+        let strides = rows.axes().iter().map(|axis| axis.1);
+        view.address().is_multiple_of(16) && strides.chain([rows.width()]).all(|length| length.is_multiple_of(pack))
+    })
+}
+
+/// The launch plan of an elementwise kernel.
+pub(crate) struct Elementwise<const N: usize> {
+    pub extent: Extent,
+    pub rows: [Rows; N],
+    pub pack: usize,
+}
+
+impl<const N: usize> Elementwise<N> {
+    /// Covers the shape of `shaped`. Contiguous tensors are one long row, so that odd widths are vectorised too.
+    pub fn new(shaped: &View<'_>, operands: [&dyn Operand; N]) -> Self {
+        let contiguous = operands.iter().filter_map(|operand| operand.get()).all(|view| view.is_contiguous());
+        let extent = if contiguous { Extent { rows: 1, width: shaped.len() } } else { Extent::of(shaped) };
+        Self { extent, rows: operands.map(Rows::of), pack: pack_of(&operands) }
+    }
+
+    /// The argument of a kernel that takes only an extent and rows.
+    pub fn arguments(&self) -> impl Sized + use<N> {
+        #[repr(C)]
+        struct Arguments<const N: usize>(Extent, [Rows; N]);
+        Arguments(self.extent, self.rows)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct AnyFloats {
+    address: u64,
+    dtype: u64,
+}
+
+impl AnyFloats {
+    pub fn of(operand: &dyn Operand) -> Self {
+        let dtype = match operand.element() {
+            Some(DType::F16) => 1,
+            Some(DType::BF16) => 2,
+            _ => 0,
+        };
+        Self { address: operand.pointer(), dtype }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Indices {
+    address: u64,
+    wide: u64,
+}
+
+impl Indices {
+    pub fn of(view: &View<'_>) -> Self {
+        Self { address: view.address(), wide: (view.dtype() == DType::I64).into() }
+    }
+}

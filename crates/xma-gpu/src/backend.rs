@@ -1,0 +1,127 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use xma_core::backend::*;
+use xma_core::{Result, Stream};
+
+use crate::arguments::Extent;
+use crate::pool::Pool;
+use crate::{Driver, Kernel, Launch, Limits};
+
+/// A stream that runs the shared kernels through `driver`.
+pub fn open(driver: impl Driver) -> Stream {
+    let driver: Arc<dyn Driver> = Arc::new(driver);
+    Stream::new(Gpu { limits: driver.limits(), pool: Pool::new(Arc::clone(&driver)), driver })
+}
+
+pub(crate) struct Gpu {
+    pub driver: Arc<dyn Driver>,
+    pub limits: Limits,
+    pool: Arc<Pool>,
+}
+
+impl Gpu {
+    pub fn wave(&self) -> usize {
+        self.limits.platform.wave()
+    }
+
+    /// Queues a kernel on at most `blocks` blocks.
+    ///
+    /// Callers pass the `#[repr(C)]` mirror of the kernel's argument, filled from views that xma-core has checked and
+    /// from scratch of the size that the kernel's comment gives. That is what makes the launch sound.
+    pub fn launch<A>(&self, kernel: Kernel, blocks: usize, arguments: &A) -> Result<()> {
+        let launch = Launch::new(kernel, blocks.clamp(1, self.limits.blocks) as u32, arguments);
+        // SAFETY: see above.
+        unsafe { self.driver.launch(&launch) }
+    }
+
+    /// Queues a kernel that gives each thread `pack` elements of `extent`.
+    pub fn launch_packs<A>(&self, kernel: Kernel, extent: Extent, pack: usize, arguments: &A) -> Result<()> {
+        self.launch(kernel, (extent.rows * extent.width.div_ceil(pack)).div_ceil(kernel.threads()), arguments)
+    }
+}
+
+// SAFETY: the kernels bounds-check every index that they read from a tensor, and the pool reuses memory in stream order.
+unsafe impl Backend for Gpu {
+    fn device(&self) -> &DeviceInfo {
+        self.driver.device()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Storage>> {
+        self.pool.allocate(bytes)
+    }
+
+    unsafe fn write(&self, storage: &dyn Storage, offset: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: promised by the caller.
+        unsafe { self.driver.upload(storage.address() + offset as u64, bytes) }
+    }
+
+    unsafe fn read(&self, storage: &dyn Storage, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: promised by the caller.
+        unsafe { self.driver.download(storage.address() + offset as u64, bytes) }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.driver.synchronize()
+    }
+
+    fn take_fault(&self) -> Option<Fault> {
+        self.driver.faults().take()
+    }
+
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        self.driver.time(work)
+    }
+
+    fn activation(&self) -> Option<&dyn ActivationKernels> {
+        Some(self)
+    }
+
+    fn adamw(&self) -> Option<&dyn AdamWKernels> {
+        Some(self)
+    }
+
+    fn add(&self) -> Option<&dyn AddKernels> {
+        Some(self)
+    }
+
+    fn clip(&self) -> Option<&dyn ClipKernels> {
+        Some(self)
+    }
+
+    fn copy(&self) -> Option<&dyn CopyKernels> {
+        Some(self)
+    }
+
+    fn cross_entropy(&self) -> Option<&dyn CrossEntropyKernels> {
+        Some(self)
+    }
+
+    fn embedding(&self) -> Option<&dyn EmbeddingKernels> {
+        Some(self)
+    }
+
+    fn fill(&self) -> Option<&dyn FillKernels> {
+        Some(self)
+    }
+
+    fn m2rnn(&self) -> Option<&dyn M2RnnKernels> {
+        Some(self)
+    }
+
+    fn matmul(&self) -> Option<&dyn MatmulKernels> {
+        Some(self)
+    }
+
+    fn rmsnorm(&self) -> Option<&dyn RmsNormKernels> {
+        Some(self)
+    }
+
+    fn sum_rows(&self) -> Option<&dyn SumRowsKernels> {
+        Some(self)
+    }
+
+    fn swiglu(&self) -> Option<&dyn SwigluKernels> {
+        Some(self)
+    }
+}

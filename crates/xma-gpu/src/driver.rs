@@ -1,0 +1,115 @@
+use std::time::Duration;
+
+use xma_core::backend::DeviceInfo;
+use xma_core::ops::MatmulForward;
+use xma_core::{Result, Stream};
+
+use crate::{Faults, Launch};
+
+/// A family of GPUs with one wave width and one kind of matrix instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Platform {
+    /// NVIDIA from sm_80 on: `mma.sync`.
+    Nvidia,
+    /// AMD CDNA 2 and later: MFMA.
+    Cdna,
+    /// AMD RDNA 3: WMMA.
+    Rdna,
+}
+
+impl Platform {
+    /// The lanes that run together.
+    pub const fn wave(self) -> usize {
+        match self {
+            Self::Nvidia | Self::Rdna => 32,
+            Self::Cdna => 64,
+        }
+    }
+
+    /// Bytes that a wave holds for one 16-bit tile. RDNA holds each element twice.
+    pub(crate) const fn operand_bytes(self) -> usize {
+        match self {
+            Self::Nvidia | Self::Cdna => 512,
+            Self::Rdna => 1024,
+        }
+    }
+}
+
+/// What launch plans need to know about a device.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The device's family.
+    pub platform: Platform,
+    /// Multiprocessors, or compute units.
+    pub processors: usize,
+    /// The most shared memory that one block can have, in bytes.
+    pub shared_bytes: usize,
+    /// The most blocks in a launch. Kernels loop over any further work.
+    pub blocks: usize,
+}
+
+impl Limits {
+    /// A grid of this many blocks has fewer than 2³² threads, which is HIP's limit.
+    pub const MOST_BLOCKS: usize = (1 << 22) - 1;
+}
+
+/// One stream of a vendor's runtime. Any thread may call it.
+///
+/// # Safety
+/// Work must run in the order in which it is queued, on the memory that `allocate` returns.
+pub unsafe trait Driver: Send + Sync + 'static {
+    /// The device of this stream.
+    fn device(&self) -> &DeviceInfo;
+
+    /// What the device allows.
+    fn limits(&self) -> Limits;
+
+    /// Where kernels report bad values.
+    fn faults(&self) -> &Faults;
+
+    /// The address of new device memory, aligned to 256 bytes.
+    fn allocate(&self, bytes: usize) -> Result<u64>;
+
+    /// Waits for the queued work and frees memory.
+    ///
+    /// # Safety
+    /// `address` came from `allocate` and is not used again.
+    unsafe fn free(&self, address: u64);
+
+    /// Queues a copy from the host. `bytes` is not used after the call returns.
+    ///
+    /// # Safety
+    /// The destination is writable device memory.
+    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()>;
+
+    /// Copies to the host after the queued work, and waits.
+    ///
+    /// # Safety
+    /// The source is device memory.
+    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// Compiles a kernel if it is new, and queues it.
+    ///
+    /// # Safety
+    /// The arguments are what the kernel expects, and describe memory that it may read and write.
+    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()>;
+
+    /// Waits for the queued work.
+    fn synchronize(&self) -> Result<()>;
+
+    /// The device's time over what `work` queues.
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
+
+    /// Offers a product to a vendor's library. `false` leaves it to the shared kernel.
+    ///
+    /// # Safety
+    /// `call` is as [`MatmulKernels`](xma_core::backend::MatmulKernels) promises, on this stream.
+    unsafe fn matmul(&self, _stream: &Stream, _call: &MatmulForward<'_>) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether freed memory is kept for reuse. Without that, each buffer has its exact size, as memory checkers need.
+    fn pools_memory(&self) -> bool {
+        std::env::var_os("XMA_GPU_POOL").is_none_or(|value| value != "0")
+    }
+}

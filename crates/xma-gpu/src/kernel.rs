@@ -1,0 +1,213 @@
+//! Naming one specialisation of a kernel, and one launch of it.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+
+use xma_core::DType;
+
+use crate::Platform;
+
+macro_rules! sources {
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };
+}
+
+/// The name and text of every kernel file and header.
+pub const SOURCES: &[(&str, &str)] = sources![
+    "activation.cu",
+    "activations.cuh",
+    "adamw.cu",
+    "add.cu",
+    "amd.cuh",
+    "clip.cu",
+    "copy.cu",
+    "cross_entropy.cu",
+    "embedding.cu",
+    "entry.cuh",
+    "m2rnn.cuh",
+    "m2rnn_plain.cu",
+    "m2rnn_tiles.cu",
+    "many_tensors.cuh",
+    "matmul.cu",
+    "memory.cuh",
+    "nvidia.cuh",
+    "platform.cuh",
+    "ptx.cuh",
+    "reduce.cuh",
+    "rmsnorm.cu",
+    "sequences.cu",
+    "sequences.cuh",
+    "staging.cuh",
+    "sum_rows.cu",
+    "swiglu.cu",
+    "types.cuh",
+];
+
+/// A template argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Parameter {
+    Number(u16),
+    /// A float type, or `none` for a tensor that is absent.
+    Float(Option<DType>),
+    /// An unsigned type of this many bytes.
+    Bits(u8),
+}
+
+impl From<usize> for Parameter {
+    fn from(number: usize) -> Self {
+        Self::Number(number.try_into().expect("plans choose small numbers"))
+    }
+}
+
+impl From<bool> for Parameter {
+    fn from(flag: bool) -> Self {
+        Self::Number(flag.into())
+    }
+}
+
+impl From<DType> for Parameter {
+    fn from(dtype: DType) -> Self {
+        Self::Float(Some(dtype))
+    }
+}
+
+impl From<Option<DType>> for Parameter {
+    fn from(dtype: Option<DType>) -> Self {
+        Self::Float(dtype)
+    }
+}
+
+impl fmt::Display for Parameter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => write!(f, "{number}"),
+            Self::Float(dtype) => f.write_str(dtype.map_or("none", DType::name)),
+            Self::Bits(bytes) => write!(f, "u{}", 8 * bytes),
+        }
+    }
+}
+
+/// One specialisation of a kernel: the key of the in-memory cache. It displays as C++ names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    file: &'static str,
+    name: &'static str,
+    parameters: [Option<Parameter>; 12],
+    threads: usize,
+    resident_blocks: usize,
+    shared_bytes: usize,
+    argument_bytes: usize,
+}
+
+/// A file, a function template in it, and its template arguments.
+macro_rules! kernel {
+    ($file:literal, $name:expr $(, $parameter:expr)* $(,)?) => {
+        $crate::Kernel::new($file, $name, &[$($parameter.into()),*])
+    };
+}
+pub(crate) use kernel;
+
+impl Kernel {
+    /// Threads in a block, unless a plan says otherwise.
+    pub(crate) const THREADS: usize = 256;
+
+    pub(crate) fn new(file: &'static str, name: &'static str, given: &[Parameter]) -> Self {
+        let mut parameters = [None; 12];
+        given.iter().enumerate().for_each(|(place, &parameter)| parameters[place] = Some(parameter));
+        Self { file, name, parameters, threads: Self::THREADS, resident_blocks: 1, shared_bytes: 0, argument_bytes: 0 }
+    }
+
+    pub(crate) fn with_threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// Limits the registers so that this many blocks fit on a multiprocessor.
+    pub(crate) fn with_resident_blocks(self, resident_blocks: usize) -> Self {
+        Self { resident_blocks, ..self }
+    }
+
+    pub(crate) fn with_shared_bytes(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
+    }
+
+    /// The shared memory that reduce.cuh needs: 8 bytes for each of up to 32 waves.
+    pub(crate) fn with_reductions(self) -> Self {
+        self.with_shared_bytes(256)
+    }
+
+    /// The name of the entry point.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Threads in a block.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Dynamic shared memory of a block, in bytes.
+    pub fn shared_bytes(&self) -> usize {
+        self.shared_bytes
+    }
+
+    /// The size of the one argument.
+    pub fn argument_bytes(&self) -> usize {
+        self.argument_bytes
+    }
+
+    /// The file, among [`SOURCES`], that defines the kernel.
+    pub fn file(&self) -> &'static str {
+        self.file
+    }
+
+    /// The text of `specialisation.cuh`, the one header that is not among [`SOURCES`].
+    pub fn specialisation(&self, platform: Platform) -> String {
+        let definitions: [(&str, &dyn fmt::Display); 8] = [
+            ("XMA_AMD", &u8::from(platform != Platform::Nvidia)),
+            ("WAVE", &platform.wave()),
+            ("THREADS", &self.threads),
+            ("RESIDENT_BLOCKS", &self.resident_blocks),
+            ("SHARED_BYTES", &self.shared_bytes),
+            ("ARGUMENT_BYTES", &self.argument_bytes),
+            ("KERNEL_NAME", &self.name),
+            ("KERNEL", self),
+        ];
+        definitions.map(|(name, value)| format!("#define {name} {value}\n")).concat()
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parameters: Vec<_> = self.parameters.iter().flatten().map(Parameter::to_string).collect();
+        write!(f, "{}<{}>", self.name, parameters.join(", "))
+    }
+}
+
+/// A kernel, its grid and its one argument.
+pub struct Launch<'a> {
+    /// What to run.
+    pub kernel: Kernel,
+    /// Blocks in the grid: at least one.
+    pub blocks: u32,
+    /// [`Kernel::argument_bytes`] bytes, which the driver copies.
+    pub arguments: *const c_void,
+    borrow: PhantomData<&'a ()>,
+}
+
+impl<'a> Launch<'a> {
+    pub(crate) fn new<A>(kernel: Kernel, blocks: u32, arguments: &'a A) -> Self {
+        let kernel = Kernel { argument_bytes: size_of::<A>(), ..kernel };
+        Self { kernel, blocks, arguments: std::ptr::from_ref(arguments).cast(), borrow: PhantomData }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_kernel_file_is_embedded() {
+        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap();
+        let mut files: Vec<_> = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        files.sort();
+        assert_eq!(files, super::SOURCES.iter().map(|(name, _)| *name).collect::<Vec<_>>());
+    }
+}

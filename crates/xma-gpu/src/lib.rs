@@ -1,0 +1,25 @@
+//! What XMA's CUDA and ROCm backends share: the kernel sources, their launch plans, a memory pool and the compile cache.
+//!
+//! A backend implements [`Driver`] and wraps it with [`open`]. This crate's interface serves the backends of this
+//! workspace, which depend on its exact version, and may change in any release.
+
+mod arguments;
+mod backend;
+mod cache;
+mod compiler;
+mod driver;
+mod faults;
+mod kernel;
+mod library;
+mod many_tensors;
+mod ops;
+mod pool;
+mod sequences;
+
+pub use backend::open;
+pub use cache::{DiskCache, Loaded};
+pub use compiler::{Compiled, RuntimeCompiler};
+pub use driver::{Driver, Limits, Platform};
+pub use faults::Faults;
+pub use kernel::{Kernel, Launch, SOURCES};
+pub use library::{Library, find_library};

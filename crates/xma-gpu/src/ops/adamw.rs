@@ -1,0 +1,46 @@
+use super::prelude::*;
+use crate::many_tensors::{ClipArgument, ManyTensors};
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Parameter {
+    weight: u64,
+    exp_avg: u64,
+    exp_avg_sq: u64,
+    gradient: AnyFloats,
+    working_copy: AnyFloats,
+}
+
+#[repr(C)]
+struct Arguments {
+    parameters: ManyTensors<Parameter>,
+    clip: ClipArgument,
+    keep: [f32; 2],
+    take: [f32; 2],
+    decay: f32,
+    step_size: f32,
+    inverse_root_correction: f32,
+    eps: f32,
+}
+
+fn describe(parameter: &AdamWParameter<'_>) -> (Parameter, usize) {
+    let entry = Parameter {
+        weight: parameter.weight.address(),
+        exp_avg: parameter.exp_avg.address(),
+        exp_avg_sq: parameter.exp_avg_sq.address(),
+        gradient: AnyFloats::of(&parameter.gradient),
+        working_copy: AnyFloats::of(&parameter.working_copy),
+    };
+    (entry, parameter.weight.len())
+}
+
+impl AdamWKernels for Gpu {
+    fn step(&self, _: &Stream, call: Checked<AdamWStep<'_>>) -> Result<()> {
+        let AdamWCoefficients { keep, take, decay, step_size, inverse_root_correction, eps, .. } = call.coefficients();
+        let clip = call.op.clip.map(ClipArgument::from).unwrap_or_default();
+        ManyTensors::batches(&call.parameters, describe).try_for_each(|parameters| {
+            let arguments = Arguments { parameters, clip, keep, take, decay, step_size, inverse_root_correction, eps };
+            self.launch(kernel!("adamw.cu", "adamw"), arguments.parameters.pieces(), &arguments)
+        })
+    }
+}
