@@ -28,6 +28,8 @@
 
 mod device;
 mod functional;
+pub mod layers;
+pub mod optim;
 
 /// Working beside another library that uses CUDA.
 #[cfg(feature = "cuda")]

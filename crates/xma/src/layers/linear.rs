@@ -1,0 +1,49 @@
+use super::{Initializer, Module, Parameter};
+use crate::{Result, Tensor, View, ops};
+
+/// `y = x weightᵀ + bias`.
+#[derive(Debug)]
+pub struct Linear {
+    weight: Parameter,
+    bias: Option<Parameter>,
+}
+
+/// What [`Linear::backward`] needs.
+#[derive(Debug)]
+pub struct LinearContext {
+    x: Tensor,
+}
+
+module!(Linear { own: [weight], optional: [bias], inner: [] });
+
+impl Linear {
+    /// A layer with no bias, whose outputs start with a third of the variance of its inputs, as in PyTorch.
+    pub fn new(initializer: &mut Initializer, inputs: usize, outputs: usize) -> Result<Self> {
+        Ok(Self::from_parameters(initializer.uniform(&[outputs, inputs], (3.0 * inputs as f32).sqrt().recip())?, None))
+    }
+
+    /// A layer with a weight `[outputs, inputs]` and perhaps a bias `[outputs]`.
+    pub fn from_parameters(weight: Parameter, bias: Option<Parameter>) -> Self {
+        Self { weight, bias }
+    }
+
+    /// Projects `[..., inputs]` to `[..., outputs]`.
+    pub fn forward(&self, x: Tensor) -> Result<(Tensor, LinearContext)> {
+        let op = ops::Linear::new(x.view(), self.weight.value()).bias(self.bias.as_ref().map(Parameter::value));
+        Ok((crate::linear(self.weight.stream(), op)?, LinearContext { x }))
+    }
+
+    /// Returns the gradient of `x`.
+    pub fn backward(&mut self, LinearContext { x }: LinearContext, dy: View<'_>) -> Result<Tensor> {
+        let stream = &self.weight.stream().clone();
+        let mut dx = Tensor::empty(stream, x.dtype(), x.shape())?;
+        self.weight.accumulate(|weight, dweight, write| {
+            let op = ops::Linear::new(x.view(), weight).backward(dy);
+            op.dx(dx.view_mut(), crate::Write::Set).dweight(dweight, write).run(stream)
+        })?;
+        if let Some(bias) = &mut self.bias {
+            bias.accumulate(|_, dbias, write| ops::SumRows::new(dy).forward(dbias).write(write).run(stream))?;
+        }
+        Ok(dx)
+    }
+}
