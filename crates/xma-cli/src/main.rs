@@ -1,0 +1,47 @@
+//! The `xma` command. Results go to standard output, and progress to standard error.
+
+mod curve;
+mod devices;
+mod flags;
+mod progress;
+mod run_directory;
+mod train;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Fused kernels for training language models
+#[derive(Parser)]
+#[command(name = "xma", version)]
+enum Command {
+    /// Train a byte-level M2RNN language model
+    Train(Box<flags::TrainFlags>),
+    /// List the devices, and say why a backend is missing
+    Devices,
+}
+
+/// Unlike `eprintln!`, this does not panic if no one is reading.
+fn note(line: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+fn print(line: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{line}") {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(format!("cannot write to standard output: {error}").into())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Train(flags) => train::run(&flags),
+        Command::Devices => devices::run(),
+    };
+    outcome.inspect_err(|error| note(format_args!("error: {error}"))).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,100 @@
+use std::num::NonZeroUsize;
+use std::time::{Duration, Instant};
+
+use xma_models::{Checkpoint, Text, Trainer};
+
+use crate::flags::TrainFlags;
+use crate::progress::{Progress, recent_loss};
+use crate::run_directory::RunDirectory;
+use crate::{Result, curve, devices, note, print};
+
+const BUILT_IN_TEXT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/built_in.txt"));
+const DEFAULT_SAVE_INTERVAL: Duration = Duration::from_secs(30);
+const PROMPT_BYTES: usize = 64;
+const SAMPLE_BYTES: usize = 400;
+const SAMPLE_TEMPERATURE: f32 = 0.7;
+
+pub fn run(flags: &TrainFlags) -> Result<()> {
+    let (mut trainer, directory, was_finished) = start(flags)?;
+    let mut held_out = if was_finished { Vec::new() } else { take_steps(flags, &mut trainer, &directory)? };
+    let (loss, path) = (trainer.validation_loss()?, directory.curve());
+    held_out.push((trainer.steps_taken(), loss));
+    if !was_finished || !path.metadata().is_ok_and(|file| file.len() > 0) {
+        let svg = curve::svg(trainer.losses()?, &held_out);
+        std::fs::write(&path, svg).map_err(|cause| format!("cannot write {}: {cause}", path.display()))?;
+    }
+    note(format_args!("checkpoint: {}\nloss curve: {}", directory.checkpoint().display(), path.display()));
+    print(format_args!("sample:\n{}\n", sample(&trainer)?))?;
+    print(format_args!("validation loss {loss:.4} nats/byte"))
+}
+
+/// A new or resumed run, its folder, and whether it was finished already.
+fn start(flags: &TrainFlags) -> Result<(Trainer, RunDirectory, bool)> {
+    let text = match &flags.data {
+        Some(path) => Text::read(path)?,
+        None => Text::new("the built-in text", BUILT_IN_TEXT.to_vec())?,
+    };
+    let stream = xma::open(&flags.device)?;
+    // A new run claims its folder only once it is known to be valid, so that a mistake leaves nothing behind.
+    let claimed = flags.resume.then(|| RunDirectory::claim(flags)).transpose()?;
+    let saved = claimed.as_ref().map(RunDirectory::checkpoint);
+    let checkpoint = saved.as_deref().filter(|path| path.exists()).map(Checkpoint::read).transpose()?;
+    let settings = flags.settings(stream.device(), &text, checkpoint.as_ref().map(Checkpoint::settings));
+    let mut trainer = match &checkpoint {
+        Some(checkpoint) => Trainer::resume(&stream, text, settings, checkpoint)?,
+        None => Trainer::new(&stream, text, settings)?,
+    };
+    let directory = claimed.map_or_else(|| RunDirectory::claim(flags), Ok)?;
+
+    let (text, count) = (trainer.text(), trainer.model().parameter_count());
+    note(format_args!("device: {}", devices::describe(stream.device())));
+    note(format_args!("text: {}, {} bytes and {} held out", text.name(), text.training().len(), text.held_out().len()));
+    let (dtype, steps, batch, context) = (settings.dtype, settings.steps, settings.batch, settings.context);
+    note(format_args!("model: {count} parameters in {dtype}, {steps} steps of {batch} x {context} bytes"));
+    match (saved, checkpoint) {
+        (Some(path), Some(checkpoint)) => {
+            note(format_args!("resuming {} at step {}", path.display(), checkpoint.step()))
+        }
+        (Some(path), None) => note(format_args!("there is no {} yet; starting at step 0", path.display())),
+        (None, _) => {}
+    }
+    let was_finished = trainer.is_finished();
+    if trainer.steps_taken() == 0 {
+        // The first checkpoint follows one step, so that `--overwrite` loses nothing to a run that cannot start.
+        trainer.step()?;
+        trainer.save(&directory.checkpoint())?;
+        // The curve of a replaced run would pass for this one's. Usually there is none.
+        let _ = std::fs::remove_file(directory.curve());
+    }
+    Ok((trainer, directory, was_finished))
+}
+
+/// Trains to the end, and returns the held-out losses that were measured on the way.
+fn take_steps(flags: &TrainFlags, trainer: &mut Trainer, directory: &RunDirectory) -> Result<Vec<(usize, f64)>> {
+    let (mut progress, mut saved, mut held_out) = (Progress::new(trainer)?, Instant::now(), Vec::new());
+    while !trainer.is_finished() {
+        trainer.step()?;
+        let step = trainer.steps_taken();
+        let is_due = |every: NonZeroUsize| step % every == 0;
+        progress.update(trainer)?;
+        if trainer.is_finished() || flags.save_every.map_or(saved.elapsed() >= DEFAULT_SAVE_INTERVAL, is_due) {
+            trainer.save(&directory.checkpoint())?;
+            saved = Instant::now();
+        }
+        if flags.eval_every.is_some_and(is_due) && !trainer.is_finished() {
+            let (training, loss) = (recent_loss(trainer)?, trainer.validation_loss()?);
+            progress.note(format!("step {step}: training loss {training:.4}, held-out loss {loss:.4}"));
+            held_out.push((step, loss));
+        }
+    }
+    Ok(held_out)
+}
+
+/// What the model writes after the end of the training text, made safe for a terminal.
+fn sample(trainer: &Trainer) -> Result<String> {
+    let prompt = trainer.text().training().rchunks(PROMPT_BYTES).next().unwrap_or_default();
+    let bytes = trainer.model().sample(prompt, SAMPLE_BYTES, SAMPLE_TEMPERATURE, trainer.settings().seed)?;
+    let printable = |c: char| if c.is_control() && !matches!(c, '\n' | '\t') { char::REPLACEMENT_CHARACTER } else { c };
+    // Dropping NULs makes the Latin letters of UTF-16 readable.
+    Ok(String::from_utf8_lossy(&bytes).chars().filter(|c| !matches!(c, '\r' | '\0')).map(printable).collect())
+}

@@ -1,0 +1,71 @@
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An op or the device failed.
+    #[error(transparent)]
+    Kernel(#[from] xma::Error),
+    /// A file could not be read or written.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// What was tried, such as `read`.
+        action: &'static str,
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// A text cannot be trained on.
+    #[error("{name} {problem}")]
+    #[non_exhaustive]
+    Text {
+        /// The file, or the name that the text was given.
+        name: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A setting is out of range.
+    #[error("`{name}` is {given}; expected {expected}")]
+    #[non_exhaustive]
+    Setting {
+        /// The setting.
+        name: &'static str,
+        /// Its value.
+        given: String,
+        /// What it should have been.
+        expected: String,
+    },
+    /// A checkpoint is damaged, of another version, or from a run with another text or other settings.
+    #[error("the checkpoint {} {problem}", path.display())]
+    #[non_exhaustive]
+    Checkpoint {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The loss or a weight stopped being finite.
+    #[error("training diverged at step {step}: the numbers are no longer finite; try a lower learning rate")]
+    #[non_exhaustive]
+    Diverged {
+        /// The first step at which that was seen, counted from 1.
+        step: usize,
+    },
+}
+
+impl Error {
+    pub(crate) fn file(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        move |cause| Self::File { action, path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn unless(ok: bool, name: &'static str, given: impl Display, expected: impl Display) -> Result<()> {
+        if ok { Ok(()) } else { Err(Self::Setting { name, given: given.to_string(), expected: expected.to_string() }) }
+    }
+}

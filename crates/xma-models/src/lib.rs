@@ -1,0 +1,37 @@
+//! A byte-level M2RNN language model, with training, checkpoints and sampling. It runs on any [`xma::Stream`].
+//!
+//! ```
+//! use xma_models::{Preset, Text, Trainer};
+//!
+//! # fn main() -> xma_models::Result<()> {
+//! let stream = xma::open("auto")?;
+//! let text = Text::new("a rhyme", "the rain in Spain stays mainly in the plain. ".repeat(20).into_bytes())?;
+//! let mut settings = Preset::Tiny.settings(stream.device());
+//! (settings.batch, settings.steps) = (2, 10);
+//!
+//! let mut trainer = Trainer::new(&stream, text, settings)?;
+//! let before = trainer.validation_loss()?;
+//! while !trainer.is_finished() {
+//!     trainer.step()?;
+//! }
+//! assert!(trainer.validation_loss()? < before);
+//! # Ok(())
+//! # }
+//! ```
+
+mod checkpoint;
+mod dropout;
+mod error;
+mod loss_log;
+mod model;
+mod sample;
+mod settings;
+mod text;
+mod trainer;
+
+pub use checkpoint::Checkpoint;
+pub use error::{Error, Result};
+pub use model::Model;
+pub use settings::{ModelSize, Preset, Settings};
+pub use text::Text;
+pub use trainer::Trainer;

@@ -1,0 +1,182 @@
+use xma::layers::*;
+use xma::ops::{FusedLinearCrossEntropy, Reduction};
+use xma::{DType, Stream, Tensor, View, Write};
+
+use crate::dropout::Masks;
+use crate::text::Window;
+use crate::{ModelSize, Result};
+
+pub(crate) const VOCABULARY: usize = 256;
+const NORM_EPS: f32 = 1e-5;
+
+/// A byte-level language model: an embedding, pre-normalised blocks of an M2RNN mixer and a SwiGLU MLP, and a head.
+#[derive(Debug)]
+pub struct Model {
+    embedding: Embedding,
+    blocks: Vec<Block>,
+    norm: RmsNorm,
+    head: Parameter,
+}
+
+/// Each normalisation also adds the branch before it to the residual stream, so a block hands on both, unadded.
+#[derive(Debug)]
+struct Block {
+    mixer_norm: RmsNorm,
+    mixer: M2Rnn,
+    mlp_norm: RmsNorm,
+    mlp: SwigluMlp,
+}
+
+struct BlockContext {
+    mixer_norm: RmsNormContext,
+    mixer: M2RnnContext,
+    mlp_norm: RmsNormContext,
+    mlp: SwigluMlpContext,
+}
+
+struct Context {
+    embedding: EmbeddingContext,
+    blocks: Vec<BlockContext>,
+    norm: RmsNormContext,
+}
+
+/// Each mixer's state, or none for zeros.
+pub(crate) type State = Vec<Tensor>;
+
+macro_rules! named_parameters {
+    ($model:ident, $list:ident, $($borrow:tt)+) => {{
+        let mut all = prefixed("embedding", $model.embedding.$list());
+        for (index, block) in ($($borrow)+ $model.blocks).into_iter().enumerate() {
+            all.extend(prefixed(&format!("blocks.{index}.mixer_norm"), block.mixer_norm.$list()));
+            all.extend(prefixed(&format!("blocks.{index}.mixer"), block.mixer.$list()));
+            all.extend(prefixed(&format!("blocks.{index}.mlp_norm"), block.mlp_norm.$list()));
+            all.extend(prefixed(&format!("blocks.{index}.mlp"), block.mlp.$list()));
+        }
+        all.extend(prefixed("norm", $model.norm.$list()));
+        all.push(("head.weight".to_owned(), $($borrow)+ $model.head));
+        all
+    }};
+}
+
+impl Module for Model {
+    fn parameters(&self) -> Vec<(String, &Parameter)> {
+        named_parameters!(self, parameters, &)
+    }
+
+    fn parameters_mut(&mut self) -> Vec<(String, &mut Parameter)> {
+        named_parameters!(self, parameters_mut, &mut)
+    }
+}
+
+impl Block {
+    fn new(initializer: &mut Initializer, size: ModelSize) -> Result<Self> {
+        let mut mixer = M2RnnConfig::new(size.width, size.heads, size.key_size, size.value_size);
+        (mixer.query_heads, mixer.key_heads) = (size.key_heads, size.key_heads);
+        (mixer.bias, mixer.sigmoid_forget) = (true, true);
+        Ok(Self {
+            mixer_norm: RmsNorm::new(initializer, size.width, NORM_EPS)?,
+            mixer: M2Rnn::new(initializer, mixer)?,
+            mlp_norm: RmsNorm::new(initializer, size.width, NORM_EPS)?,
+            mlp: SwigluMlp::new(initializer, size.width, size.mlp_width)?,
+        })
+    }
+}
+
+impl Model {
+    /// An untrained model that computes in `dtype`.
+    pub fn new(stream: &Stream, size: ModelSize, dtype: DType, seed: u64) -> Result<Self> {
+        size.validate()?;
+        let initializer = &mut Initializer::new(stream, dtype, seed)?;
+        let mut embedding = Embedding::new(initializer, VOCABULARY, size.width)?;
+        embedding.parameters_mut().into_iter().for_each(|(_, table)| table.set_decays(false));
+        Ok(Self {
+            embedding,
+            blocks: (0..size.layers).map(|_| Block::new(initializer, size)).collect::<Result<_>>()?,
+            norm: RmsNorm::new(initializer, size.width, NORM_EPS)?,
+            head: initializer.uniform(&[VOCABULARY, size.width], 0.25 / (size.width as f32).sqrt())?,
+        })
+    }
+
+    /// The number of weights.
+    pub fn parameter_count(&self) -> usize {
+        self.parameters().iter().map(|(_, parameter)| parameter.master().len()).sum()
+    }
+
+    pub(crate) fn stream(&self) -> &Stream {
+        self.head.stream()
+    }
+
+    /// What the head reads. Advances `state`.
+    fn features(&self, ids: Tensor, state: &mut State, masks: &Masks<'_>) -> Result<(Tensor, Context)> {
+        let mut earlier = std::mem::take(state).into_iter();
+        let (mut branch, embedding) = self.embedding.forward(ids)?;
+        let mut blocks: Vec<BlockContext> = Vec::new();
+        for (index, block) in self.blocks.iter().enumerate() {
+            let residual = blocks.last().map(|last| last.mlp_norm.sum());
+            let (x, mixer_norm) = block.mixer_norm.forward(masks.apply(2 * index, branch)?.view(), residual)?;
+            let (mixed, mixer) = block.mixer.forward(M2RnnInput::new(x).state(earlier.next()))?;
+            state.push(mixed.final_state);
+            let (x, mlp_norm) =
+                block.mlp_norm.forward(masks.apply(2 * index + 1, mixed.y)?.view(), Some(mixer_norm.sum()))?;
+            let mlp;
+            (branch, mlp) = block.mlp.forward(x)?;
+            blocks.push(BlockContext { mixer_norm, mixer, mlp_norm, mlp });
+        }
+        let residual = blocks.last().map(|last| last.mlp_norm.sum());
+        let (features, norm) = self.norm.forward(masks.apply(2 * blocks.len(), branch)?.view(), residual)?;
+        Ok((features, Context { embedding, blocks, norm }))
+    }
+
+    fn backward(&mut self, context: Context, dfeatures: View<'_>, masks: &Masks<'_>) -> Result<()> {
+        let mut after = self.norm.backward(context.norm, dfeatures, None)?;
+        for (index, (block, context)) in self.blocks.iter_mut().zip(context.blocks).enumerate().rev() {
+            let dx = block.mlp.backward(context.mlp, masks.apply(2 * index + 2, after.dx)?.view())?;
+            after = block.mlp_norm.backward(context.mlp_norm, dx.view(), after.dresidual.as_ref().map(Tensor::view))?;
+            let dx = block.mixer.backward(context.mixer, masks.apply(2 * index + 1, after.dx)?.view(), None)?.dx;
+            after =
+                block.mixer_norm.backward(context.mixer_norm, dx.view(), after.dresidual.as_ref().map(Tensor::view))?;
+        }
+        Ok(self.embedding.backward(context.embedding, masks.apply(0, after.dx)?.view())?)
+    }
+
+    /// Returns the mean loss, and adds `dloss` times its gradient to the parameters'.
+    pub(crate) fn learn(
+        &mut self,
+        window: Window,
+        state: &mut State,
+        masks: &Masks<'_>,
+        dloss: View<'_>,
+    ) -> Result<Tensor> {
+        let (stream, labels) = (&self.stream().clone(), window.labels.view());
+        let (features, context) = self.features(window.ids, state, masks)?;
+        let op = FusedLinearCrossEntropy::new(features.view(), self.head.value(), labels);
+        let out = xma::fused_linear_cross_entropy(stream, op)?;
+        let mut dfeatures = Tensor::empty(stream, features.dtype(), features.shape())?;
+        self.head.accumulate(|weight, dweight, write| {
+            let op = FusedLinearCrossEntropy::new(features.view(), weight, labels).backward(dloss);
+            op.saved(out.saved.view()).dx(dfeatures.view_mut(), Write::Set).dweight(dweight, write).run(stream)
+        })?;
+        self.backward(context, dfeatures.view(), masks)?;
+        Ok(out.loss)
+    }
+
+    /// The sum of the scored bytes' losses. Waits for the device.
+    pub(crate) fn score(&self, window: Window, state: &mut State) -> Result<f64> {
+        let (features, _) = self.features(window.ids, state, &Masks::default())?;
+        let mut loss = Tensor::empty(self.stream(), DType::F32, &[])?;
+        let op = FusedLinearCrossEntropy::new(features.view(), self.head.value(), window.labels.view());
+        op.reduction(Reduction::Sum).forward(loss.view_mut()).run(self.stream())?;
+        Ok(loss.to_vec::<f32>()?[0].into())
+    }
+
+    /// Reads at least one byte, and returns the logits of the byte that follows. Waits for the device.
+    pub(crate) fn next_logits(&self, bytes: &[u8], state: &mut State) -> Result<Vec<f32>> {
+        let ids: Vec<i32> = bytes.iter().map(|&byte| byte.into()).collect();
+        let ids = Tensor::from_slice(self.stream(), &[1, bytes.len()], &ids)?;
+        let (features, _) = self.features(ids, state, &Masks::default())?;
+        let mut logits = Tensor::empty(self.stream(), DType::F32, &[1, VOCABULARY])?;
+        let op = xma::ops::Linear::new(features.view().select(1, bytes.len() - 1)?, self.head.value());
+        op.forward(logits.view_mut()).run(self.stream())?;
+        Ok(logits.to_vec()?)
+    }
+}

@@ -1,0 +1,201 @@
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use xma::{DType, DeviceInfo};
+
+use crate::{Error, Result, Text};
+
+/// The shape of a [`Model`](crate::Model).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ModelSize {
+    /// Blocks, each an M2RNN mixer and a SwiGLU MLP.
+    pub layers: usize,
+    /// The width of the residual stream.
+    pub width: usize,
+    /// Heads of each mixer.
+    pub heads: usize,
+    /// Heads of the queries and keys, which the mixer's heads share.
+    pub key_heads: usize,
+    /// Rows of a head's state.
+    pub key_size: usize,
+    /// Columns of a head's state.
+    pub value_size: usize,
+    /// The hidden width of each MLP.
+    pub mlp_width: usize,
+}
+
+/// Everything but the text and the device that decides the result of a run. Start from a [`Preset`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The model's shape.
+    pub model: ModelSize,
+    /// What the model computes in. Master weights, the residual stream and the recurrent state are f32.
+    #[serde(with = "by_name")]
+    pub dtype: DType,
+    /// Sequences in a step.
+    pub batch: usize,
+    /// Bytes of each sequence in a step. The state is carried on to the next step; its gradient is not.
+    pub context: usize,
+    /// Optimizer steps in the run.
+    pub steps: usize,
+    /// The peak learning rate.
+    pub lr: f64,
+    /// AdamW's decay of the matrices.
+    pub weight_decay: f64,
+    /// The share of the embedding, and of each mixer's and MLP's output, that is dropped in training.
+    pub dropout: f32,
+    /// The share of input bytes that are replaced by others from the text in training.
+    pub input_noise: f32,
+    /// Decides the initial weights, the order of the text and the noise.
+    pub seed: u64,
+}
+
+mod by_name {
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(dtype: &xma::DType, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(dtype.name())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<xma::DType, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
+
+fn check_count(name: &'static str, value: usize, most: usize) -> Result<()> {
+    Error::unless((1..=most).contains(&value), name, value, format_args!("a number from 1 to {most}"))
+}
+
+/// Keeps products of sizes far from overflow.
+const LARGEST_SIZE: usize = 1 << 16;
+
+impl ModelSize {
+    pub(crate) fn validate(&self) -> Result<()> {
+        let Self { layers, width, heads, key_heads, key_size, value_size, mlp_width } = *self;
+        check_count("layers", layers, 1024)?;
+        let heads_and_sizes =
+            [("heads", heads), ("key_heads", key_heads), ("key_size", key_size), ("value_size", value_size)];
+        for (name, value) in [("width", width), ("mlp_width", mlp_width)].into_iter().chain(heads_and_sizes) {
+            check_count(name, value, LARGEST_SIZE)?;
+        }
+        Error::unless(heads % key_heads == 0, "key_heads", key_heads, format_args!("a divisor of `heads`, {heads}"))
+    }
+}
+
+impl Settings {
+    /// Names the first setting that is out of range.
+    pub fn validate(&self) -> Result<()> {
+        self.model.validate()?;
+        Error::unless(self.dtype.is_float(), "dtype", self.dtype, "f32, f16 or bf16")?;
+        check_count("batch", self.batch, LARGEST_SIZE)?;
+        check_count("context", self.context, LARGEST_SIZE)?;
+        check_count("steps", self.steps, 1_000_000_000)?;
+        Error::unless(self.lr > 0.0 && self.lr.is_finite(), "lr", self.lr, "a finite number above 0")?;
+        let decay = self.weight_decay;
+        Error::unless((0.0..=1.0).contains(&(decay * self.lr)), "weight_decay", decay, "a number from 0 to 1 / lr")?;
+        for (name, share) in [("dropout", self.dropout), ("input_noise", self.input_noise)] {
+            Error::unless((0.0..1.0).contains(&share), name, share, "a number from 0 up to, but not including, 1")?;
+        }
+        Ok(())
+    }
+
+    /// The rate for a step counted from 0: a short linear rise, then a linear fall towards 0.
+    pub(crate) fn lr_at(&self, step: usize) -> f64 {
+        let rise = self.steps.div_ceil(20).min(200);
+        let (rising, falling) =
+            ((step + 1) as f64 / rise as f64, (self.steps - step) as f64 / (self.steps + 1 - rise) as f64);
+        self.lr * rising.min(falling)
+    }
+}
+
+/// Settings that are known to work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Preset {
+    /// For a minute or two on two CPU cores.
+    #[default]
+    Tiny,
+    /// For under a minute on a GPU.
+    Small,
+}
+
+impl Preset {
+    const ALL: [Self; 2] = [Self::Tiny, Self::Small];
+
+    /// The name that [`str::parse`] takes.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Tiny => "tiny",
+            Self::Small => "small",
+        }
+    }
+
+    /// In f32 on a CPU and in bf16 elsewhere. The steps suit a megabyte of text; see [`steps`](Self::steps).
+    pub fn settings(self, device: &DeviceInfo) -> Settings {
+        let tiny = Settings {
+            model: ModelSize {
+                layers: 2,
+                width: 128,
+                heads: 8,
+                key_heads: 1,
+                key_size: 16,
+                value_size: 16,
+                mlp_width: 256,
+            },
+            dtype: if device.backend == "cpu" { DType::F32 } else { DType::BF16 },
+            batch: 32,
+            context: 32,
+            steps: 0,
+            lr: 6e-3,
+            weight_decay: 0.1,
+            dropout: 0.0,
+            input_noise: 0.0,
+            seed: 0,
+        };
+        let settings = match self {
+            Self::Tiny => tiny,
+            Self::Small => Settings {
+                model: ModelSize { layers: 4, width: 384, heads: 24, key_size: 32, mlp_width: 1024, ..tiny.model },
+                batch: 64,
+                context: 128,
+                lr: 2e-3,
+                weight_decay: 1.0,
+                dropout: 0.2,
+                input_noise: 0.03,
+                ..tiny
+            },
+        };
+        Settings { steps: self.steps_for(1 << 20, &settings), ..settings }
+    }
+
+    /// The steps that suit a text, at the batch and context of `settings`.
+    pub fn steps(self, text: &Text, settings: &Settings) -> usize {
+        self.steps_for(text.training().len(), settings)
+    }
+
+    /// A number of passes over the text, within a budget that keeps a long text from taking hours.
+    fn steps_for(self, bytes: usize, settings: &Settings) -> usize {
+        const FEWEST: usize = 20;
+        let (passes, most_bytes) = match self {
+            Self::Tiny => (3, 4 << 20),
+            Self::Small => (25, 64 << 20),
+        };
+        let per_step = settings.batch.saturating_mul(settings.context).max(1);
+        bytes.saturating_mul(passes).min(most_bytes).div_ceil(per_step).max(FEWEST)
+    }
+}
+
+impl FromStr for Preset {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.into_iter().find(|preset| preset.name() == name).ok_or_else(|| {
+            let expected = format!("one of {}", Self::ALL.map(Self::name).join(", "));
+            Error::Setting { name: "preset", given: format!("{name:?}"), expected }
+        })
+    }
+}

@@ -1,0 +1,158 @@
+use std::path::Path;
+
+use xma::layers::{Module, Random};
+use xma::optim::{AdamW, AdamWConfig};
+use xma::{DType, Stream, Tensor};
+
+use crate::checkpoint::{self, Header};
+use crate::dropout::Dropout;
+use crate::loss_log::LossLog;
+use crate::model::State;
+use crate::{Checkpoint, Error, Model, Result, Settings, Text};
+
+/// What random numbers are drawn for. Each use has its own sequence.
+#[derive(Clone, Copy)]
+enum Draw {
+    Order,
+    InputNoise,
+    DropoutMask,
+    DropoutOffsets,
+}
+
+impl Draw {
+    fn random(self, settings: &Settings) -> Random {
+        Random::new(settings.seed).fork(self as u64)
+    }
+}
+
+/// A training run. On one device, the text and the settings decide every bit of it.
+#[derive(Debug)]
+pub struct Trainer {
+    text: Text,
+    settings: Settings,
+    model: Model,
+    optimizer: AdamW,
+    dropout: Dropout,
+    /// The gradient of the loss.
+    loss_scale: Tensor,
+    state: State,
+    losses: LossLog,
+}
+
+impl Trainer {
+    /// A run at step 0.
+    pub fn new(stream: &Stream, text: Text, settings: Settings) -> Result<Self> {
+        settings.validate()?;
+        let model = Model::new(stream, settings.model, settings.dtype, settings.seed)?;
+        // The gradients of a mean are too small for f16. AdamW undoes a scale once its two thresholds have it too.
+        let scale =
+            if settings.dtype == DType::F16 { (settings.batch * settings.context).min(4096) as f64 } else { 1.0 };
+        let mut config = AdamWConfig::default();
+        (config.betas, config.weight_decay) = ((0.9, 0.99), settings.weight_decay);
+        (config.eps, config.max_norm) = (config.eps * scale, Some(scale as f32));
+        Ok(Self {
+            optimizer: AdamW::new(model.parameters(), config)?,
+            dropout: Dropout::new(stream, &settings, Draw::DropoutMask.random(&settings))?,
+            loss_scale: Tensor::full(stream, DType::F32, &[], scale)?,
+            state: State::new(),
+            losses: LossLog::new(stream, Vec::new())?,
+            text,
+            settings,
+            model,
+        })
+    }
+
+    /// Goes on from a checkpoint, which must have been made with this text and these settings.
+    pub fn resume(stream: &Stream, text: Text, settings: Settings, checkpoint: &Checkpoint) -> Result<Self> {
+        checkpoint.check_same_run(&text, &settings)?;
+        let (mut trainer, step) = (Self::new(stream, text, settings)?, checkpoint.step());
+        for (name, parameter) in trainer.model.parameters_mut() {
+            parameter.set(checkpoint.tensor(stream, &format!("model.{name}"), parameter.master().shape())?.view())?;
+        }
+        for (name, mut average) in trainer.optimizer.restore(step as u64) {
+            average.write_bytes(checkpoint.bytes(&format!("optimizer.{name}"), average.shape())?)?;
+        }
+        let size = settings.model;
+        let shape = [settings.batch, size.heads, size.key_size, size.value_size];
+        for layer in 0..if step == 0 { 0 } else { size.layers } {
+            trainer.state.push(checkpoint.tensor(stream, &format!("state.{layer}"), &shape)?);
+        }
+        trainer.losses = LossLog::new(stream, checkpoint.tensor(stream, "losses", &[step])?.to_vec()?)?;
+        Ok(trainer)
+    }
+
+    /// Replaces the file atomically: a crash leaves the old checkpoint or the new one. A diverged run is not saved.
+    pub fn save(&mut self, path: &Path) -> Result<()> {
+        let mut tensors = vec![("losses".to_owned(), vec![self.losses.len()], self.losses.fetch()?.to_vec())];
+        let (weights, averages) = (self.model.parameters(), self.optimizer.state());
+        let views = (weights.iter().map(|(name, parameter)| (format!("model.{name}"), parameter.master())))
+            .chain(averages.iter().map(|(name, average)| (format!("optimizer.{name}"), average.view())))
+            .chain(self.state.iter().enumerate().map(|(layer, state)| (format!("state.{layer}"), state.view())));
+        for (name, view) in views {
+            tensors.push((name, view.shape().to_vec(), view.to_vec()?));
+        }
+        if !tensors.iter().flat_map(|(_, _, values)| values).all(|value| value.is_finite()) {
+            return Err(Error::Diverged { step: self.steps_taken() });
+        }
+        checkpoint::write(path, &Header::new(&self.text, self.settings, self.steps_taken()), tensors)
+    }
+
+    /// Queues one step, or does nothing if the run is finished. It seldom waits for the device.
+    pub fn step(&mut self) -> Result<()> {
+        if self.is_finished() {
+            return Ok(());
+        }
+        let (settings, step) = (&self.settings, self.steps_taken());
+        if step % self.text.steps_per_pass(settings) == 0 {
+            self.state.clear();
+        }
+        let (order, noise) = (Draw::Order.random(settings), Draw::InputNoise.random(settings).fork(step as u64));
+        let window = self.text.training_window(self.model.stream(), settings, step, &order, noise)?;
+        let masks = self.dropout.masks(Draw::DropoutOffsets.random(settings).fork(step as u64));
+        let loss = self.model.learn(window, &mut self.state, &masks, self.loss_scale.view())?;
+        self.optimizer.step(self.model.parameters_mut(), settings.lr_at(step))?;
+        self.losses.push(loss.view())
+    }
+
+    /// The mean loss in nats per byte over all of the held-out text. It does not affect the run.
+    pub fn validation_loss(&self) -> Result<f64> {
+        let (mut state, mut sum) = (State::new(), 0.0);
+        for window in self.text.validation_windows(self.model.stream(), &self.settings) {
+            sum += self.model.score(window?, &mut state)?;
+        }
+        if !sum.is_finite() {
+            return Err(Error::Diverged { step: self.steps_taken() });
+        }
+        Ok(sum / self.text.held_out().len() as f64)
+    }
+
+    /// The training loss of every step so far. Waits for the device, and fails if the run has diverged.
+    pub fn losses(&mut self) -> Result<&[f32]> {
+        self.losses.fetch()
+    }
+
+    /// The steps taken or queued, those before a resume included.
+    pub fn steps_taken(&self) -> usize {
+        self.losses.len()
+    }
+
+    /// Whether every step has been taken.
+    pub fn is_finished(&self) -> bool {
+        self.steps_taken() >= self.settings.steps
+    }
+
+    /// The model as trained so far.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The run's settings.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The run's text.
+    pub fn text(&self) -> &Text {
+        &self.text
+    }
+}
