@@ -71,7 +71,8 @@ fn main() -> ExitCode {
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
             eprintln!("error: {error}");
-            ExitCode::from(2)
+            // So that a caller can tell a device that is not there from one that is wrong.
+            ExitCode::from(if matches!(error.downcast_ref(), Some(xma::Error::Unavailable { .. })) { 3 } else { 2 })
         }
     }
 }

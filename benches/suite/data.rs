@@ -1,0 +1,44 @@
+//! Inputs for the benchmarks. They are random, since matrix units and memory run faster on zeros.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use xma::ops::CopyInto;
+use xma::{DType, Result, Stream, Tensor};
+
+/// Values made on the host; the device repeats them. A prime, so that rows differ.
+const TILE: usize = 65_521;
+
+fn scrambled(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Spread evenly from `low` to `high`.
+pub fn uniform(stream: &Stream, dtype: DType, shape: &[usize], low: f32, high: f32) -> Result<Tensor> {
+    let draw = |place| low + (high - low) * (scrambled((place, shape)) as f32 / u64::MAX as f32);
+    let tile = Tensor::from_f32(stream, dtype, &[TILE], &(0..TILE).map(draw).collect::<Vec<_>>())?;
+    let len = shape.iter().product();
+    let mut tensor = Tensor::empty(stream, dtype, &[len])?;
+    let (tiles, rest) = tensor.view_mut().split(0, len / TILE * TILE)?;
+    CopyInto::new(tile.view().broadcast_to(&[len / TILE, TILE])?, tiles.reshape(&[len / TILE, TILE])?).run(stream)?;
+    CopyInto::new(tile.view().narrow(0, 0, len % TILE)?, rest).run(stream)?;
+    tensor.reshape(shape)
+}
+
+/// bf16, with this standard deviation.
+pub fn random(stream: &Stream, shape: &[usize], deviation: f32) -> Result<Tensor> {
+    let bound = deviation * 3f32.sqrt();
+    uniform(stream, DType::BF16, shape, -bound, bound)
+}
+
+/// Several tensors of one shape, with a standard deviation of 1.
+pub fn several<const N: usize>(stream: &Stream, shape: &[usize]) -> Result<[Tensor; N]> {
+    let tensors = (0..N).map(|_| random(stream, shape, 1.0)).collect::<Result<Vec<_>>>()?;
+    Ok(tensors.try_into().expect("there are N"))
+}
+
+pub fn indices(stream: &Stream, len: usize, below: usize) -> Result<Tensor> {
+    let values: Vec<_> = (0..len).map(|place| (scrambled(place) % below as u64) as i64).collect();
+    Tensor::from_slice(stream, &[len], &values)
+}

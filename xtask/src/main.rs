@@ -1,0 +1,51 @@
+//! The project's own commands.
+
+mod bench;
+mod matrix;
+mod shell;
+mod support;
+mod test;
+mod tools;
+mod wheel;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Tests, benchmarks and packages XMA.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Runs every test that this machine can, and names those that it cannot
+    Test(test::Arguments),
+    /// Runs the conformance suite on one backend, and prints a line for each op
+    Matrix(matrix::Arguments),
+    /// Writes docs/support-matrix.md and the README's table from the records in docs/runs/
+    Support(support::Arguments),
+    /// Runs one backend's benchmarks
+    Bench(bench::Arguments),
+    /// Builds the PyTorch package into target/wheels/
+    Wheel(wheel::Arguments),
+    /// Prints the path of an optional tool, which is fetched if need be
+    Tool { tool: tools::Tool },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Test(arguments) => test::run(&arguments),
+        Task::Matrix(arguments) => matrix::run(&arguments),
+        Task::Support(arguments) => support::run(&arguments),
+        Task::Bench(arguments) => bench::run(&arguments),
+        Task::Wheel(arguments) => wheel::run(&arguments),
+        Task::Tool { tool } => tool.path().map(|path| println!("{}", path.display())),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

@@ -1,0 +1,95 @@
+//! Optional tools, fetched once into `target/tools/`. An error from here is a reason to skip what needs the tool.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use crate::Result;
+use crate::shell::{Run, command, target};
+
+const PYTHON_TOOLS: &[&str] = &["pytest>=8", "mypy==2.5.*", "ruff==0.17.*", "safetensors"];
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Tool {
+    /// A Python with PyTorch, pytest, ruff and mypy
+    Python,
+    /// The builder of the wheel
+    Maturin,
+    /// The folder of NVIDIA's run-time compiler
+    Nvrtc,
+}
+
+impl Tool {
+    pub fn path(self) -> Result<PathBuf> {
+        match self {
+            Self::Python => python(),
+            Self::Maturin => maturin(),
+            Self::Nvrtc => nvrtc(),
+        }
+    }
+}
+
+/// The folder of a tool. A note of `contents` is written last, so that a broken or outdated fetch is made again.
+fn fetched(name: &str, contents: &[&str], fetch: impl FnOnce(&Path) -> Result) -> Result<PathBuf> {
+    let folder = target().join("tools").join(name);
+    let (note, contents) = (folder.join("fetched.txt"), contents.join("\n"));
+    if std::fs::read_to_string(&note).is_ok_and(|noted| noted == contents) {
+        return Ok(folder);
+    }
+    eprintln!("fetching {name} into {}", folder.display());
+    if folder.exists() {
+        std::fs::remove_dir_all(&folder)?;
+    }
+    fetch(&folder).map_err(|error| format!("{name} could not be fetched: {error}"))?;
+    std::fs::write(note, contents)?;
+    Ok(folder)
+}
+
+/// Installers print to standard error, which leaves standard output to the task.
+fn installer(program: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> Command {
+    let mut installer = command(program);
+    installer.args(arguments).stdout(std::io::stderr());
+    installer
+}
+
+pub fn pip_install(python: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut pip = installer(python, &["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
+    pip.env("PIP_ROOT_USER_ACTION", "ignore");
+    pip
+}
+
+pub fn from_pypi(name: &str, requirements: &[&str]) -> Result<PathBuf> {
+    fetched(name, requirements, |folder| pip_install("python3").arg("--target").arg(folder).args(requirements).run())
+}
+
+fn conda_create(folder: &Path, packages: &[&str]) -> Result {
+    let arguments = ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"];
+    installer("micromamba", &arguments).arg(folder).args(packages).run()
+}
+
+/// The folder that holds NVRTC, with which kernels compile on a machine that has no GPU.
+pub fn nvrtc() -> Result<PathBuf> {
+    Ok(from_pypi("nvrtc", &["nvidia-cuda-nvrtc==13.0.*"])?.join("nvidia/cu13/lib"))
+}
+
+pub fn maturin() -> Result<PathBuf> {
+    Ok(from_pypi("maturin", &["maturin>=1.9.4,<2"])?.join("bin/maturin"))
+}
+
+/// `XMA_PYTHON`, or else an environment of our own with PyTorch and the Python tools.
+pub fn python() -> Result<PathBuf> {
+    if let Some(python) = std::env::var_os("XMA_PYTHON") {
+        return Ok(python.into());
+    }
+    let folder = fetched("python", PYTHON_TOOLS, |folder| {
+        let mut pip = pip_install(folder.join("bin/python"));
+        // conda-forge has PyTorch without CUDA, at a tenth of the size of PyPI's.
+        if command("micromamba").arg("--version").stdout(Stdio::null()).run().is_ok() {
+            conda_create(folder, &["python=3.12", "pytorch-cpu>=2.10", "numpy", "pip"])?;
+        } else {
+            installer("python3", &["-m", "venv"]).arg(folder).run()?;
+            pip.args(["torch>=2.10", "numpy"]);
+        }
+        pip.args(PYTHON_TOOLS).run()
+    })?;
+    Ok(folder.join("bin/python"))
+}
