@@ -37,8 +37,12 @@ impl Compiler {
     /// `architecture` is a name such as `sm_80`. With a driver's version, only an NVRTC that suits it is taken.
     pub fn new(architecture: &str, driver: Option<(i32, i32)>) -> Result<Self> {
         let nvrtc = find_nvrtc(&Folders::current(), driver)?;
-        let options =
-            vec![format!("--gpu-architecture={architecture}"), "--std=c++17".into(), "--ptxas-options=-v".into()];
+        let options = vec![
+            format!("--gpu-architecture={architecture}"),
+            "--std=c++17".into(),
+            "--device-as-default-execution-space".into(),
+            "--ptxas-options=-v".into(),
+        ];
         let cache =
             DiskCache::new(DiskCache::default_folder(), &format!("nvrtc {:?} {options:?}", nvrtc.version()), SOURCES);
         Ok(Self { nvrtc, options, cache })
@@ -55,7 +59,8 @@ impl Compiler {
     }
 
     pub(crate) fn cubin(&self, kernel: &Kernel) -> Result<Vec<u8>> {
-        self.cache.get_or_compile(kernel, Platform::Nvidia, || Ok(self.compile(kernel)?.code))
+        self.cache
+            .get_or_compile(kernel.file(), &kernel.specialisation(Platform::Nvidia), || Ok(self.compile(kernel)?.code))
     }
 }
 

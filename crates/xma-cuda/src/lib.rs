@@ -11,6 +11,7 @@ mod libraries;
 mod stream;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 #[doc(hidden)]
 pub use compiler::Compiler;
@@ -24,16 +25,17 @@ const BACKEND: &str = "cuda";
 
 /// The devices that can be opened. The error says what was looked for.
 pub fn devices() -> Result<Vec<DeviceInfo>> {
-    let found: Vec<_> = (0..api::device_count()?).map(|index| Ok(Device::get(index)?.info.clone())).collect();
-    match found.first() {
-        Some(Err(first)) if found.iter().all(Result::is_err) => Err(xma_core::Error::clone(first)),
-        _ => Ok(found.into_iter().flatten().collect()),
-    }
+    xma_gpu::usable_devices(api::device_count()?, |index| Ok(Device::get(index)?.info.clone()))
 }
 
 /// A new stream on a device's primary context.
 pub fn open(index: usize) -> Result<Stream> {
-    Ok(xma_gpu::open(CudaStream::create(Device::get(index)?)?))
+    driver(index).map(xma_gpu::open)
+}
+
+#[doc(hidden)]
+pub fn driver(index: usize) -> Result<Arc<dyn xma_gpu::Driver>> {
+    Ok(Arc::new(CudaStream::create(Device::get(index)?)?))
 }
 
 /// Queues work on a `CUstream` that another library owns, which is never destroyed here.
@@ -45,7 +47,7 @@ pub fn open(index: usize) -> Result<Stream> {
 /// `raw` is a stream of the primary context of device `index`, or 0 for its default stream, and outlives the result
 /// and every tensor made on it.
 pub unsafe fn borrow_stream(index: usize, raw: u64) -> Result<Stream> {
-    Ok(xma_gpu::open(CudaStream::borrow(Device::get(index)?, raw as _)?))
+    Ok(xma_gpu::open(Arc::new(CudaStream::borrow(Device::get(index)?, raw as _)?)))
 }
 
 /// Adds a folder in which NVRTC and cuBLASLt are looked for before anywhere else. It does not affect devices that have

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
 use xma_core::backend::DeviceInfo;
 use xma_core::ops::MatmulForward;
 use xma_core::{Error, Result, Stream};
-use xma_gpu::{Driver, Faults, Launch, Limits};
+use xma_gpu::{Driver, Faults, Graph, Launch, Limits};
 
 use crate::BACKEND;
 use crate::api::{RelaxedCapture, check, driver};
@@ -68,6 +68,27 @@ impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is this one's.
         unsafe { sys::cuEventDestroy_v2(self.0) };
+    }
+}
+
+struct CudaGraph<'a> {
+    stream: &'a CudaStream,
+    executable: sys::CUgraphExec,
+}
+
+impl Graph for CudaGraph<'_> {
+    unsafe fn replay(&self) -> Result<()> {
+        let _current = self.stream.device.enter()?;
+        // SAFETY: promised by the caller.
+        unsafe { driver!(cuGraphLaunch(self.executable, self.stream.raw)) }
+    }
+}
+
+impl Drop for CudaGraph<'_> {
+    fn drop(&mut self) {
+        let _current = self.stream.device.enter();
+        // SAFETY: the graph is this one's, and the driver lets a launch in flight finish.
+        unsafe { sys::cuGraphExecDestroy(self.executable) };
     }
 }
 
@@ -167,6 +188,24 @@ unsafe impl Driver for CudaStream {
             driver!(cuEventElapsedTime(&mut milliseconds, start.0, end.0))?;
         }
         Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+
+    fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Graph + '_>> {
+        let (_current, mut graph, mut executable) = (self.device.enter()?, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the context is current.
+        unsafe {
+            driver!(cuStreamBeginCapture_v2(self.raw, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?
+        };
+        let queued = work();
+        // SAFETY: as above. The capture is ended whatever `work` did.
+        unsafe {
+            let ended = driver!(cuStreamEndCapture(self.raw, &mut graph));
+            let made = queued.and(ended).and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+            if !graph.is_null() {
+                sys::cuGraphDestroy(graph);
+            }
+            made.map(|()| Box::new(CudaGraph { stream: self, executable }) as _)
+        }
     }
 
     unsafe fn matmul(&self, stream: &Stream, call: &MatmulForward<'_>) -> Result<bool> {

@@ -9,8 +9,7 @@ use crate::pool::Pool;
 use crate::{Driver, Kernel, Launch, Limits};
 
 /// A stream that runs the shared kernels through `driver`.
-pub fn open(driver: impl Driver) -> Stream {
-    let driver: Arc<dyn Driver> = Arc::new(driver);
+pub fn open(driver: Arc<dyn Driver>) -> Stream {
     Stream::new(Gpu { limits: driver.limits(), pool: Pool::new(Arc::clone(&driver)), driver })
 }
 

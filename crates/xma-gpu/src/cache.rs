@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use sha2::{Digest, Sha256};
 
-use crate::{Kernel, Platform};
+use crate::Kernel;
 
 /// A device's loaded kernels. Threads that want one kernel wait for one compile; different kernels compile at once.
 pub struct Loaded<F>(RwLock<HashMap<Kernel, Arc<Mutex<Option<F>>>>>);
@@ -62,18 +62,17 @@ impl DiskCache {
         Self { folder, toolchain: hash }
     }
 
-    /// The kernel's code, from disk or from `compile`.
+    /// The code of one specialisation of a file, from disk or from `compile`.
     pub fn get_or_compile<E>(
         &self,
-        kernel: &Kernel,
-        platform: Platform,
+        file: &str,
+        specialisation: &str,
         compile: impl FnOnce() -> Result<Vec<u8>, E>,
     ) -> Result<Vec<u8>, E> {
         static DRAFTS: AtomicUsize = AtomicUsize::new(0);
         let Some(folder) = &self.folder else { return compile() };
-        let key =
-            self.toolchain.clone().chain_update(kernel.file()).chain_update(kernel.specialisation(platform)).finalize();
-        let path = folder.join(format!("{}-{key:x}", kernel.name()));
+        let key = self.toolchain.clone().chain_update(file).chain_update(specialisation).finalize();
+        let path = folder.join(format!("{}-{key:x}", file.trim_end_matches(".cu")));
         if let Ok(entry) = fs::read(&path)
             && let Some((checksum, code)) = entry.split_first_chunk::<32>()
             && Sha256::digest(code)[..] == checksum[..]
@@ -111,7 +110,11 @@ mod tests {
 
     /// What the cache returns when a compile would give `fresh`.
     fn get(cache: &DiskCache, width: usize, fresh: &[u8]) -> Vec<u8> {
-        cache.get_or_compile(&kernel!("a.cu", "a", width), Platform::Nvidia, || Ok::<_, ()>(fresh.into())).unwrap()
+        cache
+            .get_or_compile("a.cu", &kernel!("a.cu", "a", width).specialisation(crate::Platform::Nvidia), || {
+                Ok::<_, ()>(fresh.into())
+            })
+            .unwrap()
     }
 
     #[test]

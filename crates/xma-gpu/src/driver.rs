@@ -53,6 +53,15 @@ impl Limits {
     pub const MOST_BLOCKS: usize = (1 << 22) - 1;
 }
 
+/// Launches that [`Driver::capture`] recorded.
+pub trait Graph {
+    /// Queues them again on their stream.
+    ///
+    /// # Safety
+    /// All the memory that they use, scratch included, is still theirs to use.
+    unsafe fn replay(&self) -> Result<()>;
+}
+
 /// One stream of a vendor's runtime. Any thread may call it.
 ///
 /// # Safety
@@ -100,6 +109,9 @@ pub unsafe trait Driver: Send + Sync + 'static {
     /// The device's time over what `work` queues.
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
 
+    /// Records what `work` queues, without running it. After an error the stream stays usable.
+    fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Graph + '_>>;
+
     /// Offers a product to a vendor's library. `false` leaves it to the shared kernel.
     ///
     /// # Safety
@@ -112,4 +124,10 @@ pub unsafe trait Driver: Send + Sync + 'static {
     fn pools_memory(&self) -> bool {
         std::env::var_os("XMA_GPU_POOL").is_none_or(|value| value != "0")
     }
+}
+
+/// Those of `count` devices that `describe` accepts, or the first one's error if it accepts none.
+pub fn usable_devices(count: usize, describe: impl Fn(usize) -> Result<DeviceInfo>) -> Result<Vec<DeviceInfo>> {
+    let (usable, refused): (Vec<_>, Vec<_>) = (0..count).map(describe).partition(Result::is_ok);
+    if usable.is_empty() { refused } else { usable }.into_iter().collect()
 }

@@ -19,7 +19,7 @@ mod sequences;
 pub use backend::open;
 pub use cache::{DiskCache, Loaded};
 pub use compiler::{Compiled, RuntimeCompiler};
-pub use driver::{Driver, Limits, Platform};
+pub use driver::{Driver, Graph, Limits, Platform, usable_devices};
 pub use faults::Faults;
 pub use kernel::{Kernel, Launch, SOURCES};
 pub use library::{Library, find_library};

@@ -1,0 +1,22 @@
+//! The AMD backend of XMA, for CDNA 2 and later (gfx90a, gfx942, gfx950) and RDNA 3 (gfx11).
+//!
+//! It runs xma-gpu's kernels. The `hip` feature links the HIP runtime, which `HIP_PATH` or `ROCM_PATH` locates at build
+//! time; hipRTC is found at run time.
+
+#[cfg(feature = "hip")]
+mod api;
+mod compiler;
+#[cfg(feature = "hip")]
+mod device;
+#[cfg(feature = "hip")]
+mod stream;
+
+#[doc(hidden)]
+pub use compiler::Compiler;
+#[cfg(feature = "hip")]
+pub use {
+    device::devices,
+    stream::{borrow_stream, driver, open},
+};
+
+const BACKEND: &str = "rocm";

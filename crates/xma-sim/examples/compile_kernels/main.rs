@@ -1,0 +1,117 @@
+//! Compiles every kernel for real targets, with no GPU, and reports registers and spills. `cargo xtask kernels` runs it.
+//!
+//! Arguments are targets (`sm_80`, `gfx942`), `--only PART` for the kernels whose names contain it, and `--save DIR` to
+//! keep the machine code for a disassembler.
+
+mod workload;
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use xma_gpu::{Compiled, Kernel, Limits, Platform, SOURCES};
+use xma_sim::Simulator;
+
+type Compile = Box<dyn Fn(&Kernel) -> xma_core::Result<Compiled> + Sync>;
+
+fn compiler_for(target: &str) -> xma_core::Result<(Limits, Compile)> {
+    let limits = |platform, kib: usize| Limits {
+        platform,
+        processors: 108,
+        shared_bytes: kib << 10,
+        blocks: Limits::MOST_BLOCKS,
+    };
+    if target.starts_with("sm_") {
+        let compiler = xma_cuda::Compiler::new(target, None)?;
+        let kib = if target.starts_with("sm_90") {
+            227
+        } else if target == "sm_80" {
+            163
+        } else {
+            99
+        };
+        return Ok((limits(Platform::Nvidia, kib), Box::new(move |kernel| compiler.compile(kernel))));
+    }
+    let compiler = xma_rocm::Compiler::new(target, 0)?;
+    Ok((limits(compiler.platform(), 64), Box::new(move |kernel| compiler.compile(kernel))))
+}
+
+/// The number that follows `before` or precedes `after` in a compiler's report.
+fn number_between(log: &str, before: &str, after: &str) -> Option<usize> {
+    let is_digit = |letter: char| letter.is_ascii_digit();
+    match before {
+        "" => log.split_once(after)?.0.rsplit(|letter| !is_digit(letter)).next()?.parse().ok(),
+        _ => log.split_once(before)?.1.split(|letter| !is_digit(letter)).next()?.parse().ok(),
+    }
+}
+
+/// Registers, and bytes of a lane's spills and other local memory.
+fn resources(log: &str) -> Option<(usize, usize)> {
+    let nvidia = || Some((number_between(log, "Used ", "")?, number_between(log, "", " bytes stack frame")?));
+    let amd = || Some((number_between(log, " VGPRs: ", "")?, number_between(log, "ScratchSize [bytes/lane]: ", "")?));
+    nvidia().or_else(amd)
+}
+
+/// Fails unless the workload reaches every kernel, which is any function that takes nothing but `...Arguments& a`.
+fn check_coverage(kernels: &[Kernel]) -> Result<(), String> {
+    let lines = SOURCES.iter().flat_map(|(_, text)| text.lines()).filter(|line| line.ends_with("Arguments& a) {"));
+    let mut names = lines.filter_map(|line| line.split_once("DEVICE void ")?.1.split_once('(')).map(|(name, _)| name);
+    let missed = names.find(|name| !kernels.iter().any(|kernel| kernel.name() == *name));
+    missed.map_or(Ok(()), |name| Err(format!("the workload does not launch {name}; add it to workload.rs")))
+}
+
+/// The numbers of kernels that compiled and that did not.
+fn compile_all(target: &str, only: &str, save: Option<&PathBuf>) -> Result<(usize, usize), Box<dyn Error>> {
+    let (limits, compile) = compiler_for(target)?;
+    let mut kernels = Simulator::kernels_of(limits, workload::run)?;
+    check_coverage(&kernels)?;
+    kernels.retain(|kernel| kernel.to_string().contains(only));
+    let report = |place: usize, kernel: &Kernel| -> Result<(), Box<dyn Error>> {
+        let Compiled { code, log } = compile(kernel)?;
+        let (registers, spilled) = resources(&log).ok_or_else(|| format!("no resource report for {kernel}:\n{log}"))?;
+        println!(
+            "{target:8} {registers:3} registers {spilled:4} bytes spilled {:6} bytes shared  {kernel}",
+            kernel.shared_bytes()
+        );
+        Ok(save.map_or(Ok(()), |folder| {
+            std::fs::write(folder.join(format!("{target}-{}-{place}.bin", kernel.name())), code)
+        })?)
+    };
+    let (next, failed) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let work = || {
+        for (place, kernel) in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .map_while(|place| Some((place, kernels.get(place)?)))
+        {
+            if let Err(error) = report(place, kernel) {
+                eprintln!("{target}: {error}");
+                failed.fetch_add(1, Ordering::Relaxed);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..std::thread::available_parallelism().map_or(1, usize::from)).for_each(|_| drop(scope.spawn(work)))
+    });
+    Ok((kernels.len() - failed.load(Ordering::Relaxed), failed.into_inner()))
+}
+
+fn main() -> ExitCode {
+    let (mut arguments, mut targets, mut only, mut save) = (std::env::args().skip(1), Vec::new(), String::new(), None);
+    while let Some(argument) = arguments.next() {
+        match &*argument {
+            "--only" => only = arguments.next().unwrap_or_default(),
+            "--save" => save = arguments.next().map(PathBuf::from),
+            _ => targets.push(argument),
+        }
+    }
+    let (mut passed, mut failed) = (0, 0);
+    for target in targets {
+        let counts = compile_all(&target, &only, save.as_ref()).unwrap_or_else(|error| {
+            eprintln!("{target}: {error}");
+            (0, 1)
+        });
+        (passed, failed) = (passed + counts.0, failed + counts.1);
+    }
+    println!("kernels: {passed} passed, {failed} failed");
+    if failed == 0 && passed > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

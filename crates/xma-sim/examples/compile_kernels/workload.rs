@@ -1,0 +1,91 @@
+//! Calls that between them launch every kernel, at the sizes of real models. Only their plans are made.
+
+use xma_core::DType::{BF16, F16, F32, I64};
+use xma_core::ops::*;
+use xma_core::{DType, Result, Stream, Tensor};
+
+fn tensors<const N: usize>(stream: &Stream, dtype: DType, shape: &[usize]) -> Result<[Tensor; N]> {
+    let made: Vec<_> = (0..N).map(|_| Tensor::empty(stream, dtype, shape)).collect::<Result<_>>()?;
+    Ok(made.try_into().expect("there are N"))
+}
+
+pub fn run(stream: &Stream) -> Result<()> {
+    elementwise(stream)?;
+    optimizer(stream)?;
+    for (dtype, width) in [(BF16, 128), (BF16, 4096), (BF16, 32768), (F16, 50257), (F32, 1024)] {
+        rmsnorm(stream, dtype, width)?;
+    }
+    for (dtype, classes, softcap) in [(BF16, 128256, None), (F32, 256, Some(30.0))] {
+        let ([x, mut dx], [labels]) = (tensors(stream, dtype, &[8192, classes])?, tensors(stream, I64, &[8192])?);
+        let op = CrossEntropy::new(x.view(), labels.view()).softcap(softcap);
+        let ([mut loss], [mut saved]) = (tensors(stream, F32, &[])?, tensors(stream, F32, &[op.saved_len()])?);
+        op.forward(loss.view_mut()).saved(saved.view_mut()).run(stream)?;
+        op.backward(loss.view(), saved.view(), dx.view_mut()).run(stream)?;
+    }
+    for (dtype, size) in [(BF16, 4096), (F16, 100), (F32, 1024)] {
+        let [x, weight, mut y, mut dx, mut dweight] = tensors(stream, dtype, &[size, size])?;
+        let op = Linear::new(x.view(), weight.view());
+        op.forward(y.view_mut()).run(stream)?;
+        if dtype == BF16 {
+            op.backward(y.view()).dx(dx.view_mut(), Write::Set).dweight(dweight.view_mut(), Write::Add).run(stream)?;
+        }
+    }
+    [(BF16, 16), (F16, 32), (BF16, 64), (F32, 16), (BF16, 256)]
+        .into_iter()
+        .try_for_each(|(dtype, value)| m2rnn(stream, dtype, value))
+}
+
+fn elementwise(stream: &Stream) -> Result<()> {
+    let [a, b, mut y, mut z] = tensors(stream, BF16, &[4096, 4096])?;
+    let ([mut wide], [mut half], [ids]) =
+        (tensors(stream, F32, &[4096, 4096])?, tensors(stream, BF16, &[4096, 2048])?, tensors(stream, I64, &[4096])?);
+    Add::new(a.view(), b.view()).forward(y.view_mut()).run(stream)?;
+    CopyInto::new(a.view(), y.view_mut()).run(stream)?;
+    CopyInto::new(a.view(), wide.view_mut()).run(stream)?;
+    CopyInto::new(a.view().transpose(0, 1)?, wide.view_mut()).run(stream)?;
+    for activation in [Activation::Gelu, Activation::GeluTanh, Activation::Tanh] {
+        Activate::new(a.view(), activation).backward(b.view(), y.view_mut()).run(stream)?;
+    }
+    Swiglu::new(a.view(), b.view()).forward(y.view_mut()).run(stream)?;
+    Swiglu::new(a.view(), b.view()).backward(a.view(), y.view_mut(), z.view_mut()).run(stream)?;
+    SwigluPacked::new(a.view()).forward(half.view_mut()).run(stream)?;
+    SwigluPacked::new(a.view()).backward(half.view(), y.view_mut()).run(stream)?;
+    Embedding::new(a.view(), ids.view()).forward(y.view_mut()).run(stream)?;
+    Embedding::new(a.view(), ids.view()).backward(b.view(), wide.view_mut(), Write::Set).run(stream)
+}
+
+fn optimizer(stream: &Stream) -> Result<()> {
+    let ([mut weight, mut gradient, mut first, mut second], [mut norm]) =
+        (tensors(stream, F32, &[1 << 20])?, tensors(stream, F32, &[])?);
+    GlobalNorm::new([gradient.view()]).forward(norm.view_mut()).run(stream)?;
+    Clip::new(norm.view(), 1.0).apply([gradient.view_mut()]).run(stream)?;
+    AdamW::new(1e-3)
+        .step(1, [AdamWParameter::new(weight.view_mut(), gradient.view(), first.view_mut(), second.view_mut())])
+        .run(stream)
+}
+
+fn rmsnorm(stream: &Stream, dtype: DType, width: usize) -> Result<()> {
+    let [x, residual, mut y, mut sum, mut dx] = tensors(stream, dtype, &[4096, width])?;
+    let ([weight, mut dweight], [mut rstd]) = (tensors(stream, dtype, &[width])?, tensors(stream, F32, &[4096])?);
+    let op = RmsNorm::new(x.view(), 1e-6).weight(weight.view());
+    op.forward(y.view_mut()).rstd(rstd.view_mut()).run(stream)?;
+    op.backward(y.view(), rstd.view(), dx.view_mut()).dweight(dweight.view_mut(), Write::Set).run(stream)?;
+    if width == 4096 {
+        op.residual(residual.view()).forward(y.view_mut()).sum(sum.view_mut()).run(stream)?;
+        op.backward(y.view(), rstd.view(), dx.view_mut()).dsum(sum.view()).x_is_sum(true).run(stream)?;
+    }
+    Ok(())
+}
+
+fn m2rnn(stream: &Stream, dtype: DType, value: usize) -> Result<()> {
+    let (tokens, heads) = (32768, 16);
+    let [q, k, mut dq, mut dk] = tensors(stream, dtype, &[tokens, 1, 64])?;
+    let [v, mut y, mut dv] = tensors(stream, dtype, &[tokens, heads, value])?;
+    let ([weight, mut dweight], [forget, mut dforget]) =
+        (tensors(stream, dtype, &[heads, value, value])?, tensors(stream, dtype, &[tokens, heads])?);
+    let [offsets] = tensors(stream, I64, &[9])?;
+    let op = M2Rnn::new(q.view(), k.view(), v.view(), weight.view(), forget.view()).cu_seqlens(offsets.view());
+    op.forward(y.view_mut()).run(stream)?;
+    let backward = op.backward(y.view(), dq.view_mut(), dk.view_mut(), dv.view_mut(), dforget.view_mut());
+    backward.dweight(dweight.view_mut(), Write::Set).run(stream)
+}
