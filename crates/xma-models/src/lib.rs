@@ -26,6 +26,8 @@ mod loss_log;
 mod model;
 mod sample;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod text;
 mod trainer;
 

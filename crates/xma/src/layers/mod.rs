@@ -54,6 +54,8 @@ mod m2rnn;
 mod parameter;
 mod rmsnorm;
 mod swiglu_mlp;
+#[cfg(all(test, feature = "cpu"))]
+mod tests;
 
 pub use embedding::{Embedding, EmbeddingContext};
 pub use initializer::{Initializer, Random};

@@ -1,0 +1,186 @@
+//! The command, run as a user would run it.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+const SMALL_MODEL: &str = "--device cpu --layers 1 --width 16 --heads 2 --mlp-width 16 --batch 2 --context 16";
+
+/// A working directory with a text in it.
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        folder.write("text", "to be, or not to be, that is the question. ".repeat(10));
+        folder
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+        fs::write(self.path(name), bytes).unwrap();
+    }
+
+    fn checkpoint(&self, run: &str) -> Vec<u8> {
+        fs::read(self.path(run).join("checkpoint.safetensors")).unwrap()
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_xma"));
+        command.current_dir(self.0.path()).args(arguments.split_whitespace());
+        command
+    }
+
+    fn train(&self, flags: &str) -> Command {
+        self.command(&format!("train {SMALL_MODEL} {flags}"))
+    }
+}
+
+/// Standard output.
+fn succeeds(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap()
+}
+
+fn fails_with(command: &mut Command, expected: &str) {
+    let Output { status, stderr, .. } = command.output().unwrap();
+    let message = String::from_utf8_lossy(&stderr);
+    assert!(matches!(status.code(), Some(1 | 2)) && message.contains(expected), "{status}: {message}");
+}
+
+fn validation_loss(stdout: &str) -> f64 {
+    let line = stdout.lines().last().unwrap();
+    line.strip_prefix("validation loss ").unwrap().strip_suffix(" nats/byte").unwrap().parse().unwrap()
+}
+
+#[test]
+fn the_built_in_text_trains_into_a_numbered_folder() {
+    let folder = Folder::new();
+    let stdout =
+        succeeds(&mut folder.command("train --device cpu --layers 1 --width 16 --heads 1 --steps 20 --lr 0.03"));
+    assert!(stdout.starts_with("sample:\n") && validation_loss(&stdout) < 4.0, "{stdout}");
+    let curve = fs::read_to_string(folder.path("runs/1/loss.svg")).unwrap();
+    assert!(curve.starts_with("<svg") && curve.ends_with("</svg>\n") && !curve.contains("NaN"));
+    assert!(curve.contains(&format!("held out: {:.4}", validation_loss(&stdout))));
+}
+
+#[test]
+fn a_run_killed_again_and_again_ends_with_the_same_bits() {
+    let folder = Folder::new();
+    let flags = "--data text --steps 150 --dropout 0.1 --input-noise 0.1";
+    let unbroken = succeeds(&mut folder.train(&format!("{flags} --out whole")));
+    let mut resumed = folder.train(&format!("{flags} --out broken --resume --save-every 1"));
+    let read = || fs::read(folder.path("broken/checkpoint.safetensors")).ok();
+    for round in 0..5 {
+        let (before, start) = (read(), Instant::now());
+        let mut child = resumed.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        // The first is killed before it can save anything.
+        while round > 0 && read() == before && child.try_wait().unwrap().is_none() {
+            assert!(start.elapsed() < Duration::from_secs(60));
+            std::thread::sleep(Duration::from_micros(700 * round));
+        }
+        child.kill().unwrap();
+        child.wait().unwrap();
+    }
+    assert!(folder.checkpoint("broken") != folder.checkpoint("whole"), "the run ended before it was killed");
+    assert_eq!(succeeds(&mut folder.command("train --device cpu --data text --out broken --resume")), unbroken);
+    assert!(folder.checkpoint("broken") == folder.checkpoint("whole"));
+}
+
+#[test]
+fn the_number_of_threads_changes_no_bit() {
+    let folder = Folder::new();
+    for threads in ["1", "5"] {
+        let arguments = format!("train --device cpu --data text --layers 1 --steps 2 --out {threads}");
+        succeeds(folder.command(&arguments).env("RAYON_NUM_THREADS", threads));
+    }
+    assert!(folder.checkpoint("1") == folder.checkpoint("5"));
+}
+
+#[test]
+fn a_finished_run_is_not_overwritten_unasked() {
+    let folder = Folder::new();
+    let first = succeeds(&mut folder.train("--data text --steps 3"));
+    let finished = folder.checkpoint("runs/1");
+    fails_with(&mut folder.train("--data text --steps 3 --seed 1 --out runs/1"), "already holds a run");
+    fails_with(&mut folder.train("--data text --steps 9 --resume"), "`steps` was 3, not 9");
+    fails_with(&mut folder.train("--resume"), "another text");
+    fails_with(&mut folder.train("--data text --lr 0 --out runs/1 --overwrite"), "`lr` is 0");
+    assert_eq!(succeeds(&mut folder.train("--data text --resume")), first);
+    succeeds(&mut folder.train("--data text --steps 3 --seed 1"));
+    assert!(folder.checkpoint("runs/1") == finished && folder.checkpoint("runs/2") != finished);
+    succeeds(&mut folder.train("--data text --steps 3 --seed 1 --out runs/1 --overwrite"));
+    assert!(folder.checkpoint("runs/1") == folder.checkpoint("runs/2"));
+}
+
+#[test]
+fn a_damaged_checkpoint_is_refused_and_kept() {
+    let folder = Folder::new();
+    succeeds(&mut folder.train("--data text --steps 1 --out run"));
+    let truncated = folder.checkpoint("run")[..9000].to_vec();
+    folder.write("run/checkpoint.safetensors", &truncated);
+    fails_with(&mut folder.train("--data text --out run --resume"), "checkpoint.safetensors is damaged");
+    assert!(folder.checkpoint("run") == truncated);
+}
+
+#[test]
+fn a_folder_in_use_is_refused() {
+    let folder = Folder::new();
+    let lock = fs::File::create(folder.path(".lock")).unwrap();
+    lock.lock().unwrap();
+    fails_with(&mut folder.train("--data text --out . --overwrite"), "another run is using");
+}
+
+#[test]
+fn any_bytes_train() {
+    let folder = Folder::new();
+    let utf16: Vec<_> = "\u{feff}größe\r\n".repeat(9).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [b"ten bytes!".to_vec(), b"caf\xe9 cr\xe8me br\xfbl\xe9e".to_vec(), utf16, (0..=255).collect()] {
+        folder.write("odd", bytes);
+        let stdout = succeeds(&mut folder.train("--data odd --steps 2"));
+        assert!(validation_loss(&stdout).is_finite());
+        assert!(!stdout.contains(|c: char| c.is_control() && !matches!(c, '\n' | '\t')));
+    }
+}
+
+#[test]
+fn bad_input_is_named_and_leaves_nothing_behind() {
+    let folder = Folder::new();
+    folder.write("empty", "");
+    folder.write("short", "123456789");
+    for (flags, expected) in [
+        ("--data empty", "empty is empty"),
+        ("--data short", "short is too short"),
+        ("--data missing", "cannot read missing"),
+        ("--data .", "cannot read ."),
+        ("--data text --out text", "cannot use text as the output folder"),
+        ("--data text --steps 0", "`steps` is 0"),
+        ("--data text --batch 0", "`batch` is 0"),
+        ("--data text --width 18446744073709551615", "`width` is 18446744073709551615"),
+        ("--data text --key-heads 3", "a divisor of `heads`"),
+        ("--data text --dropout 1", "`dropout` is 1"),
+        ("--data text --lr nan", "`lr` is NaN"),
+        ("--data text --weight-decay -1", "`weight_decay` is -1"),
+        ("--data text --dtype i32", "`dtype` is i32"),
+        ("--data text --preset huge", "one of tiny, small"),
+        ("--data text --save-every 0", "--save-every"),
+        ("--data text --heads 65536 --value-size 65536 --width 8192", "out of memory"),
+    ] {
+        fails_with(&mut folder.command(&format!("train --device cpu {flags}")), expected);
+    }
+    fails_with(&mut folder.command("train --device abacus"), "\"abacus\"");
+    fails_with(folder.train("").env("XMA_CPU_SIMD", "mmx"), "XMA_CPU_SIMD is \"mmx\"");
+    assert!(!folder.path("runs").exists());
+}
+
+#[test]
+fn devices_has_a_line_for_each_backend() {
+    let stdout = succeeds(&mut Folder::new().command("devices"));
+    assert!(stdout.lines().any(|line| line.starts_with("cpu:0")), "{stdout}");
+    assert!(stdout.lines().any(|line| line.starts_with("cuda:0") || line.starts_with("cuda is unavailable: ")));
+}
