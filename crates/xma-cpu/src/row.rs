@@ -100,7 +100,6 @@ impl<'a> Row<'a> {
     /// Cheaper in a loop than the size of any dtype. Only floats are loaded or stored.
     #[inline(always)]
     fn float_size(self) -> usize {
-        debug_assert!(self.dtype.is_float());
         if self.dtype == DType::F32 { 4 } else { 2 }
     }
 }

@@ -9,13 +9,25 @@ macro_rules! vectorized {
         use $crate::simd::{self, InstructionSet};
         match InstructionSet::in_use() {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => simd::x86::with_avx512(#[inline(always)] || $kernel::<simd::x86::Avx512>($($argument),*)),
+            InstructionSet::Avx512 => {
+                vectorized!(@with "avx512f,avx512vl,avx512dq", $kernel, simd::x86::Avx512, $($argument),*)
+            }
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx2 => simd::x86::with_avx2(#[inline(always)] || $kernel::<simd::x86::Avx2>($($argument),*)),
+            InstructionSet::Avx2 => vectorized!(@with "avx2,fma,f16c", $kernel, simd::x86::Avx2, $($argument),*),
             #[cfg(target_arch = "aarch64")]
             InstructionSet::Neon => $kernel::<simd::neon::Neon>($($argument),*),
             InstructionSet::Scalar => simd::scalar::apart(|| $kernel::<simd::scalar::Scalar>($($argument),*)),
         }
+    }};
+    (@with $features:literal, $kernel:ident, $register:ty, $($argument:expr),*) => {{
+        // Declared at the call, so that a profiler shows whose kernel it is.
+        #[target_feature(enable = $features)]
+        fn vectorized<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        let kernel = simd::once(#[inline(always)] || $kernel::<$register>($($argument),*));
+        // SAFETY: an instruction set is in use only if the processor has these features.
+        unsafe { vectorized(kernel) }
     }};
 }
 
@@ -38,6 +50,13 @@ use xma_core::{Error, Result};
 
 /// Floats in a [`Vector`].
 pub const LANES: usize = 16;
+
+/// Makes a closure `FnOnce` alone. Any other kind is called through a shim, which may not be inlined.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn once<T, F: FnOnce() -> T>(closure: F) -> F {
+    closure
+}
 
 /// The starts of the vectors that cover a range.
 #[inline(always)]

@@ -6,35 +6,12 @@ use super::pair::{Pair, intrinsics};
 pub type Avx512 = __m512;
 pub type Avx2 = Pair<__m256>;
 
-#[inline]
 pub fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
 }
 
-#[inline]
 pub fn has_avx512() -> bool {
     is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vl") && is_x86_feature_detected!("avx512dq")
-}
-
-/// Functions that compile an inlined closure with an instruction set.
-macro_rules! entry_points {
-    ($($name:ident: $detect:ident, $features:literal;)*) => {$(
-        #[inline(always)]
-        pub fn $name<T>(kernel: impl FnOnce() -> T) -> T {
-            #[target_feature(enable = $features)]
-            fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
-                kernel()
-            }
-            assert!($detect());
-            // SAFETY: the processor has the instructions.
-            unsafe { enabled(kernel) }
-        }
-    )*};
-}
-
-entry_points! {
-    with_avx512: has_avx512, "avx512f,avx512vl,avx512dq";
-    with_avx2: has_avx2, "avx2,fma,f16c";
 }
 
 impl Register for __m512 {
