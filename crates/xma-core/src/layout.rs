@@ -209,6 +209,7 @@ impl Rows {
     }
 
     /// Size and stride of each merged leading axis, innermost first. Empty for a single row.
+    #[inline]
     pub fn axes(&self) -> &[(usize, usize)] {
         &self.axes[..self.used]
     }
