@@ -11,6 +11,7 @@
 mod simd;
 
 mod backend;
+mod block;
 mod memory;
 mod ops;
 mod parallel;

@@ -38,6 +38,16 @@ impl<'a> Row<'a> {
     }
 
     #[inline(always)]
+    pub fn address(self) -> usize {
+        self.address
+    }
+
+    #[inline(always)]
+    pub fn dtype(self) -> DType {
+        self.dtype
+    }
+
+    #[inline(always)]
     pub fn len(self) -> usize {
         self.len
     }

@@ -22,6 +22,7 @@ mod prelude {
     pub(super) use xma_core::{DType, Result, Stream, Tensor, View, ViewMut};
 
     pub(super) use crate::backend::Cpu;
+    pub(super) use crate::block::{Block, BlockMut};
     pub(super) use crate::parallel::{self, piece};
     pub(super) use crate::row::{Row, RowMut, Rows, RowsMut};
     pub(super) use crate::simd::{LANES, Register, Vector, steps};

@@ -1,4 +1,5 @@
-use super::problem::{PerToken, Problem, as_rows};
+use super::per_token::PerToken;
+use super::problem::Problem;
 use super::shared::{Gradient, Groups};
 use super::step::{BLOCK, CHUNK, Chunk, Reverse, Scan, Sizes, split};
 use crate::ops::prelude::*;
@@ -7,8 +8,7 @@ use crate::ops::prelude::*;
 pub fn run(stream: &Stream, problem: &Problem<'_>, call: M2RnnBackward<'_>) -> Result<()> {
     let (shape, sizes, groups) = (problem.shape, problem.sizes, Groups::new(problem.shape));
     let (width, block) = (sizes.padded_value, sizes.block());
-    let dforget_shape = as_rows(call.dforget.shape());
-    let outputs = [call.dq, call.dk, call.dv, call.dforget.reshape(&dforget_shape)?];
+    let outputs = [call.dq, call.dk, call.dv, call.dforget];
     let mut partials = outputs.iter().map(|output| groups.partial_sums(stream, output)).collect::<Result<Vec<_>>>()?;
     let outputs: Vec<_> =
         outputs.into_iter().zip(&mut partials).map(|(dx, sums)| Gradient::new(groups, dx, sums)).collect();
@@ -72,8 +72,7 @@ pub fn run(stream: &Stream, problem: &Problem<'_>, call: M2RnnBackward<'_>) -> R
         groups.heads(task % groups.count()).for_each(|head| one_head(task / groups.count(), head, scratch));
     })?;
 
-    let (unused, value) = problem.unused_tokens();
-    outputs.into_iter().for_each(|output| output.finish(unused.clone(), value));
+    outputs.into_iter().for_each(|output| output.finish(problem.unused_tokens()));
     call.dweight.map_or(Ok(()), |dweight| sum_weight_gradients(stream, dweights.view(), dweight, call.dweight_write))
 }
 

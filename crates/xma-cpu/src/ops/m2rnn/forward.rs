@@ -1,10 +1,11 @@
+use super::per_token::PerTokenMut;
 use super::problem::Problem;
 use super::step::{BLOCK, CHUNK, Chunk, Scan, split};
 use crate::ops::prelude::*;
 
 /// Each task is one head of one sequence.
 pub fn run(stream: &Stream, problem: &Problem<'_>, call: M2RnnForward<'_>) -> Result<()> {
-    let (sizes, heads, y) = (problem.sizes, problem.shape.heads, RowsMut::new(call.y));
+    let (sizes, heads, y) = (problem.sizes, problem.shape.heads, PerTokenMut::new(call.y));
     let (initial, last) = (call.op.state.map(Row::of), call.final_state.map(RowsMut::flat));
     let checkpoints = call.checkpoints.map(RowsMut::flat);
     let lengths =
@@ -23,16 +24,13 @@ pub fn run(stream: &Stream, problem: &Problem<'_>, call: M2RnnForward<'_>) -> Re
                 let scan = Scan { sizes, weight, inputs: &inputs, steps: tokens.len(), first: index * BLOCK };
                 scan.forward(block, spare, outputs);
             }
-            for (token, output) in tokens.zip(outputs.chunks(sizes.padded_value)) {
-                // SAFETY: sequences do not overlap, so each task has its own rows.
-                unsafe { y.row(token * heads + head) }.assign(output, Write::Set);
-            }
+            let outputs = Block::dense(outputs, tokens.len(), sizes.padded_value);
+            // SAFETY: sequences do not overlap, so each task has its own rows.
+            unsafe { y.block(tokens, head) }.assign(outputs, Write::Set);
         }
         // SAFETY: each task has its own final state.
         unsafe { problem.store_state(last.as_ref(), task, state) };
     })?;
-    let (unused, value) = problem.unused_tokens();
-    // SAFETY: each item has its own row.
-    parallel::items(unused.len() * heads, sizes.value, |row| unsafe { y.row(unused.start * heads + row) }.fill(value));
+    y.fill(problem.unused_tokens());
     Ok(())
 }

@@ -2,45 +2,9 @@
 
 use std::ops::Range;
 
+use super::per_token::PerToken;
 use super::step::{CHUNK, Chunk, Sizes};
 use crate::ops::prelude::*;
-
-/// A tensor `[tokens, count, width]`, each of whose entries is read by `share` heads.
-pub struct PerToken<'a> {
-    rows: Rows<'a>,
-    count: usize,
-    share: usize,
-}
-
-impl<'a> PerToken<'a> {
-    pub fn new(view: View<'a>, heads: usize) -> Self {
-        let count = view.shape()[2];
-        Self { rows: Rows::new(view), count, share: heads / count }
-    }
-
-    /// Writes one head's rows for these tokens as f32, `stride` apart and padded with zeros.
-    pub fn gather(&self, tokens: Range<usize>, head: usize, target: &mut [f32], stride: usize) {
-        #[inline(always)]
-        fn kernel<R: Register>(from: &PerToken<'_>, tokens: Range<usize>, entry: usize, to: &mut [f32], stride: usize) {
-            for (token, to) in tokens.zip(to.chunks_mut(stride)) {
-                let row = from.rows.row(token * from.count + entry);
-                if stride == 1 {
-                    to[0] = row.get(0);
-                    continue;
-                }
-                for at in steps(0..stride) {
-                    row.load::<R>(at).store(to, at);
-                }
-            }
-        }
-        vectorized!(kernel(self, tokens, head / self.share, target, stride));
-    }
-}
-
-/// The forget gate's shape with a last axis of one entry, which makes it rows like the other inputs.
-pub fn as_rows(shape: &[usize]) -> [usize; 4] {
-    [shape[0], shape[1], shape[2], 1]
-}
 
 pub struct Problem<'a> {
     pub shape: M2RnnShape,
@@ -66,8 +30,7 @@ impl<'a> Problem<'a> {
         if offsets_are_bad {
             cpu.raise(M2Rnn::fault(stream));
         }
-        let forget = op.forget.reshape(&as_rows(op.forget.shape()))?;
-        let [q, k, v, forget] = [op.q, op.k, op.v, forget].map(|view| PerToken::new(view, shape.heads));
+        let [q, k, v, forget] = [op.q, op.k, op.v, op.forget].map(|view| PerToken::new(view, shape.heads));
         let (weight, weight_share) = (Rows::new(op.weight), shape.heads / op.weight.shape()[0]);
         let sizes = Sizes::new(shape.key, shape.value);
         Ok(Self { shape, sizes, q, k, v, forget, weight, weight_share, offsets, offsets_are_bad })

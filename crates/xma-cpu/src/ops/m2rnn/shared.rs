@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::per_token::PerTokenMut;
 use crate::ops::prelude::*;
 
 /// Neighbouring heads that one task takes in turn. Larger groups need fewer partial sums.
@@ -32,25 +33,33 @@ impl Groups {
     /// Room for the sums of `output`, if heads share it. From one head to the next the group or the entry may rise,
     /// but neither falls, so their sum is a slot of its own for each pair that occurs.
     pub fn partial_sums(self, stream: &Stream, output: &ViewMut<'_>) -> Result<Tensor> {
-        let (count, width) = (output.shape()[2], output.shape()[3]);
+        let (count, width) = (output.shape()[2], output.shape().get(3).copied().unwrap_or(1));
         let slots = if count == self.heads { 0 } else { self.count() + count - 1 };
-        Tensor::empty(stream, DType::F32, &[slots, self.tokens, width])
+        Tensor::empty(stream, DType::F32, &[slots, self.tokens, 1, width])
     }
 }
 
 /// The gradient of one of `q`, `k`, `v` and `forget`.
 pub struct Gradient<'a> {
     groups: Groups,
-    output: RowsMut<'a>,
-    partial: RowsMut<'a>,
-    count: usize,
+    output: PerTokenMut<'a>,
+    /// Each slot is like a sequence of all the tokens.
+    partial: PerTokenMut<'a>,
     share: usize,
 }
 
 impl<'a> Gradient<'a> {
     pub fn new(groups: Groups, output: ViewMut<'a>, partial: &'a mut Tensor) -> Self {
-        let (count, partial) = (output.shape()[2], RowsMut::new(partial.view_mut()));
-        Self { groups, output: RowsMut::new(output), partial, count, share: groups.heads / count }
+        let (count, partial) = (output.shape()[2], PerTokenMut::new(partial.view_mut()));
+        Self { groups, output: PerTokenMut::new(output), partial, share: groups.heads / count }
+    }
+
+    /// # Safety
+    /// Nothing else may use these tokens of this group and entry.
+    unsafe fn partial(&self, tokens: &Range<usize>, group: usize, entry: usize) -> BlockMut<'_> {
+        let first = (group + entry) * self.groups.tokens;
+        // SAFETY: the caller's promise.
+        unsafe { self.partial.block(first + tokens.start..first + tokens.end, 0) }
     }
 
     /// Takes one head's gradients, as rows that are `stride` apart.
@@ -58,41 +67,28 @@ impl<'a> Gradient<'a> {
     /// # Safety
     /// Only one task may pass these tokens with a head of this group.
     pub unsafe fn scatter(&self, tokens: Range<usize>, head: usize, values: &[f32], stride: usize) {
-        let slot = head / self.groups.size + head / self.share;
+        let (group, entry) = (head / self.groups.size, head / self.share);
         let is_first = head.is_multiple_of(self.groups.size) || head.is_multiple_of(self.share);
-        for (token, values) in tokens.zip(values.chunks(stride)) {
-            // SAFETY: a row belongs to one token and one group.
-            let mut row = unsafe {
-                if self.share == 1 {
-                    self.output.row(token * self.count + head)
-                } else {
-                    self.partial.row(slot * self.groups.tokens + token)
-                }
-            };
-            match values {
-                &[value] => row.set(0, if is_first { value } else { value + row.as_row().get(0) }),
-                _ => row.assign(values, if is_first { Write::Set } else { Write::Add }),
-            }
-        }
+        let values = Block::dense(values, tokens.len(), stride);
+        // SAFETY: the caller's promise.
+        let target = unsafe {
+            if self.share == 1 { self.output.block(tokens, head) } else { self.partial(&tokens, group, entry) }
+        };
+        target.assign(values, if is_first { Write::Set } else { Write::Add });
     }
 
-    /// Adds up the groups, and gives `value` to the tokens at the end that are in no sequence.
-    pub fn finish(self, unused: Range<usize>, value: f32) {
-        let first = if self.share == 1 { unused.start * self.count } else { 0 };
-        parallel::items(unused.end * self.count - first, self.output.width().max(LANES), |item| {
-            let (token, entry) = ((first + item) / self.count, (first + item) % self.count);
-            // SAFETY: each item has its own row.
-            let mut output = unsafe { self.output.row(first + item) };
-            if token >= unused.start {
-                return output.fill(value);
-            }
-            let group_of = |head: usize| head / self.groups.size;
-            // SAFETY: a partial sum belongs to one token and one entry.
-            let partial = |group: usize| unsafe { self.partial.row((group + entry) * self.groups.tokens + token) };
-            let mut parts = (group_of(entry * self.share)..=group_of((entry + 1) * self.share - 1)).map(partial);
-            let Some(mut sum) = parts.next() else { return };
-            parts.for_each(|part| sum.assign(part.as_row(), Write::Add));
-            output.assign(sum.as_row(), Write::Set);
-        });
+    /// Adds up the groups, and fills the tokens at the end that are in no sequence.
+    pub fn finish(self, unused: (Range<usize>, f32)) {
+        if self.share > 1 {
+            self.output.for_each_run(0..unused.0.start, |tokens, entry| {
+                let [first, last] = [0, self.share - 1].map(|reader| (entry * self.share + reader) / self.groups.size);
+                // SAFETY: each run has its own tokens of one entry.
+                let partial = |group| unsafe { self.partial(&tokens, group, entry) };
+                (first + 1..=last).for_each(|group| partial(first).assign(partial(group).as_block(), Write::Add));
+                // SAFETY: as above.
+                unsafe { self.output.block(tokens.clone(), entry) }.assign(partial(first).as_block(), Write::Set);
+            });
+        }
+        self.output.fill(unused);
     }
 }

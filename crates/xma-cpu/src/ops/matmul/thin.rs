@@ -1,40 +1,36 @@
 //! A few rows times a transposed matrix, as in decoding: dot products that read the large operand in place.
 
-use super::pack::Matrix;
-use super::{Output, Tile};
+use super::Task;
 use crate::ops::prelude::*;
 
 const MOST_ROWS: usize = 4;
 /// Dot products that run together, to hide the latency of each.
 const TOGETHER: usize = 4;
 
-pub fn suits(a: Matrix<'_>, b: Matrix<'_>) -> bool {
-    a.layout.rows <= MOST_ROWS && !a.layout.transposed && b.layout.transposed
+/// The columns of a task, if this method suits the operands.
+pub fn columns(a: &View<'_>, b: &View<'_>) -> Option<usize> {
+    let (a, b) = (MatrixLayout::of(a)?, MatrixLayout::of(b)?);
+    let columns = (8 * parallel::GRAIN).div_ceil(a.columns).min(b.columns).next_multiple_of(LANES);
+    (a.rows <= MOST_ROWS && !a.transposed && b.transposed).then_some(columns)
 }
 
-pub fn product(stream: &Stream, a: Matrix<'_>, b: Matrix<'_>, output: &Output<'_>) -> Result<()> {
-    let (m, k, n) = (a.layout.rows, a.layout.columns, b.layout.columns);
-    let width = (8 * parallel::GRAIN).div_ceil(k).min(n).next_multiple_of(LANES);
-    let across = n.div_ceil(width);
-    parallel::tasks_with_scratch(stream, a.layout.batch * across, m * width, |task, sums| {
-        let tile = Tile { matrix: task / across, rows: 0..m, columns: piece(task % across, width, n) };
-        vectorized!(dot_products(a, b, &tile, sums, width));
-        // SAFETY: each task has its own tile.
-        unsafe { output.finish(&tile, sums, width) };
-    })
+/// The scratch has a padded row for each row of `a`.
+pub fn product(task: Task<'_>, scratch: &mut [f32]) {
+    let (a, stride) = (task.a.lines, task.columns.len().next_multiple_of(LANES));
+    vectorized!(dot_products(a, task.b.lines.part(task.columns.clone(), 0..a.width()), scratch, stride));
+    task.output.finish(scratch, stride);
 }
 
 #[inline(always)]
-fn dot_products<R: Register>(a: Matrix<'_>, b: Matrix<'_>, tile: &Tile, sums: &mut [f32], width: usize) {
-    for first in tile.columns.clone().step_by(TOGETHER) {
-        let columns: [_; TOGETHER] =
-            std::array::from_fn(|i| b.line(tile.matrix, (first + i).min(tile.columns.end - 1)));
-        for (row, sums) in tile.rows.clone().zip(sums.chunks_mut(width)) {
-            let (row, mut totals) = (a.line(tile.matrix, row), [0.0; TOGETHER]);
-            for piece in sum::short_pieces(row.len()) {
+fn dot_products<R: Register>(a: Block<'_>, b: Block<'_>, sums: &mut [f32], stride: usize) {
+    for first in (0..b.rows()).step_by(TOGETHER) {
+        let columns: [_; TOGETHER] = std::array::from_fn(|index| b.row((first + index).min(b.rows() - 1)));
+        for row in 0..a.rows() {
+            let mut totals = [0.0; TOGETHER];
+            for piece in sum::short_pieces(a.width()) {
                 let mut products = [Vector::<R>::zero(); TOGETHER];
                 for at in steps(piece) {
-                    let factors = row.load(at);
+                    let factors = a.row(row).load(at);
                     for (product, column) in products.iter_mut().zip(&columns) {
                         *product = factors.mul_add(column.load(at), *product);
                     }
@@ -43,7 +39,7 @@ fn dot_products<R: Register>(a: Matrix<'_>, b: Matrix<'_>, tile: &Tile, sums: &m
                     *total += f64::from(product.sum());
                 }
             }
-            sums[first - tile.columns.start..][..TOGETHER].copy_from_slice(&totals.map(|total| total as f32));
+            sums[row * stride + first..][..TOGETHER].copy_from_slice(&totals.map(|total| total as f32));
         }
     }
 }
