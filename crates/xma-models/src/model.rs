@@ -87,7 +87,7 @@ impl Model {
     pub fn new(stream: &Stream, size: ModelSize, dtype: DType, seed: u64) -> Result<Self> {
         size.validate()?;
         let initializer = &mut Initializer::new(stream, dtype, seed)?;
-        let mut embedding = Embedding::new(initializer, VOCABULARY, size.width)?;
+        let mut embedding = Embedding::from_parameter(initializer.uniform(&[VOCABULARY, size.width], 0.2)?);
         embedding.parameters_mut().into_iter().for_each(|(_, table)| table.set_decays(false));
         Ok(Self {
             embedding,

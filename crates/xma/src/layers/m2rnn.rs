@@ -191,13 +191,10 @@ impl M2Rnn {
     /// A layer that is ready to train. With a bias and the sigmoid, its heads start with memories of different lengths.
     pub fn new(initializer: &mut Initializer, config: M2RnnConfig) -> Result<Self> {
         let (heads, value) = (config.heads()?, config.value_size);
-        let [q_len, k_len, v_len] = config.parts().map(|[heads, size]| heads * size);
-        let gates = q_len + k_len + v_len;
+        let gates = config.parts().iter().map(|[heads, size]| heads * size).sum();
         let input_bias = |index: usize, _: &mut _| match index.checked_sub(gates) {
-            Some(gate) if config.sigmoid_forget => 4.0 * (gate as f32 + 0.5) / config.forget_heads as f32 - 2.0,
+            Some(gate) if config.sigmoid_forget => 4.0 * (gate as f32 + 0.5) / config.forget_heads as f32 - 2.5,
             Some(_) => 0.5,
-            // Queries and keys that agree from the start pass the values through.
-            None if index < q_len + k_len => 0.5,
             None => 0.0,
         };
         let (projected, hidden) = (gates + config.forget_heads, heads * value);

@@ -60,7 +60,8 @@ fn m2rnn_in_two_packed_calls_has_the_gradients_of_one_call() {
     let dx = layer.backward(context, dy.view(), None).unwrap().dx.to_vec::<f32>().unwrap();
     let expected = take_gradients(&mut layer);
 
-    let half = |tensor: &Tensor, start: usize| tensor.strided(start * 3, &[3, 3], &[3, 1]).unwrap().to_tensor().unwrap();
+    let half =
+        |tensor: &Tensor, start: usize| tensor.strided(start * 3, &[3, 3], &[3, 1]).unwrap().to_tensor().unwrap();
     let packed =
         |start| M2RnnInput::new(half(&x, start)).cu_seqlens(Tensor::from_slice(&stream, &[2], &[0, 3]).unwrap());
     let (out, first) = layer.forward(packed(0)).unwrap();
