@@ -1,0 +1,72 @@
+"""Sends a native call to PyTorch's current stream on its tensors' device."""
+
+import functools
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import _native
+
+_gpu_queues: dict[tuple[int, int], _native.Queue] = {}
+
+
+def _allocator(device: torch.device) -> Callable[[int], torch.Tensor]:
+    return functools.partial(torch.empty, dtype=torch.uint8, device=device)
+
+
+class _ThisThread(threading.local):
+    """A CPU queue for each thread, so that one thread's bad label is never raised in another."""
+
+    queue: _native.Queue | None = None
+
+
+_this_thread = _ThisThread()
+
+
+def library_directories() -> list[Path]:
+    """Where pip and conda put the NVRTC and cuBLASLt that PyTorch depends on."""
+    nvidia = importlib.util.find_spec("nvidia")
+    roots = [Path(root) for root in (nvidia and nvidia.submodule_search_locations) or ()]
+    major = (torch.version.cuda or "").partition(".")[0]
+    folders = [root / package / "lib" for root in roots for package in (f"cu{major}", "cuda_nvrtc", "cublas")]
+    folders += [Path(torch.__file__).parent / "lib", Path(sys.prefix) / "lib"]
+    return [folder for folder in folders if any(folder.glob("*nvrtc*")) or any(folder.glob("*cublasLt*"))]
+
+
+def _open(index: int, raw_stream: int) -> _native.Queue:
+    if not _gpu_queues:
+        for folder in library_directories():
+            _native.add_library_directory(folder)
+    backend = "rocm" if torch.version.hip else "cuda"
+    queue = _native.Queue(backend, index, raw_stream, _allocator(torch.device("cuda", index)))
+    return _gpu_queues.setdefault((index, raw_stream), queue)
+
+
+def launch(kernel: Callable[..., None], first: torch.Tensor, *rest: Any) -> None:
+    if first.is_cuda:
+        index = first.get_device()
+        if index != torch._C._cuda_getDevice():
+            with torch.cuda.device(index):
+                return launch(kernel, first, *rest)
+        # `torch.cuda.current_stream` builds an object, which takes longer than a launch.
+        key = index, torch._C._cuda_getCurrentRawStream(index)
+        return kernel(_gpu_queues.get(key) or _open(*key), first, *rest)
+    if not first.is_cpu:
+        raise ValueError(f"{kernel.__name__}: the tensors have device {first.device}; expected cpu or cuda")
+    if _this_thread.queue is None:
+        _this_thread.queue = _native.Queue("cpu", 0, 0, _allocator(torch.device("cpu")))
+    return kernel(_this_thread.queue, first, *rest)
+
+
+def check() -> None:
+    """Wait for the GPUs in use, and raise RuntimeError if an op has met a bad label or offset."""
+    queues = _gpu_queues.copy()
+    for index in {index for index, _ in queues}:
+        torch.cuda.synchronize(index)
+    for queue in queues.values():
+        queue.poll()

@@ -1,0 +1,152 @@
+import json
+from pathlib import Path
+
+import pytest
+import reference
+import torch
+from calls import TOLERANCES, assert_near, assert_same_bits, results, seeds_for
+from safetensors import safe_open
+
+from xma_rs import functional, layers
+
+GOLDEN_OPS = {
+    "rmsnorm": lambda x, eps, weight=None, residual=None, multiplier=None, **options: dict(
+        zip(("y", "residual"), functional.fused_residual_add_rmsnorm(x, residual, weight, eps, multiplier, **options))
+    ),
+    "swiglu": lambda **arguments: {"y": functional.swiglu(**arguments)},
+    "swiglu_packed": lambda **arguments: {"y": functional.swiglu_packed(**arguments)},
+    "cross_entropy": lambda multiplier=None, **arguments: {
+        "loss": functional.cross_entropy(logits_multiplier=multiplier, **arguments)
+    },
+    "fused_linear_cross_entropy": lambda multiplier=None, **arguments: {
+        "loss": functional.fused_linear_cross_entropy(logits_multiplier=multiplier, **arguments)
+    },
+    "m2rnn": lambda q, k, v, weight, forget, state=None, **options: dict(
+        zip(("y", "state"), layers.m2rnn(q, k, v, weight, forget, state, **options))
+    ),
+}
+GOLDEN = [path for op in GOLDEN_OPS for path in sorted(Path(reference.__file__).parent.glob(f"golden/{op}.*"))]
+assert {path.name.partition(".")[0] for path in GOLDEN} == set(GOLDEN_OPS)
+
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+
+
+@each_dtype
+@pytest.mark.parametrize("path", GOLDEN, ids=lambda path: path.stem)
+def test_golden(path, dtype, device):
+    groups = {"in": {}, "out": {}, "dout": {}, "din": {}}
+    with safe_open(path, "pt") as file:
+        op, options = file.metadata()["op"], json.loads(file.metadata()["options"])
+        for key in file.keys():  # noqa: SIM118
+            group, _, name = key.partition(".")
+            groups[group][name] = file.get_tensor(key).to(device)
+    inputs = {name: t.to(dtype).requires_grad_() if t.is_floating_point() else t for name, t in groups["in"].items()}
+    named = GOLDEN_OPS[op](**inputs, **options)
+    outputs, seeds = [named[name] for name in groups["out"]], [groups["dout"][name] for name in groups["out"]]
+    seeds = [seed.to(y.dtype) for seed, y in zip(seeds, outputs)]
+    gradients = torch.autograd.grad(outputs, [inputs[name] for name in groups["din"]], seeds)
+    assert_near([*outputs, *gradients], [*groups["out"].values(), *groups["din"].values()], dtype)
+
+
+@each_dtype
+def test_every_option(call, dtype, device):
+    inputs = call.inputs(device, dtype, length=35)
+    seeds = seeds_for(call(*inputs))
+    assert_near(results(call, inputs, seeds), call.expected(inputs, seeds), dtype)
+
+
+def split(t):
+    return torch.cat([t[..., :1], t, t], -1).split([1, t.shape[-1], t.shape[-1]], -1)[1]
+
+
+def permuted(t):
+    return t.transpose(0, -2).contiguous().transpose(0, -2) if t.ndim > 2 else t
+
+
+def transposed(t):
+    return t.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+@pytest.mark.parametrize("view", [split, permuted, transposed])
+def test_strided_views(call, view, device):
+    inputs = [view(t.detach()).requires_grad_(t.requires_grad) for t in call.inputs(device)]
+    seeds = [view(seed) if seed.ndim else seed for seed in seeds_for(call(*inputs))]
+    assert_near(results(call, inputs, seeds), call.expected(inputs, seeds), torch.float32)
+
+
+def test_the_gradient_of_a_sum_of_one_output(call, device):
+    inputs = call.inputs(device)
+    for used, output in enumerate(outputs := call(*inputs)):
+        variables = [t for t in inputs if t.requires_grad]
+        found = torch.autograd.grad(output.sum(), variables, retain_graph=True)
+        seeds = [torch.full_like(y, index == used) for index, y in enumerate(outputs)]
+        assert_near(found, call.expected(inputs, seeds)[len(outputs) :], torch.float32)
+
+
+def test_frozen_inputs(call, device):
+    inputs = call.inputs(device)
+    outputs = call(*inputs)
+    seeds, variables = seeds_for(outputs), [t for t in inputs if t.requires_grad]
+    for trained, expected in zip(variables, call.expected(inputs, seeds)[len(outputs) :]):
+        frozen = [t if t is trained else t.detach() for t in inputs]
+        assert_near(results(call, frozen, seeds)[len(outputs) :], [expected], torch.float32)
+
+
+def test_inputs_and_incoming_gradients_are_left_alone(call, device):
+    inputs = call.inputs(device, torch.bfloat16)
+    seeds = seeds_for(call(*inputs))
+    before = [t.clone() for t in inputs + seeds]
+    results(call, inputs, seeds)
+    assert_same_bits(inputs + seeds, before)
+
+
+def test_eps_none_is_that_of_float32(device):
+    x = torch.full((2, 8), 2.0**-12, dtype=torch.bfloat16, device=device)
+    expected = reference.rmsnorm(x.cpu().double(), 2.0**-23)["y"]
+    assert_near([functional.rmsnorm(x, None)], [expected], torch.bfloat16)
+
+
+def test_a_float32_residual_stays_so(device):
+    x = torch.randn(5, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+    residual, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 64), (64,)))
+    found = results(lambda *tensors: functional.fused_residual_add_rmsnorm(*tensors, 1e-5), [x, residual, weight])
+    assert [t.dtype for t in found] == [torch.bfloat16, torch.float32, torch.bfloat16, torch.float32, torch.float32]
+    assert_near([found[1]], [x.float() + residual], torch.float32)
+    assert_near([found[2]], [found[3]], torch.bfloat16)
+
+
+def test_no_rows(device):
+    x, weight = torch.empty(0, 8, device=device, requires_grad=True), torch.ones(5, 8, device=device).requires_grad_()
+    labels = torch.empty(0, dtype=torch.int64, device=device)
+    loss = functional.fused_linear_cross_entropy(functional.rmsnorm(x, weight[0]), weight, labels)
+    loss.backward()
+    assert loss == 0 and x.grad.shape == (0, 8) and not weight.grad.any()
+
+
+def test_a_float32_state_carries_a_sequence_across_calls(device):
+    q, k, v = (torch.randn(1, 40, 2, 16, device=device).bfloat16() / 2 for _ in range(3))
+    weight, forget = torch.randn(2, 16, 16, device=device) / 8, torch.rand(1, 40, 2, device=device)
+
+    def run(part, state):
+        tokens = q[:, part], k[:, part], v[:, part]
+        return layers.m2rnn(*tokens, weight, forget[:, part], state, state_dtype=torch.float32)
+
+    (first, middle), (whole, final) = run(slice(25), None), run(slice(None), None)
+    second, state = run(slice(25, None), middle)
+    assert state.dtype == torch.float32
+    assert_same_bits((torch.cat([first, second], 1), state), (whole, final))
+
+
+@pytest.mark.parametrize("forget_sigmoid", [False, True])
+def test_the_m2rnn_layer(forget_sigmoid, device):
+    layer = layers.M2RNN(12, 8, 4, 10, 1, 2, 4, 2, 4, True, 1.0, forget_sigmoid=forget_sigmoid).to(device)
+    x = torch.randn(2, 5, 12, device=device)
+    y, state, conv_state = layer(x)
+    weights = {name: t.cpu().double() for name, t in layer.state_dict().items()}
+    projected = x.cpu().double() @ weights["input_projection.weight"].T + weights["input_projection.bias"]
+    q, k, v, forget = projected.split([8, 16, 16, 2], -1)
+    tokens = q.view(2, 5, 1, 8), k.view(2, 5, 2, 8), v.view(2, 5, 4, 4)
+    expected = reference.m2rnn(*tokens, weights["state_weight"], forget.sigmoid() if forget_sigmoid else forget)
+    output = expected["y"].flatten(-2) @ weights["output_projection.weight"].T
+    assert conv_state is None
+    assert_near([y, state], [output, expected["state"]], torch.float32)
