@@ -175,6 +175,7 @@ fn bad_input_is_named_and_leaves_nothing_behind() {
     }
     fails_with(&mut folder.command("train --device abacus"), "\"abacus\"");
     fails_with(folder.train("").env("XMA_CPU_SIMD", "mmx"), "XMA_CPU_SIMD is \"mmx\"");
+    fails_with(folder.train("").env("RUST_MIN_STACK", (1u64 << 60).to_string()), "cannot start threads");
     assert!(!folder.path("runs").exists());
 }
 

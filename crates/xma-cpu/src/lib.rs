@@ -23,16 +23,18 @@ use xma_core::{Result, Stream};
 
 const NAME: &str = "cpu";
 
-/// A new stream on the CPU. Fails if `XMA_CPU_SIMD` names an instruction set that the processor lacks.
+/// A new stream on the CPU. Fails if `XMA_CPU_SIMD` names an instruction set that the processor lacks, or if the system
+/// refuses to start threads.
 pub fn open() -> Result<Stream> {
     simd::InstructionSet::chosen()?;
+    parallel::threads()?;
     Ok(Stream::new(backend::Cpu::new(device())))
 }
 
 /// The processor, with the instruction set and the number of threads in use.
 pub fn device() -> DeviceInfo {
     let simd = simd::InstructionSet::chosen().map_or("invalid XMA_CPU_SIMD", simd::InstructionSet::name);
-    let threads = rayon::current_num_threads();
+    let threads = parallel::threads().unwrap_or(0);
     let plural = if threads == 1 { "" } else { "s" };
     let name = product_name().unwrap_or_else(|| format!("{} processor", std::env::consts::ARCH));
     DeviceInfo::new(NAME, 0, name, format!("{simd}, {threads} thread{plural}"))

@@ -1,15 +1,28 @@
 //! How work is shared between threads. Which thread takes a task never changes what the task computes.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use xma_core::{DType, Result, Stream, Tensor, View, ViewMut};
+use xma_core::{DType, Error, Result, Stream, Tensor, View, ViewMut};
 
 use crate::row::{self, Row, RowMut, Rows, RowsMut};
 use crate::simd::LANES;
 
 /// Elements of simple work that are worth a task.
 pub const GRAIN: usize = 1 << 14;
+
+/// The number of threads. The first call starts them, since rayon would panic if it failed to do so by itself.
+pub fn threads() -> Result<usize> {
+    static STARTED: LazyLock<Result<()>> = LazyLock::new(|| match rayon::ThreadPoolBuilder::new().build_global() {
+        // An error with no source says only that the program has started the pool already.
+        Err(error) if std::error::Error::source(&error).is_some() => {
+            Err(Error::unavailable(crate::NAME, format!("cannot start threads: {error}")))
+        }
+        _ => Ok(()),
+    });
+    STARTED.clone().map(|()| rayon::current_num_threads())
+}
 
 /// Calls `work(worker, task)` once for each task. The caller works too, which hides the time that others take to wake.
 fn share(workers: usize, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) {
