@@ -17,6 +17,7 @@ const SAMPLE_TEMPERATURE: f32 = 0.7;
 pub fn run(flags: &TrainFlags) -> Result<()> {
     let (mut trainer, directory, was_finished) = start(flags)?;
     let mut held_out = if was_finished { Vec::new() } else { take_steps(flags, &mut trainer, &directory)? };
+    note("scoring the held-out text");
     let (loss, path) = (trainer.validation_loss()?, directory.curve());
     held_out.push((trainer.steps_taken(), loss));
     if !was_finished || !path.metadata().is_ok_and(|file| file.len() > 0) {

@@ -58,6 +58,9 @@ pub enum Error {
         /// The first step at which that was seen, counted from 1.
         step: usize,
     },
+    /// An earlier step failed partway, so the run in memory is neither before that step nor after it.
+    #[error("an earlier training step failed partway; resume from a checkpoint")]
+    UnfinishedStep,
 }
 
 impl Error {

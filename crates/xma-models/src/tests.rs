@@ -209,3 +209,16 @@ fn a_long_run_logs_every_loss() {
     }
     assert_eq!(trained(settings, 301).losses().unwrap(), one_by_one);
 }
+
+#[test]
+fn a_step_that_fails_partway_is_never_built_on_or_saved() {
+    let (stream, folder) = (cpu(), tempfile::tempdir().unwrap());
+    let mut trainer = Trainer::new(&stream, text(), settings()).unwrap();
+    // A bad id is reported by the stream's next op, which is in the step.
+    let table = Tensor::zeros(&stream, DType::F32, &[1, 1]).unwrap();
+    let ids = Tensor::from_slice(&stream, &[1], &[5]).unwrap();
+    xma::embedding(&stream, xma::ops::Embedding::new(table.view(), ids.view())).unwrap();
+    assert!(matches!(trainer.step(), Err(Error::Kernel(_))));
+    assert!(matches!(trainer.step(), Err(Error::UnfinishedStep)));
+    assert!(matches!(trainer.save(&folder.path().join("run")), Err(Error::UnfinishedStep)));
+}

@@ -37,6 +37,8 @@ pub struct Trainer {
     loss_scale: Tensor,
     state: State,
     losses: LossLog,
+    /// Stays set if a step fails.
+    is_mid_step: bool,
 }
 
 impl Trainer {
@@ -56,6 +58,7 @@ impl Trainer {
             loss_scale: Tensor::full(stream, DType::F32, &[], scale)?,
             state: State::new(),
             losses: LossLog::new(stream, Vec::new())?,
+            is_mid_step: false,
             text,
             settings,
             model,
@@ -83,6 +86,7 @@ impl Trainer {
 
     /// Replaces the file atomically: a crash leaves the old checkpoint or the new one. A diverged run is not saved.
     pub fn save(&mut self, path: &Path) -> Result<()> {
+        self.check_whole()?;
         let mut tensors = vec![("losses".to_owned(), vec![self.losses.len()], self.losses.fetch()?.to_vec())];
         let (weights, averages) = (self.model.parameters(), self.optimizer.state());
         let views = (weights.iter().map(|(name, parameter)| (format!("model.{name}"), parameter.master())))
@@ -102,6 +106,8 @@ impl Trainer {
         if self.is_finished() {
             return Ok(());
         }
+        self.check_whole()?;
+        self.is_mid_step = true;
         let (settings, step) = (&self.settings, self.steps_taken());
         if step % self.text.steps_per_pass(settings) == 0 {
             self.state.clear();
@@ -111,7 +117,13 @@ impl Trainer {
         let masks = self.dropout.masks(Draw::DropoutOffsets.random(settings).fork(step as u64));
         let loss = self.model.learn(window, &mut self.state, &masks, self.loss_scale.view())?;
         self.optimizer.step(self.model.parameters_mut(), settings.lr_at(step))?;
-        self.losses.push(loss.view())
+        self.losses.push(loss.view())?;
+        self.is_mid_step = false;
+        Ok(())
+    }
+
+    fn check_whole(&self) -> Result<()> {
+        if self.is_mid_step { Err(Error::UnfinishedStep) } else { Ok(()) }
     }
 
     /// The mean loss in nats per byte over all of the held-out text. It does not affect the run.
