@@ -1,0 +1,115 @@
+"""The race's logic, on the CPU and at tiny sizes."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import cases
+import check
+import latency
+import publish
+import pytest
+import race
+import runs
+import torch
+from verify import WrongResult, fresh, verify
+
+RECORDED = Path(__file__).with_name("h100-peers.jsonl")
+TINY = {
+    "rmsnorm": (8, 64),
+    "residual_rmsnorm": (8, 64),
+    "swiglu": (8, 64),
+    "swiglu_packed": (8, 64),
+    "cross_entropy": (8, 77),
+    "linear_cross_entropy": (8, 32, 77),
+    "m2rnn": (2, 140, 1, 3, 16, 16),
+}
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setattr(cases, "DEVICE", "cpu")
+
+
+@pytest.mark.parametrize("op", latency.SMALL)
+def test_our_row_runs_and_agrees_with_a_peer(op):
+    def build():
+        return getattr(cases, op)(*TINY[op])
+
+    for which in build().passes:
+        assert verify(build, which == "train", ["ours", "eager"])["agrees_with"] in ("eager", "plain")
+        assert race.step_of(fresh(build), "ours", which == "train")() is not None
+
+
+def doubling(ours, **peers):
+    def build():
+        x = cases.rand(4, 8)
+        return cases.Race([x], {who: lambda f=f: f(x) for who, f in ({"ours": ours} | peers).items()})
+
+    return build
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda x: x * 2.1, lambda x: x * torch.nan, lambda x: x[:3] * 2, lambda x: x + x.detach()],
+    ids=["value", "nan", "shape", "gradient"],
+)
+def test_a_wrong_result_is_caught(wrong):
+    with pytest.raises(WrongResult, match="eager differs"):
+        verify(doubling(wrong, eager=lambda x: x * 2), True, [])
+
+
+def test_a_result_that_no_peer_confirms_does_not_count():
+    with pytest.raises(WrongResult, match="liger did not run"):
+        verify(doubling(lambda x: x * 2, liger=lambda x: __import__("no_such_peer")), False, [])
+
+
+def test_a_peer_that_overwrites_its_input_cannot_hide_a_wrong_result():
+    with pytest.raises(WrongResult):
+        verify(doubling(lambda x: x.detach(), liger=lambda x: x.detach().mul_(2)), False, [])
+
+
+def part(folder, name, **fields):
+    row = runs.load(RECORDED)["rmsnorm/32768x4096", "train", "eager"] | {"who": "ours", "agrees_with": "eager"} | fields
+    runs.append(folder / name, {key: value for key, value in row.items() if value is not None})
+    return folder / name
+
+
+def test_parts_merge_and_the_last_row_counts(tmp_path):
+    key, fast = ("rmsnorm/32768x4096", "train", "ours"), part(tmp_path, "fast", ms=0.1)
+    assert runs.timed(runs.load(part(tmp_path, "slow", ms=9.0), fast))[key]["ms"] == 0.1
+    assert not runs.timed(runs.load(fast, part(tmp_path, "wrong", ms=None, error="WrongResult")))
+    assert not runs.timed(runs.load(part(tmp_path, "unchecked", agrees_with=None)))
+    with pytest.raises(SystemExit, match="different cards"):
+        runs.load(fast, part(tmp_path, "other", card="NVIDIA H200"))
+
+
+@pytest.mark.parametrize(("ms", "is_met"), [(0.01, True), (9.0, False)])
+def test_targets(ms, is_met, tmp_path):
+    part(tmp_path, "run", ms=ms)
+    assert check.all_met(part(tmp_path, "run", ms=ms, **{"pass": "fwd"}), ("rmsnorm/32768",)) == is_met
+
+
+def test_latency_targets():
+    def misses(ours, first):
+        host = [
+            {"case": "op", "pass": "fwd", "who": who, "host_us": us} for who, us in [("ours", ours), ("upstream", 50)]
+        ]
+        return latency.misses([*host, {"case": "op", "pass": "first", "who": "ours", "forward_s": first}])
+
+    assert (misses(20, 1), misses(60, 1), misses(20, 3.5)) == ([], ["op fwd"], ["op first"])
+
+
+def test_publishing(tmp_path):
+    peers = [
+        row["ms"] for key, row in runs.timed(runs.load(RECORDED)).items() if key[:2] == ("rmsnorm/32768x4096", "train")
+    ]
+    ours = part(tmp_path, "ours", ms=min(peers) / 2)
+    host = part(tmp_path, "host", case="rmsnorm", ms=None, host_us=21.5)
+    page = tmp_path / "performance.md"
+    page.write_text(f"before\n{publish.START}\nstale\n{publish.END}\nafter\n")
+    publish.publish(runs.load(RECORDED, ours, host), tmp_path)
+    text = page.read_text("utf-8")
+    assert text.startswith("before\n") and text.endswith(f"{publish.END}\nafter\n") and "stale" not in text
+    assert "| 2.00× | **ours** " in text and "| rmsnorm | not run | not run | 21.5 |" in text
+    labels = [element.text or "" for element in ElementTree.parse(tmp_path / "race.svg").iter()]
+    assert "rmsnorm/32768x4096" in labels and any(label.startswith("2.00× ") for label in labels)
