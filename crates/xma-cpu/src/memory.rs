@@ -25,22 +25,7 @@ impl Block {
         let layout = Layout::from_size_align(bytes.checked_add(ALIGNMENT)?, 1).ok()?;
         // SAFETY: the size is not zero.
         let address = unsafe { alloc::alloc_zeroed(layout) } as usize;
-        let block = (address != 0).then(|| Self { address, layout })?;
-        #[cfg(target_os = "linux")]
-        block.prefer_huge_pages();
-        Some(block)
-    }
-
-    /// Fewer pages mean fewer faults and fewer misses of the address cache. A refusal costs only speed.
-    #[cfg(target_os = "linux")]
-    fn prefer_huge_pages(&self) {
-        const HUGE_PAGE: usize = 2 << 20;
-        let start = self.address.next_multiple_of(HUGE_PAGE);
-        let len = (self.address + self.layout.size()).saturating_sub(start) / HUGE_PAGE * HUGE_PAGE;
-        if len > 0 {
-            // SAFETY: the range is this block's, and the advice does not change its contents.
-            unsafe { libc::madvise(start as *mut libc::c_void, len, libc::MADV_HUGEPAGE) };
-        }
+        (address != 0).then(|| Self { address, layout })
     }
 
     fn bytes(&self) -> usize {
