@@ -164,8 +164,7 @@ impl Preset {
                 context: 128,
                 lr: 2e-3,
                 weight_decay: 1.0,
-                dropout: 0.2,
-                input_noise: 0.03,
+                dropout: 0.15,
                 ..tiny
             },
         };
