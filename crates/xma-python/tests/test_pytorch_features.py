@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 from calls import CALLS, assert_near, assert_same_bits, gradients, results
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -102,6 +103,35 @@ def test_gradients_of_gradients_are_refused(call, device):
     gradient = gradients(call(*inputs), inputs, create_graph=True)[0]
     with pytest.raises(RuntimeError, match="gradients of gradients are not supported"):
         gradient.sum().backward()
+
+
+def test_the_dispatcher_gives_what_a_direct_call_does(call, device):
+    inputs = call.inputs(device)
+    with OurOps():
+        dispatched = results(call, inputs)
+    assert_same_bits(dispatched, results(call, inputs))
+
+
+def test_tensors_that_are_not_what_their_memory_holds():
+    x = torch.randn(4, 8)
+    assert_same_bits(functional.swiglu(x._neg_view(), x), functional.swiglu(-x, x))
+    # The gradient of `sgn` is a zero tensor with no memory.
+    (gradient,) = torch.autograd.grad(functional.rmsnorm(x.requires_grad_(), None).sgn().sum(), x)
+    assert not gradient.any()
+
+
+def test_vmap_and_the_profiler_see_the_op():
+    x = torch.randn(3, 4, 8)
+    assert_same_bits(torch.vmap(functional.swiglu)(x, x), functional.swiglu(x, x))
+    with torch.autograd.profiler.profile() as profile:
+        functional.swiglu(x, x)
+    assert "xma_rs::swiglu" in [event.name for event in profile.function_events]
+
+
+def test_forward_mode_is_refused(call):
+    first, *rest = (t.detach() for t in call.inputs("cpu"))
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        call(forward_ad.make_dual(first, torch.ones_like(first)), *rest)
 
 
 def test_meta_tensors(call):

@@ -10,20 +10,24 @@ from ._define import Context, Launch, define, differentiate, like, or_nothing
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor weight, Tensor forget, Tensor? state, Tensor? cu_seqlens"
 
 
-def _check_ranks(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, forget: Tensor, cu_seqlens: Tensor | None) -> None:
+# Each tensor's axes, where "..." stands for those of the tokens.
+_AXES = {
+    "q": ["...", "heads", "key"],
+    "k": ["...", "heads", "key"],
+    "v": ["...", "heads", "value"],
+    "weight": ["heads", "value", "value"],
+    "forget": ["...", "heads"],
+    "cu_seqlens": ["sequences + 1"],
+}
+
+
+def _check_ranks(*tensors: Tensor | None) -> None:
     """Enough to size the outputs. The native call checks the rest."""
-    tokens = ["batch", "length"] if cu_seqlens is None else ["tokens"]
-    expected = [
-        ("q", q, [*tokens, "heads", "key"]),
-        ("k", k, [*tokens, "heads", "key"]),
-        ("v", v, [*tokens, "heads", "value"]),
-        ("weight", weight, ["heads", "value", "value"]),
-        ("forget", forget, [*tokens, "heads"]),
-        ("cu_seqlens", cu_seqlens, ["sequences + 1"]),
-    ]
-    for name, tensor, axes in expected:
-        if tensor is not None and tensor.ndim != len(axes):
-            raise ValueError(f"m2rnn: `{name}` has shape {list(tensor.shape)}; expected [{', '.join(axes)}]")
+    is_dense = tensors[-1] is None
+    for (name, axes), tensor in zip(_AXES.items(), tensors):
+        if tensor is not None and tensor.ndim != len(axes) + (is_dense and axes[0] == "..."):
+            expected = ", ".join(axes).replace("...", "batch, length" if is_dense else "tokens")
+            raise ValueError(f"m2rnn: `{name}` has shape {list(tensor.shape)}; expected [{expected}]")
 
 
 @define(f"({_INPUTS}, float? limit, ScalarType state_dtype, bool saves_checkpoints) -> (Tensor, Tensor, Tensor)")
