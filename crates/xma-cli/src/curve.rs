@@ -5,6 +5,7 @@ const SIZE: (f64, f64) = (720.0, 400.0);
 const PLOT: [f64; 4] = [56.0, 40.0, 690.0, 352.0];
 /// A longer run is averaged down to this many points.
 const MOST_POINTS: usize = 400;
+const FONT: &str = r#"font-family="sans-serif" font-size="13""#;
 const TRAINING_COLOUR: &str = "#2563eb";
 const HELD_OUT_COLOUR: &str = "#c2410c";
 
@@ -33,9 +34,7 @@ pub fn svg(training: &[f32], held_out: &[(usize, f64)]) -> String {
     let x = |step: f64| left + (right - left) * step / step_ticks[step_ticks.len() - 1];
     let y = |loss: f64| bottom - (bottom - top) * loss / loss_ticks[loss_ticks.len() - 1];
     let mut lines = vec![
-        format!(
-            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="13">"#
-        ),
+        format!(r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" {FONT}>"#),
         format!(r#"<rect width="{width}" height="{height}" fill="white"/>"#),
         label(left, top - 16.0, "start", "black", "loss in nats per byte"),
         label((left + right) / 2.0, height - 10.0, "middle", "black", "step"),

@@ -34,7 +34,8 @@ impl Progress {
             left => format!("{} left", clock(left as f64 * per_step)),
         };
         let status = format!("step {step}/{}  loss {loss:.3}  {rate:.0} tokens/s  {time}", settings.steps);
-        if self.bar.is_hidden() {
+        if self.bar.is_hidden() || trainer.is_finished() {
+            self.bar.finish_and_clear();
             note(status);
         } else {
             self.bar.set_position(step as u64);
@@ -52,7 +53,7 @@ impl Progress {
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        self.bar.abandon();
+        self.bar.finish_and_clear();
     }
 }
 
