@@ -50,7 +50,7 @@ impl AdamW {
         Ok(Self { config, steps: 0, averages: averages.collect::<Result<_>>()? })
     }
 
-    /// Updates the parameters that the optimizer was made for, each of which needs a gradient, and clears the gradients.
+    /// Updates the parameters that the optimizer was made for, each of which needs a gradient, and clears those.
     pub fn step(&mut self, mut parameters: Vec<(String, &mut Parameter)>, lr: f64) -> Result<()> {
         self.check(&parameters)?;
         let Some(stream) = &parameters.first().map(|(_, parameter)| parameter.stream().clone()) else { return Ok(()) };

@@ -15,7 +15,8 @@ impl Register for float32x4_t {
         unsafe fn load(source: *const f32) -> Self { vld1q_f32(source) }
         unsafe fn load_f16(source: *const u16) -> Self {
             let wide: Self;
-            asm!("fcvtl {0:v}.4s, {1:v}.4h", lateout(vreg) wide, in(vreg) vld1_u16(source), options(pure, nomem, nostack));
+            let narrow = vld1_u16(source);
+            asm!("fcvtl {0:v}.4s, {1:v}.4h", lateout(vreg) wide, in(vreg) narrow, options(pure, nomem, nostack));
             wide
         }
         unsafe fn load_bf16(source: *const u16) -> Self { vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(source))) }

@@ -123,7 +123,8 @@ impl Register for __m256 {
             (_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high))
         }
         fn unzip(self, other: Self) -> (Self, Self) {
-            let (low, high) = (_mm256_permute2f128_ps::<0x20>(self, other), _mm256_permute2f128_ps::<0x31>(self, other));
+            let low = _mm256_permute2f128_ps::<0x20>(self, other);
+            let high = _mm256_permute2f128_ps::<0x31>(self, other);
             (_mm256_shuffle_ps::<0x88>(low, high), _mm256_shuffle_ps::<0xDD>(low, high))
         }
         fn sum(self) -> f32 {
