@@ -48,7 +48,7 @@ template <class T> DEVICE u32 round_one(float x) {
 template <class T> DEVICE u32 round_pair(float low, float high) { return round_one<T>(low) | round_one<T>(high) << 16; }
 
 // There is no asynchronous copy to shared memory, so each one is complete at once.
-DEVICE void start_copy(void* shared, const void* global, int bytes) {
+DEVICE void start_copy(void* shared, const void* global, int bytes = 16) {
     struct alignas(16) Piece { u16 v[8]; } piece = {};
     if (bytes == 16) piece = *(const Piece*)global;
     else UNROLL for (int i = 0; i < 8; i++) if (2 * i < bytes) piece.v[i] = ((const u16*)global)[i];

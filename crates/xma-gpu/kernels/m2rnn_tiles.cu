@@ -72,14 +72,27 @@ template <class T, int WIDE, bool BACK, bool HELD> struct Weight {
     }
 };
 
-// Tile j of z.
-template <class T, int WIDE, class W> DEVICE Sums candidate(const Operand<T> (&h)[WIDE], const W& weight, const Factor<T>& k, const T* v, int j) {
-    Sums z = {};
-    add_outer_product(z, k, load_factor<RIGHT>(v + j * TILE));
-    weight.apply(z, h, j);
-    UNROLL for (int e = 0; e < PER_LANE; e++) z.v[e] = rough_tanh(z.v[e]);
-    return z;
-}
+// One step's k, v and f, as a wave's registers hold them.
+template <class T, int WIDE> struct Step {
+    Factor<T> k, v[WIDE];
+    float f;
+
+    template <class Buffer> static DEVICE Step at(const Buffer& steps, int t) {
+        Step step;
+        step.k = load_factor<LEFT>(steps.k[t] + wave() * TILE), step.f = steps.forget[t];
+        UNROLL for (int j = 0; j < WIDE; j++) step.v[j] = load_factor<RIGHT>(steps.v[t] + j * TILE);
+        return step;
+    }
+
+    // Tile j of z.
+    template <class W> DEVICE Sums candidate(const Operand<T> (&h)[WIDE], const W& weight, int j) const {
+        Sums z = {};
+        add_outer_product(z, k, v[j]);
+        weight.apply(z, h, j);
+        UNROLL for (int e = 0; e < PER_LANE; e++) z.v[e] = rough_tanh(z.v[e]);
+        return z;
+    }
+};
 
 // The state, and its copy in 16 bits.
 template <class T, int WIDE> struct State {
@@ -88,24 +101,27 @@ template <class T, int WIDE> struct State {
 
     DEVICE void round() { UNROLL for (int j = 0; j < WIDE; j++) rounded[j] = to_operand<T>(h[j]); }
 
-    template <class W, class Buffer> DEVICE void advance(const W& weight, const Buffer& steps, int t) {
-        const Factor<T> k = load_factor<LEFT>(steps.k[t] + wave() * TILE);
-        const float f = steps.forget[t];
+    template <class W> DEVICE void advance(const W& weight, const Step<T, WIDE>& step) {
         UNROLL for (int j = 0; j < WIDE; j++) {
-            const Sums z = candidate(rounded, weight, k, steps.v[t], j);
-            UNROLL for (int e = 0; e < PER_LANE; e++) h[j].v[e] = fmaf(1 - f, z.v[e], f * h[j].v[e]);
+            const Sums z = step.candidate(rounded, weight, j);
+            UNROLL for (int e = 0; e < PER_LANE; e++) h[j].v[e] = fmaf(1 - step.f, z.v[e], step.f * h[j].v[e]);
         }
         round();
     }
 };
 
-// Calls body(t) for the steps of a chunk. A whole chunk is unrolled, so that each step's loads rise above the one before.
-template <int AT_ONCE, class Body> DEVICE void each_step(int count, Body body) {
+// Calls body(t, fetch(t)) for each step. The compiler will not move a load from shared memory above a store to it, so
+// AT_ONCE steps are fetched before the first of them runs; their arithmetic can then overlap too.
+template <int AT_ONCE, class Fetch, class Body> DEVICE void each_step(int count, Fetch fetch, Body body) {
     int t = 0;
     if constexpr (AT_ONCE > 1) {
-        NO_UNROLL for (; t + AT_ONCE <= count; t += AT_ONCE) UNROLL for (int i = 0; i < AT_ONCE; i++) body(t + i);
+        NO_UNROLL for (; t + AT_ONCE <= count; t += AT_ONCE) {
+            decltype(fetch(0)) fetched[AT_ONCE];
+            UNROLL for (int i = 0; i < AT_ONCE; i++) fetched[i] = fetch(t + i);
+            UNROLL for (int i = 0; i < AT_ONCE; i++) body(t + i, fetched[i]);
+        }
     }
-    NO_UNROLL for (; t < count; t++) body(t);
+    NO_UNROLL for (; t < count; t++) body(t, fetch(t));
 }
 
 // Each wave's share of a sum over rows, for each step of a chunk.
@@ -158,12 +174,13 @@ template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardA
             const auto& steps = shared.steps[side];
             if (start + CHUNK < length) fetcher.start(shared.steps[1 - side], start + CHUNK);
             if (in.checkpoints && start % CHECKPOINT_INTERVAL == 0) store_state(state.h, band.checkpoint_at(in, start), 0, in, band);
-            each_step<WIDE == 1 ? 8 : 2>(count, [&](int t) {
-                const Vector<T> q = load_vector(steps.q[t] + wave() * TILE);
-                state.advance(weight, steps, t);
+            struct Fetched { Step<T, WIDE> step; Vector<T> q; };
+            const auto fetch = [&](int t) { return Fetched{Step<T, WIDE>::at(steps, t), load_vector(steps.q[t] + wave() * TILE)}; };
+            each_step<WIDE == 1 ? 4 : 2>(count, fetch, [&](int t, const Fetched& now) {
+                state.advance(weight, now.step);
                 UNROLL for (int j = 0; j < WIDE; j++) {
                     Column y = {};
-                    multiply_add(y, transposed(state.rounded[j]), q);
+                    multiply_add(y, transposed(state.rounded[j]), now.q);
                     shared.y[side].put(t, j, y);
                 }
             });
@@ -177,16 +194,17 @@ template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardA
 
 // A checkpoint's interval is two chunks. For each chunk, last first, the states are recomputed into shared memory in
 // 16 bits, which is how the products take them, and then walked in reverse.
-template <int WIDE, class T, class DQ, class DK> DEVICE void m2rnn_tiles_backward(const M2RnnBackwardArguments& a) {
+template <int WIDE, class T> DEVICE void m2rnn_tiles_backward(const M2RnnBackwardArguments& a) {
     static_assert(CHECKPOINT_INTERVAL == 2 * CHUNK, "an interval is fetched at once and recomputed in two halves");
     // The matrix cores round their sums toward zero, so a long one is moved out to memory now and then.
-    constexpr int COLUMNS = WIDE * TILE, FLUSH_INTERVAL = 1024, AT_ONCE = WIDE == 1 ? 4 : 1;
+    constexpr int COLUMNS = WIDE * TILE, FLUSH_INTERVAL = 1024;
+    constexpr int RECOMPUTED_AT_ONCE = WIDE <= 2 ? 4 : 1, WALKED_AT_ONCE = WIDE == 1 ? 2 : 1;
     using Fetcher = StepFetcher<T, CHUNK, BAND_ROWS, COLUMNS, true>;
     struct Shared {
         SharedWeight<T, WIDE> weight;
         typename Fetcher::Buffer steps[3];
         WaveSums<COLUMNS> dv;
-        alignas(16) float dforget[CHUNK][THREADS / 4];
+        alignas(16) float dq[CHUNK][BAND_ROWS], dk[CHUNK][BAND_ROWS], dforget[CHUNK][THREADS / 2];
         // Each thread's own, so it needs no barrier.
         Operand<T> history[CHUNK][WIDE][THREADS];
     };
@@ -204,10 +222,8 @@ template <int WIDE, class T, class DQ, class DK> DEVICE void m2rnn_tiles_backwar
         const Weight<T, WIDE, false, WIDE <= 2> weight(shared.weight);
         const Weight<T, WIDE, true, WIDE <= 2> weight_back(shared.weight);
 
-        const int row = wave() * TILE + column_row();
-        const bool has_row = holds_column() && row < band.rows;
-        DQ* dq = a.dq.first<DQ>(band.sequence, band.head) + band.first_row + row;
-        DK* dk = a.dk.first<DK>(band.sequence, band.head) + band.first_row + row;
+        const i64 dq_index = a.dq.index(band.sequence, band.head) + band.first_row;
+        const i64 dk_index = a.dk.index(band.sequence, band.head) + band.first_row;
         const i64 dv_index = a.dv.index(band.sequence, band.head_band), dforget_index = a.dforget.index(band.sequence, band.head_band);
         float* dweight_part = a.dweight_parts + (band.head_sequence_band * WAVES + wave()) * in.value * in.value;
         bool flushed = false;
@@ -236,74 +252,93 @@ template <int WIDE, class T, class DQ, class DK> DEVICE void m2rnn_tiles_backwar
             if (start >= 2 * CHUNK) fetcher.start(incoming, start - 2 * CHUNK);
 
             state.round();
+            using Now = Step<T, WIDE>;
             if (start % CHECKPOINT_INTERVAL != 0) {
-                each_step<AT_ONCE>(CHUNK, [&](int t) { state.advance(weight, shared.steps[(slot + 2) % 3], t); });
+                const auto fetch = [&](int t) { return Now::at(shared.steps[(slot + 2) % 3], t); };
+                each_step<RECOMPUTED_AT_ONCE>(CHUNK, fetch, [&](int, const Now& now) { state.advance(weight, now); });
             }
-            each_step<AT_ONCE>(count, [&](int t) {
+            each_step<RECOMPUTED_AT_ONCE>(count, [&](int t) { return Now::at(steps, t); }, [&](int t, const Now& now) {
                 UNROLL for (int j = 0; j < WIDE; j++) shared.history[t][j][thread()] = state.rounded[j];
-                state.advance(weight, steps, t);
+                state.advance(weight, now);
             });
             // The next chunk's checkpoint arrives during the walk, where there are registers to spare.
             const auto load_next = [&] { if (start > 0) load_state(state.h, band.checkpoint_at(in, start - CHUNK), 0, in, band); };
             if constexpr (WIDE <= 2) load_next();
 
             Operand<T>(&h)[WIDE] = state.rounded;
-            DQ* dq_at = dq + (start + count) * a.dq.token_stride;
-            DK* dk_at = dk + (start + count) * a.dk.token_stride;
-            each_step<AT_ONCE>(count, [&](int back) {
+            struct Fetched {
+                Now step;
+                Factor<T> q, dy[WIDE];
+                Vector<T> k_vector, v_vector[WIDE], dy_vector[WIDE];
+                Operand<T> before[WIDE];
+            };
+            const auto fetch = [&](int back) {
                 const int t = count - 1 - back;
-                const Factor<T> q = load_factor<LEFT>(steps.q[t] + wave() * TILE), k = load_factor<LEFT>(steps.k[t] + wave() * TILE);
-                const Vector<T> k_vector = load_vector(steps.k[t] + wave() * TILE);
-                const float f = steps.forget[t];
-                Column dq_sums = {}, dk_sums = {};
+                Fetched now;
+                now.step = Now::at(steps, t);
+                now.q = load_factor<LEFT>(steps.q[t] + wave() * TILE), now.k_vector = load_vector(steps.k[t] + wave() * TILE);
                 UNROLL for (int j = 0; j < WIDE; j++) {
-                    multiply_add(dq_sums, h[j], load_vector(steps.dy[t] + j * TILE));
-                    h[j] = shared.history[t][j][thread()];
+                    now.dy[j] = load_factor<RIGHT>(steps.dy[t] + j * TILE), now.dy_vector[j] = load_vector(steps.dy[t] + j * TILE);
+                    now.v_vector[j] = load_vector(steps.v[t] + j * TILE), now.before[j] = shared.history[t][j][thread()];
+                }
+                return now;
+            };
+            each_step<WALKED_AT_ONCE>(count, fetch, [&](int back, const Fetched& now) {
+                const int t = count - 1 - back;
+                Column dq = {}, dk = {};
+                UNROLL for (int j = 0; j < WIDE; j++) {
+                    multiply_add(dq, h[j], now.dy_vector[j]);
+                    h[j] = now.before[j];
                 }
 
                 Operand<T> p[WIDE];
                 float dforget = 0;
                 UNROLL for (int j = 0; j < WIDE; j++) {
-                    const Sums z = candidate(h, weight, k, steps.v[t], j), before = to_sums(h[j]);
-                    Sums read = {}, through;
-                    add_outer_product(read, q, load_factor<RIGHT>(steps.dy[t] + j * TILE));
+                    const Sums z = now.step.candidate(h, weight, j), before = to_sums(h[j]);
+                    Sums through;
+                    add_outer_product(g[j], now.q, now.dy[j]);
                     UNROLL for (int e = 0; e < PER_LANE; e++) {
-                        const float whole = clamp_magnitude(g[j].v[e] + read.v[e], a.limit), kept = whole * f, rest = whole - kept;
+                        const float whole = clamp_magnitude(g[j].v[e], a.limit), rest = whole * (1 - now.step.f);
                         dforget = fmaf(whole, before.v[e] - z.v[e], dforget);
-                        through.v[e] = fmaf(-z.v[e] * z.v[e], rest, rest);
-                        g[j].v[e] = kept;
+                        through.v[e] = fmaf(-z.v[e], z.v[e], 1) * rest;
+                        g[j].v[e] = whole * now.step.f;
                     }
                     p[j] = to_operand<T>(through);
-                    multiply_add(dk_sums, p[j], load_vector(steps.v[t] + j * TILE));
+                    multiply_add(dk, p[j], now.v_vector[j]);
                 }
                 UNROLL for (int j = 0; j < WIDE; j++) weight_back.apply(g[j], p, j);
 
                 UNROLL for (int j = 0; j < WIDE; j++) {
                     p[j] = transposed(p[j]);
                     Column dv = {};
-                    multiply_add(dv, p[j], k_vector);
+                    multiply_add(dv, p[j], now.k_vector);
                     shared.dv.put(t, j, dv);
                 }
                 UNROLL for (int i = 0; i < WIDE; i++) {
                     const Operand<T> columns = transposed(h[i]);
                     UNROLL for (int j = 0; j < WIDE; j++) multiply_add(dweight[i][j], columns, p[j]);
                 }
-                dforget = sum_over<4>(dforget);
-                if (thread() % 4 == 0) shared.dforget[t][thread() / 4] = dforget;
-                dq_at -= a.dq.token_stride, dk_at -= a.dk.token_stride;
-                if (has_row) *dq_at = narrow<DQ>(column_value(dq_sums)), *dk_at = narrow<DK>(column_value(dk_sums));
+                dforget = sum_over<2>(dforget);
+                if (thread() % 2 == 0) shared.dforget[t][thread() / 2] = dforget;
+                if (holds_column()) shared.dq[t][wave() * TILE + column_row()] = column_value(dq);
+                if (holds_column()) shared.dk[t][wave() * TILE + column_row()] = column_value(dk);
             });
             if constexpr (WIDE > 2) load_next();
             if (start % FLUSH_INTERVAL == 0 && start > 0) flush();
 
             fetcher.finish(incoming);
             shared.dv.write(a.dv, dv_index + start * a.dv.token_stride, count, in.value);
-            // Counted from the last thread, since the first ones are busy with dv.
-            if (const int t = THREADS - 1 - thread(); t < count) {
-                float total = 0;
-                UNROLL for (int i = 0; i < THREADS / 4; i++) total += shared.dforget[t][(i + t) % (THREADS / 4)];
-                a.dforget.data.set(dforget_index + (start + t) * a.dforget.token_stride, total);
+            for (int piece = thread(); piece < count * (BAND_ROWS / 4); piece += THREADS) {
+                const int t = piece / (BAND_ROWS / 4), row = piece % (BAND_ROWS / 4) * 4;
+                a.dq.data.store(dq_index + (start + t) * a.dq.token_stride + row, load_floats<4, true>(&shared.dq[t][row], 4), band.rows - row);
+                a.dk.data.store(dk_index + (start + t) * a.dk.token_stride + row, load_floats<4, true>(&shared.dk[t][row], 4), band.rows - row);
             }
+            constexpr int SHARERS = THREADS / CHUNK;
+            const int t = thread() / SHARERS;
+            float total = 0;
+            UNROLL for (int i = 0; i < CHUNK / 2; i++) total += shared.dforget[t][thread() % SHARERS * (CHUNK / 2) + i];
+            total = sum_over<SHARERS>(total);
+            if (thread() % SHARERS == 0 && t < count) a.dforget.data.set(dforget_index + (start + t) * a.dforget.token_stride, total);
             sync_block();
         }
         flush();

@@ -35,55 +35,76 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
 
     DEVICE const T* at(int line, int step) const { return v + (DEEP ? line * STRIDE + step : step * STRIDE + line); }
 
-    DEVICE void fetch(const Matrix& matrix, i64 batch, i64 line, i64 lines, i64 step, i64 steps) {
-        const T* source = (const T*)matrix.address + batch * matrix.batch_stride;
-        source += DEEP ? line * matrix.stride + step : step * matrix.stride + line;
-        if (lines - line >= SIDE && steps - step >= DEPTH) {
-            stage<ROWS, COLUMNS, STRIDE, ALIGNED>(v, source, matrix.stride, ROWS, COLUMNS);
-        } else {
-            const int side = lesser<i64>(lines - line, SIDE), depth = lesser<i64>(steps - step, DEPTH);
-            stage<ROWS, COLUMNS, STRIDE, ALIGNED>(v, source, matrix.stride, DEEP ? side : depth, DEEP ? depth : side);
+    // Walks along the summed axis, one panel at a time.
+    struct Source {
+        static constexpr int N = 16 / sizeof(T), ACROSS = COLUMNS / N, DOWN = THREADS / ACROSS;
+        static_assert(THREADS % ACROSS == 0 && ROWS % DOWN == 0, "the threads must tile a panel");
+        const T* corner;
+        const i64& stride;
+        int lines;
+
+        DEVICE Source(const Matrix& matrix, i64 batch, i64 line, i64 all_lines) : stride(matrix.stride) {
+            corner = (const T*)matrix.address + batch * matrix.batch_stride + (DEEP ? line * stride : line);
+            lines = lesser<i64>(all_lines - line, SIDE);
         }
-    }
+
+        DEVICE void fetch_next(Panel& to, i64 steps_left) {
+            if (ALIGNED && lines == SIDE && steps_left >= DEPTH) {
+                const u32 row = (u32)thread() / ACROSS, column = (u32)thread() % ACROSS * N;
+                const T* from = corner + row * stride + column;
+                UNROLL for (int turn = 0; turn < ROWS / DOWN; turn++, from += DOWN * stride) {
+                    start_copy(to.v + (turn * DOWN + row) * STRIDE + column, from);
+                }
+            } else {
+                const int depth = lesser<i64>(steps_left, DEPTH);
+                stage<ROWS, COLUMNS, STRIDE>(to.v, corner, stride, DEEP ? lines : depth, DEEP ? depth : lines);
+            }
+            corner += DEEP ? DEPTH : DEPTH * stride;
+        }
+    };
 };
 
 // Calls body(panel of a, panel of b) along the summed axis, with the next STAGES − 1 pairs on their way.
 template <class A, class B, int DEPTH, int STAGES, class Body>
 DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Body body) {
     struct Stage { A a; B b; };
+    static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES, "the host has not asked for enough shared memory");
     Stage* stages = shared_memory<Stage>();
-    const auto fetch = [&](int slot, i64 step) {
-        if (step < a.k) {
-            stages[slot].a.fetch(a.a, square.batch, square.row, a.m, step, a.k);
-            stages[slot].b.fetch(a.b, square.batch, square.column, a.n, step, a.k);
-        }
-        commit_copies();
-    };
-    NO_UNROLL for (int slot = 0; slot < STAGES - 1; slot++) fetch(slot, slot * DEPTH);
-    int slot = 0;
-    for (i64 step = 0; step < a.k; step += DEPTH) {
+    typename A::Source rows(a.a, square.batch, square.row, a.m);
+    typename B::Source columns(a.b, square.batch, square.column, a.n);
+    int filling = 0;
+    // The first turns only fill the stages.
+    for (i64 unfetched = a.k; unfetched > (1 - STAGES) * DEPTH; unfetched -= DEPTH) {
         await_copies<STAGES - 2>();
         sync_block();
-        fetch(slot == 0 ? STAGES - 1 : slot - 1, step + (STAGES - 1) * DEPTH);
-        body(stages[slot].a, stages[slot].b);
-        slot = slot == STAGES - 1 ? 0 : slot + 1;
+        if (unfetched > 0) rows.fetch_next(stages[filling].a, unfetched), columns.fetch_next(stages[filling].b, unfetched);
+        commit_copies();
+        filling = filling == STAGES - 1 ? 0 : filling + 1;
+        if (a.k - unfetched >= (STAGES - 1) * DEPTH) body(stages[filling].a, stages[filling].b);
     }
     sync_block();
 }
 
-// Writes the square from f32 sums in shared memory, so that whole rows are stored together.
-template <int SIDE, class Y> DEVICE void write_square(const MatmulArguments& a, const Square& square) {
-    constexpr int N = 16 / sizeof(Y), ACROSS = SIDE / N;
-    sync_block();
-    for (int piece = thread(); piece < SIDE * ACROSS; piece += THREADS) {
-        const i64 row = square.row + piece / ACROSS, column = square.column + piece % ACROSS * N, left = a.n - column;
-        if (row >= a.m || left <= 0) continue;
-        Floats<N> y = load_floats<N, true>(shared_memory<float>() + piece / ACROSS * (SIDE + 8) + piece % ACROSS * N, N);
-        const Floats<N> bias = a.bias.address ? a.bias.load<N>(column, left) : Floats<N>{};
-        UNROLL for (int i = 0; i < N; i++) y.v[i] = y.v[i] * a.scale + bias.v[i];
-        store_floats((Y*)a.y.address + square.batch * a.y.batch_stride + row * a.y.stride + column, y, left, a.add);
+// The square passes through shared memory in f32, half its rows at a time, so that whole rows are stored together.
+// fill(half, put) calls put(row in the half, column, sum) for this thread's sums in that half.
+template <int SIDE, class Y, class Fill> DEVICE void write_square(const MatmulArguments& a, const Square& square, Fill fill) {
+    constexpr int N = 16 / sizeof(Y), ACROSS = SIDE / N, STRIDE = SIDE + 8;
+    static_assert(SIDE / 2 * STRIDE * sizeof(float) <= SHARED_BYTES, "the host has not asked for enough shared memory");
+    float* sums = shared_memory<float>();
+    NO_UNROLL for (int half = 0; half < 2; half++) {
+        fill(half, [&](int row, int column, float sum) { sums[row * STRIDE + column] = sum; });
+        sync_block();
+        for (int piece = thread(); piece < SIDE / 2 * ACROSS; piece += THREADS) {
+            const i64 row = square.row + half * (SIDE / 2) + piece / ACROSS, column = square.column + piece % ACROSS * N;
+            const i64 left = a.n - column;
+            if (row >= a.m || left <= 0) continue;
+            Floats<N> y = load_floats<N, true>(sums + piece / ACROSS * STRIDE + piece % ACROSS * N, N);
+            const Floats<N> bias = a.bias.address ? a.bias.load<N>(column, left) : Floats<N>{};
+            UNROLL for (int i = 0; i < N; i++) y.v[i] = y.v[i] * a.scale + bias.v[i];
+            store_floats((Y*)a.y.address + square.batch * a.y.batch_stride + row * a.y.stride + column, y, left, a.add);
+        }
+        sync_block();
     }
-    sync_block();
 }
 
 // 16-bit operands on the matrix cores. Four waves each take a quarter of the square.
@@ -105,10 +126,12 @@ DEVICE void matmul_tiles(const MatmulArguments& a) {
                 UNROLL for (int i = 0; i < TILES; i++) UNROLL for (int j = 0; j < TILES; j++) multiply_add(sums[i][j], x[i], w[j]);
             }
         });
-        UNROLL for (int i = 0; i < TILES; i++) UNROLL for (int j = 0; j < TILES; j++) UNROLL for (int e = 0; e < PER_LANE; e++) {
-            shared_memory<float>()[(top + i * TILE + tile_row(e)) * (SIDE + 8) + left + j * TILE + tile_column(e)] = sums[i][j].v[e];
-        }
-        write_square<SIDE, Y>(a, square);
+        write_square<SIDE, Y>(a, square, [&](int half, auto put) {
+            if (half != wave() / 2) return;
+            UNROLL for (int i = 0; i < TILES; i++) UNROLL for (int j = 0; j < TILES; j++) UNROLL for (int e = 0; e < PER_LANE; e++) {
+                put(i * TILE + tile_row(e), left + j * TILE + tile_column(e), sums[i][j].v[e]);
+            }
+        });
     });
 }
 
@@ -134,10 +157,11 @@ DEVICE void matmul_plain(const MatmulArguments& a) {
                 sums[i][j] = next;
             }
         });
-        UNROLL for (int i = 0; i < EACH; i++) UNROLL for (int j = 0; j < EACH; j++) {
-            shared_memory<float>()[(top + 16 * i) * (SIDE + 8) + left + 16 * j] = sums[i][j];
-        }
-        write_square<SIDE, Y>(a, square);
+        write_square<SIDE, Y>(a, square, [&](int half, auto put) {
+            UNROLL for (int i = 0; i < EACH; i++) UNROLL for (int j = 0; j < EACH; j++) {
+                if (i / (EACH / 2) == half) put(top + 16 * (i % (EACH / 2)), left + 16 * j, sums[i][j]);
+            }
+        });
     });
 }
 

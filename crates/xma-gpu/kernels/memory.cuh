@@ -1,4 +1,7 @@
 // Tensors as kernels see them, and vector access to their elements. The structs mirror src/arguments.rs.
+//
+// With REGULAR the host promises that rows are evenly spaced and made of whole, aligned packs. That drops the checks,
+// and with them a third of an elementwise kernel's registers.
 #pragma once
 #include "platform.cuh"
 
@@ -13,7 +16,7 @@ struct Rows {
     i64 strides[3], sizes[2];
 
     template <class T> DEVICE T* row(i64 index) const {
-        if (sizes[0] == 0) return (T*)address + index * strides[0];
+        if (REGULAR || sizes[0] == 0) return (T*)address + index * strides[0];
         const i64 middle = divide(index, sizes[0]), outer = divide(middle, sizes[1]);
         return (T*)address + (index - middle * sizes[0]) * strides[0] + (middle - outer * sizes[1]) * strides[1] + outer * strides[2];
     }
@@ -33,7 +36,7 @@ template <int N, class T> DEVICE bool is_whole(const T* at, int begin, i64 end) 
 }
 
 // Elements `begin` to `end` of the N at `at`, and zeros for the rest. WHOLE promises all N, aligned.
-template <int N, bool WHOLE = false, class T> DEVICE Pack<T, N> load(const T* at, i64 end, int begin = 0) {
+template <int N, bool WHOLE = REGULAR, class T> DEVICE Pack<T, N> load(const T* at, i64 end, int begin = 0) {
     if (WHOLE || is_whole<N>(at, begin, end)) return *(const Pack<T, N>*)at;
     Pack<T, N> pack = {};
     UNROLL for (int i = 0; i < N; i++) {
@@ -44,7 +47,7 @@ template <int N, bool WHOLE = false, class T> DEVICE Pack<T, N> load(const T* at
     return pack;
 }
 
-template <bool WHOLE = false, class T, int N> DEVICE void store(T* at, const Pack<T, N>& pack, i64 end, int begin = 0) {
+template <bool WHOLE = REGULAR, class T, int N> DEVICE void store(T* at, const Pack<T, N>& pack, i64 end, int begin = 0) {
     if (WHOLE || is_whole<N>(at, begin, end)) {
         *(Pack<T, N>*)at = pack;
         return;
@@ -72,10 +75,10 @@ template <class T, int N> DEVICE Pack<T, N> narrow(const Floats<N>& x) {
     return pack;
 }
 
-template <int N, bool WHOLE = false, class T> DEVICE Floats<N> load_floats(const T* at, i64 end) { return widen(load<N, WHOLE>(at, end)); }
+template <int N, bool WHOLE = REGULAR, class T> DEVICE Floats<N> load_floats(const T* at, i64 end) { return widen(load<N, WHOLE>(at, end)); }
 
 // Sets the elements, or adds to them in f32.
-template <bool WHOLE = false, class T, int N> DEVICE void store_floats(T* at, Floats<N> x, i64 end, bool add = false) {
+template <bool WHOLE = REGULAR, class T, int N> DEVICE void store_floats(T* at, Floats<N> x, i64 end, bool add = false) {
     if (add) {
         const Floats<N> old = load_floats<N, WHOLE>(at, end);
         UNROLL for (int i = 0; i < N; i++) x.v[i] += old.v[i];

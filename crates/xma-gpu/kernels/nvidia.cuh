@@ -28,6 +28,7 @@ DEVICE float widen(f16 x) { return ptx::widen(x); }
 template <class T> DEVICE u32 round_pair(float low, float high) { return ptx::round_pair(T{}, low, high); }
 
 DEVICE void start_copy(void* shared, const void* global, int bytes) { ptx::cp_async(shared, global, bytes); }
+DEVICE void start_copy(void* shared, const void* global) { ptx::cp_async(shared, global); }
 DEVICE void commit_copies() { ptx::cp_async_commit(); }
 template <int PENDING> DEVICE void await_copies() { ptx::cp_async_wait<PENDING>(); }
 

@@ -6,7 +6,7 @@
 //   rough_tanh                      good to 16 bits
 //   clamp_magnitude(x, limit)       keeps NaN
 //   widen, round_pair<T>            16-bit conversions, to nearest even
-//   start_copy(shared, global, n)   n of 16 aligned bytes and zeros after them; commit_copies closes a group of
+//   start_copy(shared, global, n)   16 aligned bytes, or n of them and then zeros; commit_copies closes a group of
 //                                   copies, and await_copies<N> waits until at most N of this thread's groups are open
 //
 //   Sums, Operand<T>                a 16 x 16 tile in f32, or in 16 bits with its summed axis along the rows

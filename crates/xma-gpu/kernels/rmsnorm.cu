@@ -9,10 +9,9 @@
 namespace xma {
 
 // LANES threads share a row, and each takes every LANES-th pack of N. A thread keeps HELD packs in registers; with
-// HELD = 0 the row is too wide for that, and is read again. WHOLE says that every pack is whole and aligned.
-template <int N_, int LANES_, int HELD_, bool WHOLE_> struct RowPlan {
+// HELD = 0 the row is too wide for that, and is read again.
+template <int N_, int LANES_, int HELD_> struct RowPlan {
     static constexpr int N = N_, LANES = LANES_, HELD = HELD_, SLOTS = HELD_ ? HELD_ : 1, ROWS = THREADS / LANES_;
-    static constexpr bool WHOLE = WHOLE_;
 
     // Calls body(slot, column, elements left in the row) for this thread's packs.
     template <class Body> static DEVICE void each(i64 width, Body body) {
@@ -44,8 +43,8 @@ template <class P, class X, class R> struct StoredSum {
     Pack<R, P::N> residual;
 
     DEVICE void fetch(const X* x_row, const R* residual_row, i64 column, i64 left) {
-        x = load<P::N, P::WHOLE>(x_row + column, left);
-        if constexpr (present<R>) residual = load<P::N, P::WHOLE>(residual_row + column, left);
+        x = load<P::N>(x_row + column, left);
+        if constexpr (present<R>) residual = load<P::N>(residual_row + column, left);
     }
 
     DEVICE Floats<P::N> get(float multiplier) const {
@@ -60,7 +59,7 @@ template <class P, class X, class R> struct StoredSum {
 
 template <class P, class W> DEVICE Floats<P::N> weighted(Floats<P::N> x, const RmsNormInputs& in, i64 column, i64 left) {
     if constexpr (present<W>) {
-        const Floats<P::N> weight = load_floats<P::N, P::WHOLE>((const W*)in.weight + column, left);
+        const Floats<P::N> weight = load_floats<P::N>((const W*)in.weight + column, left);
         UNROLL for (int i = 0; i < P::N; i++) x.v[i] *= weight.v[i] + in.weight_offset;
     }
     return x;
@@ -68,9 +67,9 @@ template <class P, class W> DEVICE Floats<P::N> weighted(Floats<P::N> x, const R
 
 struct RmsNormForwardArguments { RmsNormInputs in; Rows y, sum; };
 
-template <int N, int LANES, int HELD, bool WHOLE, class X, class R, class W, class Y, class SUM>
+template <int N, int LANES, int HELD, class X, class R, class W, class Y, class SUM>
 DEVICE void rmsnorm_forward(const RmsNormForwardArguments& a) {
-    using P = RowPlan<N, LANES, HELD, WHOLE>;
+    using P = RowPlan<N, LANES, HELD>;
     const RmsNormInputs& in = a.in;
     FOR_EACH_BLOCK(group, ceil_div<i64>(in.extent.rows, P::ROWS)) {
         // Threads past the last row see an empty one, and still take part in the reductions.
@@ -107,9 +106,9 @@ DEVICE void rmsnorm_forward(const RmsNormForwardArguments& a) {
         Y* y = a.y.row<Y>(row);
         SUM* sum_row = a.sum.row<SUM>(row);
         each_sum([&](Floats<N> sum, auto column, auto left) {
-            if constexpr (present<SUM>) store_floats<WHOLE>(sum_row + column, sum, left);
+            if constexpr (present<SUM>) store_floats(sum_row + column, sum, left);
             UNROLL for (int i = 0; i < N; i++) sum.v[i] *= rstd;
-            store_floats<WHOLE>(y + column, weighted<P, W>(sum, in, column, left), left);
+            store_floats(y + column, weighted<P, W>(sum, in, column, left), left);
         });
     }
 }
@@ -120,9 +119,9 @@ struct RmsNormBackwardArguments {
     float* dweight_parts;
 };
 
-template <int N, int LANES, int HELD, bool WHOLE, class X, class R, class W, class DY, class DSUM, class DX, class DR>
+template <int N, int LANES, int HELD, class X, class R, class W, class DY, class DSUM, class DX, class DR>
 DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
-    using P = RowPlan<N, LANES, HELD, WHOLE>;
+    using P = RowPlan<N, LANES, HELD>;
     const RmsNormInputs& in = a.in;
     float* dweight_part = a.dweight_parts + ((i64)blockIdx.x * P::ROWS + thread() / LANES) * in.extent.width;
     Floats<N> dweight[P::SLOTS] = {};
@@ -136,8 +135,8 @@ DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
         struct { StoredSum<P, X, R> sum; Pack<DY, N> dy; Pack<DSUM, N> dsum; } held[P::SLOTS];
         const auto fetch = [&](int slot, auto column, auto left) {
             held[slot].sum.fetch(x, residual, column, left);
-            held[slot].dy = load<N, WHOLE>(dy_row + column, left);
-            if constexpr (present<DSUM>) held[slot].dsum = load<N, WHOLE>(dsum_row + column, left);
+            held[slot].dy = load<N>(dy_row + column, left);
+            if constexpr (present<DSUM>) held[slot].dsum = load<N>(dsum_row + column, left);
         };
         if constexpr (HELD > 0) P::each(width, fetch);
         const float rstd = width > 0 ? in.rstd[row] : 0;
@@ -157,7 +156,7 @@ DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
                 dot += g.v[i] * normed.v[i];
                 dweight[slot].v[i] += widen(held[slot].dy).v[i] * normed.v[i];
             }
-            if (HELD == 0 && a.dweight_parts) store_floats<WHOLE>(dweight_part + column, dweight[0], left, group != blockIdx.x);
+            if (HELD == 0 && a.dweight_parts) store_floats(dweight_part + column, dweight[0], left, group != blockIdx.x);
         });
         const float mean = sum_over<LANES>(dot) / in.extent.width;
 
@@ -168,13 +167,13 @@ DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
                 g.v[i] = rstd * (g.v[i] - normed.v[i] * mean);
                 if constexpr (present<DSUM>) g.v[i] += widen(held[slot].dsum).v[i];
             }
-            if constexpr (present<DR>) store_floats<WHOLE>(dresidual + column, g, left);
+            if constexpr (present<DR>) store_floats(dresidual + column, g, left);
             UNROLL for (int i = 0; i < N; i++) g.v[i] *= in.multiplier;
-            store_floats<WHOLE>(dx + column, g, left);
+            store_floats(dx + column, g, left);
         });
     }
     if (HELD > 0 && present<W> && a.dweight_parts) {
-        P::each(in.extent.width, [&](int slot, auto column, auto left) { store_floats<WHOLE>(dweight_part + column, dweight[slot], left); });
+        P::each(in.extent.width, [&](int slot, auto column, auto left) { store_floats(dweight_part + column, dweight[slot], left); });
     }
 }
 

@@ -2,6 +2,8 @@
 
 use xma_core::{DType, View, ViewMut};
 
+use crate::Kernel;
+
 /// A view, writable or not, that may be absent.
 pub(crate) trait Operand {
     fn get(&self) -> Option<View<'_>>;
@@ -81,12 +83,14 @@ pub(crate) fn pack_of(operands: &[&dyn Operand]) -> usize {
     16 / operands.iter().filter_map(|operand| operand.element()).map(DType::size).min().unwrap_or(4)
 }
 
-/// Whether every row of every operand is whole, aligned packs.
-pub(crate) fn in_whole_packs(operands: &[&dyn Operand], pack: usize) -> bool {
+/// Whether the rows of every operand are evenly spaced, and made of whole, aligned packs.
+pub(crate) fn is_regular(operands: &[&dyn Operand], pack: usize) -> bool {
     operands.iter().filter_map(|operand| operand.get()).all(|view| {
         let rows = rows_of(&view);
         let strides = rows.axes().iter().map(|axis| axis.1);
-        view.address().is_multiple_of(16) && strides.chain([rows.width()]).all(|length| length.is_multiple_of(pack))
+        rows.axes().len() <= 1
+            && view.address().is_multiple_of(16)
+            && strides.chain([rows.width()]).all(|length| length.is_multiple_of(pack))
     })
 }
 
@@ -95,14 +99,34 @@ pub(crate) struct Elementwise<const N: usize> {
     pub extent: Extent,
     pub rows: [Rows; N],
     pub pack: usize,
+    regular: bool,
+    operands: usize,
 }
 
 impl<const N: usize> Elementwise<N> {
     /// Covers the shape of `shaped`. Contiguous tensors are one long row, so that odd widths are vectorised too.
     pub fn new(shaped: &View<'_>, operands: [&dyn Operand; N]) -> Self {
-        let contiguous = operands.iter().filter_map(|operand| operand.get()).all(|view| view.is_contiguous());
-        let extent = if contiguous { Extent { rows: 1, width: shaped.len() } } else { Extent::of(shaped) };
-        Self { extent, rows: operands.map(Rows::of), pack: pack_of(&operands) }
+        let views = || operands.iter().filter_map(|operand| operand.get());
+        let widest = pack_of(&operands);
+        // An operand that interleaves two tensors has twice the elements, and is still read 16 bytes at a time.
+        let pack = if views().any(|view| view.len() > shaped.len()) { widest / 2 } else { widest };
+        let (extent, regular) = if views().all(|view| view.is_contiguous()) {
+            let aligned = views().all(|view| view.address().is_multiple_of(16));
+            (Extent { rows: 1, width: shaped.len() }, aligned && shaped.len().is_multiple_of(pack))
+        } else {
+            (Extent::of(shaped), is_regular(&operands, widest))
+        };
+        Self { extent, rows: operands.map(Rows::of), pack, regular, operands: views().count() }
+    }
+
+    /// Memory is kept busy by many resident threads, so a regular kernel is held to few registers.
+    pub fn fitted(&self, kernel: Kernel) -> Kernel {
+        let resident_blocks = match self.operands {
+            _ if !self.regular => 1,
+            ..=3 => 6,
+            _ => 5,
+        };
+        kernel.with_regular(self.regular).with_resident_blocks(resident_blocks)
     }
 
     /// The argument of a kernel that takes only an extent and rows.

@@ -93,6 +93,7 @@ pub struct Kernel {
     file: &'static str,
     name: &'static str,
     parameters: [Option<Parameter>; 12],
+    regular: bool,
     threads: usize,
     resident_blocks: usize,
     shared_bytes: usize,
@@ -114,7 +115,21 @@ impl Kernel {
     pub(crate) fn new(file: &'static str, name: &'static str, given: &[Parameter]) -> Self {
         let mut parameters = [None; 12];
         given.iter().enumerate().for_each(|(place, &parameter)| parameters[place] = Some(parameter));
-        Self { file, name, parameters, threads: Self::THREADS, resident_blocks: 1, shared_bytes: 0, argument_bytes: 0 }
+        Self {
+            file,
+            name,
+            parameters,
+            regular: false,
+            threads: Self::THREADS,
+            resident_blocks: 1,
+            shared_bytes: 0,
+            argument_bytes: 0,
+        }
+    }
+
+    /// Promises what memory.cuh says of `REGULAR`.
+    pub(crate) fn with_regular(self, regular: bool) -> Self {
+        Self { regular, ..self }
     }
 
     pub(crate) fn with_threads(self, threads: usize) -> Self {
@@ -162,7 +177,8 @@ impl Kernel {
 
     /// The text of `specialisation.cuh`, the one header that is not among [`SOURCES`].
     pub fn specialisation(&self, platform: Platform) -> String {
-        let definitions: [(&str, &dyn fmt::Display); 8] = [
+        let definitions: [(&str, &dyn fmt::Display); 9] = [
+            ("REGULAR", &u8::from(self.regular)),
             ("XMA_AMD", &u8::from(platform != Platform::Nvidia)),
             ("WAVE", &platform.wave()),
             ("THREADS", &self.threads),

@@ -81,11 +81,6 @@ impl<'a> Summed<'a> {
         self.parts.as_ref().map_or(self.result, Tensor::view)
     }
 
-    /// The type that the kernel writes.
-    pub fn dtype(&self) -> DType {
-        self.written().dtype()
-    }
-
     pub fn argument(&self) -> Tokens {
         Tokens::of(&self.written(), self.written().shape()[2])
     }

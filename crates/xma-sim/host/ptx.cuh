@@ -78,7 +78,7 @@ inline __attribute__((noinline)) void ldmatrix(u32** registers, int count, const
 XMA_LDMATRIX(, false)
 XMA_LDMATRIX(_trans, true)
 
-inline void cp_async(void* shared, const void* global, int bytes) { sim->start_copy(shared, global, bytes); }
+inline void cp_async(void* shared, const void* global, int bytes = 16) { sim->start_copy(shared, global, bytes); }
 inline void cp_async_commit() { sim->commit_copies(); }
 template <int PENDING> void cp_async_wait() { sim->await_copies(PENDING); }
 

@@ -10,7 +10,7 @@ pub(super) fn activation_code(stream: &Stream, activation: Activation) -> Result
 fn launch(gpu: &Gpu, stream: &Stream, op: &Activate<'_>, dy: Option<View<'_>>, out: View<'_>) -> Result<()> {
     let (plan, code) = (Elementwise::new(&op.x, [&op.x, &dy, &out]), activation_code(stream, op.activation)?);
     let kernel = kernel!("activation.cu", "activation", plan.pack, code, op.x.dtype(), dy.element(), out.dtype());
-    gpu.launch_packs(kernel, plan.extent, plan.pack, &plan.arguments())
+    gpu.launch_packs(plan.fitted(kernel), plan.extent, plan.pack, &plan.arguments())
 }
 
 impl ActivationKernels for Gpu {

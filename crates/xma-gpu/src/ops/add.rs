@@ -5,6 +5,6 @@ impl AddKernels for Gpu {
         let Add { a, b, .. } = call.op;
         let plan = Elementwise::new(&a, [&a, &b, &call.y]);
         let kernel = kernel!("add.cu", "add", plan.pack, a.dtype(), b.dtype(), call.y.dtype());
-        self.launch_packs(kernel, plan.extent, plan.pack, &plan.arguments())
+        self.launch_packs(plan.fitted(kernel), plan.extent, plan.pack, &plan.arguments())
     }
 }

@@ -91,7 +91,8 @@ impl Plan {
             Self::Tiles { waves, wide } => {
                 let (chunk, columns) = (16, wide * TILE);
                 let (weight, sums) = (columns * (columns + 8) * 2, waves * chunk * columns * 4);
-                let history = chunk * (self.threads(limits) + wide * waves * limits.platform.operand_bytes());
+                let history = chunk
+                    * (8 * self.rows() + 2 * self.threads(limits) + wide * waves * limits.platform.operand_bytes());
                 weight
                     + if pass == Pass::Backward {
                         3 * steps(chunk, columns) + sums + history
@@ -217,15 +218,8 @@ impl M2RnnKernels for Gpu {
         ];
         let (kernel, blocks, parts_per_band, history_per_step) = match setup.plan {
             Plan::Tiles { waves, wide } => {
-                let kernel = kernel!(
-                    "m2rnn_tiles.cu",
-                    "m2rnn_tiles_backward",
-                    wide,
-                    dtype,
-                    gradients[0].dtype(),
-                    gradients[1].dtype()
-                );
-                (setup.sized(kernel, 512 / wide), setup.blocks(), waves, 0)
+                let kernel = kernel!("m2rnn_tiles.cu", "m2rnn_tiles_backward", wide, dtype);
+                (setup.sized(kernel, 384 / wide), setup.blocks(), waves, 0)
             }
             Plan::Plain { columns, held } => {
                 // Each block has its own history, so there are no more than fill the device.

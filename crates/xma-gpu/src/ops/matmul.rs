@@ -31,7 +31,7 @@ impl Blocking {
     /// Fastest first. The last of each list fits any device.
     const TILES: &[Self] = &[
         Self { side: 128, depth: 64, stages: 3 },
-        Self { side: 96, depth: 32, stages: 4 },
+        Self { side: 128, depth: 32, stages: 3 },
         Self { side: 64, depth: 32, stages: 4 },
     ];
     const PLAIN: &[Self] = &[Self { side: 64, depth: 32, stages: 2 }];
@@ -40,10 +40,10 @@ impl Blocking {
         y.batch * y.rows.div_ceil(self.side) * y.columns.div_ceil(self.side)
     }
 
-    /// The padded panels, whose space the f32 square takes over at the end.
+    /// The padded panels, whose space half the f32 square takes over at the end.
     fn shared_bytes(self, dtype: DType) -> usize {
         let panel = self.side * self.depth * dtype.size() + 16 * self.side.max(self.depth);
-        (2 * self.stages * panel).max(self.side * (self.side + 8) * 4)
+        (2 * self.stages * panel).max(self.side / 2 * (self.side + 8) * 4)
     }
 }
 

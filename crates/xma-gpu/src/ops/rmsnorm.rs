@@ -1,6 +1,6 @@
 use super::prelude::*;
 use super::sum_rows::sum_rows;
-use crate::arguments::in_whole_packs;
+use crate::arguments::is_regular;
 
 #[repr(C)]
 struct Inputs {
@@ -49,19 +49,19 @@ struct RowPlan {
     pack: usize,
     lanes: usize,
     held: usize,
-    whole: bool,
+    regular: bool,
     threads: usize,
 }
 
 impl RowPlan {
-    /// Gives a thread two packs where the row allows, and at most `most_held`, which is what its registers take.
+    /// Gives a thread up to `most_held` packs, which is what its registers take, but a row at least 128 bytes at a time.
     fn new(gpu: &Gpu, width: usize, operands: &[&dyn Operand], most_held: usize) -> Self {
         let pack = pack_of(operands);
         let packs = width.div_ceil(pack);
-        let lanes = packs.div_ceil(2).next_power_of_two().min(1024);
+        let lanes = packs.div_ceil(most_held).max(packs.min(8)).next_power_of_two().min(1024);
         let held = Some(packs.div_ceil(lanes)).filter(|&held| held <= most_held).unwrap_or(0);
         let threads = if lanes > gpu.wave() { lanes } else { Kernel::THREADS };
-        Self { pack, lanes, held, whole: in_whole_packs(operands, pack), threads }
+        Self { pack, lanes, held, regular: is_regular(operands, pack), threads }
     }
 
     fn rows_per_block(&self) -> usize {
@@ -74,14 +74,14 @@ impl RmsNormKernels for Gpu {
         let (op, inputs) = (&call.op, Inputs::new(&call.op, &call.rstd, false));
         let operands: [&dyn Operand; 5] = [&op.x, &op.residual, &op.weight, &call.y, &call.sum];
         let most_held = if op.residual.is_some() { 2 } else { 4 };
-        let plan @ RowPlan { pack, lanes, held, whole, threads } =
+        let plan @ RowPlan { pack, lanes, held, regular, threads } =
             RowPlan::new(self, inputs.extent.width, &operands, most_held);
         let [x, residual, weight, y, sum] = operands.map(Operand::element);
-        let kernel = kernel!("rmsnorm.cu", "rmsnorm_forward", pack, lanes, held, whole, x, residual, weight, y, sum);
+        let kernel = kernel!("rmsnorm.cu", "rmsnorm_forward", pack, lanes, held, x, residual, weight, y, sum);
         let blocks = inputs.extent.rows.div_ceil(plan.rows_per_block());
         let arguments = ForwardArguments { inputs, rows: [Rows::of(&call.y), Rows::of(&call.sum)] };
         self.launch(
-            kernel.with_threads(threads).with_resident_blocks(1024 / threads).with_reductions(),
+            kernel.with_regular(regular).with_threads(threads).with_resident_blocks(1024 / threads).with_reductions(),
             blocks,
             &arguments,
         )
@@ -92,23 +92,10 @@ impl RmsNormKernels for Gpu {
         let operands: [&dyn Operand; 7] =
             [&op.x, &op.residual, &op.weight, &call.dy, &call.dsum, &call.dx, &call.dresidual];
         let Extent { rows, width } = inputs.extent;
-        let plan @ RowPlan { pack, lanes, held, whole, threads } = RowPlan::new(self, width, &operands, 2);
+        let plan @ RowPlan { pack, lanes, held, regular, threads } = RowPlan::new(self, width, &operands, 2);
         let [x, residual, weight, dy, dsum, dx, dresidual] = operands.map(Operand::element);
-        let kernel = kernel!(
-            "rmsnorm.cu",
-            "rmsnorm_backward",
-            pack,
-            lanes,
-            held,
-            whole,
-            x,
-            residual,
-            weight,
-            dy,
-            dsum,
-            dx,
-            dresidual
-        );
+        let kernel =
+            kernel!("rmsnorm.cu", "rmsnorm_backward", pack, lanes, held, x, residual, weight, dy, dsum, dx, dresidual);
         let resident = (768 / threads).max(1);
 
         // Each block sums dweight over its rows, so the grid is only what fills the device, unless that makes a long sum.
@@ -122,7 +109,11 @@ impl RmsNormKernels for Gpu {
         )?;
         let rows = [3, 4, 5, 6].map(|operand| Rows::of(operands[operand]));
         let arguments = BackwardArguments { inputs, rows, dweight_parts: parts.view().address() };
-        self.launch(kernel.with_threads(threads).with_resident_blocks(resident).with_reductions(), blocks, &arguments)?;
+        self.launch(
+            kernel.with_regular(regular).with_threads(threads).with_resident_blocks(resident).with_reductions(),
+            blocks,
+            &arguments,
+        )?;
         call.dweight
             .as_ref()
             .map_or(Ok(()), |dweight| sum_rows(self, stream, parts.view(), dweight.view(), call.dweight_write))

@@ -15,7 +15,7 @@ fn launch(
         None => kernel!("swiglu.cu", "swiglu_forward", plan.pack, code, gate, up, y),
         Some(_) => kernel!("swiglu.cu", "swiglu_backward", plan.pack, code, gate, up, y, dgate, dup),
     };
-    gpu.launch_packs(kernel, plan.extent, plan.pack, &plan.arguments())
+    gpu.launch_packs(plan.fitted(kernel), plan.extent, plan.pack, &plan.arguments())
 }
 
 impl SwigluKernels for Gpu {
