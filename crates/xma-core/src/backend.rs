@@ -65,8 +65,23 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
+    /// The kernels of `causal_conv1d`.
+    fn causal_conv1d(&self) -> Option<&dyn CausalConv1dKernels> {
+        None
+    }
+
     /// The kernels of `clip`.
     fn clip(&self) -> Option<&dyn ClipKernels> {
+        None
+    }
+
+    /// The kernels of `combine_tokens`.
+    fn combine_tokens(&self) -> Option<&dyn CombineTokensKernels> {
+        None
+    }
+
+    /// The kernels of `continuous_count`.
+    fn continuous_count(&self) -> Option<&dyn ContinuousCountKernels> {
         None
     }
 
@@ -80,6 +95,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
+    /// The kernels of `dispatch_tokens`.
+    fn dispatch_tokens(&self) -> Option<&dyn DispatchTokensKernels> {
+        None
+    }
+
     /// The kernels of `embedding`.
     fn embedding(&self) -> Option<&dyn EmbeddingKernels> {
         None
@@ -87,6 +107,21 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// The kernels of `fill`.
     fn fill(&self) -> Option<&dyn FillKernels> {
+        None
+    }
+
+    /// The kernels of `grouped_linear`.
+    fn grouped_linear(&self) -> Option<&dyn GroupedLinearKernels> {
+        None
+    }
+
+    /// The kernels of `gru`.
+    fn gru(&self) -> Option<&dyn GruKernels> {
+        None
+    }
+
+    /// The kernels of `linear_attention`.
+    fn linear_attention(&self) -> Option<&dyn LinearAttentionKernels> {
         None
     }
 
@@ -100,8 +135,48 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
+    /// The kernels of `p_norm`.
+    fn p_norm(&self) -> Option<&dyn PNormKernels> {
+        None
+    }
+
+    /// The kernels of `pack_sequence`.
+    fn pack_sequence(&self) -> Option<&dyn PackSequenceKernels> {
+        None
+    }
+
     /// The kernels of `rmsnorm`.
     fn rmsnorm(&self) -> Option<&dyn RmsNormKernels> {
+        None
+    }
+
+    /// The kernels of `rnn`.
+    fn rnn(&self) -> Option<&dyn RnnKernels> {
+        None
+    }
+
+    /// The kernels of `route`.
+    fn route(&self) -> Option<&dyn RouteKernels> {
+        None
+    }
+
+    /// The kernels of `router_loss`.
+    fn router_loss(&self) -> Option<&dyn RouterLossKernels> {
+        None
+    }
+
+    /// The kernels of `sgd`.
+    fn sgd(&self) -> Option<&dyn SgdKernels> {
+        None
+    }
+
+    /// The kernels of `softmax`.
+    fn softmax(&self) -> Option<&dyn SoftmaxKernels> {
+        None
+    }
+
+    /// The kernels of `sort_by_expert`.
+    fn sort_by_expert(&self) -> Option<&dyn SortByExpertKernels> {
         None
     }
 

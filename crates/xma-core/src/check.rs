@@ -109,6 +109,20 @@ impl Check {
         }
     }
 
+    /// The number of runs that offsets `[runs + 1]` describe.
+    pub fn segments(self, name: &'static str, offsets: &View<'_>, runs: &str) -> Result<usize> {
+        match *offsets.shape() {
+            [entries @ (1..)] => Ok(entries - 1),
+            _ => Err(self.wrong_shape(name, offsets.shape(), format!("[{runs} + 1]"))),
+        }
+    }
+
+    /// For things that are numbered in i32.
+    pub fn fits_i32(self, name: &'static str, count: usize, things: &str) -> Result<()> {
+        let refuse = |_| Error::invalid_argument(self.0, name, format!("{count} {things}"), "fewer than 2^31");
+        i32::try_from(count).map(drop).map_err(refuse)
+    }
+
     pub fn value(self, name: &'static str, value: impl Display, ok: bool, expected: &str) -> Result<()> {
         if ok { Ok(()) } else { Err(Error::invalid_argument(self.0, name, format!("value {value}"), expected)) }
     }

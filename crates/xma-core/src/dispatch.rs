@@ -17,13 +17,16 @@ pub(crate) enum Need {
     RowMajorMatrix,
     /// Rows that can be seen as one row-major matrix.
     FlatRows,
+    /// `Rows` and `Any`, for a recurrence's tensors that have an entry for each token.
+    TokenRows,
+    TokenScalars,
 }
 
 impl Need {
     fn is_met(self, view: &View<'_>) -> bool {
         match self {
-            Self::Any => true,
-            Self::Rows => view.rows().is_some(),
+            Self::Any | Self::TokenScalars => true,
+            Self::Rows | Self::TokenRows => view.rows().is_some(),
             Self::Contiguous => view.is_contiguous(),
             Self::Matrix => matmul::MatrixLayout::of(view).is_some(),
             Self::RowMajorMatrix => matmul::MatrixLayout::of(view).is_some_and(|layout| !layout.transposed),
@@ -47,17 +50,25 @@ pub(crate) trait Call<'a>: Sized {
         stream.enter(op)
     }
 
+    /// Gives the per-token tensors a leading axis of 1, if they are packed and lack it.
+    fn add_batch_axis(&mut self, stream: &Stream, is_missing: bool) -> Result<()> {
+        if is_missing { self.operands(&mut Visit { stream, job: Job::AddBatchAxis }) } else { Ok(()) }
+    }
+
     /// Calls `kernel` with stand-ins for the views whose layout does not meet its need.
-    fn dispatch(
+    fn dispatch<T>(
         mut self,
         stream: &Stream,
         stand_ins: &'a StandIns,
-        kernel: impl FnOnce(Checked<Self>) -> Result<()>,
-    ) -> Result<()> {
+        kernel: impl FnOnce(Checked<Self>) -> Result<T>,
+    ) -> Result<T> {
         let mut results = Vec::new();
         self.operands(&mut Visit { stream, job: Job::Stage { stand_ins, results: &mut results } })?;
-        kernel(Checked(self))?;
-        results.into_iter().try_for_each(|(stand_in, output)| CopyInto::new(stand_in, output).run(stream))
+        let returned = kernel(Checked(self))?;
+        results
+            .into_iter()
+            .try_for_each(|(stand_in, output)| CopyInto::new(stand_in, output).run(stream))
+            .map(|()| returned)
     }
 }
 
@@ -89,6 +100,7 @@ pub(crate) struct Visit<'v, 'a> {
 
 enum Job<'v, 'a> {
     CheckStream(&'static str),
+    AddBatchAxis,
     Stage { stand_ins: &'a StandIns, results: &'v mut Vec<(View<'a>, ViewMut<'a>)> },
 }
 
@@ -114,17 +126,22 @@ impl<'a> Visit<'_, 'a> {
         write: Write,
     ) -> Result<()> {
         let Some(view) = view.present() else { return Ok(()) };
-        if let Some(stand_in) = self.visit(name, view.view(), need, write == Write::Add)?
-            && let Job::Stage { results, .. } = &mut self.job
-        {
-            results.push((stand_in, std::mem::replace(view, ViewMut::trusted(stand_in))));
+        if let Some(stand_in) = self.visit(name, view.alias(), need, write == Write::Add)? {
+            let replaced = std::mem::replace(view, ViewMut::trusted(stand_in));
+            if let Job::Stage { results, .. } = &mut self.job {
+                results.push((stand_in, replaced));
+            }
         }
         Ok(())
     }
 
-    fn visit(&mut self, name: &'static str, view: View<'_>, need: Need, is_read: bool) -> Result<Option<View<'a>>> {
+    fn visit(&mut self, name: &'static str, view: View<'a>, need: Need, is_read: bool) -> Result<Option<View<'a>>> {
         match &mut self.job {
             Job::CheckStream(op) => check_stream(op, name, view.buffer().stream(), self.stream).map(|()| None),
+            Job::AddBatchAxis if matches!(need, Need::TokenRows | Need::TokenScalars) => {
+                view.reshape(&[&[1], view.shape()].concat()).map(Some)
+            }
+            Job::AddBatchAxis => Ok(None),
             Job::Stage { .. } if need.is_met(&view) => Ok(None),
             Job::Stage { stand_ins, .. } => {
                 let mut tensor = Tensor::empty(self.stream, view.dtype(), view.shape())?;

@@ -214,6 +214,11 @@ impl<'a> ViewMut<'a> {
         Self { view, unique: PhantomData }
     }
 
+    /// The same elements for as long as this view's borrow. It must not be read while they are being written.
+    pub(crate) fn alias(&self) -> View<'a> {
+        self.view
+    }
+
     accessors!(view);
 
     /// The same elements, read-only.

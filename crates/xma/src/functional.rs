@@ -1,9 +1,6 @@
 //! Forward passes that allocate their results, in the dtype of their first input.
 
-use crate::ops::{
-    Activate, Add, Clip, CopyInto, CrossEntropy, Embedding, FusedLinearCrossEntropy, GlobalNorm, Linear, M2Rnn, Matmul,
-    RmsNorm, Swiglu, SwigluPacked,
-};
+use crate::ops::*;
 use crate::{DType, Result, Stream, Tensor, View, ViewMut};
 
 fn filled(
@@ -55,6 +52,60 @@ pub fn matmul(stream: &Stream, op: Matmul<'_>) -> Result<Tensor> {
 /// Runs [`Linear`].
 pub fn linear(stream: &Stream, op: Linear<'_>) -> Result<Tensor> {
     filled(stream, op.x.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
+}
+
+/// Runs [`Softmax`].
+pub fn softmax(stream: &Stream, op: Softmax<'_>) -> Result<Tensor> {
+    filled(stream, op.x.dtype(), op.x.shape(), |y| op.forward(y).run(stream))
+}
+
+/// Runs [`GroupedLinear`].
+pub fn grouped_linear(stream: &Stream, op: GroupedLinear<'_>) -> Result<Tensor> {
+    filled(stream, op.x.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
+}
+
+/// Runs [`DispatchTokens`].
+pub fn dispatch_tokens(stream: &Stream, op: DispatchTokens<'_>) -> Result<Tensor> {
+    filled(stream, op.x.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
+}
+
+/// Runs [`CombineTokens`].
+pub fn combine_tokens(stream: &Stream, op: CombineTokens<'_>) -> Result<Tensor> {
+    filled(stream, op.x.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
+}
+
+/// Runs [`PNorm`]. The norms are f32.
+pub fn p_norm(stream: &Stream, op: PNorm<'_>) -> Result<Tensor> {
+    filled(stream, DType::F32, op.output_shape()?, |y| op.forward(y).run(stream))
+}
+
+/// Runs [`ContinuousCount`]. The counts are i64.
+pub fn continuous_count(stream: &Stream, op: ContinuousCount<'_>, bins: usize) -> Result<Tensor> {
+    filled(stream, DType::I64, &[bins], |counts| op.forward(counts).run(stream))
+}
+
+/// Packs `[batch, length, ...]` into `[tokens, ...]`; see [`PackSequence`].
+pub fn pack_sequence(
+    stream: &Stream,
+    x: View<'_>,
+    cu_seqlens: View<'_>,
+    tokens: usize,
+    side: PaddingSide,
+) -> Result<Tensor> {
+    let shape = [&[tokens], x.shape().get(2..).unwrap_or_default()].concat();
+    filled(stream, x.dtype(), &shape, |y| PackSequence::pack(x, cu_seqlens, y).padding_side(side).run(stream))
+}
+
+/// Unpacks `[tokens, ...]` into `[batch, length, ...]`; see [`PackSequence`].
+pub fn unpack_sequence(
+    stream: &Stream,
+    x: View<'_>,
+    cu_seqlens: View<'_>,
+    length: usize,
+    side: PaddingSide,
+) -> Result<Tensor> {
+    let shape = [&[cu_seqlens.len().saturating_sub(1), length], x.shape().get(1..).unwrap_or_default()].concat();
+    filled(stream, x.dtype(), &shape, |y| PackSequence::unpack(x, cu_seqlens, y).padding_side(side).run(stream))
 }
 
 /// The results of [`rmsnorm`].
@@ -132,6 +183,111 @@ pub fn m2rnn(stream: &Stream, op: M2Rnn<'_>) -> Result<M2RnnOutput> {
     let mut checkpoints = Tensor::empty(stream, DType::F32, &shape.checkpoints())?;
     op.forward(y.view_mut()).final_state(final_state.view_mut()).checkpoints(checkpoints.view_mut()).run(stream)?;
     Ok(M2RnnOutput { y, final_state, checkpoints })
+}
+
+/// The results of [`rnn`], [`gru`], [`linear_attention`] and [`causal_conv1d`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct RecurrentOutput {
+    /// Each token's output.
+    pub y: Tensor,
+    /// The f32 state after each sequence.
+    pub final_state: Tensor,
+}
+
+impl RecurrentOutput {
+    fn empty(stream: &Stream, dtype: DType, shape: &[usize], state: &[usize]) -> Result<Self> {
+        Ok(Self { y: Tensor::empty(stream, dtype, shape)?, final_state: Tensor::empty(stream, DType::F32, state)? })
+    }
+}
+
+/// Runs [`Rnn`].
+pub fn rnn(stream: &Stream, op: Rnn<'_>) -> Result<RecurrentOutput> {
+    let mut out = RecurrentOutput::empty(stream, op.x.dtype(), &op.output_shape()?, &op.shape()?.state())?;
+    op.forward(out.y.view_mut()).final_state(out.final_state.view_mut()).run(stream)?;
+    Ok(out)
+}
+
+/// Runs [`Gru`].
+pub fn gru(stream: &Stream, op: Gru<'_>) -> Result<RecurrentOutput> {
+    let mut out = RecurrentOutput::empty(stream, op.x.dtype(), &op.output_shape()?, &op.shape()?.state())?;
+    op.forward(out.y.view_mut()).final_state(out.final_state.view_mut()).run(stream)?;
+    Ok(out)
+}
+
+/// Runs [`LinearAttention`].
+pub fn linear_attention(stream: &Stream, op: LinearAttention<'_>) -> Result<RecurrentOutput> {
+    let mut out = RecurrentOutput::empty(stream, op.q.dtype(), &op.output_shape()?, &op.shape()?.state())?;
+    op.forward(out.y.view_mut()).final_state(out.final_state.view_mut()).run(stream)?;
+    Ok(out)
+}
+
+/// Runs [`CausalConv1d`].
+pub fn causal_conv1d(stream: &Stream, op: CausalConv1d<'_>) -> Result<RecurrentOutput> {
+    let mut out = RecurrentOutput::empty(stream, op.x.dtype(), &op.output_shape()?, &op.shape()?.state())?;
+    op.forward(out.y.view_mut()).final_state(out.final_state.view_mut()).run(stream)?;
+    Ok(out)
+}
+
+/// The results of [`route`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct RouteOutput {
+    /// Each token's experts, in i32.
+    pub experts: Tensor,
+    /// Their f32 weights.
+    pub weights: Tensor,
+}
+
+/// Runs [`Route`].
+pub fn route(stream: &Stream, op: Route<'_>) -> Result<RouteOutput> {
+    let mut experts = Tensor::empty(stream, DType::I32, &op.output_shape()?)?;
+    let weights =
+        filled(stream, DType::F32, &op.output_shape()?, |weights| op.forward(experts.view_mut(), weights).run(stream))?;
+    Ok(RouteOutput { experts, weights })
+}
+
+/// The results of [`sort_by_expert`], all i32.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct SortOutput {
+    /// The choice at each sorted place.
+    pub order: Tensor,
+    /// The sorted place of each choice.
+    pub places: Tensor,
+    /// Where each expert's places start, and where the last one's end.
+    pub offsets: Tensor,
+}
+
+/// Runs [`SortByExpert`] for this number of experts.
+pub fn sort_by_expert(stream: &Stream, op: SortByExpert<'_>, experts: usize) -> Result<SortOutput> {
+    let indices = |shape: &[usize]| Tensor::empty(stream, DType::I32, shape);
+    let (mut order, mut places, mut offsets) =
+        (indices(&[op.experts.len()])?, indices(op.experts.shape())?, indices(&[experts.saturating_add(1)])?);
+    op.forward(order.view_mut(), places.view_mut(), offsets.view_mut()).run(stream)?;
+    Ok(SortOutput { order, places, offsets })
+}
+
+/// Runs [`RouterLoss`]: the load-balancing loss and the z-loss, as f32 `[2]`.
+pub fn router_loss(stream: &Stream, op: RouterLoss<'_>) -> Result<Tensor> {
+    filled(stream, DType::F32, &[2], |losses| op.forward(losses).run(stream))
+}
+
+/// The results of [`moe`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct MoeOutput {
+    /// Each token's output.
+    pub y: Tensor,
+    /// The router's logits and choices, and what backward takes.
+    pub saved: MoeSaved,
+}
+
+/// Runs [`Moe`].
+pub fn moe(stream: &Stream, op: Moe<'_>) -> Result<MoeOutput> {
+    let mut y = Tensor::empty(stream, op.x.dtype(), &op.output_shape()?)?;
+    let saved = op.forward(y.view_mut()).run(stream)?;
+    Ok(MoeOutput { y, saved })
 }
 
 /// Runs [`GlobalNorm`].

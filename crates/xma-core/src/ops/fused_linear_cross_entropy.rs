@@ -76,7 +76,7 @@ impl<'a> FusedLinearCrossEntropy<'a> {
 
     /// Validates the inputs and returns the shape of the loss: `[]`, or that of the labels with [`Reduction::None`].
     pub fn output_shape(&self) -> Result<&[usize]> {
-        let (leading, classes) = check_projection(CHECK, &self.x, &self.weight)?;
+        let (leading, classes) = check_projection(CHECK, &self.x, "weight", &self.weight)?;
         if classes == 0 {
             return Err(CHECK.wrong_shape("weight", self.weight.shape(), "[classes, width] with at least one class"));
         }

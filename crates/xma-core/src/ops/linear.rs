@@ -58,7 +58,7 @@ impl<'a> Linear<'a> {
 
     /// Validates the inputs and returns the shape of `y`.
     pub fn output_shape(&self) -> Result<Vec<usize>> {
-        let (leading, outputs) = check_projection(CHECK, &self.x, &self.weight)?;
+        let (leading, outputs) = check_projection(CHECK, &self.x, "weight", &self.weight)?;
         CHECK.floats("bias", self.bias, &[outputs])?;
         Ok(with_width(leading, outputs))
     }
@@ -142,12 +142,17 @@ impl<'a> LinearBackward<'a> {
 }
 
 /// Checks `x` against a weight `[outputs, inputs]`, and returns the leading axes and `outputs`.
-pub(super) fn check_projection<'v>(check: Check, x: &'v View<'_>, weight: &View<'_>) -> Result<(&'v [usize], usize)> {
+pub(super) fn check_projection<'v>(
+    check: Check,
+    x: &'v View<'_>,
+    name: &'static str,
+    weight: &View<'_>,
+) -> Result<(&'v [usize], usize)> {
     check.float("x", x)?;
-    check.dtype("weight", weight, x.dtype())?;
+    check.dtype(name, weight, x.dtype())?;
     match (x.shape(), weight.shape()) {
         ([leading @ .., inputs], [outputs, columns]) if columns == inputs => Ok((leading, *outputs)),
-        ([.., inputs], shape) => Err(check.wrong_shape("weight", shape, format!("[outputs, {inputs}]"))),
+        ([.., inputs], shape) => Err(check.wrong_shape(name, shape, format!("[outputs, {inputs}]"))),
         (shape, _) => Err(check.wrong_shape("x", shape, "[..., inputs]")),
     }
 }

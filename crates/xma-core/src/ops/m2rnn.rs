@@ -1,6 +1,6 @@
 use super::prelude::*;
-use super::{CopyInto, Fill, write_empty_sum};
-use crate::backend::Fault;
+use super::sequences::{Tokens, pass_through};
+use super::write_empty_sum;
 
 const CHECK: Check = Check("m2rnn");
 
@@ -97,12 +97,8 @@ pub struct M2RnnBackward<'a> {
     pub dstate: Option<ViewMut<'a>>,
 }
 
-/// Kernels for [`M2Rnn`].
-///
-/// There is at least one token and one sequence. Packed tokens arrive as `[1, tokens, ...]`, so `q`, `k`, `v`, `y` and
-/// their gradients always have four axes, the last one dense; `forget` and `dforget` have three, with any strides. The
-/// other views are contiguous. Rows past the last offset get zeros. If any offset is bad, no token is processed, the
-/// outputs and gradients of every token are NaN, and [`M2Rnn::fault`] is raised.
+/// Kernels for [`M2Rnn`], on the terms of [`offsets_fault`](crate::backend::offsets_fault). `forget` and `dforget` have
+/// any strides.
 pub trait M2RnnKernels {
     /// Sets `y`, and `final_state` and `checkpoints` if given.
     fn forward(&self, stream: &Stream, call: Checked<M2RnnForward<'_>>) -> Result<()>;
@@ -144,45 +140,32 @@ impl<'a> M2Rnn<'a> {
 
     /// Validates the inputs and returns their sizes.
     pub fn shape(&self) -> Result<M2RnnShape> {
-        let tokens = self.token_axes()?;
-        let (q_heads, key) = self.heads_and_width("q", &self.q, "key")?;
-        let (k_heads, _) = self.heads_and_width("k", &self.k, "key")?;
-        let (v_heads, value) = self.heads_and_width("v", &self.v, "value")?;
-        CHECK.shape("k", self.k, &[tokens, &[k_heads, key]].concat())?;
-        CHECK.float("weight", self.weight)?;
+        let tokens = self.tokens()?;
+        let (q_heads, key) = tokens.heads_and_width("q", &self.q, "key")?;
+        let k_heads = tokens.heads("k", &self.k, key)?;
+        let (v_heads, value) = tokens.heads_and_width("v", &self.v, "value")?;
+        let weight_heads = tokens.weight_heads("weight", &self.weight, value)?;
         CHECK.float("forget", self.forget)?;
-        let weight_heads = match *self.weight.shape() {
-            [heads @ (1..), rows, columns] if [rows, columns] == [value; 2] => heads,
-            _ => return Err(CHECK.wrong_shape("weight", self.weight.shape(), format!("[heads, {value}, {value}]"))),
-        };
         let forget_heads = match self.forget.shape() {
-            [leading @ .., heads @ (1..)] if leading == tokens => *heads,
-            shape => return Err(CHECK.wrong_shape("forget", shape, format!("{tokens:?} followed by [heads]"))),
+            [leading @ .., heads @ (1..)] if leading == tokens.axes => *heads,
+            shape => return Err(CHECK.wrong_shape("forget", shape, format!("{:?} followed by [heads]", tokens.axes))),
         };
-        let counts =
-            [("q", q_heads), ("k", k_heads), ("v", v_heads), ("weight", weight_heads), ("forget", forget_heads)];
-        let heads = counts.iter().fold(1, |most, &(_, count)| most.max(count));
-        if let Some((name, count)) = counts.into_iter().find(|(_, count)| heads % count != 0) {
-            let expected = format!("a number of heads that divides the largest, {heads}");
-            return Err(crate::Error::invalid_argument(CHECK.0, name, format!("{count} heads"), expected));
-        }
-        CHECK.index("cu_seqlens", self.cu_seqlens)?;
-        let sequences = match self.cu_seqlens.as_ref().map(View::shape) {
-            None => tokens[0],
-            Some(&[offsets @ (1..)]) => offsets - 1,
-            Some(shape) => return Err(CHECK.wrong_shape("cu_seqlens", shape, "[sequences + 1]")),
-        };
-        let shape = M2RnnShape { sequences, tokens: tokens.iter().product(), heads, key, value };
+        let heads = tokens.most_heads(&[
+            ("q", q_heads),
+            ("k", k_heads),
+            ("v", v_heads),
+            ("weight", weight_heads),
+            ("forget", forget_heads),
+        ])?;
+        let shape = M2RnnShape { sequences: tokens.sequences, tokens: tokens.count(), heads, key, value };
         CHECK.floats("state", self.state, &shape.state())?;
-        let limit = self.gradient_clipping.unwrap_or(0.0);
-        CHECK.value("gradient_clipping", limit, !limit.is_nan(), "a number")?;
-        Ok(shape)
+        tokens.gradient_clipping(self.gradient_clipping).map(|()| shape)
     }
 
     /// Validates the inputs and returns the shape of `y`.
     pub fn output_shape(&self) -> Result<Vec<usize>> {
         let shape = self.shape()?;
-        Ok([self.token_axes()?, &[shape.heads, shape.value]].concat())
+        Ok(self.tokens()?.followed_by(&[shape.heads, shape.value]))
     }
 
     /// Writes the outputs to `y`.
@@ -215,68 +198,18 @@ impl<'a> M2Rnn<'a> {
         }
     }
 
-    /// For backends: what bad offsets raise.
-    pub fn fault(stream: &Stream) -> Fault {
-        stream.fault("cu_seqlens", "offsets that start at 0, never fall, and do not pass the number of tokens")
-    }
-
-    /// A backend sees packed tokens with a leading axis of 1, so that form is valid too.
-    fn token_axes(&self) -> Result<&[usize]> {
-        match (self.q.shape(), self.cu_seqlens) {
-            (shape @ [_, _, _, _], None) | (shape @ [1, _, _, _], Some(_)) => Ok(&shape[..2]),
-            (shape @ [_, _, _], Some(_)) => Ok(&shape[..1]),
-            (shape, None) => Err(CHECK.wrong_shape("q", shape, "[batch, length, heads, key]")),
-            (shape, Some(_)) => Err(CHECK.wrong_shape("q", shape, "[tokens, heads, key], since `cu_seqlens` is given")),
-        }
-    }
-
-    fn heads_and_width(&self, name: &'static str, view: &View<'_>, width: &str) -> Result<(usize, usize)> {
-        CHECK.float(name, view)?;
-        CHECK.dtype(name, view, self.q.dtype())?;
-        let tokens = self.token_axes()?;
-        match view.shape() {
-            [leading @ .., heads @ (1..), width @ (1..)] if leading == tokens => Ok((*heads, *width)),
-            shape => {
-                Err(CHECK.wrong_shape(name, shape, format!("{tokens:?} followed by [heads, {width}], both at least 1")))
-            }
-        }
+    fn tokens(&self) -> Result<Tokens<'_>> {
+        Tokens::of(CHECK, "q", &self.q, &["heads", "key"], self.cu_seqlens)
     }
 
     fn inputs(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("q", &mut self.q, Need::Rows)?;
-        visit.input("k", &mut self.k, Need::Rows)?;
-        visit.input("v", &mut self.v, Need::Rows)?;
+        visit.input("q", &mut self.q, Need::TokenRows)?;
+        visit.input("k", &mut self.k, Need::TokenRows)?;
+        visit.input("v", &mut self.v, Need::TokenRows)?;
         visit.input("weight", &mut self.weight, Need::Contiguous)?;
-        visit.input("forget", &mut self.forget, Need::Any)?;
+        visit.input("forget", &mut self.forget, Need::TokenScalars)?;
         visit.input("state", &mut self.state, Need::Contiguous)?;
         visit.input("cu_seqlens", &mut self.cu_seqlens, Need::Contiguous)
-    }
-
-    /// The leading axes that give the per-token tensors a batch axis.
-    fn missing_axes(&self) -> &'static [usize] {
-        if self.q.shape().len() == 3 { &[1] } else { &[] }
-    }
-
-    fn batched(self) -> Result<Self> {
-        let batch = |view| batched(self.missing_axes(), view);
-        Ok(Self { q: batch(self.q)?, k: batch(self.k)?, v: batch(self.v)?, forget: batch(self.forget)?, ..self })
-    }
-}
-
-fn batched<'a>(axes: &[usize], view: View<'a>) -> Result<View<'a>> {
-    if axes.is_empty() { Ok(view) } else { view.reshape(&[axes, view.shape()].concat()) }
-}
-
-fn batched_mut<'a>(axes: &[usize], view: ViewMut<'a>) -> Result<ViewMut<'a>> {
-    let shape = [axes, view.shape()].concat();
-    view.reshape(&shape)
-}
-
-/// What a sequence with no tokens does to a state or to its gradient.
-fn pass_through(stream: &Stream, from: Option<View<'_>>, to: Option<ViewMut<'_>>) -> Result<()> {
-    match (from, to) {
-        (Some(from), Some(to)) => CopyInto::new(from, to).run(stream),
-        (_, to) => write_empty_sum(stream, to, Write::Set),
     }
 }
 
@@ -297,12 +230,10 @@ impl<'a> M2RnnForward<'a> {
         CHECK.exactly("checkpoints", &call.checkpoints, DType::F32, &shape.checkpoints())?;
         let stream = &call.begin(CHECK.0, stream)?;
         if shape.tokens == 0 || shape.sequences == 0 {
-            Fill::new(call.y, 0.0).run(stream)?;
-            return pass_through(stream, call.op.state, call.final_state);
+            return pass_through(stream, [call.y], call.op.state, call.final_state);
         }
         let kernels = stream.kernels(Backend::m2rnn)?;
-        call.y = batched_mut(call.op.missing_axes(), call.y)?;
-        call.op = call.op.batched()?;
+        call.add_batch_axis(stream, call.op.q.shape().len() == 3)?;
         call.dispatch(stream, &stand_ins, |call| kernels.forward(stream, call))
     }
 }
@@ -340,9 +271,8 @@ impl<'a> M2RnnBackward<'a> {
         let shape = call.validate()?;
         let stream = &call.begin(CHECK.0, stream)?;
         if shape.tokens == 0 || shape.sequences == 0 {
-            [call.dq, call.dk, call.dv, call.dforget].into_iter().try_for_each(|dx| Fill::new(dx, 0.0).run(stream))?;
             write_empty_sum(stream, call.dweight, call.dweight_write)?;
-            return pass_through(stream, call.dfinal_state, call.dstate);
+            return pass_through(stream, [call.dq, call.dk, call.dv, call.dforget], call.dfinal_state, call.dstate);
         }
         let kernels = stream.kernels(Backend::m2rnn)?;
         if call.checkpoints.is_none() {
@@ -351,16 +281,7 @@ impl<'a> M2RnnBackward<'a> {
             call.op.forward(y.view_mut()).checkpoints(checkpoints.view_mut()).run(stream)?;
             call.checkpoints = Some(checkpoints.view());
         }
-        let axes = call.op.missing_axes();
-        let call = M2RnnBackward {
-            op: call.op.batched()?,
-            dy: batched(axes, call.dy)?,
-            dq: batched_mut(axes, call.dq)?,
-            dk: batched_mut(axes, call.dk)?,
-            dv: batched_mut(axes, call.dv)?,
-            dforget: batched_mut(axes, call.dforget)?,
-            ..call
-        };
+        call.add_batch_axis(stream, call.op.q.shape().len() == 3)?;
         call.dispatch(stream, &stand_ins, |call| kernels.backward(stream, call))
     }
 }
@@ -368,7 +289,7 @@ impl<'a> M2RnnBackward<'a> {
 impl<'a> Call<'a> for M2RnnForward<'a> {
     fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
         self.op.inputs(visit)?;
-        visit.output("y", &mut self.y, Need::Rows)?;
+        visit.output("y", &mut self.y, Need::TokenRows)?;
         visit.output("final_state", &mut self.final_state, Need::Contiguous)?;
         visit.output("checkpoints", &mut self.checkpoints, Need::Contiguous)
     }
@@ -377,13 +298,13 @@ impl<'a> Call<'a> for M2RnnForward<'a> {
 impl<'a> Call<'a> for M2RnnBackward<'a> {
     fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
         self.op.inputs(visit)?;
-        visit.input("dy", &mut self.dy, Need::Rows)?;
+        visit.input("dy", &mut self.dy, Need::TokenRows)?;
         visit.input("dfinal_state", &mut self.dfinal_state, Need::Contiguous)?;
         visit.input("checkpoints", &mut self.checkpoints, Need::Contiguous)?;
-        visit.output("dq", &mut self.dq, Need::Rows)?;
-        visit.output("dk", &mut self.dk, Need::Rows)?;
-        visit.output("dv", &mut self.dv, Need::Rows)?;
-        visit.output("dforget", &mut self.dforget, Need::Any)?;
+        visit.output("dq", &mut self.dq, Need::TokenRows)?;
+        visit.output("dk", &mut self.dk, Need::TokenRows)?;
+        visit.output("dv", &mut self.dv, Need::TokenRows)?;
+        visit.output("dforget", &mut self.dforget, Need::TokenScalars)?;
         visit.written("dweight", &mut self.dweight, Need::Contiguous, self.dweight_write)?;
         visit.output("dstate", &mut self.dstate, Need::Contiguous)
     }

@@ -150,7 +150,7 @@ impl Setup {
                 shape.sequences,
                 op.q.shape()[1],
                 op.cu_seqlens,
-                M2Rnn::fault(stream),
+                offsets_fault(stream),
             )?,
             plain_weight,
         })

@@ -28,7 +28,7 @@ impl<'a> Problem<'a> {
             !rising || offsets.index(0) != 0 || offsets.index(shape.sequences) > shape.tokens as i64
         });
         if offsets_are_bad {
-            cpu.raise(M2Rnn::fault(stream));
+            cpu.raise(xma_core::backend::offsets_fault(stream));
         }
         let [q, k, v, forget] = [op.q, op.k, op.v, op.forget].map(|view| PerToken::new(view, shape.heads));
         let (weight, weight_share) = (Rows::new(op.weight), shape.heads / op.weight.shape()[0]);

@@ -1,0 +1,350 @@
+use super::linear::{check_projection, flat, flat_mut, need_for_flat};
+use super::prelude::*;
+use super::{
+    Activate, Activation, CombineTokens, CopyInto, DispatchTokens, GateLayout, GroupedLinear, Linear, Route,
+    SortByExpert, SwigluPacked, with_width,
+};
+
+const CHECK: Check = Check("moe");
+
+/// A mixture of experts: each token goes through the MLPs of its `top_k` experts, and their outputs are weighed by a
+/// softmax over the chosen logits. No token is dropped and the host never waits.
+///
+/// It is [`Route`], [`SortByExpert`], [`DispatchTokens`], two [`GroupedLinear`]s around the activation, and
+/// [`CombineTokens`]; use those to route tokens yourself. `x`, the three weights and `dy` share a dtype, and the
+/// gradients of the weights have that dtype or f32. Experts are chosen from f32 logits.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct Moe<'a> {
+    /// `[..., width]`.
+    pub x: View<'a>,
+    /// The router: `[experts, width]`.
+    pub gate: View<'a>,
+    /// `[experts, inner, width]`, or with `glu` `[experts, 2 · inner, width]`.
+    pub up: View<'a>,
+    /// `[experts, outputs, inner]`.
+    pub down: View<'a>,
+    /// Experts for each token.
+    pub top_k: usize,
+    /// SiLU by default.
+    pub activation: Activation,
+    /// How `up`'s outputs hold gate and up, or `None` for a plain MLP. Interleaved by default.
+    pub glu: Option<GateLayout>,
+    /// One for each of `up`'s rows.
+    pub up_bias: Option<View<'a>>,
+    /// One for each of `down`'s rows.
+    pub down_bias: Option<View<'a>>,
+}
+
+/// What [`Moe`]'s forward pass keeps for backward.
+#[derive(Debug)]
+pub struct MoeSaved {
+    logits: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    order: Tensor,
+    places: Tensor,
+    offsets: Tensor,
+    /// The outputs of `up` and of `down`, in sorted order. What lies between is cheap to make again.
+    hidden: Tensor,
+    outputs: Tensor,
+}
+
+impl MoeSaved {
+    /// The router's f32 logits, `[..., experts]`.
+    pub fn router_logits(&self) -> View<'_> {
+        self.logits.view()
+    }
+
+    /// The choices, i32 `[..., top_k]`; see [`RouterLoss`](super::RouterLoss).
+    pub fn experts(&self) -> View<'_> {
+        self.experts.view()
+    }
+}
+
+/// [`Moe`] with its output.
+#[derive(Debug)]
+#[must_use]
+pub struct MoeForward<'a> {
+    op: Moe<'a>,
+    y: ViewMut<'a>,
+}
+
+/// [`Moe`] with its gradients.
+#[derive(Debug)]
+#[must_use]
+pub struct MoeBackward<'a> {
+    op: Moe<'a>,
+    dy: View<'a>,
+    saved: &'a MoeSaved,
+    drouter_logits: Option<View<'a>>,
+    dx: ViewMut<'a>,
+    dgate: Option<ViewMut<'a>>,
+    dgate_write: Write,
+    dup: Option<ViewMut<'a>>,
+    dup_write: Write,
+    ddown: Option<ViewMut<'a>>,
+    ddown_write: Write,
+    dup_bias: Option<ViewMut<'a>>,
+    dup_bias_write: Write,
+    ddown_bias: Option<ViewMut<'a>>,
+    ddown_bias_write: Write,
+}
+
+fn made(
+    stream: &Stream,
+    dtype: DType,
+    shape: &[usize],
+    fill: impl FnOnce(ViewMut<'_>) -> Result<()>,
+) -> Result<Tensor> {
+    let mut tensor = Tensor::empty(stream, dtype, shape)?;
+    fill(tensor.view_mut()).map(|()| tensor)
+}
+
+impl<'a> Moe<'a> {
+    /// SwiGLU experts whose gate and up are interleaved.
+    pub fn new(x: View<'a>, gate: View<'a>, up: View<'a>, down: View<'a>, top_k: usize) -> Self {
+        let (activation, glu) = (Activation::Silu, Some(GateLayout::Interleaved));
+        Self { x, gate, up, down, top_k, activation, glu, up_bias: None, down_bias: None }
+    }
+
+    setters! {
+        /// Replaces SiLU.
+        activation: Activation;
+        /// Says how gate and up are packed, or with `None` that there is no gate.
+        glu: Some(GateLayout);
+        /// Adds a bias `[experts, rows of up]`.
+        up_bias: Some(View<'a>);
+        /// Adds a bias `[experts, outputs]`.
+        down_bias: Some(View<'a>);
+    }
+
+    /// Validates the inputs and returns the shape of `y`: `[..., outputs]`.
+    pub fn output_shape(&self) -> Result<Vec<usize>> {
+        let (_, width) = CHECK.rows("x", &self.x)?;
+        let (leading, experts) = check_projection(CHECK, &self.x, "gate", &self.gate)?;
+        CHECK.value(
+            "top_k",
+            self.top_k,
+            (1..=experts).contains(&self.top_k),
+            "a number from 1 to the number of experts",
+        )?;
+        CHECK.fits_i32("x", (self.x.len() / width).saturating_mul(self.top_k), "choices")?;
+        CHECK.dtype("up", self.up, self.x.dtype())?;
+        CHECK.dtype("down", self.down, self.x.dtype())?;
+        let &[_, outputs @ (1..), inner @ (1..)] = self.down.shape() else {
+            return Err(CHECK.wrong_shape(
+                "down",
+                self.down.shape(),
+                format!("[{experts}, outputs, inner], all at least 1"),
+            ));
+        };
+        let hidden = if self.glu.is_some() { 2 * inner } else { inner };
+        CHECK.shape("down", self.down, &[experts, outputs, inner])?;
+        CHECK.shape("up", self.up, &[experts, hidden, width])?;
+        CHECK.floats("up_bias", self.up_bias, &[experts, hidden])?;
+        CHECK.floats("down_bias", self.down_bias, &[experts, outputs])?;
+        Ok(with_width(leading, outputs))
+    }
+
+    /// Writes the result to `y`.
+    pub fn forward(self, y: ViewMut<'a>) -> MoeForward<'a> {
+        MoeForward { op: self, y }
+    }
+
+    /// Writes the gradient of `x`, given what forward returned.
+    pub fn backward(self, dy: View<'a>, saved: &'a MoeSaved, dx: ViewMut<'a>) -> MoeBackward<'a> {
+        MoeBackward {
+            op: self,
+            dy,
+            saved,
+            drouter_logits: None,
+            dx,
+            dgate: None,
+            dgate_write: Write::Set,
+            dup: None,
+            dup_write: Write::Set,
+            ddown: None,
+            ddown_write: Write::Set,
+            dup_bias: None,
+            dup_bias_write: Write::Set,
+            ddown_bias: None,
+            ddown_bias_write: Write::Set,
+        }
+    }
+
+    fn inputs(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
+        let need = need_for_flat(self.x.shape());
+        visit.input("x", &mut self.x, need)?;
+        visit.input("gate", &mut self.gate, Need::Any)?;
+        visit.input("up", &mut self.up, Need::Any)?;
+        visit.input("down", &mut self.down, Need::Any)?;
+        visit.input("up_bias", &mut self.up_bias, Need::Any)?;
+        visit.input("down_bias", &mut self.down_bias, Need::Any)
+    }
+
+    /// The leading axes of `x` followed by `width`.
+    fn per_token(&self, width: usize) -> Vec<usize> {
+        with_width(&self.x.shape()[..self.x.shape().len() - 1], width)
+    }
+
+    fn dispatched(&self, stream: &Stream, order: &Tensor) -> Result<Tensor> {
+        let op = DispatchTokens::new(flat(self.x)?, order.view(), self.top_k);
+        made(stream, self.x.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
+    }
+
+    fn activated(&self, stream: &Stream, hidden: &Tensor) -> Result<Tensor> {
+        made(stream, hidden.dtype(), &[hidden.shape()[0], self.down.shape()[2]], |y| match self.glu {
+            Some(layout) => {
+                SwigluPacked::new(hidden.view()).layout(layout).activation(self.activation).forward(y).run(stream)
+            }
+            None => Activate::new(hidden.view(), self.activation).forward(y).run(stream),
+        })
+    }
+}
+
+impl MoeForward<'_> {
+    /// Validates the arguments, queues the work, and returns what backward needs.
+    pub fn run(self, stream: &Stream) -> Result<MoeSaved> {
+        let (stand_ins, mut call) = (StandIns::default(), self);
+        CHECK.floats("y", &call.y, &call.op.output_shape()?)?;
+        let stream = &call.begin(CHECK.0, stream)?;
+        call.dispatch(stream, &stand_ins, |Checked(MoeForward { op, y })| {
+            let (count, choices) = (op.gate.shape()[0], op.per_token(op.top_k));
+            let logits =
+                made(stream, DType::F32, &op.per_token(count), |y| Linear::new(op.x, op.gate).forward(y).run(stream))?;
+            let indices = |shape: &[usize]| Tensor::empty(stream, DType::I32, shape);
+            let (mut experts, mut places, mut offsets) =
+                (indices(&choices)?, indices(&choices)?, indices(&[count + 1])?);
+            let route = Route::new(logits.view(), op.top_k);
+            let weights =
+                made(stream, DType::F32, &choices, |weights| route.forward(experts.view_mut(), weights).run(stream))?;
+            let mut order = indices(&[choices.iter().product()])?;
+            SortByExpert::new(experts.view())
+                .forward(order.view_mut(), places.view_mut(), offsets.view_mut())
+                .run(stream)?;
+
+            let project = |x: Tensor, weight, bias| {
+                let linear = GroupedLinear::new(x.view(), weight, offsets.view()).bias(bias);
+                made(stream, x.dtype(), &linear.output_shape()?, |y| linear.forward(y).run(stream))
+            };
+            let hidden = project(op.dispatched(stream, &order)?, op.up, op.up_bias)?;
+            let outputs = project(op.activated(stream, &hidden)?, op.down, op.down_bias)?;
+            let combine = CombineTokens::new(outputs.view(), flat(places.view())?).weights(flat(weights.view())?);
+            combine.forward(flat_mut(y)?).run(stream)?;
+            Ok(MoeSaved { logits, experts, weights, order, places, offsets, hidden, outputs })
+        })
+    }
+}
+
+impl<'a> MoeBackward<'a> {
+    setters! {
+        /// Adds the gradient that other losses send to the router's logits.
+        drouter_logits: Some(View<'a>);
+        /// Also writes the gradient of `gate`.
+        dgate: ViewMut<'a>, dgate_write;
+        /// Also writes the gradient of `up`.
+        dup: ViewMut<'a>, dup_write;
+        /// Also writes the gradient of `down`.
+        ddown: ViewMut<'a>, ddown_write;
+        /// Also writes the gradient of `up_bias`.
+        dup_bias: ViewMut<'a>, dup_bias_write;
+        /// Also writes the gradient of `down_bias`.
+        ddown_bias: ViewMut<'a>, ddown_bias_write;
+    }
+
+    fn validate(&self) -> Result<()> {
+        let (op, dtype, shape) = (&self.op, self.op.x.dtype(), self.op.output_shape()?);
+        CHECK.exactly("dy", self.dy, dtype, &shape)?;
+        let (logits, choices) = (op.per_token(op.gate.shape()[0]), op.per_token(op.top_k));
+        let rows = choices.iter().product();
+        CHECK.shape("saved", self.saved.logits.view(), &logits)?;
+        CHECK.exactly("saved", self.saved.hidden.view(), dtype, &[rows, op.up.shape()[1]])?;
+        CHECK.shape("saved", self.saved.outputs.view(), &[rows, op.down.shape()[1]])?;
+        CHECK.floats("drouter_logits", self.drouter_logits, &logits)?;
+        CHECK.floats("dx", &self.dx, op.x.shape())?;
+        CHECK.product("dgate", &self.dgate, dtype, op.gate.shape())?;
+        CHECK.product("dup", &self.dup, dtype, op.up.shape())?;
+        CHECK.product("ddown", &self.ddown, dtype, op.down.shape())?;
+        CHECK.floats("dup_bias", &self.dup_bias, &op.up.shape()[..2])?;
+        CHECK.floats("ddown_bias", &self.ddown_bias, &op.down.shape()[..2])
+    }
+
+    /// Validates the arguments and queues the work.
+    pub fn run(self, stream: &Stream) -> Result<()> {
+        let (stand_ins, mut call) = (StandIns::default(), self);
+        call.validate()?;
+        let stream = &call.begin(CHECK.0, stream)?;
+        call.dispatch(stream, &stand_ins, |Checked(call)| call.gradients(stream))
+    }
+
+    fn gradients(self, stream: &Stream) -> Result<()> {
+        let (op, saved) = (self.op, self.saved);
+        let like = |tensor: &Tensor| Tensor::empty(stream, tensor.dtype(), tensor.shape());
+        let (places, mut doutputs, mut dweights) =
+            (flat(saved.places.view())?, like(&saved.outputs)?, like(&saved.weights)?);
+        let combine = CombineTokens::new(saved.outputs.view(), places).weights(flat(saved.weights.view())?);
+        let combine = combine.backward(flat(self.dy)?, saved.order.view(), doutputs.view_mut());
+        combine.dweights(flat_mut(dweights.view_mut())?).run(stream)?;
+
+        // Takes its tensors, so that each is freed as soon as it has been used.
+        let project_back = |x: Tensor,
+                            weight,
+                            dy: Tensor,
+                            dweight: (Option<ViewMut<'_>>, Write),
+                            dbias: (Option<ViewMut<'_>>, Write)| {
+            let backward = GroupedLinear::new(x.view(), weight, saved.offsets.view()).backward(dy.view());
+            made(stream, x.dtype(), x.shape(), |dx| {
+                backward.dx(dx).dweight(dweight.0, dweight.1).dbias(dbias.0, dbias.1).run(stream)
+            })
+        };
+        let (ddown, ddown_bias) = ((self.ddown, self.ddown_write), (self.ddown_bias, self.ddown_bias_write));
+        let dactivated = project_back(op.activated(stream, &saved.hidden)?, op.down, doutputs, ddown, ddown_bias)?;
+        let (hidden, dy) = (saved.hidden.view(), dactivated.view());
+        let dhidden = made(stream, hidden.dtype(), hidden.shape(), |dx| match op.glu {
+            Some(layout) => {
+                SwigluPacked::new(hidden).layout(layout).activation(op.activation).backward(dy, dx).run(stream)
+            }
+            None => Activate::new(hidden, op.activation).backward(dy, dx).run(stream),
+        })?;
+        drop(dactivated);
+        let (dup, dup_bias) = ((self.dup, self.dup_write), (self.dup_bias, self.dup_bias_write));
+        let ddispatched = project_back(op.dispatched(stream, &saved.order)?, op.up, dhidden, dup, dup_bias)?;
+        let mut dx = Tensor::empty(stream, DType::F32, op.x.shape())?;
+        CombineTokens::new(ddispatched.view(), places).forward(flat_mut(dx.view_mut())?).run(stream)?;
+
+        let mut dlogits = Tensor::empty(stream, op.x.dtype(), saved.logits.shape())?;
+        Route::new(saved.logits.view(), op.top_k)
+            .backward(dweights.view(), saved.experts.view(), dlogits.view_mut())
+            .run(stream)?;
+        if let Some(more) = self.drouter_logits {
+            CopyInto::new(more, dlogits.view_mut()).write(Write::Add).run(stream)?;
+        }
+        let router = Linear::new(op.x, op.gate).backward(dlogits.view());
+        router.dx(dx.view_mut(), Write::Add).dweight(self.dgate, self.dgate_write).run(stream)?;
+        CopyInto::new(dx.view(), self.dx).run(stream)
+    }
+}
+
+impl<'a> Call<'a> for MoeForward<'a> {
+    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
+        self.op.inputs(visit)?;
+        visit.output("y", &mut self.y, need_for_flat(self.op.x.shape()))
+    }
+}
+
+impl<'a> Call<'a> for MoeBackward<'a> {
+    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
+        self.op.inputs(visit)?;
+        visit.input("dy", &mut self.dy, need_for_flat(self.op.x.shape()))?;
+        visit.input("saved", &mut self.saved.logits.view(), Need::Any)?;
+        visit.input("drouter_logits", &mut self.drouter_logits, Need::Any)?;
+        visit.output("dx", &mut self.dx, Need::Any)?;
+        visit.output("dgate", &mut self.dgate, Need::Any)?;
+        visit.output("dup", &mut self.dup, Need::Any)?;
+        visit.output("ddown", &mut self.ddown, Need::Any)?;
+        visit.output("dup_bias", &mut self.dup_bias, Need::Any)?;
+        visit.output("ddown_bias", &mut self.ddown_bias, Need::Any)
+    }
+}
