@@ -40,7 +40,11 @@ impl Cases {
         self.push(Size::Medium, name, case);
     }
 
+    /// A tiled case also runs with a few tiles, so that a mistake in the case itself shows on any machine.
     pub fn huge(&mut self, name: impl AsRef<str>, case: Case) {
+        if let Demand::Tiled(_, names) = case.demand {
+            self.medium(format!("three tiles of {}", name.as_ref()), case.clone().demand(Demand::Tiled(3, names)));
+        }
         self.push(Size::Huge, name, case);
     }
 
