@@ -1,4 +1,5 @@
 use crate::Result;
+use crate::rocm::Rocm;
 use crate::shell::{Run, backend_feature, build_executable, cargo, command, publish};
 
 #[derive(clap::Args)]
@@ -16,9 +17,13 @@ pub struct Arguments {
 
 pub fn run(Arguments { backend, build_only, rest }: &Arguments) -> Result {
     let mut build = cargo(&["bench", "--no-run", "--package", "xma-benches", "--bench", backend]);
+    let rocm = Rocm::for_device(backend)?;
+    rocm.iter().for_each(|rocm| _ = rocm.for_building(&mut build));
     let executable = build_executable(build.args(["--features", &backend_feature(backend)]), backend)?;
     if *build_only {
         return publish(&executable, &format!("xma-bench-{backend}"));
     }
-    command(executable).arg("--bench").args(rest).run()
+    let mut bench = command(executable);
+    rocm.iter().for_each(|rocm| _ = rocm.for_running(&mut bench));
+    bench.arg("--bench").args(rest).run()
 }

@@ -1,7 +1,9 @@
 //! The project's own commands.
 
 mod bench;
+mod kernels;
 mod matrix;
+mod rocm;
 mod shell;
 mod support;
 mod test;
@@ -24,6 +26,8 @@ enum Task {
     Matrix(matrix::Arguments),
     /// Writes docs/support-matrix.md and the README's table from the records in docs/runs/
     Support(support::Arguments),
+    /// Compiles every GPU kernel for real targets, with no GPU, and reports registers and spills
+    Kernels(kernels::Arguments),
     /// Runs one backend's benchmarks
     Bench(bench::Arguments),
     /// Builds the PyTorch package into target/wheels/
@@ -37,6 +41,7 @@ fn main() -> ExitCode {
         Task::Test(arguments) => test::run(&arguments),
         Task::Matrix(arguments) => matrix::run(&arguments),
         Task::Support(arguments) => support::run(&arguments),
+        Task::Kernels(arguments) => kernels::run(&arguments),
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Wheel(arguments) => wheel::run(&arguments),
         Task::Tool { tool } => tool.path().map(|path| println!("{}", path.display())),

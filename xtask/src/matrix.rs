@@ -1,16 +1,19 @@
 use std::path::PathBuf;
+use std::process::Command;
 
+use crate::rocm::{Rocm, SIMULATED, StandIn};
 use crate::shell::{Run, backend_feature, build_executable, cargo, command, publish};
+use crate::test::NO_DEVICE;
 use crate::{Result, support};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The device: cpu, cuda, cuda:1 and so on
+    /// The device: cpu, cuda, cuda:1 and so on. Without an AMD GPU, rocm is simulated
     #[arg(long, default_value = "cpu")]
     backend: String,
-    /// The largest cases to run: small, medium or huge
-    #[arg(long, default_value = "medium")]
-    size: String,
+    /// The largest cases to run: small, medium or huge [default: medium, or small in the simulator]
+    #[arg(long)]
+    size: Option<String>,
     /// Only the ops whose names start with this
     #[arg(long, value_name = "PREFIX")]
     op: Option<String>,
@@ -26,22 +29,67 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result {
-    let executable = build(&arguments.backend)?;
+    let rocm = Rocm::for_device(&arguments.backend)?;
+    let executable = build(&arguments.backend, rocm.as_ref())?;
     if arguments.build_only {
         return publish(&executable, "xma-conformance");
     }
-    let mut suite = command(executable);
-    suite.args(["--backend", &arguments.backend, "--size", &arguments.size]).args(&arguments.rest);
+    let suite = || {
+        let mut suite = command(&executable);
+        rocm.iter().for_each(|rocm| _ = rocm.for_running(&mut suite));
+        suite.args(["--backend", &arguments.backend]);
+        suite
+    };
+    if rocm.is_some() {
+        let probe = suite().args(["--size", "small", "--op", "stream"]).output()?;
+        if probe.status.code() == Some(NO_DEVICE) {
+            println!(
+                "No AMD GPU, so this runs in the simulator. {}",
+                String::from_utf8_lossy(&probe.stderr).trim_start_matches("error: ")
+            );
+            return simulate(arguments, suite);
+        }
+        println!("This runs on an AMD GPU.");
+    }
+    run_suite(arguments, &mut suite(), "medium", arguments.record.clone())
+}
+
+/// Runs at each wave width, with a record for each.
+fn simulate(arguments: &Arguments, suite: impl Fn() -> Command) -> Result {
+    let stand_in = StandIn::build()?;
+    let outcomes = SIMULATED.map(|gfx| {
+        let mut suite = suite();
+        if arguments.record.is_some() {
+            suite.args([
+                "--label",
+                &format!("rocm, simulated {gfx}"),
+                "--note",
+                "Run in the CPU simulator, not on AMD hardware.",
+            ]);
+        }
+        run_suite(
+            arguments,
+            stand_in.simulate(&mut suite, gfx),
+            "small",
+            arguments.record.as_ref().map(|name| format!("{name}-simulated-{gfx}")),
+        )
+    });
+    outcomes.into_iter().collect()
+}
+
+fn run_suite(arguments: &Arguments, suite: &mut Command, usual_size: &str, record: Option<String>) -> Result {
+    suite.args(["--size", arguments.size.as_deref().unwrap_or(usual_size)]).args(&arguments.rest);
     suite.args(arguments.op.iter().flat_map(|prefix| ["--op", prefix]));
-    let Some(name) = &arguments.record else { return suite.run() };
+    let Some(name) = record else { return suite.run() };
     // A run that fails is recorded too.
     let outcome = suite.arg("--record").arg(support::runs_folder().join(format!("{name}.json"))).run();
     support::run(&support::Arguments { check: false }).and(outcome)
 }
 
-fn build(backend: &str) -> Result<PathBuf> {
+fn build(backend: &str, rocm: Option<&Rocm>) -> Result<PathBuf> {
     let features = format!("cli,{}", backend_feature(backend));
     let mut build = cargo(&["build", "--release", "--package", "xma-testkit", "--features", &features]);
+    rocm.iter().for_each(|rocm| _ = rocm.for_building(&mut build));
     if let Ok(commit) = commit() {
         build.env("XMA_COMMIT", commit);
     }

@@ -2,14 +2,15 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
+use crate::rocm::{Rocm, SIMULATED, StandIn};
 use crate::shell::{Run, build_executable, cargo, command, root, target};
-use crate::{Result, support, tools, wheel};
+use crate::{Result, kernels, support, tools, wheel};
 
 /// Every cargo command here selects the same packages and features, so that nothing is built twice.
 const WORKSPACE: &[&str] = &["--workspace", "--exclude", "xma-python", "--features", "xma-testkit/cli,xma/cuda"];
 
 /// The suite's exit code when the device cannot be opened.
-const NO_DEVICE: i32 = 3;
+pub const NO_DEVICE: i32 = 3;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -66,12 +67,16 @@ impl Steps {
 pub fn run(arguments: &Arguments) -> Result {
     let mut steps = Steps::default();
     let suite = build_executable(cargo(&["build", "--all-targets"]).args(WORKSPACE), "xma-conformance")?;
-    steps.step("Rust tests", || cargo(&["test", "--no-fail-fast"]).args(WORKSPACE).run().into());
+    steps.step("Rust tests", || {
+        cargo(&["test", "--no-fail-fast"]).args(WORKSPACE).env("XMA_CACHE_DIR", tools::simulator_cache()).run().into()
+    });
     for &set in instruction_sets() {
         let name = format!("conformance, cpu with {set}");
         steps.step(&name, || conformance(command(&suite).env("XMA_CPU_SIMD", set), "cpu"));
     }
     steps.step("conformance, cuda", || conformance(&mut command(&suite), "cuda"));
+    gpu_steps(&mut steps);
+    rocm_steps(&mut steps);
     steps.step("support matrix is current", || support::run(&support::Arguments { check: true }).into());
     python_steps(&mut steps);
     steps.conclude(arguments.no_skips)
@@ -85,8 +90,60 @@ fn instruction_sets() -> &'static [&'static str] {
     }
 }
 
+/// One of xma-sim's examples, as the last build of the workspace left it.
+fn example(name: &str) -> PathBuf {
+    target().join("debug/examples").join(name)
+}
+
+fn gpu_steps(steps: &mut Steps) {
+    steps.step("events and graphs, cuda", || on_device(command(example("check_driver")).arg("cuda")));
+    steps.with_tool("conformance, simulated NVIDIA", tools::cxx, |()| {
+        command(example("simulate")).arg("nvidia").env("XMA_CACHE_DIR", tools::simulator_cache()).run()
+    });
+    for targets in [kernels::NVIDIA, kernels::AMD] {
+        let name = format!("kernels compile for {}", targets.join(", "));
+        steps.with_tool(&name, || kernels::compile(&example("compile_kernels"), targets), |mut check| check.run());
+    }
+    steps.with_tool("an unknown AMD target is refused", tools::hip, |_| {
+        kernels::check_unknown_target(&example("compile_kernels"))
+    });
+}
+
+/// Builds everything again with the backend, which also proves that the command and the benchmarks link with it.
+fn rocm_steps(steps: &mut Steps) {
+    let mut built = None;
+    steps.with_tool("build with rocm", Rocm::find, |rocm| {
+        let mut build = cargo(&["build", "--lib", "--bins", "--examples", "--bench", "rocm"]);
+        rocm.for_building(&mut build).args(WORKSPACE).args(["--features", "xma/rocm,xma-sim/rocm"]);
+        built = Some((build_executable(&mut build, "xma-conformance")?, StandIn::already_built()?, rocm));
+        Ok(())
+    });
+    for gfx in SIMULATED.map(Some).into_iter().chain([None]) {
+        let place = gfx.map_or("rocm".into(), |gfx| format!("rocm on a simulated {gfx}"));
+        steps.step(&format!("conformance, events and graphs, {place}"), || {
+            let Some((suite, stand_in, rocm)) = &built else {
+                return Outcome::NeedsTool("the backend was not built".into());
+            };
+            let (mut suite, mut driver) = (command(suite), command(example("check_driver")));
+            for command in [&mut suite, &mut driver] {
+                rocm.for_running(command);
+                gfx.iter().for_each(|gfx| _ = stand_in.simulate(command, gfx));
+            }
+            match (conformance(suite.args(gfx.map(|_| "--size=small")), "rocm"), gfx) {
+                (Outcome::Passed, _) => on_device(driver.arg("rocm")),
+                (Outcome::NeedsHardware(why), Some(_)) => Outcome::Failed(why),
+                (other, _) => other,
+            }
+        });
+    }
+}
+
 fn conformance(suite: &mut Command, backend: &str) -> Outcome {
-    let output = match suite.args(["--backend", backend, "--require-support"]).stdout(Stdio::inherit()).output() {
+    on_device(suite.args(["--backend", backend, "--require-support"]))
+}
+
+fn on_device(check: &mut Command) -> Outcome {
+    let output = match check.stdout(Stdio::inherit()).output() {
         Ok(output) => output,
         Err(error) => return Outcome::Failed(error.to_string()),
     };
@@ -94,7 +151,7 @@ fn conformance(suite: &mut Command, backend: &str) -> Outcome {
     match output.status.code() {
         Some(0) => Outcome::Passed,
         Some(NO_DEVICE) => Outcome::NeedsHardware(message),
-        _ => Outcome::Failed(format!("the suite ended with {} {message}", output.status)),
+        _ => Outcome::Failed(format!("it ended with {} {message}", output.status)),
     }
 }
 

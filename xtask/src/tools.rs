@@ -16,6 +16,8 @@ pub enum Tool {
     Maturin,
     /// The folder of NVIDIA's run-time compiler
     Nvrtc,
+    /// The root of a HIP runtime and hipRTC, for HIP_PATH
+    Hip,
 }
 
 impl Tool {
@@ -24,6 +26,7 @@ impl Tool {
             Self::Python => python(),
             Self::Maturin => maturin(),
             Self::Nvrtc => nvrtc(),
+            Self::Hip => hip(),
         }
     }
 }
@@ -69,6 +72,37 @@ fn conda_create(folder: &Path, packages: &[&str]) -> Result {
 /// The folder that holds NVRTC, with which kernels compile on a machine that has no GPU.
 pub fn nvrtc() -> Result<PathBuf> {
     Ok(from_pypi("nvrtc", &["nvidia-cuda-nvrtc==13.0.*"])?.join("nvidia/cu13/lib"))
+}
+
+/// The file by which hip-sys recognises a ROCm.
+pub const HIP_HEADER: &str = "include/hip/hip_runtime_api.h";
+
+/// A root with the HIP runtime to link against, and hipRTC.
+pub fn hip() -> Result<PathBuf> {
+    const PACKAGES: &[&str] = &["hip-runtime-amd=6.3.3"];
+    fetched("hip", PACKAGES, |folder| {
+        conda_create(folder, PACKAGES)?;
+        // The package has no headers. hip-sys brings its own bindings, and only checks that this one exists.
+        std::fs::create_dir_all(folder.join("include/hip"))?;
+        Ok(std::fs::write(folder.join(HIP_HEADER), "#error \"install ROCm for its headers\"\n")?)
+    })
+}
+
+/// The simulator's compiler, which must know `_Float16`.
+pub fn cxx() -> Result {
+    let mut probe = command(std::env::var_os("CXX").unwrap_or("g++".into()));
+    let macros = probe.args(["-dM", "-E", "-x", "c++", "-"]).stdin(Stdio::null()).read()?;
+    let suits = macros.contains("__FLT16_MAX__") && macros.contains("__x86_64__");
+    if suits {
+        Ok(())
+    } else {
+        Err("the simulator needs x86-64 and a C++ compiler with _Float16, such as g++ 12".into())
+    }
+}
+
+/// Where the simulator's compiled kernels go, which keeps them out of the user's own cache.
+pub fn simulator_cache() -> PathBuf {
+    target().join("simulator-cache")
 }
 
 pub fn maturin() -> Result<PathBuf> {

@@ -1,5 +1,6 @@
 use std::path::{Path, PathBuf};
 
+use crate::rocm::Rocm;
 use crate::shell::{Run, command, target};
 use crate::{Result, tools};
 
@@ -21,7 +22,14 @@ pub fn run(arguments: &Arguments) -> Result {
 pub fn build(maturin: &Path, folder: &Path, options: &[&str]) -> Result<PathBuf> {
     std::fs::create_dir_all(folder)?;
     wheels(folder)?.into_iter().try_for_each(std::fs::remove_file)?;
-    command(maturin).arg("build").args(options).arg("--out").arg(folder).stdout(std::io::stderr()).run()?;
+    let mut maturin = command(maturin);
+    if options.iter().any(|option| option.contains("rocm")) {
+        // The wheel must share PyTorch's HIP runtime, so no copy is put in it.
+        Rocm::find()?.for_building(&mut maturin).args(["build", "--auditwheel", "skip"]);
+    } else {
+        maturin.arg("build");
+    }
+    maturin.args(options).arg("--out").arg(folder).stdout(std::io::stderr()).run()?;
     Ok(wheels(folder)?.pop().ok_or("maturin wrote no wheel")?)
 }
 

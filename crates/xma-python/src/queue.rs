@@ -50,6 +50,9 @@ fn borrow_stream(backend: &str, index: usize, raw_stream: u64) -> Result<Stream>
         // SAFETY: the caller names a stream of PyTorch's on this device, and uses the queue only while that stream is
         // PyTorch's current one.
         "cuda" => unsafe { xma::cuda::borrow_stream(index, raw_stream) },
+        #[cfg(feature = "rocm")]
+        // SAFETY: as above.
+        "rocm" => unsafe { xma::rocm::borrow_stream(index, raw_stream) },
         "cpu" => xma::open("cpu"),
         _ => Err(Error::unavailable("the device", format!("this wheel was built without the {backend} backend"))),
     }

@@ -6,10 +6,12 @@
 
 mod block;
 mod device;
+mod driver_check;
 mod fiber;
 mod memory;
 mod program;
 
 pub use device::Simulator;
+pub use driver_check::check_driver;
 pub use memory::Memory;
-pub use program::{Program, compile};
+pub use program::{Program, compile, fingerprint};

@@ -1,6 +1,7 @@
 //! Compiling a kernel with the host's C++ compiler, and loading it.
 
 use std::ffi::c_void;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::process::Command;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -28,6 +29,13 @@ static COMPILER: LazyLock<Result<(String, String), String>> = LazyLock::new(|| {
     Ok((command, String::from_utf8_lossy(&output.stdout).into_owned()))
 });
 
+/// Changes when the models or the compiler do.
+pub fn fingerprint() -> i32 {
+    let mut hasher = DefaultHasher::new();
+    (HOST_SOURCES, OPTIONS, &*COMPILER).hash(&mut hasher);
+    hasher.finish() as i32
+}
+
 /// A shared library that runs `file`, which is among `sources` with its headers and its `specialisation.cuh`.
 pub fn compile(file: &str, sources: &[(&str, &str)]) -> Result<Vec<u8>, String> {
     let (command, version) = COMPILER.as_ref()?;
@@ -39,7 +47,12 @@ pub fn compile(file: &str, sources: &[(&str, &str)]) -> Result<Vec<u8>, String> 
         let folder = tempfile::tempdir()?;
         sources.iter().try_for_each(|(name, text)| std::fs::write(folder.path().join(name), text))?;
         let mut compiler = Command::new(command);
-        compiler.current_dir(&folder).args(OPTIONS.split(' ')).arg(format!("-DSIM_SOURCE=\"{file}\""));
+        compiler
+            .env_remove("LD_PRELOAD")
+            .env_remove("LD_LIBRARY_PATH")
+            .current_dir(&folder)
+            .args(OPTIONS.split(' '))
+            .arg(format!("-DSIM_SOURCE=\"{file}\""));
         let output = compiler.args(["main.cpp", "-o", "kernel.so", "-lgcc"]).output()?;
         if !output.status.success() {
             return Err(std::io::Error::other(String::from_utf8_lossy(&output.stderr)));

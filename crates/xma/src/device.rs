@@ -30,8 +30,11 @@ macro_rules! built_in {
 }
 
 /// Best first.
-const BACKENDS: &[(&str, Option<Entry>)] =
-    &[built_in!("cuda", xma_cuda::devices, xma_cuda::open), built_in!("cpu", || Ok(vec![xma_cpu::device()]), open_cpu)];
+const BACKENDS: &[(&str, Option<Entry>)] = &[
+    built_in!("cuda", xma_cuda::devices, xma_cuda::open),
+    built_in!("rocm", xma_rocm::devices, xma_rocm::open),
+    built_in!("cpu", || Ok(vec![xma_cpu::device()]), open_cpu),
+];
 
 #[cfg(feature = "cpu")]
 fn open_cpu(index: usize) -> Result<Stream> {

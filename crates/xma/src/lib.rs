@@ -37,6 +37,12 @@ pub mod cuda {
     pub use xma_cuda::{add_library_directory, borrow_stream};
 }
 
+/// Working beside another library that uses HIP.
+#[cfg(feature = "rocm")]
+pub mod rocm {
+    pub use xma_rocm::borrow_stream;
+}
+
 pub use device::{BackendStatus, backends, open};
 pub use functional::*;
 pub use xma_core::backend::{self, DeviceInfo};

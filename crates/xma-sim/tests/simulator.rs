@@ -1,0 +1,80 @@
+//! The simulator must catch what it is there to catch. `cargo xtask test` runs the whole suite in it.
+
+use xma_gpu::Platform;
+use xma_sim::Simulator;
+use xma_testkit::{Size, Suite};
+
+/// Whether an op's small cases whose names contain `case` pass, and the report.
+fn run(simulator: &Simulator, op: &str, case: &str) -> (bool, String) {
+    let report = Suite::new().size(Size::Small).op(op).case(case).run(|| simulator.open()).unwrap();
+    assert!(report.passed() + report.failed() > 0, "no case of {op} matches {case:?}");
+    (report.all_supported_and_passed(), report.to_string())
+}
+
+/// Returns the report of the run with the fault, which must have compiled.
+fn assert_caught(platform: Platform, op: &str, case: &str, file: &str, right: &str, wrong: &str) -> String {
+    let simulator = Simulator::new(platform, 64 << 10);
+    let (passed, report) = run(&simulator, op, case);
+    assert!(passed, "{report}");
+    let (passed, report) = run(&simulator.with_planted_fault(file, right, wrong), op, case);
+    assert!(!passed && !report.contains("compiling"), "{report}");
+    report
+}
+
+#[test]
+fn a_dropped_barrier_fails() {
+    assert_caught(Platform::Nvidia, "sum_rows", "dense f32", "sum_rows.cu", "sync_block();", "");
+    assert_caught(Platform::Cdna, "matmul", "dense bf16", "matmul.cu", "sync_block();", "");
+}
+
+#[test]
+fn a_copy_that_is_not_awaited_fails() {
+    assert_caught(Platform::Nvidia, "m2rnn", "dense bf16", "m2rnn.cuh", "await_copies<0>();", "");
+}
+
+#[test]
+fn a_hard_coded_32_fails_at_64_lanes_only() {
+    let (file, right, wrong) = ("reduce.cuh", "lesser(LANES, WAVE)", "lesser(LANES, 32)");
+    assert_caught(Platform::Cdna, "global_norm", "dense f32", file, right, wrong);
+    assert!(
+        run(
+            &Simulator::new(Platform::Rdna, 64 << 10).with_planted_fault(file, right, wrong),
+            "global_norm",
+            "dense f32"
+        )
+        .0
+    );
+}
+
+#[test]
+fn a_write_past_a_buffer_fails() {
+    assert_caught(
+        Platform::Rdna,
+        "add",
+        "",
+        "memory.cuh",
+        "body(row, column, extent.width - column)",
+        "body(row, column, N)",
+    );
+    assert_caught(
+        Platform::Rdna,
+        "global_norm",
+        "dense f32",
+        "clip.cu",
+        "a.parts[piece] = total",
+        "a.parts[piece] = a.parts[piece + 1] = total",
+    );
+}
+
+#[test]
+fn a_write_past_shared_memory_fails() {
+    let (right, wrong) = ("float* partial = shared_memory<float>();", "float* partial = shared_memory<float>() + 1;");
+    let report = assert_caught(Platform::Nvidia, "sum_rows", "dense f32", "sum_rows.cu", right, wrong);
+    assert!(report.contains("of shared memory"), "{report}");
+}
+
+#[test]
+fn too_much_shared_memory_is_refused() {
+    let (passed, report) = run(&Simulator::new(Platform::Nvidia, 1024), "sum_rows", "dense f32");
+    assert!(!passed && report.contains("the limit is 1024"), "{report}");
+}
