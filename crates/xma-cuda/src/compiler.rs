@@ -8,6 +8,9 @@ use xma_gpu::{Compiled, DiskCache, Kernel, Platform, RuntimeCompiler, SOURCES, f
 use crate::BACKEND;
 use crate::libraries::{Folders, check_against_driver};
 
+/// What only Hopper has.
+const HEADERS: &[(&str, &str)] = &[("cluster.cuh", include_str!("../kernels/cluster.cuh"))];
+
 /// Compiles kernels for one architecture. It needs no GPU.
 pub struct Compiler {
     nvrtc: RuntimeCompiler,
@@ -43,8 +46,11 @@ impl Compiler {
             "--device-as-default-execution-space".into(),
             "--ptxas-options=-v".into(),
         ];
-        let cache =
-            DiskCache::new(DiskCache::default_folder(), &format!("nvrtc {:?} {options:?}", nvrtc.version()), SOURCES);
+        let cache = DiskCache::new(
+            DiskCache::default_folder(),
+            &format!("nvrtc {:?} {options:?}", nvrtc.version()),
+            &[SOURCES, HEADERS].concat(),
+        );
         Ok(Self { nvrtc, options, cache })
     }
 
@@ -55,7 +61,9 @@ impl Compiler {
 
     /// Compiles afresh. The log has the registers and spills.
     pub fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
-        self.nvrtc.compile(kernel, Platform::Nvidia, &self.options).map_err(|message| Error::device(BACKEND, message))
+        self.nvrtc
+            .compile(kernel, Platform::Nvidia, HEADERS, &self.options)
+            .map_err(|message| Error::device(BACKEND, message))
     }
 
     pub(crate) fn cubin(&self, kernel: &Kernel) -> Result<Vec<u8>> {

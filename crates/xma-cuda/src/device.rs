@@ -88,16 +88,17 @@ impl Device {
                 ));
             }
         };
+        let shared_only =
+            std::env::var_os("XMA_CUDA_SHARED_KERNELS").is_some_and(|value| !value.is_empty() && value != "0");
         let limits = Limits {
             platform: Platform::Nvidia,
             processors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            cluster_blocks: if architecture == "sm_90a" && !shared_only { 8 } else { 1 },
             blocks: Limits::MOST_BLOCKS,
         };
 
         let compiler = Compiler::new(&architecture, Some(version))?;
-        let shared_only =
-            std::env::var_os("XMA_CUDA_SHARED_KERNELS").is_some_and(|value| !value.is_empty() && value != "0");
         let (blas, products) = match (!shared_only).then(|| Blas::find(version)) {
             None => (None, "shared kernels only".to_owned()),
             Some(Err(tried)) => (None, format!("the slower shared GEMM, for want of cuBLASLt ({tried})")),

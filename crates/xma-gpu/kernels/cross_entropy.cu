@@ -1,136 +1,132 @@
 // z = softcap · tanh(x · multiplier / softcap), or x · multiplier;  lse = log Σ exp z
 // loss = lse − (1 − smoothing) · z[label] − smoothing · mean(z) + z_loss · lse²
+// dx = outer · ∂z/∂x · (softmax(z) · (1 + 2 · z_loss · lse) − target)
 //
-// z is kept as scale · u, and the largest u is subtracted before scaling, so that nothing overflows on the way. The
-// label's term is kept apart from the `rest` of the sum, so that a confident row's loss and gradient do not cancel.
-#include "memory.cuh"
-#include "reduce.cuh"
+// The label's term is kept apart from the `rest` of the sum, so that a confident row's loss and gradient do not cancel.
+#include "logits.cuh"
 
 namespace xma {
 
-struct LossInputs {
+struct LossArguments {
     Extent extent;
-    Rows x;
+    Rows x, dx;
     Indices labels;
     i64 ignore_index;
     Fault fault;
-    // The largest u and the rest of the sum, for each row.
-    float* statistics;
-    // u = x · gain, or softcap · tanh(x · gain).
-    float gain, softcap, scale;
-    float multiplier, smoothing, z_loss;
-
-    template <bool CAPPED> DEVICE float u(float logit) const {
-        return logit == -infinity() ? logit : CAPPED ? softcap * tanhf(logit * gain) : logit * gain;
-    }
-    DEVICE float term(float u, float largest) const { return fast_exp2((u - largest) * (scale * LOG2_E)); }
+    // For each row: the largest u and the rest of the sum, if they are saved; the loss; and a factor of dx, if any.
+    Exponentials* statistics;
+    float* losses;
+    const float* dloss;
+    i64 dloss_stride;
+    // Two more factors of dx, of which the first may be absent.
+    const float* weight;
+    float gradient_scale, smoothing, z_loss;
+    Logits logits;
 };
 
-// Packs are laid over a row from the aligned address before it, so that rows of odd width are read as vectors too.
-template <int N, class X> DEVICE int skew(const X* row) { return (u64)row / sizeof(X) % N; }
+struct Label {
+    i64 index;
+    bool live, valid;
+    // Its u.
+    float chosen;
 
-struct LossRowsArguments { LossInputs in; float* losses; };
-
-// LANES threads share a row, which is read once. Sets the losses and the statistics.
-template <int N, int LANES, bool CAPPED, class X> DEVICE void loss_rows(const LossRowsArguments& a) {
-    constexpr int ROWS = THREADS / LANES, AHEAD = 2;
-    const LossInputs& in = a.in;
-    const float share = 1.0f / in.extent.width;
-    FOR_EACH_BLOCK(group, ceil_div<i64>(in.extent.rows, ROWS)) {
-        const i64 row = group * ROWS + thread() / LANES, label = row < in.extent.rows ? in.labels[row] : in.ignore_index;
-        const bool live = label != in.ignore_index, valid = live && label >= 0 && label < in.extent.width;
-        const i64 width = valid ? in.extent.width : 0;
-        const X* x = in.x.row<X>(row);
-
-        float largest = -LARGEST, rest = 0, mean = 0;
-        for (i64 first = thread() % LANES * N - skew<N>(x); first < width; first += AHEAD * LANES * N) {
-            Pack<X, N> stored[AHEAD];
-            UNROLL for (int j = 0; j < AHEAD; j++) {
-                const i64 column = first + j * LANES * N;
-                stored[j] = load<N>(x + column, width - column, column < 0 ? -column : 0);
-            }
-            UNROLL for (int j = 0; j < AHEAD; j++) {
-                const i64 column = first + j * LANES * N;
-                Floats<N> u = widen(stored[j]);
-                UNROLL for (int i = 0; i < N; i++) u.v[i] = in.u<CAPPED>(u.v[i]);
-                // What was not loaded is 0 here.
-                if (in.smoothing > 0) UNROLL for (int i = 0; i < N; i++) mean += u.v[i] * share;
-                if (column < 0 || column + N > width || (u64)(label - column) < N) {
-                    UNROLL for (int i = 0; i < N; i++) if (column + i < 0 || column + i >= width || column + i == label) u.v[i] = -infinity();
-                }
-                float next = largest, terms = 0;
-                UNROLL for (int i = 0; i < N; i++) next = fmaxf(next, u.v[i]);
-                UNROLL for (int i = 0; i < N; i++) terms += in.term(u.v[i], next);
-                rest = rest * in.term(largest, next) + terms;
-                largest = next;
-            }
-        }
-
-        const float chosen = valid ? in.u<CAPPED>(widen(x[label])) : 0, top = fmaxf(max_over<LANES>(largest), chosen);
-        rest = sum_over<LANES>(rest * in.term(largest, top));
-        if (in.smoothing > 0) mean = sum_over<LANES>(mean);
-        if (row >= in.extent.rows || thread() % LANES != 0) continue;
-
-        const float log_sum = log1pf(rest + (in.term(chosen, top) - 1)), lse = top * in.scale + log_sum;
-        float loss = log_sum + (1 - in.smoothing) * in.scale * (top - chosen);
-        if (in.smoothing > 0) loss += in.smoothing * in.scale * (top - mean);
-        if (in.z_loss != 0) loss += in.z_loss * lse * lse;
-        if (live && !valid) in.fault.raise();
-        a.losses[row] = valid ? loss : live ? not_a_number() : 0;
-        in.statistics[2 * row] = top, in.statistics[2 * row + 1] = rest;
+    template <bool CAPPED, class X> static DEVICE Label of(const LossArguments& a, i64 row) {
+        const i64 index = row < a.extent.rows ? a.labels[row] : a.ignore_index;
+        const bool live = index != a.ignore_index, valid = live && index >= 0 && index < a.extent.width;
+        return {index, live, valid, valid ? a.logits.u<CAPPED>(widen(a.x.row<X>(row)[index])) : 0};
     }
+
+    // Its place in a pack, or -1.
+    template <int N> DEVICE int place(i64 column) const { return (u64)(index - column) < N ? index - column : -1; }
+};
+
+// What a row's gradient needs besides its logits. `spread` and `label_part` are times the sum, which `outer` divides out.
+struct Slope {
+    float largest, pull, outer, spread, label_part;
+
+    DEVICE Slope(const LossArguments& a, i64 row, const Label& label, Exponentials rest) {
+        const float total = rest.sum + a.logits.term(label.chosen, rest.largest);
+        largest = rest.largest;
+        pull = a.z_loss != 0 ? 2 * a.z_loss * (largest * a.logits.scale + logf(total)) : 0;
+        outer = (a.dloss ? a.dloss[row * a.dloss_stride] : 1) * (a.weight ? *a.weight : 1) * a.gradient_scale * a.logits.multiplier / total;
+        spread = a.smoothing / a.extent.width * total, label_part = a.smoothing * total - rest.sum - spread;
+    }
+
+    template <bool CAPPED, int N> DEVICE Floats<N> at(const Logits& logits, Floats<N> x, const Label& label, i64 column) const {
+        const int place = label.place<N>(column);
+        UNROLL for (int i = 0; i < N; i++) {
+            const float logit = x.v[i], term = logits.term(logits.u<CAPPED>(logit), largest);
+            float inner = i == place ? fmaf(term, pull, label_part) : fmaf(term, 1 + pull, -spread);
+            if constexpr (CAPPED) {
+                const float small = fast_exp2(-2 * LOG2_E * fabsf(logit * logits.gain)), large = fast_reciprocal(1 + small);
+                inner *= 4 * small * large * large;
+            }
+            x.v[i] = logit == -infinity() ? 0 : inner * outer;
+        }
+        if (!label.valid) UNROLL for (int i = 0; i < N; i++) x.v[i] = label.live ? not_a_number() : 0;
+        return x;
+    }
+};
+
+// Sets the losses, and the statistics or dx. dx may be x itself: the label's logit has reached the reduction before
+// anything is written, and each thread writes only what it has read.
+template <int N, int LANES, int HELD, bool FITS, bool CAPPED, class X, class DX> DEVICE void loss_rows(const LossArguments& a) {
+    using R = Row<N, LANES, HELD, FITS>;
+    const Logits& logits = a.logits;
+    const float share = 1.0f / a.extent.width;
+    R::template for_each<X>(a.extent, a.x, [&](const R& row) {
+        const X* x = a.x.row<X>(row.index);
+        Pack<X, N> held[HELD];
+        const auto fetch = [&](int slot, auto at) { held[slot] = at.load(x); };
+        // The label's logit takes two loads in turn, so the row is not kept waiting for it.
+        if constexpr (FITS) row.each(0, fetch);
+        const Label label = Label::of<CAPPED, X>(a, row.index);
+
+        Exponentials rest = {-LARGEST, 0};
+        float mean = 0;
+        if (label.valid) row.sweep(false, fetch, [&](int slot, auto at) {
+            Floats<N> u = logits.u<CAPPED>(held[slot], at);
+            if (a.smoothing > 0) UNROLL for (int i = 0; i < N; i++) if (at.has(i)) mean += u.v[i] * share;
+            if (const int place = label.place<N>(at.column); place >= 0) UNROLL for (int i = 0; i < N; i++) if (i == place) u.v[i] = -infinity();
+            logits.add(rest, u);
+        });
+        const float top = fmaxf(rest.largest, label.chosen);
+        rest = logits.over_row<R>({top, rest.sum * logits.term(rest.largest, top)});
+        if (a.smoothing > 0) mean = R::sum(mean);
+
+        if (row.leads()) {
+            const float log_sum = log1pf(rest.sum + (logits.term(label.chosen, rest.largest) - 1)), lse = rest.largest * logits.scale + log_sum;
+            float loss = log_sum + (1 - a.smoothing) * logits.scale * (rest.largest - label.chosen);
+            if (a.smoothing > 0) loss += a.smoothing * logits.scale * (rest.largest - mean);
+            if (a.z_loss != 0) loss += a.z_loss * lse * lse;
+            if (label.live && !label.valid) a.fault.raise();
+            a.losses[row.index] = label.valid ? loss : label.live ? not_a_number() : 0;
+            if constexpr (!present<DX>) a.statistics[row.index] = rest;
+        }
+        if constexpr (present<DX>) {
+            const Slope slope(a, row.index, label, rest);
+            DX* dx = a.dx.row<DX>(row.index);
+            row.sweep(false, fetch, [&](int slot, auto at) { at.store(dx, slope.at<CAPPED>(logits, widen(held[slot]), label, at.column)); });
+        }
+    });
 }
 
-struct LossGradientArguments {
-    LossInputs in;
-    Rows dx;
-    const float *dloss, *weight;
-    i64 dloss_stride;
-};
-
-// Sets dx = dloss · weight · ∂z/∂x · (softmax(z) · (1 + 2 · z_loss · lse) − target). LANES threads take a strip of a row.
-template <int N, int LANES, int PACKS, bool CAPPED, class X, class DX> DEVICE void loss_gradient(const LossGradientArguments& a) {
-    constexpr int ROWS = THREADS / LANES, STRIP = PACKS * LANES * N;
-    const LossInputs& in = a.in;
-    const i64 width = in.extent.width, strips = ceil_div<i64>(width + N - 1, STRIP);
-    FOR_EACH_BLOCK(item, ceil_div<i64>(in.extent.rows, ROWS) * strips) {
-        const i64 group = divide(item, strips), row = group * ROWS + thread() / LANES;
-        if (row >= in.extent.rows) continue;
-        const X* x = in.x.row<X>(row);
-        const i64 first = (item - group * strips) * STRIP + thread() % LANES * N - skew<N>(x);
-        Pack<X, N> stored[PACKS];
-        UNROLL for (int j = 0; j < PACKS; j++) {
-            const i64 column = first + j * LANES * N;
-            stored[j] = load<N>(x + column, width - column, column < 0 ? -column : 0);
-        }
-
-        const i64 label = in.labels[row];
-        const bool live = label != in.ignore_index, valid = live && label >= 0 && label < width;
-        if (live && !valid && first <= 0) in.fault.raise();
-        const float top = in.statistics[2 * row], rest = in.statistics[2 * row + 1];
-        const float total = rest + (valid ? in.term(in.u<CAPPED>(widen(x[label])), top) : 0);
-        const float pull = in.z_loss != 0 ? 2 * in.z_loss * (top * in.scale + logf(total)) : 0;
-        const float outer = a.dloss[row * a.dloss_stride] * (a.weight ? *a.weight : 1) * in.multiplier / total;
-        // Both are times `total`, which `outer` divides out.
-        const float spread = in.smoothing / width * total, label_part = in.smoothing * total - rest - spread;
-
-        DX* dx = a.dx.row<DX>(row);
-        UNROLL for (int j = 0; j < PACKS; j++) {
-            const i64 column = first + j * LANES * N;
-            const int place = (u64)(label - column) < N ? label - column : -1;
-            Floats<N> d = widen(stored[j]);
-            UNROLL for (int i = 0; i < N; i++) {
-                const float logit = d.v[i], term = in.term(in.u<CAPPED>(logit), top);
-                float inner = i == place ? fmaf(term, pull, label_part) : fmaf(term, 1 + pull, -spread);
-                if constexpr (CAPPED) {
-                    const float small = fast_exp2(-2 * LOG2_E * fabsf(logit * in.gain)), large = fast_reciprocal(1 + small);
-                    inner *= 4 * small * large * large;
-                }
-                d.v[i] = logit == -infinity() ? 0 : inner * outer;
-            }
-            if (!valid) UNROLL for (int i = 0; i < N; i++) d.v[i] = live ? not_a_number() : 0;
-            store(dx + column, narrow<DX>(d), width - column, column < 0 ? -column : 0);
-        }
+// Sets dx from the statistics. There is no reduction, so each part of a row goes to a block of its own.
+template <int N, int LANES, int HELD, bool FITS, bool CAPPED, class X, class DX> DEVICE void loss_gradient(const LossArguments& a) {
+    using R = Row<N, LANES, HELD, FITS>;
+    const i64 parts = ceil_div<i64>(a.extent.width + (REGULAR ? 0 : N - 1), HELD * R::STEP);
+    FOR_EACH_BLOCK(item, ceil_div<i64>(a.extent.rows, R::ROWS) * parts) {
+        const i64 group = divide(item, parts), index = group * R::ROWS + thread() / LANES, start = (item - group * parts) * HELD * R::STEP;
+        if (index >= a.extent.rows) continue;
+        const X* x = a.x.row<X>(index);
+        DX* dx = a.dx.row<DX>(index);
+        const R row = {index, a.extent.width, REGULAR ? 0 : (i64)((u64)x / sizeof(X) % N)};
+        Pack<X, N> held[HELD];
+        row.each(start, [&](int slot, auto at) { held[slot] = at.load(x); });
+        const Label label = Label::of<CAPPED, X>(a, index);
+        if (label.live && !label.valid && start == 0 && row.leads()) a.fault.raise();
+        const Slope slope(a, index, label, a.statistics[index]);
+        row.each(start, [&](int slot, auto at) { at.store(dx, slope.at<CAPPED>(a.logits, widen(held[slot]), label, at.column)); });
     }
 }
 

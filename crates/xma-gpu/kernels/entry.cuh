@@ -7,6 +7,10 @@ static_assert(sizeof(KernelArguments) == ARGUMENT_BYTES, "the host and the kerne
 DEVICE void run_kernel(const KernelArguments& arguments) { KERNEL(arguments); }
 }  // namespace xma
 
-extern "C" __global__ void BOUNDS(THREADS, RESIDENT_BLOCKS) KERNEL_NAME(const IN_PLACE xma::KernelArguments arguments) {
+#if CLUSTER == 1
+#define IN_CLUSTERS
+#endif
+
+extern "C" __global__ void BOUNDS(THREADS, RESIDENT_BLOCKS) IN_CLUSTERS KERNEL_NAME(const IN_PLACE xma::KernelArguments arguments) {
     xma::run_kernel(arguments);
 }

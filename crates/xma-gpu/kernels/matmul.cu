@@ -5,25 +5,42 @@ namespace xma {
 
 struct Matrix { u64 address; i64 stride, batch_stride; };
 
+// With offsets, each entry of the batch is a group: a run of the rows of a and y, with its own b and bias, or a run of
+// the summed axis.
+enum : i64 { UNGROUPED, GROUPED_ROWS, GROUPED_SUM };
+
 struct MatmulArguments {
     Matrix a, b, y;
     AnyFloats bias;
-    i64 batch, m, n, k;
+    const i64* offsets;
+    i64 grouping, batch, m, n, k;
     float scale;
     i32 add;
 };
 
-struct Square { i64 batch, row, column; };
+// Its rows end at `m`, and its sum has `k` steps from `first_step` on.
+struct Square { i64 batch, row, column, m, first_step, k; };
 
 // Blocks that run together take a patch of squares, so that they share rows and columns in the cache.
 template <int SIDE, class Body> DEVICE void for_each_square(const MatmulArguments& a, Body body) {
     constexpr i64 BAND = 8;
-    const i64 down = ceil_div<i64>(a.m, SIDE), across = ceil_div<i64>(a.n, SIDE);
-    FOR_EACH_BLOCK(item, a.batch * down * across) {
+    // Group g has the rows of squares from offsets[g] / SIDE + g on, which is enough for any length.
+    const bool by_rows = a.grouping == GROUPED_ROWS;
+    const i64 down = by_rows ? a.m / SIDE + a.batch : ceil_div<i64>(a.m, SIDE), across = ceil_div<i64>(a.n, SIDE);
+    FOR_EACH_BLOCK(item, (by_rows ? 1 : a.batch) * down * across) {
         const i64 batch = divide(item, down * across), place = item - batch * down * across;
         const i64 top = divide(place, BAND * across) * BAND, height = lesser(BAND, down - top), within = place - top * across;
         const i64 column = divide(within, height);
-        body(Square{batch, (top + within - column * height) * SIDE, column * SIDE});
+        const i64 line = top + within - column * height;
+        Square square = {batch, line * SIDE, column * SIDE, a.m, 0, a.k};
+        if (by_rows) {
+            const auto first_line = [&](i64 group) { return a.offsets[group] / SIDE + group; };
+            square.batch = entry_at(line, a.batch, first_line);
+            square.row = a.offsets[square.batch] + (line - first_line(square.batch)) * SIDE, square.m = a.offsets[square.batch + 1];
+        } else if (a.grouping == GROUPED_SUM) {
+            square.first_step = a.offsets[batch], square.k = a.offsets[batch + 1] - square.first_step;
+        }
+        if (square.row < square.m) body(square);
     }
 }
 
@@ -43,8 +60,9 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
         const i64& stride;
         int lines;
 
-        DEVICE Source(const Matrix& matrix, i64 batch, i64 line, i64 all_lines) : stride(matrix.stride) {
-            corner = (const T*)matrix.address + batch * matrix.batch_stride + (DEEP ? line * stride : line);
+        DEVICE Source(const Matrix& matrix, const Square& square, i64 line, i64 all_lines) : stride(matrix.stride) {
+            corner = (const T*)matrix.address + square.batch * matrix.batch_stride;
+            corner += DEEP ? line * stride + square.first_step : square.first_step * stride + line;
             lines = lesser<i64>(all_lines - line, SIDE);
         }
 
@@ -70,17 +88,17 @@ DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Body 
     struct Stage { A a; B b; };
     static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES, "the host has not asked for enough shared memory");
     Stage* stages = shared_memory<Stage>();
-    typename A::Source rows(a.a, square.batch, square.row, a.m);
-    typename B::Source columns(a.b, square.batch, square.column, a.n);
+    typename A::Source rows(a.a, square, square.row, square.m);
+    typename B::Source columns(a.b, square, square.column, a.n);
     int filling = 0;
     // The first turns only fill the stages.
-    for (i64 unfetched = a.k; unfetched > (1 - STAGES) * DEPTH; unfetched -= DEPTH) {
+    for (i64 unfetched = square.k; unfetched > (1 - STAGES) * DEPTH; unfetched -= DEPTH) {
         await_copies<STAGES - 2>();
         sync_block();
         if (unfetched > 0) rows.fetch_next(stages[filling].a, unfetched), columns.fetch_next(stages[filling].b, unfetched);
         commit_copies();
         filling = filling == STAGES - 1 ? 0 : filling + 1;
-        if (a.k - unfetched >= (STAGES - 1) * DEPTH) body(stages[filling].a, stages[filling].b);
+        if (square.k - unfetched >= (STAGES - 1) * DEPTH) body(stages[filling].a, stages[filling].b);
     }
     sync_block();
 }
@@ -97,9 +115,9 @@ template <int SIDE, class Y, class Fill> DEVICE void write_square(const MatmulAr
         for (int piece = thread(); piece < SIDE / 2 * ACROSS; piece += THREADS) {
             const i64 row = square.row + half * (SIDE / 2) + piece / ACROSS, column = square.column + piece % ACROSS * N;
             const i64 left = a.n - column;
-            if (row >= a.m || left <= 0) continue;
+            if (row >= square.m || left <= 0) continue;
             Floats<N> y = load_floats<N, true>(sums + piece / ACROSS * STRIDE + piece % ACROSS * N, N);
-            const Floats<N> bias = a.bias.address ? a.bias.load<N>(column, left) : Floats<N>{};
+            const Floats<N> bias = a.bias.address ? a.bias.load<N>((a.offsets ? square.batch * a.n : 0) + column, left) : Floats<N>{};
             UNROLL for (int i = 0; i < N; i++) y.v[i] = y.v[i] * a.scale + bias.v[i];
             store_floats((Y*)a.y.address + square.batch * a.y.batch_stride + row * a.y.stride + column, y, left, a.add);
         }

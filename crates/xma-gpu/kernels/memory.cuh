@@ -98,6 +98,7 @@ struct AnyFloats {
     DEVICE float get(i64 index) const { return with([&](auto* data) { return widen(data[index]); }); }
     template <class T> static DEVICE void put(T* at, float x) { *at = narrow<T>(x); }
     DEVICE void set(i64 index, float x) const { with([&](auto* data) { put(data + index, x); }); }
+    DEVICE void write(i64 index, float x, bool add) const { set(index, add ? get(index) + x : x); }
     template <int N> DEVICE Floats<N> load(i64 index, i64 end) const {
         return with([&](auto* data) { return load_floats<N>(data + index, end); });
     }
@@ -113,6 +114,17 @@ struct Indices {
 
     DEVICE i64 operator[](i64 index) const { return wide ? ((const i64*)address)[index] : ((const i32*)address)[index]; }
 };
+
+// The last of `count` entries whose start(entry) is at most `place`. Starts never fall, and the first is at most `place`.
+template <class Start> DEVICE i64 entry_at(i64 place, i64 count, Start start) {
+    i64 low = 0;
+    for (i64 high = count; high - low > 1;) {
+        const i64 middle = (low + high) / 2;
+        if (start(middle) <= place) low = middle;
+        else high = middle;
+    }
+    return low;
+}
 
 // A word in the host's memory, which the host reads without waiting for the device.
 struct Fault {

@@ -54,6 +54,7 @@ template <class T> DEVICE T* shared_memory() { return (T*)xma_shared_memory; }
 #define FOR_EACH_BLOCK(item, count) for (i64 item = blockIdx.x; item < (count); item += gridDim.x)
 #define FOR_EACH_THREAD(item, count) \
     for (i64 item = (i64)blockIdx.x * THREADS + thread(); item < (count); item += (i64)gridDim.x * THREADS)
+#define FOR_EACH_WAVE(item, count) for (i64 item = (i64)blockIdx.x * WAVES + wave(); item < (count); item += (i64)gridDim.x * WAVES)
 
 template <class T> DEVICE T narrow(float x) {
     if constexpr (same<T, float>) return x;

@@ -28,8 +28,8 @@ template <int LANES, class T> DEVICE T sum_over(T value, T* scratch = shared_mem
     return reduce<LANES>(value, [](T a, T b) { return a + b; }, scratch);
 }
 
-template <int LANES> DEVICE float max_over(float value) {
-    return reduce<LANES>(value, [](float a, float b) { return fmaxf(a, b); }, shared_memory<float>());
+template <int LANES, class T> DEVICE T max_over(T value) {
+    return reduce<LANES>(value, [](T a, T b) { return greater(a, b); }, shared_memory<T>());
 }
 
 }  // namespace xma

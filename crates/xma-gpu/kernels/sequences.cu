@@ -6,7 +6,7 @@ namespace xma {
 
 struct OffsetsArguments {
     Indices given;
-    i64 count, tokens;
+    i64 count, tokens, longest;
     Fault fault;
     // The offsets, all 0 if any is bad, and then whether any was.
     i64* checked;
@@ -16,7 +16,7 @@ struct OffsetsArguments {
 template <class = void> DEVICE void check_offsets(const OffsetsArguments& a) {
     u32 bad = 0;
     for (i64 i = thread(); i < a.count; i += THREADS) {
-        bad |= a.given[i] > a.tokens || (i == 0 ? a.given[i] != 0 : a.given[i] < a.given[i - 1]);
+        bad |= a.given[i] > a.tokens || (i == 0 ? a.given[i] != 0 : a.given[i] < a.given[i - 1] || (u64)a.given[i] - a.given[i - 1] > a.longest);
     }
     bad = sum_over<THREADS>(bad);
     for (i64 i = thread(); i < a.count; i += THREADS) a.checked[i] = bad ? 0 : a.given[i];
@@ -60,7 +60,7 @@ template <int N> DEVICE void sum_parts(const SumPartsArguments& a) {
         }
         const AnyFloats& out = a.rows.out.data;
         const i64 index = a.rows.index(row) + column;
-        if constexpr (N == 1) out.set(index, a.add ? out.get(index) + total.v[0] : total.v[0]);
+        if constexpr (N == 1) out.write(index, total.v[0], a.add);
         else out.store(index, total, left, a.add);
     });
 }

@@ -16,6 +16,12 @@ struct Sequences {
         if (!offsets) return {index, 0, length, index * length};
         return {0, offsets[index], offsets[index + 1] - offsets[index], offsets[index]};
     }
+
+    // The sequence that a token of the whole batch belongs to, or -1 past the last offset.
+    DEVICE i64 owner(i64 token) const {
+        if (!offsets) return divide(token, length);
+        return token < offsets[count] ? entry_at(token, count, [&](i64 index) { return offsets[index]; }) : -1;
+    }
 };
 
 // [batch, token, head, dense row]. `readers` heads share each entry.

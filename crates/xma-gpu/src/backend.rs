@@ -24,14 +24,23 @@ impl Gpu {
         self.limits.platform.wave()
     }
 
-    /// Queues a kernel on at most `blocks` blocks.
+    /// Queues a kernel on at most `blocks` blocks, or clusters if it has them.
     ///
     /// Callers pass the `#[repr(C)]` mirror of the kernel's argument, filled from views that xma-core has checked and
     /// from scratch of the size that the kernel's comment gives. That is what makes the launch sound.
     pub fn launch<A>(&self, kernel: Kernel, blocks: usize, arguments: &A) -> Result<()> {
-        let launch = Launch::new(kernel, blocks.clamp(1, self.limits.blocks) as u32, arguments);
+        let launch = Launch::new(
+            kernel,
+            (blocks.clamp(1, self.limits.blocks / kernel.cluster()) * kernel.cluster()) as u32,
+            arguments,
+        );
         // SAFETY: see above.
         unsafe { self.driver.launch(&launch) }
+    }
+
+    /// Queues a kernel that gives each of `items` a wave.
+    pub fn launch_waves<A>(&self, kernel: Kernel, items: usize, arguments: &A) -> Result<()> {
+        self.launch(kernel, items.div_ceil(kernel.threads() / self.wave()), arguments)
     }
 
     /// Queues a kernel that gives each thread `pack` elements of `extent`.
@@ -84,7 +93,19 @@ unsafe impl Backend for Gpu {
         Some(self)
     }
 
+    fn causal_conv1d(&self) -> Option<&dyn CausalConv1dKernels> {
+        Some(self)
+    }
+
     fn clip(&self) -> Option<&dyn ClipKernels> {
+        Some(self)
+    }
+
+    fn combine_tokens(&self) -> Option<&dyn CombineTokensKernels> {
+        Some(self)
+    }
+
+    fn continuous_count(&self) -> Option<&dyn ContinuousCountKernels> {
         Some(self)
     }
 
@@ -96,11 +117,27 @@ unsafe impl Backend for Gpu {
         Some(self)
     }
 
+    fn dispatch_tokens(&self) -> Option<&dyn DispatchTokensKernels> {
+        Some(self)
+    }
+
     fn embedding(&self) -> Option<&dyn EmbeddingKernels> {
         Some(self)
     }
 
     fn fill(&self) -> Option<&dyn FillKernels> {
+        Some(self)
+    }
+
+    fn grouped_linear(&self) -> Option<&dyn GroupedLinearKernels> {
+        Some(self)
+    }
+
+    fn gru(&self) -> Option<&dyn GruKernels> {
+        Some(self)
+    }
+
+    fn linear_attention(&self) -> Option<&dyn LinearAttentionKernels> {
         Some(self)
     }
 
@@ -112,7 +149,39 @@ unsafe impl Backend for Gpu {
         Some(self)
     }
 
+    fn p_norm(&self) -> Option<&dyn PNormKernels> {
+        Some(self)
+    }
+
+    fn pack_sequence(&self) -> Option<&dyn PackSequenceKernels> {
+        Some(self)
+    }
+
     fn rmsnorm(&self) -> Option<&dyn RmsNormKernels> {
+        Some(self)
+    }
+
+    fn rnn(&self) -> Option<&dyn RnnKernels> {
+        Some(self)
+    }
+
+    fn route(&self) -> Option<&dyn RouteKernels> {
+        Some(self)
+    }
+
+    fn router_loss(&self) -> Option<&dyn RouterLossKernels> {
+        Some(self)
+    }
+
+    fn sgd(&self) -> Option<&dyn SgdKernels> {
+        Some(self)
+    }
+
+    fn softmax(&self) -> Option<&dyn SoftmaxKernels> {
+        Some(self)
+    }
+
+    fn sort_by_expert(&self) -> Option<&dyn SortByExpertKernels> {
         Some(self)
     }
 

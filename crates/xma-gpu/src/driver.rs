@@ -44,6 +44,8 @@ pub struct Limits {
     pub processors: usize,
     /// The most shared memory that one block can have, in bytes.
     pub shared_bytes: usize,
+    /// The most blocks in a cluster. Above 1, the backend provides `cluster.cuh`.
+    pub cluster_blocks: usize,
     /// The most blocks in a launch. Kernels loop over any further work.
     pub blocks: usize,
 }

@@ -19,11 +19,16 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "adamw.cu",
     "add.cu",
     "amd.cuh",
+    "causal_conv1d.cu",
     "clip.cu",
+    "continuous_count.cu",
     "copy.cu",
     "cross_entropy.cu",
+    "dispatch_tokens.cu",
     "embedding.cu",
     "entry.cuh",
+    "linear_attention.cu",
+    "logits.cuh",
     "m2rnn.cuh",
     "m2rnn_plain.cu",
     "m2rnn_tiles.cu",
@@ -31,12 +36,20 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "matmul.cu",
     "memory.cuh",
     "nvidia.cuh",
+    "p_norm.cu",
+    "pack_sequence.cu",
     "platform.cuh",
     "ptx.cuh",
     "reduce.cuh",
     "rmsnorm.cu",
+    "rnn.cu",
+    "route.cu",
+    "rows.cuh",
     "sequences.cu",
     "sequences.cuh",
+    "sgd.cu",
+    "softmax.cu",
+    "sort_by_expert.cu",
     "staging.cuh",
     "sum_rows.cu",
     "swiglu.cu",
@@ -94,6 +107,7 @@ pub struct Kernel {
     name: &'static str,
     parameters: [Option<Parameter>; 12],
     regular: bool,
+    cluster: usize,
     threads: usize,
     resident_blocks: usize,
     shared_bytes: usize,
@@ -102,7 +116,7 @@ pub struct Kernel {
 
 /// A file, a function template in it, and its template arguments.
 macro_rules! kernel {
-    ($file:literal, $name:expr $(, $parameter:expr)* $(,)?) => {
+    ($file:expr, $name:expr $(, $parameter:expr)* $(,)?) => {
         $crate::Kernel::new($file, $name, &[$($parameter.into()),*])
     };
 }
@@ -112,14 +126,19 @@ impl Kernel {
     /// Threads in a block, unless a plan says otherwise.
     pub(crate) const THREADS: usize = 256;
 
-    pub(crate) fn new(file: &'static str, name: &'static str, given: &[Parameter]) -> Self {
+    pub(crate) fn new<'p>(
+        file: &'static str,
+        name: &'static str,
+        given: impl IntoIterator<Item = &'p Parameter>,
+    ) -> Self {
         let mut parameters = [None; 12];
-        given.iter().enumerate().for_each(|(place, &parameter)| parameters[place] = Some(parameter));
+        given.into_iter().enumerate().for_each(|(place, &parameter)| parameters[place] = Some(parameter));
         Self {
             file,
             name,
             parameters,
             regular: false,
+            cluster: 1,
             threads: Self::THREADS,
             resident_blocks: 1,
             shared_bytes: 0,
@@ -130,6 +149,15 @@ impl Kernel {
     /// Promises what memory.cuh says of `REGULAR`.
     pub(crate) fn with_regular(self, regular: bool) -> Self {
         Self { regular, ..self }
+    }
+
+    pub(crate) fn with_cluster(self, cluster: usize) -> Self {
+        Self { cluster, ..self }
+    }
+
+    /// Blocks in a cluster.
+    pub(crate) fn cluster(&self) -> usize {
+        self.cluster
     }
 
     pub(crate) fn with_threads(self, threads: usize) -> Self {
@@ -177,7 +205,8 @@ impl Kernel {
 
     /// The text of `specialisation.cuh`, the one header that is not among [`SOURCES`].
     pub fn specialisation(&self, platform: Platform) -> String {
-        let definitions: [(&str, &dyn fmt::Display); 9] = [
+        let definitions: [(&str, &dyn fmt::Display); 10] = [
+            ("CLUSTER", &self.cluster),
             ("REGULAR", &u8::from(self.regular)),
             ("XMA_AMD", &u8::from(platform != Platform::Nvidia)),
             ("WAVE", &platform.wave()),

@@ -11,9 +11,11 @@ mod driver;
 mod faults;
 mod kernel;
 mod library;
+mod logits;
 mod many_tensors;
 mod ops;
 mod pool;
+mod rows;
 mod sequences;
 
 pub use backend::open;

@@ -1,7 +1,8 @@
 //! What every recurrence shares: its sequences, and results that are sums of parts. Mirrors kernels/sequences.cuh
 //! and launches kernels/sequences.cu.
 
-use xma_core::backend::Fault;
+use xma_core::backend::{Fault, offsets_fault};
+use xma_core::ops::CopyInto;
 use xma_core::{DType, Result, Stream, Tensor, View, Write};
 
 use crate::Kernel;
@@ -10,10 +11,10 @@ use crate::backend::Gpu;
 use crate::faults::FaultArgument;
 use crate::kernel::kernel;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct SequencesArgument {
-    offsets: u64,
+    pub offsets: u64,
     count: usize,
     length: usize,
 }
@@ -26,7 +27,7 @@ pub(crate) struct Sequences {
 }
 
 /// `[batch, token, head]`, or that and a dense row.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Tokens {
     data: AnyFloats,
@@ -87,13 +88,21 @@ impl<'a> Summed<'a> {
 }
 
 impl Sequences {
-    /// `length` is that of a batch's entries, or the number of packed tokens.
-    pub fn new(
+    /// A recurrence's. `length` is that of a batch's entries, or the number of packed tokens.
+    pub fn new(gpu: &Gpu, stream: &Stream, count: usize, length: usize, offsets: Option<View<'_>>) -> Result<Self> {
+        match offsets {
+            Some(offsets) => Self::checked(gpu, stream, offsets, length, length, offsets_fault(stream)),
+            None => Ok(Self { checked: None, count, length }),
+        }
+    }
+
+    /// Runs of at most `longest` among `tokens`. If any offset is bad, all the runs are empty.
+    pub fn checked(
         gpu: &Gpu,
         stream: &Stream,
-        count: usize,
-        length: usize,
-        offsets: Option<View<'_>>,
+        offsets: View<'_>,
+        tokens: usize,
+        longest: usize,
         fault: Fault,
     ) -> Result<Self> {
         #[repr(C)]
@@ -101,15 +110,16 @@ impl Sequences {
             given: Indices,
             count: usize,
             tokens: usize,
+            longest: usize,
             fault: FaultArgument,
             checked: u64,
         }
-        let Some(offsets) = offsets else { return Ok(Self { checked: None, count, length }) };
-        let checked = Tensor::empty(stream, DType::I64, &[count + 2])?;
+        let checked = Tensor::empty(stream, DType::I64, &[offsets.len() + 1])?;
         let (given, fault) = (Indices::of(&offsets), gpu.driver.faults().argument(fault));
-        let arguments = Arguments { given, count: count + 1, tokens: length, fault, checked: checked.view().address() };
+        let arguments =
+            Arguments { given, count: offsets.len(), tokens, longest, fault, checked: checked.view().address() };
         gpu.launch(kernel!("sequences.cu", "check_offsets").with_reductions(), 1, &arguments)?;
-        Ok(Self { checked: Some(checked), count, length })
+        Ok(Self { checked: Some(checked), count: offsets.len() - 1, length: longest })
     }
 
     pub fn argument(&self) -> SequencesArgument {
@@ -119,21 +129,34 @@ impl Sequences {
 
     /// Adds up the parts of a result, and fills the tokens that belong to no sequence.
     pub fn finish(&self, gpu: &Gpu, summed: Summed<'_>) -> Result<()> {
+        summed.parts.iter().try_for_each(|parts| sum_parts(gpu, parts, &summed.result, Write::Set))?;
+        self.fill_tail(gpu, &summed.result)
+    }
+
+    /// Sets the tokens that belong to no sequence to zero, or to NaN after bad offsets.
+    pub fn fill_tail(&self, gpu: &Gpu, result: &View<'_>) -> Result<()> {
         #[repr(C)]
         struct Arguments {
             rows: TokenRows,
             end: u64,
         }
-        if let Some(parts) = &summed.parts {
-            sum_parts(gpu, parts, &summed.result, Write::Set)?;
-        }
+
         let Some(checked) = &self.checked else { return Ok(()) };
-        let arguments =
-            Arguments { rows: TokenRows::of(&summed.result), end: checked.view().select(0, self.count)?.address() };
+        let arguments = Arguments { rows: TokenRows::of(result), end: checked.view().select(0, self.count)?.address() };
         // The tail is usually empty, so a small grid will do.
-        let blocks = summed.result.len().div_ceil(Kernel::THREADS).min(4 * gpu.limits.processors);
+        let blocks = result.len().div_ceil(Kernel::THREADS).min(4 * gpu.limits.processors);
         gpu.launch(kernel!("sequences.cu", "fill_tail"), blocks, &arguments)
     }
+}
+
+/// Square weights in f32 as `[head, 2, size, size]`: each one, and then, if `transposes`, its transpose.
+pub(crate) fn both_ways(stream: &Stream, weight: View<'_>, transposes: bool) -> Result<Tensor> {
+    let mut both = Tensor::empty(stream, DType::F32, &[weight.shape()[0], 2, weight.shape()[1], weight.shape()[2]])?;
+    CopyInto::new(weight, both.view_mut().select(1, 0)?).run(stream)?;
+    if transposes {
+        CopyInto::new(weight.transpose(1, 2)?, both.view_mut().select(1, 1)?).run(stream)?;
+    }
+    Ok(both)
 }
 
 /// Writes to each row of `result` the sum of its share of the rows of `parts`, which are neighbours.

@@ -90,7 +90,9 @@ impl Compiler {
 
     /// Compiles afresh. The log has the registers and spills.
     pub fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
-        self.hiprtc.compile(kernel, self.platform, &self.options).map_err(|message| Error::device(BACKEND, message))
+        self.hiprtc
+            .compile(kernel, self.platform, &[], &self.options)
+            .map_err(|message| Error::device(BACKEND, message))
     }
 
     /// The code object, from the disk cache if it is there.

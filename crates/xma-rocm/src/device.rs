@@ -112,6 +112,7 @@ impl Device {
             platform,
             processors: attribute(hipDeviceAttributeMultiprocessorCount)?,
             shared_bytes: attribute(hipDeviceAttributeMaxSharedMemoryPerBlock)?,
+            cluster_blocks: 1,
             blocks: Limits::MOST_BLOCKS,
         };
         let software = format!("{target}, HIP {}.{}", version / 10_000_000, version / 100_000 % 100);

@@ -1,6 +1,6 @@
 //! A stand-in for the HIP runtime, hipRTC and the code object manager, so that xma-rocm's own host code runs with no GPU.
 //!
-//! `XMA_SIM_TARGET` names the device (`gfx942` by default). Work waits in its stream until something waits for it, as
+//! `XMA_SIM_TARGET` names the device (`gfx942` by default). Work waits in its stream until it is full or something waits, as
 //! on a busy GPU, so a missing wait or an early free shows. `cargo xtask matrix --backend rocm` sets it up.
 //!
 //! Every function has the name, the arguments and the safety terms of the one that it stands in for.

@@ -41,8 +41,17 @@ unsafe fn queue<'a>(stream: *mut Stream) -> MutexGuard<'a, Queue> {
 }
 
 impl Queue {
-    fn push(&mut self, work: Work) {
+    /// # Safety
+    /// As for `finish`.
+    unsafe fn push(&mut self, work: Work) -> Result<(), c_int> {
+        const DEPTH: usize = 64;
+        // A real device gets on with its work even if nothing waits for it.
+        if self.captured.is_none() && self.waiting.len() >= DEPTH {
+            // SAFETY: promised by the caller.
+            unsafe { self.finish()? };
+        }
         self.captured.as_mut().unwrap_or(&mut self.waiting).push(work);
+        Ok(())
     }
 
     /// # Safety
@@ -73,12 +82,12 @@ export! {
 
     fn hipMemcpyHtoDAsync(to: usize, from: usize, bytes: usize, stream: *mut Stream) {
         require(memory().holds(to as u64, bytes), INVALID_VALUE)?;
-        queue(stream).push(Work::Copy { to, from, bytes });
+        queue(stream).push(Work::Copy { to, from, bytes })?;
     }
 
     fn hipMemcpyDtoHAsync(to: usize, from: usize, bytes: usize, stream: *mut Stream) {
         require(memory().holds(from as u64, bytes), INVALID_VALUE)?;
-        queue(stream).push(Work::Copy { to, from, bytes });
+        queue(stream).push(Work::Copy { to, from, bytes })?;
     }
 
     fn hipModuleLaunchKernel(
@@ -91,7 +100,7 @@ export! {
         let mut arguments = vec![0u64; program.argument_bytes().div_ceil(8)];
         arguments.as_mut_ptr().cast::<u8>().copy_from(*parameters, program.argument_bytes());
         let [blocks, threads, shared_bytes] = [blocks, threads, shared_bytes].map(|size| size as usize);
-        queue(stream).push(Work::Launch { program, blocks, threads, shared_bytes, arguments });
+        queue(stream).push(Work::Launch { program, blocks, threads, shared_bytes, arguments })?;
     }
 
     fn hipEventCreate(event: *mut *mut Event) { *event = handle(Event { stream: ptr::null_mut(), time: Arc::default() }) }
@@ -100,7 +109,7 @@ export! {
 
     fn hipEventRecord(event: *mut Event, stream: *mut Stream) {
         *event = Event { stream, time: Arc::default() };
-        queue(stream).push(Work::Record(Arc::clone(&(*event).time)));
+        queue(stream).push(Work::Record(Arc::clone(&(*event).time)))?;
     }
 
     fn hipEventElapsedTime(milliseconds: *mut f32, start: *mut Event, end: *mut Event) {

@@ -61,6 +61,7 @@ inline float sim_flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? 0 : x;
 #define fmaxf __builtin_fmaxf
 #define sqrt __builtin_sqrt
 #define sqrtf __builtin_sqrtf
+#define powf __builtin_powf
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
 #define tanhf __builtin_tanhf
@@ -68,7 +69,8 @@ inline float sim_flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? 0 : x;
 #define __ffsll __builtin_ffsll
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 
-// Lanes take turns, so this needs no lock.
+// Lanes take turns, so these need no lock.
+template <class T> void atomicAdd(T* at, T value) { *at += value; }
 inline void atomicMax(unsigned long long* at, unsigned long long value) { *at = *at > value ? *at : value; }
 
 #if XMA_AMD

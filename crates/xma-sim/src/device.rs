@@ -28,7 +28,7 @@ impl Simulator {
     pub fn new(platform: Platform, shared_bytes: usize) -> Self {
         let sources = SOURCES.iter().map(|&(name, text)| (name, text.to_owned())).collect();
         Self {
-            limits: Limits { platform, processors: 2, shared_bytes, blocks: 5 },
+            limits: Limits { platform, processors: 2, shared_bytes, cluster_blocks: 1, blocks: 5 },
             sources,
             programs: Arc::default(),
             dry_run: None,

@@ -1,9 +1,10 @@
 use std::str::FromStr;
 
+use super::cross_entropy_one_pass::LossOnePass;
 use super::prelude::*;
 use crate::backend::Fault;
 
-const CHECK: Check = Check("cross_entropy");
+pub(super) const CHECK: Check = Check("cross_entropy");
 
 /// How the rows' losses are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -222,6 +223,10 @@ pub trait CrossEntropyKernels {
     fn reduce(&self, stream: &Stream, call: Checked<LossReduce<'_>>) -> Result<()>;
     /// Sets `dx`.
     fn gradient(&self, stream: &Stream, call: Checked<LossGradient<'_>>) -> Result<()>;
+    /// Sets `losses` and `dx`. The default is the two passes, a few rows at a time.
+    fn one_pass(&self, stream: &Stream, call: Checked<LossOnePass<'_>>) -> Result<()> {
+        call.into_inner().in_two_passes(stream)
+    }
 }
 
 impl<'a> CrossEntropy<'a> {

@@ -44,6 +44,7 @@ mod combine_tokens;
 mod continuous_count;
 mod copy;
 mod cross_entropy;
+mod cross_entropy_one_pass;
 mod dispatch_tokens;
 mod embedding;
 mod fill;
@@ -78,6 +79,7 @@ pub use combine_tokens::{CombineTokens, CombineTokensBackward, CombineTokensForw
 pub use continuous_count::{ContinuousCount, ContinuousCountForward};
 pub use copy::CopyInto;
 pub use cross_entropy::{CrossEntropy, CrossEntropyBackward, CrossEntropyForward, LossOptions, Reduction};
+pub use cross_entropy_one_pass::CrossEntropyOnePass;
 pub use dispatch_tokens::{DispatchTokens, DispatchTokensBackward, DispatchTokensForward};
 pub use embedding::{Embedding, EmbeddingBackward, EmbeddingForward};
 pub use fill::Fill;
@@ -115,6 +117,7 @@ pub(crate) mod kernels {
     pub use super::continuous_count::ContinuousCountKernels;
     pub use super::copy::CopyKernels;
     pub use super::cross_entropy::{CrossEntropyKernels, LossGradient, LossReduce, LossRows};
+    pub use super::cross_entropy_one_pass::LossOnePass;
     pub use super::dispatch_tokens::DispatchTokensKernels;
     pub use super::embedding::EmbeddingKernels;
     pub use super::fill::FillKernels;

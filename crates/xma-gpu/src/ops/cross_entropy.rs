@@ -1,71 +1,65 @@
 use super::prelude::*;
+use crate::logits::Logits;
+use crate::rows::RowPlan;
+
+const FILE: &str = "cross_entropy.cu";
 
 #[repr(C)]
-struct Inputs {
+struct Arguments {
     extent: Extent,
-    x: Rows,
+    rows: [Rows; 2],
     labels: Indices,
     ignore_index: i64,
     fault: FaultArgument,
     statistics: u64,
-    gain: f32,
-    softcap: f32,
-    scale: f32,
-    multiplier: f32,
+    losses: u64,
+    dloss: u64,
+    dloss_stride: usize,
+    weight: u64,
+    gradient_scale: f32,
     smoothing: f32,
     z_loss: f32,
+    logits: Logits,
 }
 
-impl Inputs {
-    fn new(gpu: &Gpu, stream: &Stream, op: &CrossEntropy<'_>, statistics: u64) -> Self {
-        let LossOptions { multiplier, softcap, .. } = op.options;
-        // The scale must be positive, so the multiplier's sign, or its being 0, goes into the gain.
-        let (gain, scale) = match softcap {
-            Some(softcap) => (multiplier / softcap, 1.0),
-            None if multiplier == 0.0 => (0.0, 1.0),
-            None => (multiplier.signum(), multiplier.abs()),
-        };
+impl Arguments {
+    fn new(gpu: &Gpu, stream: &Stream, op: &CrossEntropy<'_>, dx: &dyn Operand) -> Self {
         Self {
             extent: Extent::of(&op.x),
-            x: Rows::of(&op.x),
+            rows: [Rows::of(&op.x), Rows::of(dx)],
             labels: Indices::of(&op.labels),
             ignore_index: op.options.ignore_index,
             fault: gpu.driver.faults().argument(LossOptions::fault(stream)),
-            statistics,
-            gain,
-            softcap: softcap.unwrap_or(0.0),
-            scale,
-            multiplier,
+            statistics: 0,
+            losses: 0,
+            dloss: 0,
+            dloss_stride: 0,
+            weight: 0,
+            gradient_scale: 1.0,
             smoothing: op.options.label_smoothing,
             z_loss: op.options.z_loss,
+            logits: Logits::new(op.options.multiplier, op.options.softcap),
         }
     }
+}
 
-    /// Threads that share a row: a wave for a small vocabulary, and otherwise a block.
-    fn lanes(&self, gpu: &Gpu) -> usize {
-        if self.extent.width <= 2048 { gpu.wave() } else { Kernel::THREADS }
-    }
+fn kernel_of(gpu: &Gpu, plan: &RowPlan, name: &'static str, op: &CrossEntropy<'_>, dx: Option<DType>) -> Kernel {
+    plan.kernel(gpu, FILE, name, &[op.options.softcap.is_some().into(), op.x.dtype().into(), dx.into()], 1024)
 }
 
 impl CrossEntropyKernels for Gpu {
     fn rows(&self, stream: &Stream, call: Checked<LossRows<'_>>) -> Result<()> {
-        #[repr(C)]
-        struct Arguments {
-            inputs: Inputs,
-            losses: u64,
-        }
-        let (op, inputs) = (&call.op, Inputs::new(self, stream, &call.op, call.statistics.address()));
-        let lanes = inputs.lanes(self);
-        let kernel = kernel!(
-            "cross_entropy.cu",
-            "loss_rows",
-            pack_of(&[&op.x]),
-            lanes,
-            op.options.softcap.is_some(),
-            op.x.dtype()
-        );
-        let blocks = inputs.extent.rows.div_ceil(Kernel::THREADS / lanes);
-        self.launch(kernel.with_reductions(), blocks, &Arguments { inputs, losses: call.losses.address() })
+        let (op, plan) = (&call.op, RowPlan::streaming(&call.op.x, &[&call.op.x], 4));
+        let (statistics, losses) = (call.statistics.address(), call.losses.address());
+        let arguments = Arguments { statistics, losses, ..Arguments::new(self, stream, op, &ABSENT) };
+        self.launch(kernel_of(self, &plan, "loss_rows", op, None), plan.groups(self), &arguments)
+    }
+
+    fn one_pass(&self, stream: &Stream, call: Checked<LossOnePass<'_>>) -> Result<()> {
+        let (op, plan) = (&call.op, RowPlan::holding(self, &call.op.x, &[&call.op.x, &call.dx], 4));
+        let (losses, weight, gradient_scale) = (call.losses.address(), call.weight.address(), call.gradient_scale);
+        let arguments = Arguments { losses, weight, gradient_scale, ..Arguments::new(self, stream, op, &call.dx) };
+        self.launch(kernel_of(self, &plan, "loss_rows", op, call.dx.element()), plan.groups(self), &arguments)
     }
 
     fn reduce(&self, stream: &Stream, call: Checked<LossReduce<'_>>) -> Result<()> {
@@ -92,30 +86,20 @@ impl CrossEntropyKernels for Gpu {
             loss: call.loss.address(),
             weight: call.weight.address(),
         };
-        self.launch(kernel!("cross_entropy.cu", "loss_reduce").with_reductions(), 1, &arguments)
+        self.launch(kernel!(FILE, "loss_reduce").with_reductions(), 1, &arguments)
     }
 
     fn gradient(&self, stream: &Stream, call: Checked<LossGradient<'_>>) -> Result<()> {
-        #[repr(C)]
-        struct Arguments {
-            inputs: Inputs,
-            dx: Rows,
-            dloss: u64,
-            weight: u64,
-            dloss_stride: usize,
-        }
-        let (op, inputs) = (&call.op, Inputs::new(self, stream, &call.op, call.statistics.address()));
-        let (pack, lanes, capped) = (pack_of(&[&op.x, &call.dx]), inputs.lanes(self), op.options.softcap.is_some());
-        let packs: usize = if lanes == Kernel::THREADS { 4 } else { 2 };
-        let kernel =
-            kernel!("cross_entropy.cu", "loss_gradient", pack, lanes, packs, capped, op.x.dtype(), call.dx.dtype());
-        let strips = (inputs.extent.width + pack - 1).div_ceil(packs * lanes * pack);
-        let blocks = inputs.extent.rows.div_ceil(Kernel::THREADS / lanes) * strips;
+        let (op, plan) = (&call.op, RowPlan::streaming(&call.op.x, &[&call.op.x, &call.dx], 4));
+        let (statistics, weight) = (call.statistics.address(), call.weight.pointer());
         let (dloss, dloss_stride) = (call.dloss.address(), call.dloss.strides()[0]);
+        let arguments =
+            Arguments { statistics, dloss, dloss_stride, weight, ..Arguments::new(self, stream, op, &call.dx) };
+        let parts = plan.packs().div_ceil(plan.held * plan.lanes);
         self.launch(
-            kernel,
-            blocks,
-            &Arguments { inputs, dx: Rows::of(&call.dx), dloss, weight: call.weight.pointer(), dloss_stride },
+            kernel_of(self, &plan, "loss_gradient", op, call.dx.element()),
+            plan.groups(self) * parts,
+            &arguments,
         )
     }
 }

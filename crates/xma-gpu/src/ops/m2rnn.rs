@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 use crate::Limits;
-use crate::sequences::{Sequences, SequencesArgument, Summed, Tokens, sum_parts};
+use crate::sequences::{Sequences, SequencesArgument, Summed, Tokens, both_ways, sum_parts};
 
 const TILE: usize = 16;
 
@@ -126,32 +126,15 @@ impl Setup {
         let plan = Plan::choose(limits, &shape, dtype, pass).ok_or_else(|| {
             stream.unsupported(format_args!("a value size of {}; the most is {}", shape.value, Kernel::THREADS))
         })?;
-        let mut plain_weight = None;
-        if let Plan::Plain { .. } = plan {
-            let both = plain_weight.insert(Tensor::empty(
-                stream,
-                DType::F32,
-                &[op.weight.shape()[0], 2, shape.value, shape.value],
-            )?);
-            CopyInto::new(op.weight, both.view_mut().select(1, 0)?).run(stream)?;
-            if pass == Pass::Backward {
-                CopyInto::new(op.weight.transpose(1, 2)?, both.view_mut().select(1, 1)?).run(stream)?;
-            }
-        }
+        let is_plain = matches!(plan, Plan::Plain { .. });
+        let plain_weight = is_plain.then(|| both_ways(stream, op.weight, pass == Pass::Backward)).transpose()?;
         Ok(Self {
             shape,
             plan,
             bands: shape.key.div_ceil(plan.rows()),
             threads: plan.threads(limits),
             shared_bytes: plan.shared_bytes(limits, dtype, pass),
-            sequences: Sequences::new(
-                gpu,
-                stream,
-                shape.sequences,
-                op.q.shape()[1],
-                op.cu_seqlens,
-                offsets_fault(stream),
-            )?,
+            sequences: Sequences::new(gpu, stream, shape.sequences, op.q.shape()[1], op.cu_seqlens)?,
             plain_weight,
         })
     }

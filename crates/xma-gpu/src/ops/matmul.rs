@@ -1,4 +1,5 @@
 use super::prelude::*;
+use crate::sequences::Sequences;
 
 #[repr(C)]
 struct Matrix {
@@ -11,6 +12,8 @@ struct Matrix {
 struct Arguments {
     matrices: [Matrix; 3],
     bias: AnyFloats,
+    offsets: u64,
+    grouping: usize,
     batch: usize,
     m: usize,
     n: usize,
@@ -36,10 +39,6 @@ impl Blocking {
     ];
     const PLAIN: &[Self] = &[Self { side: 64, depth: 32, stages: 2 }];
 
-    fn squares(self, y: &MatrixLayout) -> usize {
-        y.batch * y.rows.div_ceil(self.side) * y.columns.div_ceil(self.side)
-    }
-
     /// The padded panels, whose space half the f32 square takes over at the end.
     fn shared_bytes(self, dtype: DType) -> usize {
         let panel = self.side * self.depth * dtype.size() + 16 * self.side.max(self.depth);
@@ -47,31 +46,54 @@ impl Blocking {
     }
 }
 
-impl MatmulKernels for Gpu {
-    fn forward(&self, stream: &Stream, call: Checked<MatmulForward<'_>>) -> Result<()> {
-        // SAFETY: the call is checked.
-        if unsafe { self.driver.matmul(stream, &call)? } {
-            return Ok(());
-        }
-        let views = [call.op.a, call.op.b, call.y.view()];
-        let layouts @ [a, b, y] = views.map(|view| MatrixLayout::of(&view).expect("xma-core promises matrices"));
+/// What each group has a run of.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Grouping {
+    /// The rows of a and y. b and the bias have an entry for each group.
+    Rows = 1,
+    /// The summed axis. y has an entry for each group.
+    Sum = 2,
+}
+
+/// A product for the shared kernel.
+pub(super) struct Product<'a> {
+    /// a, b and y, each with a [`MatrixLayout`].
+    pub matrices: [View<'a>; 3],
+    pub bias: Option<View<'a>>,
+    pub scale: f32,
+    pub write: Write,
+    pub groups: Option<(Grouping, &'a Sequences)>,
+}
+
+impl Product<'_> {
+    pub fn launch(&self, gpu: &Gpu) -> Result<()> {
+        let layouts @ [a, b, y] =
+            self.matrices.map(|view| MatrixLayout::of(&view).expect("xma-core promises matrices"));
         let matrices = [0, 1, 2].map(|i| Matrix {
-            address: views[i].address(),
+            address: self.matrices[i].address(),
             stride: layouts[i].stride,
             batch_stride: layouts[i].batch_stride,
         });
-        let dtype = call.op.a.dtype();
-        let aligned = matrices[..2].iter().all(|matrix| {
-            matrix.address.is_multiple_of(16)
-                && ((matrix.stride | matrix.batch_stride) * dtype.size()).is_multiple_of(16)
-        });
+        let (dtype, batch, grouping) =
+            (self.matrices[0].dtype(), b.batch.max(y.batch), self.groups.map(|(grouping, _)| grouping));
+        // A group's sum starts at any step, which keeps the alignment only where steps are whole rows apart.
+        let starts_within_rows = grouping == Some(Grouping::Sum) && (!a.transposed || b.transposed);
+        let is_aligned = |matrix: &Matrix| {
+            (matrix.address | ((matrix.stride | matrix.batch_stride) * dtype.size()) as u64).is_multiple_of(16)
+        };
+        let aligned = !starts_within_rows && matrices[..2].iter().all(is_aligned);
 
+        let squares = |side: usize| {
+            let down =
+                if grouping == Some(Grouping::Rows) { y.rows / side + batch } else { batch * y.rows.div_ceil(side) };
+            down * y.columns.div_ceil(side)
+        };
         let (name, threads, choices) = match dtype {
             DType::F32 => ("matmul_plain", 256, Blocking::PLAIN),
-            _ => ("matmul_tiles", 4 * self.wave(), Blocking::TILES),
+            _ => ("matmul_tiles", 4 * gpu.wave(), Blocking::TILES),
         };
         let suits = |blocking: &&Blocking| {
-            blocking.shared_bytes(dtype) <= self.limits.shared_bytes && blocking.squares(&y) >= self.limits.processors
+            blocking.shared_bytes(dtype) <= gpu.limits.shared_bytes && squares(blocking.side) >= gpu.limits.processors
         };
         let blocking @ Blocking { side, depth, stages } =
             *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1]);
@@ -85,14 +107,35 @@ impl MatmulKernels for Gpu {
             b.transposed,
             aligned,
             dtype,
-            call.y.dtype()
+            self.matrices[2].dtype()
         );
-        let (bias, scale, add) = (AnyFloats::of(&call.op.bias), call.op.scale, (call.write == Write::Add).into());
-        let arguments = Arguments { matrices, bias, batch: y.batch, m: y.rows, n: y.columns, k: a.columns, scale, add };
-        self.launch(
+        let arguments = Arguments {
+            matrices,
+            bias: AnyFloats::of(&self.bias),
+            offsets: self.groups.map_or(0, |(_, groups)| groups.argument().offsets),
+            grouping: grouping.map_or(0, |grouping| grouping as usize),
+            batch,
+            m: y.rows,
+            n: y.columns,
+            k: a.columns,
+            scale: self.scale,
+            add: (self.write == Write::Add).into(),
+        };
+        gpu.launch(
             kernel.with_threads(threads).with_resident_blocks(2).with_shared_bytes(blocking.shared_bytes(dtype)),
-            blocking.squares(&y),
+            squares(side),
             &arguments,
         )
+    }
+}
+
+impl MatmulKernels for Gpu {
+    fn forward(&self, stream: &Stream, call: Checked<MatmulForward<'_>>) -> Result<()> {
+        // SAFETY: the call is checked.
+        if unsafe { self.driver.matmul(stream, &call)? } {
+            return Ok(());
+        }
+        let Matmul { a, b, bias, scale, .. } = call.op;
+        Product { matrices: [a, b, call.y.view()], bias, scale, write: call.write, groups: None }.launch(self)
     }
 }

@@ -3,13 +3,25 @@
 mod activation;
 mod adamw;
 mod add;
+mod causal_conv1d;
 mod clip;
+mod continuous_count;
 mod copy;
 mod cross_entropy;
+mod dispatch_tokens;
 mod embedding;
+mod grouped_linear;
+mod linear_attention;
 mod m2rnn;
 mod matmul;
+mod p_norm;
+mod pack_sequence;
 mod rmsnorm;
+mod rnn;
+mod route;
+mod sgd;
+mod softmax;
+mod sort_by_expert;
 mod sum_rows;
 mod swiglu;
 
@@ -20,7 +32,9 @@ mod prelude {
     pub(super) use xma_core::{DType, Result, Stream, Tensor, View};
 
     pub(super) use crate::Kernel;
-    pub(super) use crate::arguments::{ABSENT, AnyFloats, Elementwise, Extent, Indices, Operand, Rows, pack_of};
+    pub(super) use crate::arguments::{
+        ABSENT, AnyFloats, Elementwise, Extent, Indices, Operand, Rows, is_regular, pack_of,
+    };
     pub(super) use crate::backend::Gpu;
     pub(super) use crate::faults::FaultArgument;
     pub(super) use crate::kernel::kernel;

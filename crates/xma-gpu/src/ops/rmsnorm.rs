@@ -1,6 +1,6 @@
 use super::prelude::*;
 use super::sum_rows::sum_rows;
-use crate::arguments::is_regular;
+use crate::rows::RowPlan;
 
 #[repr(C)]
 struct Inputs {
@@ -44,78 +44,50 @@ impl Inputs {
     }
 }
 
-/// `RowPlan` of rmsnorm.cu.
-struct RowPlan {
-    pack: usize,
-    lanes: usize,
-    held: usize,
-    regular: bool,
-    threads: usize,
-}
-
-impl RowPlan {
-    /// Gives a thread up to `most_held` packs, which is what its registers take, but a row at least 128 bytes at a time.
-    fn new(gpu: &Gpu, width: usize, operands: &[&dyn Operand], most_held: usize) -> Self {
-        let pack = pack_of(operands);
-        let packs = width.div_ceil(pack);
-        let lanes = packs.div_ceil(most_held).max(packs.min(8)).next_power_of_two().min(1024);
-        let held = Some(packs.div_ceil(lanes)).filter(|&held| held <= most_held).unwrap_or(0);
-        let threads = if lanes > gpu.wave() { lanes } else { Kernel::THREADS };
-        Self { pack, lanes, held, regular: is_regular(operands, pack), threads }
-    }
-
-    fn rows_per_block(&self) -> usize {
-        self.threads / self.lanes
-    }
-}
-
 impl RmsNormKernels for Gpu {
     fn forward(&self, _: &Stream, call: Checked<RmsNormForward<'_>>) -> Result<()> {
         let (op, inputs) = (&call.op, Inputs::new(&call.op, &call.rstd, false));
         let operands: [&dyn Operand; 5] = [&op.x, &op.residual, &op.weight, &call.y, &call.sum];
-        let most_held = if op.residual.is_some() { 2 } else { 4 };
-        let plan @ RowPlan { pack, lanes, held, regular, threads } =
-            RowPlan::new(self, inputs.extent.width, &operands, most_held);
-        let [x, residual, weight, y, sum] = operands.map(Operand::element);
-        let kernel = kernel!("rmsnorm.cu", "rmsnorm_forward", pack, lanes, held, x, residual, weight, y, sum);
-        let blocks = inputs.extent.rows.div_ceil(plan.rows_per_block());
-        let arguments = ForwardArguments { inputs, rows: [Rows::of(&call.y), Rows::of(&call.sum)] };
+        let plan = RowPlan::holding(self, &op.x, &operands, if op.residual.is_some() { 2 } else { 4 });
+        let kernel =
+            plan.kernel(self, "rmsnorm.cu", "rmsnorm_forward", &operands.map(|operand| operand.element().into()), 1280);
         self.launch(
-            kernel.with_regular(regular).with_threads(threads).with_resident_blocks(1024 / threads).with_reductions(),
-            blocks,
-            &arguments,
+            kernel,
+            plan.groups(self),
+            &ForwardArguments { inputs, rows: [Rows::of(&call.y), Rows::of(&call.sum)] },
         )
     }
 
     fn backward(&self, stream: &Stream, call: Checked<RmsNormBackward<'_>>) -> Result<()> {
+        const RESIDENT_THREADS: usize = 1024;
+        const MOST_ROWS_EACH: usize = 512;
         let (op, inputs) = (&call.op, Inputs::new(&call.op, &call.rstd, call.x_is_sum));
         let operands: [&dyn Operand; 7] =
             [&op.x, &op.residual, &op.weight, &call.dy, &call.dsum, &call.dx, &call.dresidual];
-        let Extent { rows, width } = inputs.extent;
-        let plan @ RowPlan { pack, lanes, held, regular, threads } = RowPlan::new(self, width, &operands, 2);
-        let [x, residual, weight, dy, dsum, dx, dresidual] = operands.map(Operand::element);
-        let kernel =
-            kernel!("rmsnorm.cu", "rmsnorm_backward", pack, lanes, held, x, residual, weight, dy, dsum, dx, dresidual);
-        let resident = (768 / threads).max(1);
+        let plan = RowPlan::holding(self, &op.x, &operands, 2);
+        let resident_threads =
+            if op.residual.is_some() || call.dsum.is_some() { RESIDENT_THREADS * 3 / 4 } else { RESIDENT_THREADS };
+        let kernel = plan.kernel(
+            self,
+            "rmsnorm.cu",
+            "rmsnorm_backward",
+            &operands.map(|operand| operand.element().into()),
+            resident_threads,
+        );
 
         // Each block sums dweight over its rows, so the grid is only what fills the device, unless that makes a long sum.
-        let groups = rows.div_ceil(plan.rows_per_block());
-        let filling = (self.limits.processors * resident) * groups.div_ceil(self.limits.processors * resident * 512);
-        let blocks = if call.dweight.is_some() { groups.min(filling) } else { groups }.min(self.limits.blocks);
-        let parts = Tensor::empty(
-            stream,
-            DType::F32,
-            &[if call.dweight.is_some() { blocks * plan.rows_per_block() } else { 0 }, width],
-        )?;
+        // A cluster must lie within one group of multiprocessors, which leaves some places empty.
+        let places = self.limits.processors * (resident_threads / plan.threads(self)).max(1);
+        let filling = if plan.cluster > 1 { places * 7 / 8 / plan.cluster } else { places }.max(1);
+        let mut groups = plan.groups(self).min(self.limits.blocks / plan.cluster);
+        let mut seats = 0;
+        if call.dweight.is_some() {
+            groups = groups.min(filling * groups.div_ceil(filling * MOST_ROWS_EACH));
+            seats = groups * plan.rows_at_once(self);
+        }
+        let parts = Tensor::empty(stream, DType::F32, &[seats, plan.extent.width])?;
         let rows = [3, 4, 5, 6].map(|operand| Rows::of(operands[operand]));
-        let arguments = BackwardArguments { inputs, rows, dweight_parts: parts.view().address() };
-        self.launch(
-            kernel.with_regular(regular).with_threads(threads).with_resident_blocks(resident).with_reductions(),
-            blocks,
-            &arguments,
-        )?;
-        call.dweight
-            .as_ref()
-            .map_or(Ok(()), |dweight| sum_rows(self, stream, parts.view(), dweight.view(), call.dweight_write))
+        self.launch(kernel, groups, &BackwardArguments { inputs, rows, dweight_parts: parts.view().address() })?;
+        call.dweight.get().map_or(Ok(()), |dweight| sum_rows(self, stream, parts.view(), dweight, call.dweight_write))
     }
 }

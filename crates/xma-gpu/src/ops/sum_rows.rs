@@ -1,4 +1,5 @@
 use super::prelude::*;
+use crate::sequences::Sequences;
 
 /// Packs that a block takes from each row, and the most rows that one block adds up.
 const ACROSS: usize = 8;
@@ -9,31 +10,44 @@ struct Arguments {
     extent: Extent,
     x: Rows,
     y: AnyFloats,
+    offsets: u64,
+    parts: usize,
     rows_per_part: usize,
     add: usize,
 }
 
+pub(super) enum Parts<'a> {
+    Even,
+    Groups(&'a Sequences),
+}
+
+/// Writes to each row of the contiguous `y` the sum of one part of the rows of `x`.
+pub(super) fn sum_parts_of_rows(gpu: &Gpu, x: View<'_>, parts: Parts<'_>, y: View<'_>, write: Write) -> Result<()> {
+    let (extent, pack) = (Extent::of(&x), pack_of(&[&x]));
+    let offsets = match parts {
+        Parts::Even => 0,
+        Parts::Groups(groups) => groups.argument().offsets,
+    };
+    let (parts, add) = (y.len() / extent.width, (write == Write::Add).into());
+    let arguments =
+        Arguments { extent, x: Rows::of(&x), y: AnyFloats::of(&y), offsets, parts, rows_per_part: ROWS_PER_PART, add };
+    let kernel =
+        kernel!("sum_rows.cu", "sum_rows", pack, ACROSS, x.dtype()).with_shared_bytes(Kernel::THREADS * pack * 4);
+    gpu.launch(
+        kernel.with_regular(is_regular(&[&x], pack) && extent.width % (ACROSS * pack) == 0),
+        parts * extent.width.div_ceil(ACROSS * pack),
+        &arguments,
+    )
+}
+
 /// Writes the sum of the rows of `x` to `y`. Many rows are summed in parts, and then the parts.
 pub(super) fn sum_rows(gpu: &Gpu, stream: &Stream, x: View<'_>, y: View<'_>, write: Write) -> Result<()> {
-    let (extent, pack) = (Extent::of(&x), pack_of(&[&x]));
-    let count = extent.rows.div_ceil(ROWS_PER_PART);
-    let launch = |y: View<'_>, write| {
-        let kernel =
-            kernel!("sum_rows.cu", "sum_rows", pack, ACROSS, x.dtype()).with_shared_bytes(Kernel::THREADS * pack * 4);
-        let arguments = Arguments {
-            extent,
-            x: Rows::of(&x),
-            y: AnyFloats::of(&y),
-            rows_per_part: ROWS_PER_PART,
-            add: (write == Write::Add).into(),
-        };
-        gpu.launch(kernel, count * extent.width.div_ceil(ACROSS * pack), &arguments)
-    };
-    if count == 1 {
-        return launch(y, write);
+    let Extent { rows, width } = Extent::of(&x);
+    if rows <= ROWS_PER_PART {
+        return sum_parts_of_rows(gpu, x, Parts::Even, y, write);
     }
-    let parts = Tensor::empty(stream, DType::F32, &[count, extent.width])?;
-    launch(parts.view(), Write::Set)?;
+    let parts = Tensor::empty(stream, DType::F32, &[rows.div_ceil(ROWS_PER_PART), width])?;
+    sum_parts_of_rows(gpu, x, Parts::Even, parts.view(), Write::Set)?;
     sum_rows(gpu, stream, parts.view(), y, write)
 }
 

@@ -20,6 +20,7 @@ fn compiler_for(target: &str) -> xma_core::Result<(Limits, Compile)> {
         platform,
         processors: 108,
         shared_bytes: kib << 10,
+        cluster_blocks: if target == "sm_90a" { 8 } else { 1 },
         blocks: Limits::MOST_BLOCKS,
     };
     if target.starts_with("sm_") {

@@ -12,6 +12,11 @@ fn tensors<const N: usize>(stream: &Stream, dtype: DType, shape: &[usize]) -> Re
 pub fn run(stream: &Stream) -> Result<()> {
     elementwise(stream)?;
     optimizer(stream)?;
+    other_rows(stream)?;
+    experts(stream)?;
+    for (dtype, size) in [(BF16, 16), (F32, 256)] {
+        recurrences(stream, dtype, size)?;
+    }
     for (dtype, width) in [(BF16, 128), (BF16, 4096), (BF16, 32768), (F16, 50257), (F32, 1024)] {
         rmsnorm(stream, dtype, width)?;
     }
@@ -21,6 +26,7 @@ pub fn run(stream: &Stream) -> Result<()> {
         let ([mut loss], [mut saved]) = (tensors(stream, F32, &[])?, tensors(stream, F32, &[op.saved_len()])?);
         op.forward(loss.view_mut()).saved(saved.view_mut()).run(stream)?;
         op.backward(loss.view(), saved.view(), dx.view_mut()).run(stream)?;
+        op.one_pass(loss.view_mut(), dx.view_mut()).run(stream)?;
     }
     for (dtype, size) in [(BF16, 4096), (F16, 100), (F32, 1024)] {
         let [x, weight, mut y, mut dx, mut dweight] = tensors(stream, dtype, &[size, size])?;
@@ -59,6 +65,7 @@ fn optimizer(stream: &Stream) -> Result<()> {
         (tensors(stream, F32, &[1 << 20])?, tensors(stream, F32, &[])?);
     GlobalNorm::new([gradient.view()]).forward(norm.view_mut()).run(stream)?;
     Clip::new(norm.view(), 1.0).apply([gradient.view_mut()]).run(stream)?;
+    Sgd::new(0.1).step(1, [SgdParameter::new(weight.view_mut(), gradient.view())]).run(stream)?;
     AdamW::new(1e-3)
         .step(1, [AdamWParameter::new(weight.view_mut(), gradient.view(), first.view_mut(), second.view_mut())])
         .run(stream)
@@ -88,4 +95,43 @@ fn m2rnn(stream: &Stream, dtype: DType, value: usize) -> Result<()> {
     op.forward(y.view_mut()).run(stream)?;
     let backward = op.backward(y.view(), dq.view_mut(), dk.view_mut(), dv.view_mut(), dforget.view_mut());
     backward.dweight(dweight.view_mut(), Write::Set).run(stream)
+}
+
+fn other_rows(stream: &Stream) -> Result<()> {
+    let ([mut norms], [offsets, mut counts]) = (tensors(stream, F32, &[4096])?, tensors(stream, I64, &[33])?);
+    for width in [4096, 131072] {
+        let [x, mut y, mut dx] = tensors(stream, BF16, &[4096, width])?;
+        Softmax::new(x.view()).forward(y.view_mut()).run(stream)?;
+        Softmax::new(x.view()).backward(x.view(), y.view(), dx.view_mut()).run(stream)?;
+    }
+    let [x, mut y] = tensors(stream, BF16, &[4096, 4096])?;
+    PNorm::new(x.view(), 2.0).forward(norms.view_mut()).run(stream)?;
+    PNorm::new(x.view(), 3.0).backward(norms.view(), y.view_mut()).run(stream)?;
+    ContinuousCount::new(offsets.view()).forward(counts.view_mut()).run(stream)?;
+    PackSequence::pack(x.view().reshape(&[32, 128, 4096])?, offsets.view(), y.view_mut()).run(stream)
+}
+
+fn experts(stream: &Stream) -> Result<()> {
+    let ([x, mut y, mut dx], [gate]) = (tensors(stream, BF16, &[4096, 1024])?, tensors(stream, BF16, &[64, 1024])?);
+    let ([up], [down, mut ddown]) =
+        (tensors(stream, BF16, &[64, 1024, 1024])?, tensors(stream, BF16, &[64, 1024, 512])?);
+    let op = Moe::new(x.view(), gate.view(), up.view(), down.view(), 8);
+    let (saved, [mut losses]) = (op.forward(y.view_mut()).run(stream)?, tensors(stream, F32, &[2])?);
+    op.backward(y.view(), &saved, dx.view_mut()).ddown(ddown.view_mut(), Write::Set).run(stream)?;
+    RouterLoss::new(saved.router_logits(), saved.experts()).forward(losses.view_mut()).run(stream)
+}
+
+fn recurrences(stream: &Stream, dtype: DType, size: usize) -> Result<()> {
+    let ([x, mut y, mut a, mut b, mut c], [weight]) =
+        (tensors(stream, dtype, &[8, 1024, 4, size])?, tensors(stream, dtype, &[4, size, size])?);
+    let (x, weight) = (x.view(), weight.view());
+    Rnn::new(x, weight).forward(y.view_mut()).run(stream)?;
+    Gru::new(x, weight, x, weight, x, weight).backward(x, x, a.view_mut(), b.view_mut(), c.view_mut()).run(stream)?;
+    LinearAttention::new(x, x, x).forward(y.view_mut()).run(stream)?;
+
+    let ([taps, mut dtaps], [mut dstate]) =
+        (tensors(stream, dtype, &[4 * size, 4])?, tensors(stream, F32, &[8, 4 * size, 3])?);
+    let (x, dx) = (x.reshape(&[8, 1024, 4 * size])?, a.view_mut().reshape(&[8, 1024, 4 * size])?);
+    let op = CausalConv1d::new(x, taps.view()).activation(Activation::Silu);
+    op.backward(x, dx).dweight(dtaps.view_mut(), Write::Set).dstate(dstate.view_mut()).run(stream)
 }

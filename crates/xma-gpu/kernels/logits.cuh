@@ -1,0 +1,45 @@
+// Sums of exponentials that cannot overflow. Mirrors src/logits.rs.
+//
+// A scaled logit z is kept as scale · u with a positive scale, and the largest u is subtracted before scaling.
+#pragma once
+#include "rows.cuh"
+
+namespace xma {
+
+// Σ exp(scale · (u − largest))
+struct Exponentials { float largest, sum; };
+
+struct Logits {
+    // u = x · gain, or softcap · tanh(x · gain).
+    float gain, softcap, scale, multiplier;
+
+    template <bool CAPPED = false> DEVICE float u(float logit) const {
+        return logit == -infinity() ? logit : CAPPED ? softcap * tanhf(logit * gain) : logit * gain;
+    }
+
+    // Elements outside the row are masked.
+    template <bool CAPPED = false, class X, int N, class At> DEVICE Floats<N> u(const Pack<X, N>& stored, const At& at) const {
+        Floats<N> x = widen(stored);
+        UNROLL for (int i = 0; i < N; i++) x.v[i] = u<CAPPED>(x.v[i]);
+        if (at.is_partial()) UNROLL for (int i = 0; i < N; i++) if (!at.has(i)) x.v[i] = -infinity();
+        return x;
+    }
+
+    DEVICE float term(float u, float largest) const { return fast_exp2((u - largest) * (scale * LOG2_E)); }
+
+    template <int N> DEVICE void add(Exponentials& total, const Floats<N>& u) const {
+        float largest = total.largest, terms = 0;
+        UNROLL for (int i = 0; i < N; i++) largest = fmaxf(largest, u.v[i]);
+        UNROLL for (int i = 0; i < N; i++) terms += term(u.v[i], largest);
+        total = {largest, total.sum * term(total.largest, largest) + terms};
+    }
+
+    template <class R> DEVICE Exponentials over_row(Exponentials mine) const {
+        return R::reduce(mine, [&](Exponentials a, Exponentials b) {
+            const Exponentials high = a.largest > b.largest ? a : b, low = a.largest > b.largest ? b : a;
+            return Exponentials{high.largest, fmaf(low.sum, term(low.largest, high.largest), high.sum)};
+        });
+    }
+};
+
+}  // namespace xma

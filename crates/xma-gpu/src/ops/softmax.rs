@@ -1,0 +1,36 @@
+use super::prelude::*;
+use crate::logits::Logits;
+use crate::rows::RowPlan;
+
+#[repr(C)]
+struct Arguments {
+    extent: Extent,
+    rows: [Rows; 3],
+    logits: Logits,
+}
+
+/// Backward passes y as `x`, and dx as `out`.
+fn launch(gpu: &Gpu, x: View<'_>, dy: Option<View<'_>>, out: View<'_>, multiplier: f32) -> Result<()> {
+    let operands: [&dyn Operand; 3] = [&x, &dy, &out];
+    let (plan, [x, dy, out]) =
+        (RowPlan::holding(gpu, &x, &operands, 4), operands.map(|operand| operand.element().into()));
+    let kernel = match operands[1].get() {
+        None => plan.kernel(gpu, "softmax.cu", "softmax_forward", &[x, out], 1536),
+        Some(_) => plan.kernel(gpu, "softmax.cu", "softmax_backward", &[x, dy, out], 1024),
+    };
+    gpu.launch(
+        kernel,
+        plan.groups(gpu),
+        &Arguments { extent: plan.extent, rows: operands.map(Rows::of), logits: Logits::new(multiplier, None) },
+    )
+}
+
+impl SoftmaxKernels for Gpu {
+    fn forward(&self, _: &Stream, call: Checked<SoftmaxForward<'_>>) -> Result<()> {
+        launch(self, call.op.x, None, call.y.view(), call.op.multiplier)
+    }
+
+    fn backward(&self, _: &Stream, call: Checked<SoftmaxBackward<'_>>) -> Result<()> {
+        launch(self, call.y, Some(call.dy), call.dx.view(), call.op.multiplier)
+    }
+}
