@@ -13,7 +13,7 @@ use crate::layout::Placement;
 pub(crate) struct Call<'a> {
     pub stream: &'a Stream,
     pub case: &'a Case,
-    inputs: BTreeMap<&'a str, View<'a>>,
+    pub inputs: BTreeMap<&'a str, View<'a>>,
     outputs: RefCell<BTreeMap<&'a str, ViewMut<'a>>>,
     /// What each pass raised, in a case that has bad values.
     faults: RefCell<Vec<Option<Error>>>,

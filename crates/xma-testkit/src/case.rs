@@ -258,6 +258,18 @@ impl Case {
         if condition { change(self) } else { self }
     }
 
+    /// Adds an input of i32 indices.
+    pub fn indices(self, name: &str, shape: &[usize], values: Values) -> Self {
+        self.input(name, shape).typed(name, DType::I32).drawn(name, values)
+    }
+
+    /// Drops the gradients, both those that arrive and those that are written.
+    pub fn forward_alone(mut self) -> Self {
+        let names: Vec<_> = self.operands.iter().map(|operand| format!("d{}", operand.name)).collect();
+        self.operands.retain(|operand| !names.contains(&operand.name));
+        self
+    }
+
     pub fn operand(&self, name: &str) -> Option<&Operand> {
         self.operands.iter().find(|operand| operand.name == name)
     }

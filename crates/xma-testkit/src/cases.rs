@@ -89,6 +89,13 @@ impl Cases {
         }
     }
 
+    /// Changes the latest case whose name starts with `name`, where an op departs from the standard.
+    pub fn amend(&mut self, name: &str, change: impl FnOnce(Case) -> Case) {
+        let found = self.list.iter_mut().rfind(|case| case.name.starts_with(name));
+        let case = found.unwrap_or_else(|| panic!("no case is called {name}"));
+        *case = change(case.clone());
+    }
+
     /// Each of `names` in turn gets a last axis that is too long.
     pub fn wrong_shapes(&mut self, case: &Case, names: &str) {
         for name in names.split(' ') {

@@ -56,6 +56,7 @@ fn read(bytes: &[u8], mut case: Case) -> Result<Case, Box<dyn std::error::Error>
     for (option, value) in serde_json::from_str::<serde_json::Map<String, Value>>(options)? {
         case = match value {
             Value::String(name) => case.choose(&option, &name),
+            Value::Null => case.choose(&option, "none"),
             number => case.set(&option, number.as_f64().ok_or("an option that is no name or number")?),
         };
     }

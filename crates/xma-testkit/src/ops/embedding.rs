@@ -1,7 +1,7 @@
 use xma_core::{Stream, Tensor, Write};
 
 use super::prelude::*;
-use super::{HUGE_REPEATS, HUGE_TILE, USUAL_SHAPE, add_scaled, leading};
+use super::{HUGE_REPEATS, HUGE_TILE, USUAL_SHAPE, add_scaled, ending_in, expect_rows, leading};
 use crate::Failure;
 
 pub const OP: Op = Op { reference, run, cases };
@@ -69,16 +69,11 @@ fn cases(cases: &mut Cases) {
 
 fn huge_table(stream: &Stream) -> Result<(), Failure> {
     let (entries, width) = (HUGE_REPEATS * HUGE_TILE[0], HUGE_TILE[1]);
-    let (mut table, mut y) =
-        (Tensor::zeros(stream, BF16, &[entries, width])?, Tensor::zeros(stream, BF16, &[1, width])?);
+    let (table, mut y) = (ending_in(stream, &[entries, width], 3.0)?, Tensor::zeros(stream, BF16, &[1, width])?);
     let mut dtable = Tensor::full(stream, BF16, &[entries, width], f64::NAN)?;
-    ops::Fill::new(table.view_mut().select(0, entries - 1)?, 3.0).run(stream)?;
     let ids = Tensor::from_slice(stream, &[1], &[entries as i32 - 1])?;
     let op = ops::Embedding::new(table.view(), ids.view());
     op.forward(y.view_mut()).run(stream)?;
     op.backward(y.view(), dtable.view_mut(), Write::Set).run(stream)?;
-    [(0, 0.0), (entries - 2, 0.0), (entries - 1, 3.0)].into_iter().try_for_each(|(row, expected)| {
-        let values = dtable.view().select(0, row)?.to_f32_vec()?;
-        Failure::unless(values == vec![expected; width], format!("row {row} of `dtable` is not {expected}"))
-    })
+    expect_rows("dtable", dtable.view(), &[(0, 0.0), (entries - 2, 0.0), (entries - 1, 3.0)])
 }

@@ -3,16 +3,34 @@
 mod activation;
 mod adamw;
 mod add;
+mod causal_conv1d;
 mod clip;
+mod combine_tokens;
+mod continuous_count;
 mod copy;
 mod cross_entropy;
+mod dispatch_tokens;
 mod embedding;
 mod fill;
 mod fused_linear_cross_entropy;
+mod grouped_linear;
+mod gru;
 mod linear;
+mod linear_attention;
 mod m2rnn;
 mod matmul;
+mod moe;
+mod p_norm;
+mod pack_sequence;
+mod pieces;
 mod rmsnorm;
+mod rnn;
+mod route;
+mod router_loss;
+mod sequences;
+mod sgd;
+mod softmax;
+mod sort_by_expert;
 mod stream;
 mod sum_rows;
 mod swiglu;
@@ -44,16 +62,33 @@ pub(crate) struct Op {
 /// The slowest come first, so that the threads finish together.
 const ALL: &[Op] = &[
     m2rnn::OP,
+    gru::OP,
+    rnn::OP,
+    linear_attention::OP,
+    causal_conv1d::OP,
+    moe::OP,
+    grouped_linear::OP,
     fused_linear_cross_entropy::OP,
     matmul::OP,
     linear::OP,
     rmsnorm::OP,
     cross_entropy::OP,
+    softmax::OP,
+    p_norm::OP,
     swiglu::OP,
     swiglu_packed::OP,
     activation::OP,
     embedding::OP,
+    route::OP,
+    router_loss::OP,
+    sort_by_expert::OP,
+    dispatch_tokens::OP,
+    combine_tokens::OP,
+    continuous_count::OP,
+    pack_sequence::PACK,
+    pack_sequence::UNPACK,
     adamw::OP,
+    sgd::OP,
     clip::GLOBAL_NORM,
     clip::CLIP,
     add::OP,
@@ -78,6 +113,23 @@ const USUAL_SHAPE: [usize; 3] = [3, 5, 128];
 /// Tiles of `[3, 4096]` that make 524289 rows: the last lies past element 2³¹.
 const HUGE_TILE: [usize; 2] = [3, 4096];
 const HUGE_REPEATS: usize = 174_763;
+
+/// From rows that one block holds in registers to rows that no cluster holds.
+const REDUCTION_WIDTHS: [usize; 6] = [4096, 32768, 50257, 65536, 131_072, 300_000];
+
+/// Checks rows of a tensor that is too big to read whole, each of which must hold one value throughout.
+fn expect_rows(name: &str, tensor: xma_core::View<'_>, rows: &[(usize, f32)]) -> Result<(), crate::Failure> {
+    rows.iter().try_for_each(|&(row, expected)| {
+        let is_right = tensor.select(0, row)?.to_f32_vec()?.iter().all(|&value| value == expected);
+        crate::Failure::unless(is_right, format!("entry {row} of `{name}` is not {expected}"))
+    })
+}
+
+/// Zeros, with `value` in the last entry of the first axis.
+fn ending_in(stream: &xma_core::Stream, shape: &[usize], value: f64) -> Result<xma_core::Tensor> {
+    let mut tensor = xma_core::Tensor::zeros(stream, BF16, shape)?;
+    ops::Fill::new(tensor.view_mut().select(0, shape[0] - 1)?, value).run(stream).map(|()| tensor)
+}
 
 fn with_width(shape: &[usize], width: usize) -> Vec<usize> {
     [leading(shape), &[width]].concat()

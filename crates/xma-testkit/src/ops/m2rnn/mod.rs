@@ -1,10 +1,12 @@
 mod reference;
 
+use super::pieces;
 use super::prelude::*;
+use super::sequences::{self, LONG_SCAN, clipped, stateless, with_offsets};
 use crate::cases::PAST_GRID_LIMIT;
 use crate::random::Random;
 
-pub const OP: Op = Op { reference: reference::reference, run, cases };
+pub const OP: Op = Op { reference: reference::reference, run: |call| pieces::run(call, run), cases };
 
 fn run(call: &Call<'_>) -> Result<()> {
     let [q, k, v, weight, forget] = ["q", "k", "v", "weight", "forget"].map(|name| call.input(name));
@@ -57,16 +59,7 @@ fn dense(dtype: DType, batch: usize, length: usize, heads: Heads, sizes: [usize;
 }
 
 fn packed(dtype: DType, tokens: usize, offsets: &[f64], heads: Heads, sizes: [usize; 2]) -> Case {
-    let case = over(dtype, &[tokens], offsets.len() - 1, heads, sizes).input("cu_seqlens", &[offsets.len()]);
-    case.typed("cu_seqlens", DType::I32).holding("cu_seqlens", offsets)
-}
-
-fn clipped(case: Case) -> Case {
-    case.set("gradient_clipping", 0.5)
-}
-
-fn stateless(case: Case) -> Case {
-    case.without("state dstate final_state dfinal_state")
+    with_offsets(over(dtype, &[tokens], offsets.len() - 1, heads, sizes), offsets)
 }
 
 fn cases(cases: &mut Cases) {
@@ -78,7 +71,16 @@ fn cases(cases: &mut Cases) {
     // The first are tensor-core tiles and the second are not, which a backend may run by different kernels.
     for sizes in [[16, 16], [9, 5]] {
         option_cases(cases, sizes);
-        packed_cases(cases, sizes);
+        let build = |dtype, tokens: &[usize], sequences| over(dtype, tokens, sequences, shared(2), sizes);
+        sequences::packed_cases(cases, &format!("{sizes:?}"), &build);
+        pieces::cases(cases, &format!("{sizes:?}"), &build);
+        for dtype in FLOATS {
+            let offsets = [0., 31., 64., 96., 97., 160., 225., 226., 227., 420.];
+            cases.medium(
+                format!("{sizes:?} packed, around checkpoints"),
+                clipped(packed(dtype, 470, &offsets, shared(2), sizes)),
+            );
+        }
     }
     size_cases(cases);
     refusals(cases);
@@ -141,31 +143,8 @@ fn option_cases(cases: &mut Cases, sizes: [usize; 2]) {
     for dtype in FLOATS {
         cases.medium(
             named("a long scan"),
-            clipped(dense(dtype, 1, 2100, shared(2), sizes)).drawn("forget", Values::Uniform(0.5, 1.0)),
+            clipped(dense(dtype, 1, LONG_SCAN, shared(2), sizes)).drawn("forget", Values::Uniform(0.5, 1.0)),
         );
-    }
-}
-
-fn packed_cases(cases: &mut Cases, sizes: [usize; 2]) {
-    let named = |name: &str| format!("{sizes:?} packed, {name}");
-    let with = |dtype, tokens, offsets: &[f64]| packed(dtype, tokens, offsets, shared(2), sizes);
-    cases.in_each_dtype(named("with empty sequences"), |dtype| with(dtype, 41, &[0., 0., 34., 34., 35., 41., 41.]));
-    cases.small(named("i64 offsets"), with(BF16, 7, &[0., 3., 7.]).typed("cu_seqlens", DType::I64));
-    cases.small(named("spaced offsets"), with(BF16, 7, &[0., 3., 7.]).laid_out("cu_seqlens q dk", Layout::Spaced));
-    cases.in_each_dtype(named("rows past the last offset"), |dtype| with(dtype, 9, &[0., 6.]));
-    cases.small(named("no state"), stateless(with(BF16, 45, &[0., 2., 2., 7.])));
-    cases.small(named("only empty sequences"), with(BF16, 4, &[0., 0., 0.]));
-    cases.small(named("no sequences"), with(BF16, 4, &[0.]));
-    cases.small(named("no tokens"), with(BF16, 0, &[0., 0.]));
-    for dtype in FLOATS {
-        let offsets = [0., 31., 64., 96., 97., 160., 225., 226., 227., 420.];
-        cases.medium(named("around checkpoints"), clipped(with(dtype, 470, &offsets)));
-    }
-    let wraps = 2f64.powi(32) + 3.0;
-    for offsets in [[0., 3., 8.], [0., 5., 4.], [1., 3., 7.], [0., -2., 7.], [0., 2e9, 7.], [0., wraps, 7.]] {
-        let dtype = if offsets[1] == wraps { DType::I64 } else { DType::I32 };
-        let bad = with(BF16, 7, &offsets).typed("cu_seqlens", dtype).specified_at("final_state dstate dweight", 0..0);
-        cases.small(named(&format!("offsets {offsets:?}")), bad.demand(Demand::Fault("cu_seqlens")));
     }
 }
 
@@ -212,16 +191,9 @@ fn refusals(cases: &mut Cases) {
 
 fn random_case(random: &mut Random, dtype: DType) -> Case {
     let sizes = random.pick(&[[16, 16], [9, 5], [64, 16], [32, 32], [33, 20]]);
-    let heads = [(); 5].map(|()| random.pick(&[1, 2, 3, 6]));
-    let heads = if heads.contains(&6) { heads } else { [heads[0], heads[1], 6, heads[3], heads[4]] };
-    let case = if random.coin() {
-        dense(dtype, random.between(1, 3), random.between(4, 70), heads, sizes)
-    } else {
-        let mut offsets = vec![0.0, random.between(4, 40) as f64];
-        (0..random.between(0, 3)).for_each(|last| offsets.push(offsets[last + 1] + random.between(0, 40) as f64));
-        packed(dtype, offsets[offsets.len() - 1] as usize + random.between(0, 2), &offsets, heads, sizes)
-    };
-    (case.when(random.coin(), clipped).when(random.coin(), stateless))
+    let heads = sequences::random_heads(random);
+    let case = sequences::random_case(random, dtype, &|dtype, tokens, count| over(dtype, tokens, count, heads, sizes));
+    case.when(random.coin(), clipped)
         .when(random.coin(), |case| case.adding_to("dweight"))
         .when(random.coin(), |case| case.enable("no_checkpoints"))
 }

@@ -2,6 +2,7 @@ use std::ops::Range;
 
 use crate::given::{Arrays, Given, arrays};
 use crate::ops::matmul::{product, transposed};
+use crate::ops::sequences::Sequences;
 use crate::ops::{add_scaled, dot};
 
 /// Inputs and their gradients, each `[tokens, its own heads, width]`.
@@ -79,12 +80,7 @@ pub fn reference(given: &Given<'_>) -> Arrays {
     });
     let (key, value, weight_heads) = (sizes[0].1, sizes[2].1, case.shape("weight")[0]);
     let heads = sizes.iter().fold(weight_heads, |most, &(count, _)| most.max(count));
-    let offsets = given.optional("cu_seqlens").map_or_else(
-        || (0..=token_axes[0]).map(|sequence| (sequence * token_axes[1]) as f64).collect(),
-        <[f64]>::to_vec,
-    );
-    let is_valid = offsets[0] == 0.0 && offsets.is_sorted() && offsets[offsets.len() - 1] <= tokens as f64;
-    let start = if is_valid { 0.0 } else { f64::NAN };
+    let Sequences { ranges, count, unreached: start, .. } = Sequences::of(given, token_axes);
     let mut scan = Scan {
         inputs: PER_TOKEN.map(|name| given.get(name)),
         gradients: PER_TOKEN.map(|name| vec![start; given.get(name).len()]),
@@ -94,15 +90,15 @@ pub fn reference(given: &Given<'_>) -> Arrays {
         y: vec![start; tokens * heads * value],
         dy: given.or_zeros("dy", tokens * heads * value),
     };
-    let state_len = (offsets.len() - 1) * heads * key * value;
+    let state_len = count * heads * key * value;
     let [mut state, mut dstate] = ["state", "dfinal_state"].map(|name| given.or_zeros(name, state_len));
     let mut dweight = vec![0.0; weight.len()];
     let states = state.chunks_mut(key * value).zip(dstate.chunks_mut(key * value));
-    for (index, (state, dstate)) in states.enumerate().filter(|_| is_valid) {
+    for (index, (state, dstate)) in states.enumerate().take(ranges.len() * heads) {
         let (sequence, head) = (index / heads, index % heads);
         let own = head / (heads / weight_heads) * value * value;
         let own = own..own + value * value;
-        let tokens = offsets[sequence] as usize..offsets[sequence + 1] as usize;
+        let tokens = ranges[sequence].clone();
         scan.run(tokens, head, &weight[own.clone()], [state, dstate, &mut dweight[own]]);
     }
     let [dq, dk, dv, dforget] = scan.gradients;
