@@ -5,7 +5,7 @@ use std::ops::Range;
 use xma_core::{DType, Write};
 
 use crate::row::{Row, RowMut};
-use crate::simd::{Register, steps};
+use crate::simd::{LANES, Register, Vector, steps};
 
 #[derive(Clone, Copy)]
 pub struct Block<'a> {
@@ -30,7 +30,13 @@ impl<'a> Block<'a> {
     /// Dense rows from the start of a slice.
     #[inline(always)]
     pub fn dense(values: &'a [f32], rows: usize, width: usize) -> Self {
-        Self { first: Row::from(&values[..rows * width]).slice(0..width), rows, stride: width * size_of::<f32>() }
+        Self::of_row(Row::from(&values[..rows * width]), width)
+    }
+
+    /// A long row, cut every `width`.
+    #[inline(always)]
+    pub fn of_row(all: Row<'a>, width: usize) -> Self {
+        Self { first: all.slice(0..width), rows: all.len() / width, stride: width * all.dtype().size() }
     }
 
     #[inline(always)]
@@ -55,6 +61,11 @@ impl<'a> Block<'a> {
     pub fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
         assert!(rows.end <= self.rows);
         Self { first: self.row(rows.start).slice(columns), rows: rows.len(), ..self }
+    }
+
+    /// Writes the columns as rows that are `stride` apart, padded with zeros to whole vectors in both directions.
+    pub fn transpose(self, target: &mut [f32], stride: usize) {
+        vectorized!(transpose(self, target, stride));
     }
 
     /// The elements, if they are f32 and have no gaps.
@@ -118,6 +129,22 @@ fn assign<R: Register>(mut target: BlockMut<'_>, source: Block<'_>, write: Write
         let (source, mut target) = (source.row(index), target.row(index));
         for at in steps(0..target.len()) {
             target.put(at, source.load::<R>(at), write);
+        }
+    }
+}
+
+#[inline(always)]
+fn transpose<R: Register>(source: Block<'_>, packed: &mut [f32], stride: usize) {
+    for left in steps(0..source.rows()) {
+        for top in steps(0..source.width()) {
+            let mut vectors = [Vector::<R>::zero(); LANES];
+            for (vector, line) in vectors.iter_mut().zip(left..source.rows()) {
+                *vector = source.row(line).load(top);
+            }
+            let packed = &mut packed[top * stride + left..];
+            for (row, vector) in Vector::transpose(vectors).iter().enumerate() {
+                vector.store(packed, row * stride);
+            }
         }
     }
 }

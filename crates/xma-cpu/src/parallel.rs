@@ -64,7 +64,7 @@ pub fn tasks_with_scratch(
     let mut scratch = Tensor::empty(stream, DType::F32, &[workers, floats.max(1).next_multiple_of(LANES)])?;
     let scratch = RowsMut::new(scratch.view_mut());
     // SAFETY: each worker has a row to itself and runs one task at a time.
-    share(workers, count, &|worker, task| work(task, unsafe { scratch.row(worker) }.into_f32()));
+    share(workers, count, &|worker, task| work(task, unsafe { scratch.row(worker) }.into_elements()));
     Ok(())
 }
 
@@ -78,6 +78,25 @@ pub fn piece(index: usize, size: usize, len: usize) -> Range<usize> {
 pub fn items(count: usize, cost: usize, work: impl Fn(usize) + Sync) {
     let size = GRAIN.div_ceil(cost.max(1));
     tasks(count.div_ceil(size), |task| piece(task, size, count).for_each(&work));
+}
+
+/// [`items`] with the scratch of [`tasks_with_scratch`].
+pub fn items_with_scratch(
+    stream: &Stream,
+    count: usize,
+    cost: usize,
+    floats: usize,
+    work: impl Fn(usize, &mut [f32]) + Sync,
+) -> Result<()> {
+    let size = GRAIN.div_ceil(cost.max(1));
+    tasks_with_scratch(stream, count.div_ceil(size), floats, |task, scratch| {
+        piece(task, size, count).for_each(|item| work(item, scratch));
+    })
+}
+
+/// Cuts slices of these lengths from the front of a task's scratch.
+pub fn split<const N: usize>(mut scratch: &mut [f32], lengths: [usize; N]) -> [&mut [f32]; N] {
+    lengths.map(|len| scratch.split_off_mut(..len).expect("scratch is sized from the same lengths"))
 }
 
 /// Calls `kernel` on matching pieces of views that have the same number of rows. A view whose rows are a multiple of
@@ -112,4 +131,10 @@ pub fn elementwise<const I: usize, const O: usize>(
 pub fn pieces_of(lengths: impl Iterator<Item = usize>) -> Vec<(usize, Range<usize>)> {
     let pieces = |(tensor, len): (usize, usize)| (0..len.div_ceil(GRAIN)).map(move |i| (tensor, piece(i, GRAIN, len)));
     lengths.enumerate().flat_map(pieces).collect()
+}
+
+/// Calls `work` once for each piece of each of a list of contiguous tensors.
+pub fn pieces<T: Sync>(tensors: &[T], len: impl Fn(&T) -> usize, work: impl Fn(&T, Range<usize>) + Sync) {
+    let pieces = pieces_of(tensors.iter().map(len));
+    tasks(pieces.len(), |task| work(&tensors[pieces[task].0], pieces[task].1.clone()));
 }

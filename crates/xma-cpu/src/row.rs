@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use half::{bf16, f16};
-use xma_core::{DType, View, ViewMut, Write};
+use xma_core::{DType, Element, View, ViewMut, Write};
 
 use crate::simd::{LANES, Register, Vector, steps};
 
@@ -85,6 +85,19 @@ impl<'a> Row<'a> {
                 _ => unreachable!("core admits only indices"),
             }
         }
+    }
+
+    /// One index, if it is from 0 to below `count`.
+    #[inline]
+    pub fn index_below(self, at: usize, count: usize) -> Option<usize> {
+        usize::try_from(self.index(at)).ok().filter(|&index| index < count)
+    }
+
+    #[inline(always)]
+    pub fn elements<T: Element>(self) -> &'a [T] {
+        assert!(self.dtype == T::DTYPE && self.len > 0);
+        // SAFETY: the row lends these elements.
+        unsafe { slice::from_raw_parts(self.address as *const T, self.len) }
     }
 
     /// The floats from `at` on, with zeros past the end of the row.
@@ -183,16 +196,18 @@ impl<'a> RowMut<'a> {
     }
 
     #[inline(always)]
-    pub fn into_f32(self) -> &'a mut [f32] {
-        assert!(self.0.dtype == DType::F32 && self.0.len > 0);
-        // SAFETY: the row holds these f32s exclusively.
-        unsafe { slice::from_raw_parts_mut(self.0.address as *mut f32, self.0.len) }
+    pub fn into_elements<T: Element>(self) -> &'a mut [T] {
+        assert!(self.0.dtype == T::DTYPE && self.0.len > 0);
+        // SAFETY: the row holds these elements exclusively.
+        unsafe { slice::from_raw_parts_mut(self.0.address as *mut T, self.0.len) }
     }
 
-    pub fn into_i64(self) -> &'a mut [i64] {
-        assert!(self.0.dtype == DType::I64 && self.0.len > 0);
-        // SAFETY: the row holds these i64s exclusively.
-        unsafe { slice::from_raw_parts_mut(self.0.address as *mut i64, self.0.len) }
+    /// Writes one index, which its dtype must hold.
+    pub fn set_index(&mut self, at: usize, value: i64) {
+        match Self(self.0.slice(at..at + 1)) {
+            one if self.0.dtype == DType::I32 => one.into_elements()[0] = value as i32,
+            one => one.into_elements()[0] = value,
+        }
     }
 
     /// Rounds and writes one float.
@@ -352,6 +367,12 @@ impl<'a> RowsMut<'a> {
     #[inline]
     pub unsafe fn row(&self, index: usize) -> RowMut<'_> {
         RowMut(self.0.row(index))
+    }
+
+    /// Gives every element of some rows one value.
+    pub fn fill(self, (rows, value): (Range<usize>, f32)) {
+        // SAFETY: each item has its own row.
+        crate::parallel::items(rows.len(), self.width(), |row| unsafe { self.row(rows.start + row) }.fill(value));
     }
 
     /// A range of a [`flat`](Self::flat) view.

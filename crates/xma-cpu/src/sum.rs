@@ -5,8 +5,8 @@ use std::ops::Range;
 use xma_core::{DType, Result, Stream, Tensor, Write};
 
 use crate::parallel::{self, GRAIN, piece};
-use crate::row::{RowMut, Rows, RowsMut};
-use crate::simd::LANES;
+use crate::row::{Row, RowMut, Rows, RowsMut};
+use crate::simd::{LANES, Register, Vector, steps};
 
 /// The most terms that are added in f32.
 const SHORT: usize = 64;
@@ -15,6 +15,19 @@ const SHORT: usize = 64;
 #[inline(always)]
 pub fn short_pieces(len: usize) -> impl Iterator<Item = Range<usize>> {
     (0..len.div_ceil(SHORT * LANES)).map(move |index| piece(index, SHORT * LANES, len))
+}
+
+#[inline(always)]
+pub fn dot<R: Register>(first: Row<'_>, second: Row<'_>) -> f64 {
+    let mut total = 0.0;
+    for piece in short_pieces(first.len()) {
+        let mut products = Vector::<R>::zero();
+        for at in steps(piece) {
+            products = first.load(at).mul_add(second.load(at), products);
+        }
+        total += f64::from(products.sum());
+    }
+    total
 }
 
 /// A sum of rows.
@@ -56,7 +69,7 @@ impl<'a> LongSum<'a> {
         }
     }
 
-    pub fn add<'r>(&mut self, row: impl Into<crate::row::Row<'r>>) {
+    pub fn add<'r>(&mut self, row: impl Into<Row<'r>>) {
         RowMut::from(self.term()).assign(row, Write::Add);
     }
 
@@ -94,7 +107,7 @@ pub fn over_rows(
     })?;
     let mut scratch = Tensor::empty(stream, DType::F32, &[LongSum::room(width)])?;
     let (mut sum, partial) =
-        (LongSum::new(RowMut::of(scratch.view_mut()).into_f32(), width), Rows::new(partial.view()));
+        (LongSum::new(RowMut::of(scratch.view_mut()).into_elements(), width), Rows::new(partial.view()));
     (0..parts).for_each(|part| sum.add(partial.row(part)));
     output.assign(sum.total(), write);
     Ok(())

@@ -17,19 +17,21 @@ impl AdamWKernels for Cpu {
                 working_copy: parameter.working_copy.map(RowsMut::flat),
             })
             .collect();
-        let pieces = parallel::pieces_of(parameters.iter().map(|parameter| parameter.gradient.len()));
-        parallel::tasks(pieces.len(), |task| {
-            let (parameter, range) = (&parameters[pieces[task].0], &pieces[task].1);
-            // SAFETY: each task has its own piece of each tensor.
-            let piece = unsafe {
-                Parameter {
-                    gradient: parameter.gradient.slice(range.clone()),
-                    state: parameter.state.each_ref().map(|tensor| tensor.part(range.clone())),
-                    working_copy: parameter.working_copy.as_ref().map(|tensor| tensor.part(range.clone())),
-                }
-            };
-            vectorized!(update(piece, coefficients, clip));
-        });
+        parallel::pieces(
+            &parameters,
+            |parameter| parameter.gradient.len(),
+            |parameter, range| {
+                // SAFETY: each task has its own piece of each tensor.
+                let piece = unsafe {
+                    Parameter {
+                        gradient: parameter.gradient.slice(range.clone()),
+                        state: parameter.state.each_ref().map(|tensor| tensor.part(range.clone())),
+                        working_copy: parameter.working_copy.as_ref().map(|tensor| tensor.part(range.clone())),
+                    }
+                };
+                vectorized!(update(piece, coefficients, clip));
+            },
+        );
         Ok(())
     }
 }

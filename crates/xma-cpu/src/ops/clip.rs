@@ -24,11 +24,9 @@ impl ClipKernels for Cpu {
             return Ok(());
         }
         let tensors: Vec<_> = call.tensors.into_iter().map(RowsMut::flat).collect();
-        let pieces = parallel::pieces_of(tensors.iter().map(RowsMut::width));
-        parallel::tasks(pieces.len(), |task| {
-            let (tensor, range) = pieces[task].clone();
+        parallel::pieces(&tensors, RowsMut::width, |tensor, range| {
             // SAFETY: each task has its own piece.
-            let values = unsafe { tensors[tensor].part(range) };
+            let values = unsafe { tensor.part(range) };
             vectorized!(scale(values, factor));
         });
         Ok(())

@@ -1,55 +1,7 @@
-//! A logit is `z = scale · u`, where `u` is `±x`, or `tanh(x · multiplier / softcap)`. Only the gaps
-//! `scale · (u − max u)` are ever formed, so nothing overflows on the way. A row's statistics are `max u` and the
-//! logarithm of the sum of the gaps' exponentials.
+//! A row's statistics are the largest of its unscaled [`Logits`] and the logarithm of the sum of the gaps' exponentials.
 
+use super::logits::{Logits, MASKED};
 use super::prelude::*;
-
-const MASKED: f32 = f32::NEG_INFINITY;
-
-#[derive(Clone, Copy)]
-struct Logits {
-    /// Multiplies `x` first: the multiplier's sign, or `multiplier / softcap`.
-    inner: f32,
-    capped: bool,
-    scale: f32,
-}
-
-impl Logits {
-    fn new(options: LossOptions) -> Self {
-        let multiplier = options.multiplier;
-        match options.softcap {
-            Some(cap) => Self { inner: (multiplier / cap).clamp(f32::MIN, f32::MAX), capped: true, scale: cap },
-            None if multiplier == 0.0 => Self { inner: 0.0, capped: false, scale: 1.0 },
-            None => Self { inner: multiplier.signum(), capped: false, scale: multiplier.abs() },
-        }
-    }
-
-    /// Masked entries, and lanes past the end of the row, give -inf.
-    #[inline(always)]
-    fn unscaled<R: Register>(self, row: Row<'_>, at: usize) -> (Vector<R>, Vector<R>) {
-        let x = row.load(at).first(row.len() - at, MASKED);
-        let u = if self.capped { (x * self.inner).tanh() } else { x * self.inner };
-        (x, x.if_equal(MASKED, MASKED, u))
-    }
-
-    /// Halved on the way, since the difference of two f32s may overflow where its scaled value does not.
-    #[inline(always)]
-    fn gap<R: Register>(self, u: Vector<R>, largest: f32) -> Vector<R> {
-        u.mul_add(0.5, -0.5 * largest) * self.scale * 2.0
-    }
-
-    /// One entry's gap, from the same `u` as the vectors have.
-    #[inline(always)]
-    fn gap_at<R: Register>(self, row: Row<'_>, at: usize, largest: f32) -> f64 {
-        let mut lanes = [0.0; LANES];
-        self.unscaled::<R>(row, at).1.store(&mut lanes, 0);
-        (f64::from(lanes[0]) - f64::from(largest)) * f64::from(self.scale)
-    }
-
-    fn log_sum_exp(self, [largest, log_sum]: [f32; 2]) -> f64 {
-        f64::from(self.scale) * f64::from(largest) + f64::from(log_sum)
-    }
-}
 
 enum Label {
     Class(usize),
@@ -85,7 +37,7 @@ impl CrossEntropyKernels for Cpu {
             // SAFETY: each item has its own elements.
             unsafe {
                 losses.part(row..row + 1).set(0, loss);
-                saved.part(2 * row..2 * row + 2).into_f32().copy_from_slice(&statistics);
+                saved.part(2 * row..2 * row + 2).into_elements().copy_from_slice(&statistics);
             }
         });
         Ok(())
@@ -124,12 +76,8 @@ impl CrossEntropyKernels for Cpu {
 /// The row's loss and statistics.
 #[inline(always)]
 fn loss<R: Register>(x: Row<'_>, class: usize, options: LossOptions) -> (f32, [f32; 2]) {
-    let (logits, smoothing) = (Logits::new(options), f64::from(options.label_smoothing));
-    let mut largest = Vector::<R>::splat(MASKED);
-    for at in steps(0..x.len()) {
-        largest = largest.at_least(logits.unscaled(x, at).1);
-    }
-    let largest = largest.largest();
+    let (logits, smoothing) = (Logits::new(options.multiplier, options.softcap), f64::from(options.label_smoothing));
+    let largest = logits.largest::<R>(x);
 
     // The largest entries are counted apart, so that a confident row's small loss is not lost beside their 1.
     let (mut peaks, mut others, mut mean_gap) = (0.0, 0.0, 0.0);
@@ -148,12 +96,12 @@ fn loss<R: Register>(x: Row<'_>, class: usize, options: LossOptions) -> (f32, [f
         }
         peaks += f64::from(count.sum());
         others += f64::from(exps.sum());
-        mean_gap += f64::from(gaps.sum()) * 2.0 * f64::from(logits.scale);
+        mean_gap += 2.0 * logits.scaled(gaps.sum());
     }
     let log_sum = (peaks - 1.0 + others).ln_1p();
     let statistics = [largest, log_sum as f32];
     let target_gap = (1.0 - smoothing) * logits.gap_at::<R>(x, class, largest) + smoothing * mean_gap;
-    let z_loss = f64::from(options.z_loss) * logits.log_sum_exp(statistics).powi(2);
+    let z_loss = f64::from(options.z_loss) * (logits.scaled(largest) + log_sum).powi(2);
     ((log_sum - target_gap + z_loss) as f32, statistics)
 }
 
@@ -167,9 +115,9 @@ fn gradient<R: Register>(
     dloss: f32,
     mut dx: RowMut<'_>,
 ) {
-    let (logits, [largest, log_sum]) = (Logits::new(options), statistics);
+    let (logits, [largest, log_sum]) = (Logits::new(options.multiplier, options.softcap), statistics);
     let (smoothing, factor) = (f64::from(options.label_smoothing), dloss * options.multiplier);
-    let growth = 2.0 * f64::from(options.z_loss) * logits.log_sum_exp(statistics);
+    let growth = 2.0 * f64::from(options.z_loss) * (logits.scaled(largest) + f64::from(log_sum));
     let (gain, spread) = ((1.0 + growth) as f32, smoothing / row.len() as f64);
     for at in steps(0..row.len()) {
         let (x, u) = logits.unscaled::<R>(row, at);

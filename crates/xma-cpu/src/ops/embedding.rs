@@ -3,7 +3,7 @@ use super::prelude::*;
 impl Cpu {
     /// The row that a token names. A bad id raises the fault.
     fn entry(&self, stream: &Stream, ids: Row<'_>, token: usize, entries: usize) -> Option<usize> {
-        let entry = usize::try_from(ids.index(token)).ok().filter(|&entry| entry < entries);
+        let entry = ids.index_below(token, entries);
         if entry.is_none() {
             self.raise(Embedding::fault(stream));
         }
@@ -31,7 +31,7 @@ impl EmbeddingKernels for Cpu {
         let call = call.into_inner();
         let (ids, dy, entries) = (Row::of(call.op.ids), Rows::new(call.dy), call.dtable.shape()[0]);
         let mut uses = Tensor::empty(stream, DType::I64, &[2 * ids.len()])?;
-        let (uses, _) = RowMut::of(uses.view_mut()).into_i64().as_chunks_mut();
+        let (uses, _) = RowMut::of(uses.view_mut()).into_elements::<i64>().as_chunks_mut();
         for (token, pair) in uses.iter_mut().enumerate() {
             *pair = [self.entry(stream, ids, token, entries).unwrap_or(entries) as i64, token as i64];
         }

@@ -40,6 +40,20 @@ impl<R: Register> Vector<R> {
         power.mul_add(rest, power) * 2f32.powi(-64)
     }
 
+    /// `ln x` for `0 < x ≤ 1`.
+    #[inline(always)]
+    pub fn ln_of_fraction(self) -> Self {
+        // Doubles `x` until it is within a factor of √2 of 1, where the series is short.
+        let (mut x, mut doublings) = (self, Self::zero());
+        for step in [64, 64, 32, 16, 8, 4, 2, 1] {
+            let (factor, bound) = (2f32.powi(step), std::f32::consts::SQRT_2 / 2f32.powi(step));
+            (x, doublings) = (x.if_less(bound, x * factor, x), x.if_less(bound, doublings + step as f32, doublings));
+        }
+        let ratio = (x - 1.0) / (x + 1.0);
+        let series = (ratio * ratio).polynomial([2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]);
+        doublings.mul_add(-std::f32::consts::LN_2, ratio * series)
+    }
+
     #[inline(always)]
     pub fn tanh(self) -> Self {
         let (power, rest) = (self + self).within(20.0).reduced_exp(0.0);
@@ -88,6 +102,19 @@ mod tests {
         Vector::<R>::splat(-x.abs()).exp_of_negative().store(&mut lanes, 0);
         Vector::<R>::splat(x).tanh().store(&mut lanes, LANES);
         [lanes[0], lanes[LANES]]
+    }
+
+    #[inline(always)]
+    fn ln<R: Register>(x: f32) -> f32 {
+        Vector::<R>::splat(x).ln_of_fraction().largest()
+    }
+
+    #[test]
+    fn ln_is_accurate_for_every_fraction() {
+        for x in (1..=1f32.to_bits()).rev().step_by(4099).map(f32::from_bits) {
+            let (value, exact) = (f64::from(vectorized!(ln(x))), f64::from(x).ln());
+            assert!((value - exact).abs() <= 1e-6 * exact.abs(), "{x}: {value}, {exact}");
+        }
     }
 
     #[test]

@@ -3,29 +3,29 @@
 //! A kernel is an `#[inline(always)]` function, generic over [`Register`], that is called through `vectorized!`. All
 //! that it calls on vectors must be inlined too, or it is compiled without the instruction set and runs far slower.
 
-/// Calls `kernel::<R>(arguments)` with the registers of the instruction set in use.
+/// Calls `kernel::<R, generics>(arguments)` with the registers of the instruction set in use.
 macro_rules! vectorized {
-    ($kernel:ident($($argument:expr),* $(,)?)) => {{
+    ($kernel:ident $(::<$($generic:ident),*>)? ($($argument:expr),* $(,)?)) => {{
         use $crate::simd::{self, InstructionSet};
         match InstructionSet::in_use() {
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx512 => {
-                vectorized!(@with "avx512f,avx512vl,avx512dq", $kernel, simd::x86::Avx512, $($argument),*)
+                vectorized!(@with "avx512f,avx512vl,avx512dq", $kernel::<simd::x86::Avx512 $($(, $generic)*)?>($($argument),*))
             }
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx2 => vectorized!(@with "avx2,fma,f16c", $kernel, simd::x86::Avx2, $($argument),*),
+            InstructionSet::Avx2 => vectorized!(@with "avx2,fma,f16c", $kernel::<simd::x86::Avx2 $($(, $generic)*)?>($($argument),*)),
             #[cfg(target_arch = "aarch64")]
-            InstructionSet::Neon => $kernel::<simd::neon::Neon>($($argument),*),
-            InstructionSet::Scalar => simd::scalar::apart(|| $kernel::<simd::scalar::Scalar>($($argument),*)),
+            InstructionSet::Neon => $kernel::<simd::neon::Neon $($(, $generic)*)?>($($argument),*),
+            InstructionSet::Scalar => simd::scalar::apart(|| $kernel::<simd::scalar::Scalar $($(, $generic)*)?>($($argument),*)),
         }
     }};
-    (@with $features:literal, $kernel:ident, $register:ty, $($argument:expr),*) => {{
+    (@with $features:literal, $call:expr) => {{
         // Declared at the call, so that a profiler shows whose kernel it is.
         #[target_feature(enable = $features)]
         fn vectorized<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
         }
-        let kernel = simd::once(#[inline(always)] || $kernel::<$register>($($argument),*));
+        let kernel = simd::once(#[inline(always)] || $call);
         // SAFETY: an instruction set is in use only if the processor has these features.
         unsafe { vectorized(kernel) }
     }};
@@ -56,6 +56,12 @@ pub const LANES: usize = 16;
 #[inline(always)]
 pub fn once<T, F: FnOnce() -> T>(closure: F) -> F {
     closure
+}
+
+/// Rounds up to whole vectors.
+#[inline(always)]
+pub fn padded(len: usize) -> usize {
+    len.next_multiple_of(LANES)
 }
 
 /// The starts of the vectors that cover a range.

@@ -12,6 +12,72 @@ pub struct Strided<'a> {
     pub across: usize,
 }
 
+impl<'a> Strided<'a> {
+    /// Dense rows that are `stride` apart.
+    #[inline(always)]
+    pub fn rows(values: &'a [f32], stride: usize) -> Self {
+        Self { values, down: stride, across: 1 }
+    }
+
+    /// The transpose of [`rows`](Self::rows).
+    #[inline(always)]
+    pub fn columns(values: &'a [f32], stride: usize) -> Self {
+        Self { values, down: 1, across: stride }
+    }
+}
+
+/// `sums += a b`, where `sums` and `b` have dense rows of `width`, which is whole vectors.
+#[inline(always)]
+pub fn add_product<R: Register>(sums: &mut [f32], a: Strided<'_>, b: &[f32], width: usize, depth: usize) {
+    let (mut row, rows) = (0, sums.len() / width);
+    // The tallest tiles that fit go first. Single rows take several vectors, to hide the latency of each sum.
+    if R::COUNT >= 32 {
+        add_tiles::<R, 8, 2>(sums, a, b, [width, depth, rows], &mut row);
+    }
+    add_tiles::<R, 4, 1>(sums, a, b, [width, depth, rows], &mut row);
+    add_tiles::<R, 1, 4>(sums, a, b, [width, depth, rows], &mut row);
+}
+
+/// Moves `row` on for as long as whole tiles fit.
+#[inline(always)]
+fn add_tiles<R: Register, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [f32],
+    a: Strided<'_>,
+    b: &[f32],
+    [width, depth, rows]: [usize; 3],
+    row: &mut usize,
+) {
+    while *row + ROWS <= rows {
+        let (sums, a) =
+            (&mut sums[*row * width..][..ROWS * width], Strided { values: &a.values[*row * a.down..], ..a });
+        let mut left = 0;
+        while left + VECTORS * LANES <= width {
+            add_tile::<R, ROWS, VECTORS>(&mut sums[left..], a, &b[left..], width, depth);
+            left += VECTORS * LANES;
+        }
+        while VECTORS > 1 && left < width {
+            add_tile::<R, ROWS, 1>(&mut sums[left..], a, &b[left..], width, depth);
+            left += LANES;
+        }
+        *row += ROWS;
+    }
+}
+
+#[inline(always)]
+fn add_tile<R: Register, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [f32],
+    a: Strided<'_>,
+    b: &[f32],
+    width: usize,
+    depth: usize,
+) {
+    for (row, products) in accumulate([[Vector::<R>::zero(); VECTORS]; ROWS], a, b, width, depth).iter().enumerate() {
+        for (column, product) in products.iter().enumerate() {
+            product.add_to(sums, row * width + column * LANES);
+        }
+    }
+}
+
 /// `sums + a b`, where `a` is `[ROWS, depth]`, and `b` has `depth` dense rows that are `b_stride` apart.
 #[inline(always)]
 pub fn accumulate<R: Register, const ROWS: usize, const VECTORS: usize>(

@@ -1,7 +1,7 @@
-use super::per_token::PerTokenMut;
 use super::problem::Problem;
-use super::step::{BLOCK, CHUNK, Chunk, Scan, split};
+use super::step::{BLOCK, CHUNK, Chunk, Scan};
 use crate::ops::prelude::*;
+use crate::ops::sequences::PerTokenMut;
 
 /// Each task is one head of one sequence.
 pub fn run(stream: &Stream, problem: &Problem<'_>, call: M2RnnForward<'_>) -> Result<()> {
@@ -13,11 +13,11 @@ pub fn run(stream: &Stream, problem: &Problem<'_>, call: M2RnnForward<'_>) -> Re
     parallel::tasks_with_scratch(stream, problem.shape.sequences * heads, lengths.iter().sum(), |task, scratch| {
         let [inputs, weight, state, spare, outputs] = split(scratch, lengths);
         let (sequence, head, mut inputs) = (task / heads, task % heads, Chunk::new(sizes, inputs));
-        problem.load_weight(head, weight);
-        problem.load_state(initial, task, state);
+        problem.weight.load(head, weight);
+        problem.states.load(initial, task, state);
         for (tokens, checkpoint) in problem.chunks(sequence, head) {
             // SAFETY: each chunk of each task has its own checkpoint.
-            unsafe { problem.store_state(checkpoints.as_ref(), checkpoint, state) };
+            unsafe { problem.states.store(checkpoints.as_ref(), checkpoint, state) };
             problem.load_chunk(tokens.clone(), head, &mut inputs);
             outputs.fill(0.0);
             for (index, block) in state.chunks_mut(sizes.block()).enumerate() {
@@ -29,8 +29,8 @@ pub fn run(stream: &Stream, problem: &Problem<'_>, call: M2RnnForward<'_>) -> Re
             unsafe { y.block(tokens, head) }.assign(outputs, Write::Set);
         }
         // SAFETY: each task has its own final state.
-        unsafe { problem.store_state(last.as_ref(), task, state) };
+        unsafe { problem.states.store(last.as_ref(), task, state) };
     })?;
-    y.fill(problem.unused_tokens());
+    y.fill(problem.sequences.unused());
     Ok(())
 }

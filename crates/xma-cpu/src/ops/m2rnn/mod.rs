@@ -3,9 +3,7 @@
 
 mod backward;
 mod forward;
-mod per_token;
 mod problem;
-mod shared;
 mod step;
 
 use super::prelude::*;

@@ -1,7 +1,7 @@
 //! The arithmetic, on padded f32 copies. Vectors run along the value axis, and padding stays zero.
 
 use crate::ops::prelude::*;
-use crate::simd::product::{Strided, accumulate};
+use crate::simd::product::{Strided, accumulate, add_product};
 
 /// Steps from one checkpoint to the next.
 pub const CHUNK: usize = M2RnnShape::CHECKPOINT_INTERVAL;
@@ -59,11 +59,6 @@ impl<'a> Chunk<'a> {
         let [q, k, v, forget] = split(scratch, sizes.chunk());
         Self { q, k, v, forget }
     }
-}
-
-/// Cuts slices of these lengths from the front.
-pub fn split<const N: usize>(mut scratch: &mut [f32], lengths: [usize; N]) -> [&mut [f32]; N] {
-    lengths.map(|len| scratch.split_off_mut(..len).expect("scratch is sized from the same lengths"))
 }
 
 /// One block of one head's state over one chunk.
@@ -235,22 +230,4 @@ fn rows_times_vector<R: Register>(rows: &[f32], vector: &[f32]) -> Vector<R> {
         }
     }
     Vector::sums(products)
-}
-
-/// `sums += a b`, where `sums` and `b` have dense rows of `width`.
-#[inline(always)]
-fn add_product<R: Register>(sums: &mut [f32], a: Strided<'_>, b: &[f32], width: usize, depth: usize) {
-    #[inline(always)]
-    fn by<R: Register, const ROWS: usize>(sums: &mut [f32], a: Strided<'_>, b: &[f32], width: usize, depth: usize) {
-        for (group, sums) in sums.chunks_exact_mut(ROWS * width).enumerate() {
-            let a = Strided { values: &a.values[group * ROWS * a.down..], ..a };
-            for left in steps(0..width) {
-                let products = accumulate([[Vector::<R>::zero()]; ROWS], a, &b[left..], width, depth);
-                for (row, [product]) in products.iter().enumerate() {
-                    product.add_to(sums, row * width + left);
-                }
-            }
-        }
-    }
-    if R::COUNT >= 32 { by::<R, 8>(sums, a, b, width, depth) } else { by::<R, 4>(sums, a, b, width, depth) }
 }

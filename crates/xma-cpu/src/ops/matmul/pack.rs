@@ -23,31 +23,29 @@ impl<'a> Matrix<'a> {
         Self { lines: unsafe { Block::from_raw(Row::from_raw(address, len, view.dtype()), lines, stride) }, transposed }
     }
 
+    pub fn width(self) -> usize {
+        if self.transposed { self.lines.rows() } else { self.lines.width() }
+    }
+
+    pub fn transpose(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    /// At least one row of a matrix that is not transposed.
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        assert!(!self.transposed);
+        Self { lines: self.lines.part(rows, 0..self.lines.width()), ..self }
+    }
+
     /// Writes a rectangle's rows `stride` apart, padded with zeros to whole vectors. The rows after it, up to a
     /// multiple of a vector's lanes, may be overwritten.
     pub fn pack(self, rows: Range<usize>, columns: Range<usize>, packed: &mut [f32], stride: usize) {
         if self.transposed {
-            vectorized!(transpose(self.lines.part(columns, rows), packed, stride));
+            self.lines.part(columns, rows).transpose(packed, stride);
         } else {
             let mut target = BlockMut::dense(packed, rows.len(), stride);
             let target = target.part(0..rows.len(), 0..columns.len().next_multiple_of(LANES));
             target.assign(self.lines.part(rows, columns), Write::Set);
-        }
-    }
-}
-
-#[inline(always)]
-fn transpose<R: Register>(source: Block<'_>, packed: &mut [f32], stride: usize) {
-    for left in steps(0..source.rows()) {
-        for top in steps(0..source.width()) {
-            let mut vectors = [Vector::<R>::zero(); LANES];
-            for (vector, line) in vectors.iter_mut().zip(left..source.rows()) {
-                *vector = source.row(line).load(top);
-            }
-            let packed = &mut packed[top * stride + left..];
-            for (row, vector) in Vector::transpose(vectors).iter().enumerate() {
-                vector.store(packed, row * stride);
-            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A few rows times a transposed matrix, as in decoding: dot products that read the large operand in place.
 
-use super::Task;
+use super::{Matrix, Task};
 use crate::ops::prelude::*;
 
 const MOST_ROWS: usize = 4;
@@ -8,10 +8,9 @@ const MOST_ROWS: usize = 4;
 const TOGETHER: usize = 4;
 
 /// The columns of a task, if this method suits the operands.
-pub fn columns(a: &View<'_>, b: &View<'_>) -> Option<usize> {
-    let (a, b) = (MatrixLayout::of(a)?, MatrixLayout::of(b)?);
-    let columns = (8 * parallel::GRAIN).div_ceil(a.columns).min(b.columns).next_multiple_of(LANES);
-    (a.rows <= MOST_ROWS && !a.transposed && b.transposed).then_some(columns)
+pub fn columns(a: Matrix<'_>, b: Matrix<'_>) -> Option<usize> {
+    let columns = padded((8 * parallel::GRAIN).div_ceil(a.width()).min(b.width()));
+    (!a.transposed && a.lines.rows() <= MOST_ROWS && b.transposed).then_some(columns)
 }
 
 /// The scratch has a padded row for each row of `a`.

@@ -15,11 +15,11 @@ pub struct Groups {
 }
 
 impl Groups {
-    pub fn new(shape: M2RnnShape) -> Self {
+    /// `batches` is the number of tasks that one head makes.
+    pub fn new(batches: usize, heads: usize, tokens: usize) -> Self {
         const ENOUGH_TASKS: usize = 64;
         const LARGEST: usize = 64;
-        let size = (shape.heads / ENOUGH_TASKS.div_ceil(shape.sequences)).clamp(1, LARGEST);
-        Self { heads: shape.heads, size, tokens: shape.tokens }
+        Self { heads, size: (heads / ENOUGH_TASKS.div_ceil(batches)).clamp(1, LARGEST), tokens }
     }
 
     pub fn count(self) -> usize {
@@ -30,16 +30,19 @@ impl Groups {
         piece(group, self.size, self.heads)
     }
 
-    /// Room for the sums of `output`, if heads share it. From one head to the next the group or the entry may rise,
+    /// Room for the sums of each output, if heads share it. From one head to the next the group or the entry may rise,
     /// but neither falls, so their sum is a slot of its own for each pair that occurs.
-    pub fn partial_sums(self, stream: &Stream, output: &ViewMut<'_>) -> Result<Tensor> {
-        let (count, width) = (output.shape()[2], output.shape().get(3).copied().unwrap_or(1));
-        let slots = if count == self.heads { 0 } else { self.count() + count - 1 };
-        Tensor::empty(stream, DType::F32, &[slots, self.tokens, 1, width])
+    pub fn partial_sums(self, stream: &Stream, outputs: &[ViewMut<'_>]) -> Result<Vec<Tensor>> {
+        let room = |output: &ViewMut<'_>| {
+            let (count, width) = (output.shape()[2], output.shape().get(3).copied().unwrap_or(1));
+            let slots = if count == self.heads { 0 } else { self.count() + count - 1 };
+            Tensor::empty(stream, DType::F32, &[slots, self.tokens, 1, width])
+        };
+        outputs.iter().map(room).collect()
     }
 }
 
-/// The gradient of one of `q`, `k`, `v` and `forget`.
+/// The gradient of one per-token input.
 pub struct Gradient<'a> {
     groups: Groups,
     output: PerTokenMut<'a>,
@@ -49,9 +52,17 @@ pub struct Gradient<'a> {
 }
 
 impl<'a> Gradient<'a> {
-    pub fn new(groups: Groups, output: ViewMut<'a>, partial: &'a mut Tensor) -> Self {
-        let (count, partial) = (output.shape()[2], PerTokenMut::new(partial.view_mut()));
-        Self { groups, output: PerTokenMut::new(output), partial, share: groups.heads / count }
+    /// `sums` are the [`Groups::partial_sums`] of `outputs`.
+    pub fn all<'o: 'a>(
+        groups: Groups,
+        outputs: impl IntoIterator<Item = ViewMut<'o>>,
+        sums: &'a mut [Tensor],
+    ) -> Vec<Self> {
+        let one = |(output, partial): (ViewMut<'o>, &'a mut Tensor)| {
+            let (count, partial) = (output.shape()[2], PerTokenMut::new(partial.view_mut()));
+            Self { groups, output: PerTokenMut::new(output), partial, share: groups.heads / count }
+        };
+        outputs.into_iter().zip(sums).map(one).collect()
     }
 
     /// # Safety
@@ -62,14 +73,13 @@ impl<'a> Gradient<'a> {
         unsafe { self.partial.block(first + tokens.start..first + tokens.end, 0) }
     }
 
-    /// Takes one head's gradients, as rows that are `stride` apart.
+    /// Takes one head's gradients.
     ///
     /// # Safety
     /// Only one task may pass these tokens with a head of this group.
-    pub unsafe fn scatter(&self, tokens: Range<usize>, head: usize, values: &[f32], stride: usize) {
+    pub unsafe fn scatter(&self, tokens: Range<usize>, head: usize, values: Block<'_>) {
         let (group, entry) = (head / self.groups.size, head / self.share);
         let is_first = head.is_multiple_of(self.groups.size) || head.is_multiple_of(self.share);
-        let values = Block::dense(values, tokens.len(), stride);
         // SAFETY: the caller's promise.
         let target = unsafe {
             if self.share == 1 { self.output.block(tokens, head) } else { self.partial(&tokens, group, entry) }

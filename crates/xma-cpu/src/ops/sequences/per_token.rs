@@ -1,5 +1,5 @@
 //! Tensors `[batch, length, entries, width]`, read and written one entry at a time over a run of tokens. Tokens are
-//! numbered across the batch, and the forget gate counts as having a width of 1.
+//! numbered across the batch, and one without the last axis has a width of 1.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -44,9 +44,14 @@ impl<'a> PerToken<'a> {
         }
     }
 
+    /// One head's rows for these tokens.
+    pub fn read(&self, tokens: Range<usize>, head: usize) -> Block<'a> {
+        self.block(tokens, head / self.share)
+    }
+
     /// Writes one head's rows for these tokens as f32, `stride` apart and padded with zeros.
     pub fn gather(&self, tokens: Range<usize>, head: usize, target: &mut [f32], stride: usize) {
-        BlockMut::dense(target, tokens.len(), stride).assign(self.block(tokens, head / self.share), Write::Set);
+        BlockMut::dense(target, tokens.len(), stride).assign(self.read(tokens, head), Write::Set);
     }
 }
 
