@@ -21,7 +21,7 @@ fn tolerance_of(dtype: DType) -> f64 {
 }
 
 pub(crate) fn tolerance(case: &Case, result: &Operand) -> f64 {
-    let inputs = case.operands.iter().filter(|operand| operand.role == Role::Input);
+    let inputs = case.operands.iter().filter(|operand| matches!(operand.role, Role::Input | Role::InPlace));
     let own = tolerance_of(result.dtype);
     match case.accuracy {
         Accuracy::Exact => 0.0,

@@ -31,6 +31,9 @@ fn references_give_the_golden_and_the_known_results() {
 /// `Σ result · incoming gradient`, whose gradients are what backward computes.
 fn objective(op: &Op, given: &Given<'_>) -> f64 {
     let results = (op.reference)(given);
+    if given.case.enabled("one_pass") {
+        return results["loss"].iter().sum::<f64>() * given.case.number("gradient_scale").unwrap_or(1.0);
+    }
     let seeded =
         results.iter().filter(|(name, _)| given.case.operand(name).is_some_and(|result| result.role != Role::Input));
     let terms = seeded.filter_map(|(name, values)| Some(values.iter().zip(given.optional(&format!("d{name}"))?)));

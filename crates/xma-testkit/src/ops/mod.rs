@@ -9,6 +9,7 @@ mod combine_tokens;
 mod continuous_count;
 mod copy;
 mod cross_entropy;
+mod cross_entropy_one_pass;
 mod dispatch_tokens;
 mod embedding;
 mod fill;
@@ -73,6 +74,7 @@ const ALL: &[Op] = &[
     linear::OP,
     rmsnorm::OP,
     cross_entropy::OP,
+    cross_entropy_one_pass::OP,
     softmax::OP,
     p_norm::OP,
     swiglu::OP,
