@@ -56,7 +56,7 @@ fn cases(cases: &mut Cases) {
     (cross_entropy::OP.cases)(cases);
     let mut apart: Vec<_> = std::mem::take(&mut cases.list).into_iter().filter_map(in_one_pass).collect();
     cases.wrong_options(
-        apart.iter().find(|case| case.dtype == BF16).expect("there are cases"),
+        apart.iter().find(|case| case.name == "dense bf16").expect("it is standard"),
         &[("gradient_scale", f64::NAN)],
     );
     apart.append(&mut cases.list);
