@@ -11,17 +11,16 @@ use pyo3::prelude::*;
 
 #[pymodule]
 mod _native {
-    #[pymodule_export]
-    use crate::ops::{
-        cross_entropy, cross_entropy_backward, fused_linear_cross_entropy, fused_linear_cross_entropy_backward, m2rnn,
-        m2rnn_backward, rmsnorm, rmsnorm_backward, swiglu, swiglu_backward, swiglu_packed, swiglu_packed_backward,
-    };
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::queue::{Queue, add_library_directory};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-    #[pymodule_export]
-    const CHECKPOINT_INTERVAL: usize = xma::ops::M2RnnShape::CHECKPOINT_INTERVAL;
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::ops::add_to(module)
+    }
 }

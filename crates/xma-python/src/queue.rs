@@ -64,7 +64,7 @@ pub fn add_library_directory(path: PathBuf) {
     xma::cuda::add_library_directory(path);
 }
 
-fn raised(error: Error) -> PyErr {
+pub fn raised(error: Error) -> PyErr {
     match error {
         Error::InvalidArgument { .. } => PyValueError::new_err(error.to_string()),
         Error::OutOfMemory { .. } => OutOfMemoryError::new_err(error.to_string()),

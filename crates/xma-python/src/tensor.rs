@@ -38,12 +38,13 @@ pub struct TorchTensor {
 }
 
 fn dtype_of(tensor: &Bound<'_, PyAny>) -> PyResult<Result<DType, String>> {
-    const NAMES: [(&str, DType); 5] = [
+    const NAMES: [(&str, DType); 6] = [
         ("bfloat16", DType::BF16),
         ("float32", DType::F32),
         ("float16", DType::F16),
         ("int64", DType::I64),
         ("int32", DType::I32),
+        ("uint8", DType::U8),
     ];
     static KNOWN: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
     let py = tensor.py();

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import reference
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from xma_rs import functional, layers
+from xma_rs.layers import moe
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 LOSS_OPTIONS = dict(ignore_index=3, label_smoothing=0.125, z_loss=0.03125, softcap=4.0)
@@ -17,6 +19,9 @@ class Call:
     draw: Callable  # length -> tensors in f32 on the CPU
     function: Callable
     reference: Callable
+    follows_autocast: bool = False
+    is_its_own_backward: bool = False
+    sums_to_one: bool = False
 
     def inputs(self, device, dtype=torch.float32, length=9):
         drawn = self.draw(length)
@@ -31,6 +36,31 @@ class Call:
         wide = [t.detach().cpu().double().requires_grad_() if t.is_floating_point() else t.cpu() for t in inputs]
         outputs = tuple(self.reference(*wide).values())
         return outputs + gradients(outputs, wide, [seed.cpu().double() for seed in seeds])
+
+
+class OurOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "xma_rs":
+            self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+    def check(self, with_gradients):
+        """Runs opcheck on each. Parts of M2RNN's checkpoints are never written, so empty tensors get a fixed value."""
+        assert self.calls
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            for op, args in self.calls:
+                args = [
+                    t.detach().requires_grad_(with_gradients and t.is_floating_point()) if torch.is_tensor(t) else t
+                    for t in args
+                ]
+                assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+        finally:
+            torch.use_deterministic_algorithms(False)
 
 
 def seeds_for(outputs):
@@ -78,7 +108,75 @@ def _linear_loss(reduction):
         lambda *tensors: reference.fused_linear_cross_entropy(
             *tensors, reduction=reduction, multiplier=0.75, **LOSS_OPTIONS
         ),
+        follows_autocast=True,
     )
+
+
+def _offsets(*offsets):
+    return torch.tensor(offsets, dtype=torch.int32)
+
+
+def _rnn_inputs(*tokens, sequences, heads=((2, 4),)):
+    """`heads` has those of each input and of its weight."""
+    pairs = [(torch.randn(*tokens, x, 16), torch.randn(weight, 16, 16) / 8) for x, weight in heads]
+    return *sum(pairs, ()), torch.randn(sequences, 4, 16) / 2
+
+
+def _gru_inputs(*tokens, sequences):
+    return _rnn_inputs(*tokens, sequences=sequences, heads=[(4, 2), (1, 4), (2, 1)])
+
+
+def _attention_inputs(*tokens, sequences):
+    q, k, v, _, _, state = _m2rnn_inputs(*tokens, sequences=sequences)
+    return q, k, v, state
+
+
+def _convolution_inputs(*tokens, sequences):
+    return torch.randn(*tokens, 24), torch.randn(24, 4) / 2, torch.randn(24), torch.randn(sequences, 24, 3)
+
+
+def _recurrence(name, draw, function, option, packed_option=None):
+    """A dense call with `option`, and a packed one. The function takes the tensors, the option and the offsets."""
+    defined = getattr(reference, name)
+    return {
+        name: Call(
+            lambda n: draw(2, n, sequences=2),
+            lambda *tensors: function(*tensors, option, None),
+            lambda *tensors: defined(*tensors, option),
+            follows_autocast=True,
+        ),
+        f"{name}-packed": Call(
+            lambda n: (*draw(2 * n, sequences=3), _offsets(0, 1, 1, 2 * n)),
+            lambda *tensors: function(*tensors[:-1], packed_option, tensors[-1]),
+            lambda *tensors: defined(*tensors[:-1], packed_option, tensors[-1]),
+            follows_autocast=True,
+        ),
+    }
+
+
+def _choices(tokens):
+    """Three of five experts for each token. A sixth gets none."""
+    return torch.rand(tokens, 5).argsort()[:, :3].contiguous()
+
+
+def _experts(activation, plain, rows):
+    def draw(n):
+        weights = torch.randn(6, rows, 24) / 5, torch.randn(6, 24, 16) / 4, torch.randn(6, rows), torch.randn(6, 24)
+        return torch.randn(2 * n, 24), torch.rand(2 * n, 3), _choices(2 * n), *weights
+
+    def defined(x, weights, chosen, up, down, up_bias, down_bias):
+        hidden = plain(torch.einsum("tkoi,ti->tko", up[chosen], x) + up_bias[chosen])
+        return {"y": (weights[..., None] * ((down[chosen] @ hidden[..., None])[..., 0] + down_bias[chosen])).sum(1)}
+
+    def function(*tensors):
+        return moe.run_experts(*tensors[:5], activation, up_bias=tensors[5], down_bias=tensors[6])
+
+    return Call(draw, function, defined, follows_autocast=True)
+
+
+def _router_losses(logits, chosen):
+    shares = chosen.flatten().bincount(minlength=6).double() / chosen.numel()
+    return {"balance": 6 * shares @ logits.softmax(-1).mean(0), "z": logits.logsumexp(-1).square().mean()}
 
 
 CALLS = {
@@ -120,14 +218,43 @@ CALLS = {
     ),
     "fused_linear_cross_entropy": _linear_loss("mean"),
     "fused_linear_cross_entropy-none": _linear_loss("none"),
-    "m2rnn": Call(
-        lambda n: _m2rnn_inputs(2, n, sequences=2),
-        lambda *tensors: layers.m2rnn(*tensors, 0.5),
-        lambda *tensors: reference.m2rnn(*tensors, 0.5),
+    "softmax": Call(
+        lambda n: (torch.randn(2, n, 77) * 2,),
+        lambda x: functional.softmax(x, 0.75),
+        lambda x: reference.softmax(x, 0.75),
+        sums_to_one=True,
     ),
-    "m2rnn-packed": Call(
-        lambda n: (*_m2rnn_inputs(2 * n, sequences=3), torch.tensor([0, 1, 1, 2 * n], dtype=torch.int32)),
-        lambda *tensors: layers.m2rnn(*tensors[:-1], None, tensors[-1], 1),
-        lambda *tensors: reference.m2rnn(*tensors[:-1], None, tensors[-1]),
+    "p_norm": Call(
+        lambda n: (torch.randn(2, n, 77),),
+        lambda x: functional.p_norm(x, 0.75, 3),
+        lambda x: reference.p_norm(x, 3, 0.75),
     ),
+    "pack_sequence": Call(
+        lambda n: (torch.randn(3, n, 2, 6), _offsets(0, 1, 1, n + 1)),
+        lambda x, offsets: functional.pack_sequence([x], offsets, x.shape[1] + 1)[0],
+        reference.pack_sequence,
+        is_its_own_backward=True,
+    ),
+    "unpack_sequence": Call(
+        lambda n: (torch.randn(n + 1, 12), _offsets(0, 1, 1, n + 1)),
+        lambda x, offsets: functional.unpack_sequence([x], offsets, 3, x.shape[0] + 2, "right")[0],
+        lambda x, offsets: reference.unpack_sequence(x, offsets, len(x) + 2, "right"),
+        is_its_own_backward=True,
+    ),
+    **_recurrence("m2rnn", _m2rnn_inputs, layers.m2rnn, 0.5),
+    **_recurrence("rnn", _rnn_inputs, layers.rnn, 0.5),
+    **_recurrence("gru", _gru_inputs, layers.gru, 0.5),
+    **_recurrence(
+        "linear_attention", _attention_inputs, lambda *rest: layers.linear_attention(*rest, output_state=True), 0.5
+    ),
+    **_recurrence("causal_conv1d", _convolution_inputs, lambda *rest: layers.causal_conv1d(*rest, True), "silu"),
+    "route": Call(
+        lambda n: (torch.randn(2, n, 6),),
+        lambda logits: moe.route(logits, 3)[0],
+        lambda logits: {"weights": logits.sort(descending=True, stable=True)[0][..., :3].softmax(-1)},
+        sums_to_one=True,
+    ),
+    "router_losses": Call(lambda n: (torch.randn(2 * n, 6), _choices(2 * n)), moe.router_losses, _router_losses),
+    "experts": _experts("geglu_halves", lambda x: reference.swiglu_packed(x, "halves", "gelu")["y"], 32),
+    "experts-callable": _experts(torch.tanh, torch.tanh, 16),
 }

@@ -5,12 +5,17 @@ import torch
 from calls import CALLS
 
 import xma_rs
-from xma_rs import KernelBackend, functional, layers
+from xma_rs import KernelBackend, functional, layers, optimizers
+from xma_rs.layers import moe
 
 
 def m2rnn_with(x, **changes):
     names = "query", "key", "value", "weight", "forget_input", "input_state"
     return layers.m2rnn(**dict(zip(names, CALLS["m2rnn"].inputs(x.device))) | changes)
+
+
+def descend(weights, gradients, buffers=(), momentum=0.0, nesterov=False):
+    optimizers.sgd(weights, gradients, buffers, 0.1, 0.0, momentum, 0.0, nesterov, False, 1)
 
 
 REFUSALS = {
@@ -37,6 +42,36 @@ REFUSALS = {
     "m2rnn: `state` has shape [4, 8]": lambda x, _: m2rnn_with(x, input_state=x),
     "rmsnorm: `kernel_backend` has value": lambda x, _: functional.rmsnorm(x, None, kernel_backend=KernelBackend.nki),
     "M2RNN: the numbers of heads": lambda *_: layers.M2RNN(8, 4, 4, 8, 3, 1, 4, 4, 4, False, None),
+    "softmax: `multiplier` has value inf": lambda x, _: functional.softmax(x, torch.inf),
+    "p_norm: `p` has value 0": lambda x, _: functional.p_norm(x, p=0),
+    'p_norm: `p` has value "fro"': lambda x, _: functional.p_norm(x, p="fro"),
+    "continuous_count: `x` has dtype f32": lambda x, _: functional.continuous_count(x, 4),
+    "continuous_count: `bins` has value -1": lambda _, labels: functional.continuous_count(labels, -1),
+    "pack_sequence: `inputs` is a tensor": lambda x, labels: functional.pack_sequence(x, labels, 3),
+    "pack_sequence: `x` has shape [8]": lambda x, labels: functional.pack_sequence([x[0]], labels, 3),
+    "pack_sequence: `cu_seqlens` has shape [4]": lambda x, labels: functional.pack_sequence([x], labels, 3),
+    "unpack_sequence: `cu_seqlens` has shape [4]": lambda x, labels: functional.unpack_sequence([x], labels, 2, 1),
+    "rnn: `x` has shape [4, 8]; expected [batch, length, heads, size]": lambda x, _: layers.rnn(x, x[None]),
+    "rnn: `weight` has shape [1, 4, 8]": lambda x, _: layers.rnn(x[None, None], x[None]),
+    "gru: `reset_x` has shape [4, 8]": lambda x, _: layers.gru(*[x[None, None], x[None]] * 2, x, x[None]),
+    "linear_attention: `q` has shape [4, 8]; expected [tokens, heads, key]": lambda x, labels: layers.linear_attention(
+        x, x, x, None, None, labels
+    ),
+    "causal_conv1d: `weight` has shape [8, 0]": lambda x, _: layers.causal_conv1d(
+        x[None], x.T[:, :0], output_state=True
+    ),
+    "the activation has value 'mish'": lambda *_: layers.DepthwiseCausalConvolution(8, 3, "mish", False),
+    "RNN: `conv_state` was given": lambda x, _: layers.RNN(8, 4, 8, 1, 1, False, None).to(x.device)(x[None], None, x),
+    "GRU: `state_head_dim` has value 0": lambda *_: layers.GRU(8, 0, 8, 1, 1, 1, 1, 1, 1, False, None),
+    "route: `top_k` has value 9": lambda x, _: moe.route(x, 9),
+    "MoE: `is_glu` has value False": lambda *_: layers.MoE(4, 2, 8, 6, "swiglu", False, False, 0.02),
+    "MoE: `x` has shape [4, 8]": lambda x, _: layers.MoE(4, 2, 4, 6, "relu", False, False, 0.02)(x),
+    "`weight` has shape [4, 8, 6]": lambda x, _: layers.MoE(4, 2, 8, 6, torch.relu, True, False, 0.02).to(x.device)(x),
+    "sgd: `grads` has 0 tensors": lambda x, _: descend([x], []),
+    "sgd: `momentum_buffer_list` has 0 tensors": lambda x, _: descend([x], [x + 1], [None], momentum=0.9),
+    "sgd: `gradient` has shape [8]": lambda x, _: descend([x], [x[0] + 1]),
+    "sgd: `nesterov` has value true": lambda x, _: descend([x], [x + 1], nesterov=True),
+    "sgd: `params` has a tensor that is given twice": lambda x, _: descend([x, x], [x + 1, x + 2]),
     "devices": lambda x, _: functional.swiglu(x, x.to("meta")),
 }
 
@@ -74,6 +109,18 @@ def test_bad_offsets_raise(device):
     *tensors, offsets = CALLS["m2rnn-packed"].inputs(device)
     with pytest.raises(RuntimeError, match="m2rnn: `cu_seqlens` held a value out of range"):
         layers.m2rnn(*tensors, cu_seqlens=offsets * 2)
+        xma_rs.check()
+    xma_rs.check()
+
+
+def test_bad_routing_raises(device):
+    x, weights, chosen, *parameters = CALLS["experts"].inputs(device)
+    with pytest.raises(RuntimeError, match="`experts` held a value out of range"):
+        moe.run_experts(x, weights, chosen + 2, *parameters[:2])
+        xma_rs.check()
+    order, ends = torch.tensor([0, 7], device=device), torch.full([6], 2, device=device)
+    with pytest.raises(RuntimeError, match="`places` held a value out of range"):
+        moe.down_projection_experts(x[:2], parameters[1], 1, order, order, ends, weights[:1, :2])
         xma_rs.check()
     xma_rs.check()
 

@@ -1,6 +1,7 @@
 """What code that was written for XMA relies on."""
 
 import inspect
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,13 @@ import pytest
 import torch
 
 import xma_rs
-from xma_rs import KernelBackend, functional, layers
+from xma_rs import KernelBackend, functional, layers, optimizers
+from xma_rs.layers import moe
 
+SCAN = "input_state=None, gradient_clipping=None, cu_seqlens=None, max_seqlen=None, *, kernel_backend=None"
+CONVOLUTION = "kernel_size=None, conv_activation_function=None"
+FORWARD = "self, input, input_state=None, conv_state=None, cu_seqlens=None, max_seqlen=None, output_conv_state=False"
+SORTED = "x, expert_weights, k, sorted_expert_idxs, sorted_scattered_idxs, expert_offsets"
 SIGNATURES = {
     functional.rmsnorm: "x, weight, eps=None, memory_efficient=False, *, kernel_backend=None",
     functional.fused_residual_add_rmsnorm: (
@@ -22,18 +28,54 @@ SIGNATURES = {
     functional.fused_linear_cross_entropy: (
         "x, weight, labels, reduction='mean', logits_multiplier=None, *, kernel_backend=None"
     ),
-    layers.m2rnn: (
-        "query, key, value, weight, forget_input, input_state=None, gradient_clipping=None, cu_seqlens=None, "
-        "max_seqlen=None, *, kernel_backend=None"
+    functional.softmax: "x, logits_multiplier=None, *, kernel_backend=None",
+    functional.p_norm: "x, multiplier=None, p=2, output_dtype=torch.float32, eps=None, *, kernel_backend=None",
+    functional.continuous_count: "x, bins, *, kernel_backend=None",
+    functional.pack_sequence: "inputs, cu_seqlens, total_tokens, padding_side='left', *, kernel_backend=None",
+    functional.unpack_sequence: (
+        "inputs, cu_seqlens, batch_size, sequence_length, padding_side='left', *, kernel_backend=None"
+    ),
+    layers.m2rnn: f"query, key, value, weight, forget_input, {SCAN}",
+    layers.rnn: f"input, weight, {SCAN}",
+    layers.gru: f"input, weight, forget_input, forget_weight, reset_input, reset_weight, {SCAN}",
+    layers.linear_attention: (
+        "query, key, value, input_state, attention_multiplier=None, cu_seqlens=None, max_seqlen=None, "
+        "output_state=False, *, kernel_backend=None"
     ),
     layers.M2RNN: (
         "input_size, key_head_dim, value_head_dim, output_size, num_query_heads, num_key_heads, num_value_heads, "
-        "num_forget_input_heads, num_weight_heads, add_bias, gradient_clipping, kernel_size=None, "
-        "conv_activation_function=None"
+        f"num_forget_input_heads, num_weight_heads, add_bias, gradient_clipping, {CONVOLUTION}"
     ),
-    layers.M2RNN.forward: (
-        "self, input, input_state=None, conv_state=None, cu_seqlens=None, max_seqlen=None, output_conv_state=False, "
-        "*, kernel_backend=None"
+    layers.RNN: (
+        "input_size, state_head_dim, output_size, num_input_heads, num_weight_heads, add_bias, gradient_clipping, "
+        f"{CONVOLUTION}"
+    ),
+    layers.GRU: (
+        "input_size, state_head_dim, output_size, num_input_heads, num_forget_input_heads, num_reset_input_heads, "
+        f"num_weight_heads, num_forget_weight_heads, num_reset_weight_heads, add_bias, gradient_clipping, {CONVOLUTION}"
+    ),
+    layers.LinearAttention: (
+        "input_size, key_head_dim, value_head_dim, output_size, num_query_heads, num_key_heads, num_value_heads, "
+        f"add_bias, {CONVOLUTION}"
+    ),
+    **{layer.forward: f"{FORWARD}, *, kernel_backend=None" for layer in (layers.M2RNN, layers.RNN, layers.GRU)},
+    layers.LinearAttention.forward: f"{FORWARD}, output_state=False, *, kernel_backend=None",
+    layers.DepthwiseCausalConvolution: "hidden_size, kernel_size, activation_function, add_bias",
+    layers.DepthwiseCausalConvolution.forward: (
+        "self, x, input_state=None, attention_mask=None, output_state=False, *, kernel_backend=None"
+    ),
+    layers.MoE: (
+        "num_experts, num_experts_per_tok, hidden_size, intermediate_size, activation_function, is_glu, add_bias, std"
+    ),
+    layers.MoE.forward: "self, x, *, kernel_backend=None",
+    moe.up_projection_experts: SORTED,
+    moe.down_projection_experts: f"{SORTED}, router_weights",
+    optimizers.sgd: (
+        "params, grads, momentum_buffer_list, lr, weight_decay, momentum, dampening, nesterov, maximize, step, *, "
+        "kernel_backend=None"
+    ),
+    optimizers.SGDParamsGroup: (
+        "params, lr, momentum, dampening, weight_decay, nesterov, maximize, step=0, _lazy_init=False"
     ),
 }
 
@@ -59,6 +101,13 @@ def test_state_dicts():
         "conv1d.weight": [40, 1, 3],
         "conv1d.bias": [40],
     }
+    projections = {"input_projection.weight": [20, 12], "output_projection.weight": [10, 8]}
+    weights = {"state_weight": [2, 4, 4], "forget_weight": [1, 4, 4], "reset_weight": [2, 4, 4]}
+    convolved = layers.GRU(12, 4, 10, 1, 2, 2, 2, 1, 2, False, None, 3)
+    assert shapes(convolved) == projections | weights | {"conv1d.weight": [4, 1, 3]}
+    biases = {"input_projection.bias": [20], "output_projection.bias": [10]}
+    assert shapes(layers.LinearAttention(12, 4, 4, 10, 1, 2, 2, True)) == projections | biases
+    assert list(shapes(layers.RNN(12, 4, 10, 1, 2, False, None))) == ["state_weight", *projections]
     sizes = {f"{part}.{axis}_array": [4] for part in ("c_fc", "c_proj") for axis in "NK"}
     weights = {"gate.weight": [4, 8], "c_fc.weight": [4, 12, 8], "c_proj.weight": [4, 8, 6]}
     assert shapes(layers.MoE(4, 2, 8, 6, torch.relu, True, False, 0.02)) == sizes | weights
@@ -76,18 +125,13 @@ def test_kernel_backends(name):
     assert torch.equal(functional.swiglu(x, x, kernel_backend=KernelBackend(name)), functional.swiglu(x, x))
 
 
-MISSING = {
-    **{name: getattr(functional, name) for name in ("softmax", "p_norm", "continuous_count", "pack_sequence")},
-    **{name: getattr(layers, name) for name in ("rnn", "gru", "linear_attention", "RNN", "GRU", "LinearAttention")},
-    "MoE": layers.MoE(4, 2, 8, 6, torch.relu, True, False, 0.02),
-    "DepthwiseCausalConvolution": layers.M2RNN(8, 4, 4, 8, 1, 1, 1, 1, 1, False, None, 3),
-}
-
-
-@pytest.mark.parametrize("name", MISSING)
-def test_an_op_without_a_kernel_says_so(name):
-    with pytest.raises(NotImplementedError, match=f"{name}: this release of xma_rs has no kernel"):
-        MISSING[name](torch.ones(1, 2, 8))
+def test_the_accelerator_and_the_seed():
+    assert xma_rs.Accelerator.get_kernel_backend().verify_accelerator() and not KernelBackend.nki.verify_accelerator()
+    draws = []
+    for seed in 3, 3, 4:
+        xma_rs.set_seed(seed)
+        draws.append((random.random(), torch.rand(1, device=xma_rs.Accelerator.get_current_device()).item()))
+    assert draws[0] == draws[1] and not set(draws[0]) & set(draws[2])
 
 
 def test_install():
@@ -106,6 +150,7 @@ from xma import KernelBackend
 from xma.layers import m2rnn
 from xma.layers.depthwise_causal_convolution import DepthwiseCausalConvolution
 from xma.layers.moe import down_projection_experts, up_projection_experts
+from xma.optimizers import SGD, SGDParamsGroup
 print(xma.functional is xma_rs.functional, KernelBackend is xma_rs.KernelBackend, m2rnn is xma_rs.layers.m2rnn)
 """
     refusal, identities = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()

@@ -4,34 +4,21 @@ import time
 
 import pytest
 import torch
-from calls import CALLS, assert_near, assert_same_bits, gradients, results
+from calls import CALLS, OurOps, assert_near, assert_same_bits, gradients, results, seeds_for
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from xma_rs import _native, _queues, functional, layers
 
 
-class OurOps(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "xma_rs":
-            self.calls.append((op, args))
-        return op(*args, **kwargs or {})
-
-
 def test_opcheck(call, device):
-    with OurOps() as recorded:
-        results(call, call.inputs(device, length=35))
-    assert [op.name().endswith("_backward") for op, _ in recorded.calls] == [False, True]
-    for is_forward, (op, args) in zip([True, False], recorded.calls):
-        args = [
-            t.detach().requires_grad_(is_forward and t.is_floating_point()) if torch.is_tensor(t) else t for t in args
-        ]
-        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+    inputs = call.inputs(device, length=35)
+    with OurOps() as forward:
+        outputs = call(*inputs)
+    with OurOps() as backward:
+        gradients(outputs, inputs)
+    forward.check(with_gradients=True)
+    backward.check(with_gradients=False)
 
 
 def test_compile_with_one_graph_for_every_length(call, device):
@@ -45,10 +32,17 @@ def test_compile_with_one_graph_for_every_length(call, device):
 
 def test_inductor(device):
     mixer = layers.M2RNN(32, 16, 16, 32, 1, 1, 2, 2, 2, False, 1.0, forget_sigmoid=True).to(device)
+    experts = layers.MoE(4, 2, 32, 16, "swiglu", True, True, 0.2).to(device)
+    others = [
+        layers.GRU(32, 16, 32, 2, 1, 1, 2, 2, 1, True, None, 3),
+        layers.LinearAttention(32, 16, 16, 32, 1, 2, 2, False),
+    ]
+    others = torch.nn.ModuleList(others).to(device)
     x, table = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 35, 32), (50, 16)))
     labels = torch.randint(16, (2, 35), device=device)
 
     def model(x, table, *_):
+        x = x + experts(x)[0] + sum(other(x)[0] for other in others)
         normed, residual = functional.fused_residual_add_rmsnorm(mixer(functional.rmsnorm(x, None))[0], x, None, None)
         hidden = functional.swiglu(*normed.chunk(2, -1)) + functional.swiglu_packed(
             residual.permute(1, 0, 2)
@@ -56,7 +50,7 @@ def test_inductor(device):
         return functional.fused_linear_cross_entropy(hidden, table, labels), functional.cross_entropy(hidden, labels)
 
     torch.compiler.reset()
-    inputs = [x, table, *mixer.parameters()]
+    inputs = [x, table, *mixer.parameters(), *experts.parameters(), *others.parameters()]
     assert_near(results(torch.compile(model, fullgraph=True), inputs), results(model, inputs), torch.float32)
 
 
@@ -65,12 +59,11 @@ def test_autocast(call, device):
     inputs = call.inputs(device)
     with OurOps() as recorded, torch.autocast(device, torch.bfloat16):
         outputs = call(*inputs)
-    ((op, args),) = recorded.calls
-    has_product = op.name() in ("xma_rs::m2rnn", "xma_rs::fused_linear_cross_entropy")
-    assert args[0].dtype == (torch.bfloat16 if has_product else torch.float32)
+    dtype = torch.bfloat16 if call.follows_autocast else torch.float32
+    assert {args[0].dtype for _, args in recorded.calls if args[0].is_floating_point()} == {dtype}
     found = outputs + gradients(outputs, inputs)
     assert all(gradient.dtype == torch.float32 for gradient in found[len(outputs) :])
-    assert_near(found, results(call, inputs), args[0].dtype)
+    assert_near(found, results(call, inputs), dtype)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -98,9 +91,13 @@ def test_a_second_backward(call, device):
     assert_same_bits(list(gradients(outputs, inputs)), first)
 
 
-def test_gradients_of_gradients_are_refused(call, device):
+def test_gradients_of_gradients_are_right_or_refused(call, device):
     inputs = call.inputs(device)
-    gradient = gradients(call(*inputs), inputs, create_graph=True)[0]
+    outputs = call(*inputs)
+    seeds = [seed.requires_grad_() for seed in seeds_for(outputs)]
+    gradient = gradients(outputs, inputs, seeds, create_graph=True)[0]
+    if call.is_its_own_backward:
+        return assert_same_bits(gradients([gradient], seeds, [inputs[0]]), outputs)
     with pytest.raises(RuntimeError, match="gradients of gradients are not supported"):
         gradient.sum().backward()
 

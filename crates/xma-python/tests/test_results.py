@@ -8,6 +8,24 @@ from calls import TOLERANCES, assert_near, assert_same_bits, results, seeds_for
 from safetensors import safe_open
 
 from xma_rs import functional, layers
+from xma_rs.layers import moe
+
+
+def recurrence(function, *names, **fixed):
+    def run(**arguments):
+        positional = [arguments.pop(name, None) for name in names]
+        return dict(zip(("y", "state"), function(*positional, **arguments, **fixed)))
+
+    return run
+
+
+def mixture(x, gate, up, down, top_k, activation="silu", glu="interleaved", **biases):
+    if glu:
+        gated = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}[activation]
+        activation = gated + "_halves" * (glu == "halves")
+    logits = x.float() @ gate.float().T
+    return {"y": moe.run_experts(x, *moe.route(logits, top_k), up, down, activation, **biases), "router_logits": logits}
+
 
 GOLDEN_OPS = {
     "rmsnorm": lambda x, eps, weight=None, residual=None, multiplier=None, **options: dict(
@@ -21,9 +39,21 @@ GOLDEN_OPS = {
     "fused_linear_cross_entropy": lambda multiplier=None, **arguments: {
         "loss": functional.fused_linear_cross_entropy(logits_multiplier=multiplier, **arguments)
     },
-    "m2rnn": lambda q, k, v, weight, forget, state=None, **options: dict(
-        zip(("y", "state"), layers.m2rnn(q, k, v, weight, forget, state, **options))
-    ),
+    "softmax": lambda x, multiplier=None: {"y": functional.softmax(x, multiplier)},
+    "p_norm": lambda **arguments: {"y": functional.p_norm(**arguments)},
+    "continuous_count": lambda **arguments: {"counts": functional.continuous_count(**arguments)},
+    "pack_sequence": lambda x, cu_seqlens, **options: {
+        "y": functional.pack_sequence([x], cu_seqlens, int(cu_seqlens[-1]), **options)[0]
+    },
+    "unpack_sequence": lambda x, cu_seqlens, **options: {
+        "y": functional.unpack_sequence([x], cu_seqlens, len(cu_seqlens) - 1, **options)[0]
+    },
+    "m2rnn": recurrence(layers.m2rnn, "q", "k", "v", "weight", "forget", "state"),
+    "rnn": recurrence(layers.rnn, "x", "weight", "state"),
+    "gru": recurrence(layers.gru, "x", "weight", "forget_x", "forget_weight", "reset_x", "reset_weight", "state"),
+    "linear_attention": recurrence(layers.linear_attention, "q", "k", "v", "state", "multiplier", output_state=True),
+    "causal_conv1d": recurrence(layers.causal_conv1d, "x", "weight", "bias", "state", output_state=True),
+    "moe": mixture,
 }
 GOLDEN = [path for op in GOLDEN_OPS for path in sorted(Path(reference.__file__).parent.glob(f"golden/{op}.*"))]
 assert {path.name.partition(".")[0] for path in GOLDEN} == set(GOLDEN_OPS)
@@ -42,9 +72,9 @@ def test_golden(path, dtype, device):
             groups[group][name] = file.get_tensor(key).to(device)
     inputs = {name: t.to(dtype).requires_grad_() if t.is_floating_point() else t for name, t in groups["in"].items()}
     named = GOLDEN_OPS[op](**inputs, **options)
-    outputs, seeds = [named[name] for name in groups["out"]], [groups["dout"][name] for name in groups["out"]]
-    seeds = [seed.to(y.dtype) for seed, y in zip(seeds, outputs)]
-    gradients = torch.autograd.grad(outputs, [inputs[name] for name in groups["din"]], seeds)
+    outputs, seeded = ([named[name] for name in groups[group]] for group in ("out", "dout"))
+    seeds = [seed.to(y.dtype) for seed, y in zip(groups["dout"].values(), seeded)]
+    gradients = torch.autograd.grad(seeded, [inputs[name] for name in groups["din"]], seeds) if seeded else []
     assert_near([*outputs, *gradients], [*groups["out"].values(), *groups["din"].values()], dtype)
 
 
@@ -80,7 +110,12 @@ def test_the_gradient_of_a_sum_of_one_output(call, device):
         variables = [t for t in inputs if t.requires_grad]
         found = torch.autograd.grad(output.sum(), variables, retain_graph=True)
         seeds = [torch.full_like(y, index == used) for index, y in enumerate(outputs)]
-        assert_near(found, call.expected(inputs, seeds)[len(outputs) :], torch.float32)
+        expected = call.expected(inputs, seeds)[len(outputs) :]
+        if call.sums_to_one:
+            # The gradient is 0, so its error is taken against the terms that cancel.
+            assert found[0].norm() <= TOLERANCES[torch.float32] * output.norm()
+        else:
+            assert_near(found, expected, torch.float32)
 
 
 def test_frozen_inputs(call, device):
@@ -135,18 +170,3 @@ def test_a_float32_state_carries_a_sequence_across_calls(device):
     second, state = run(slice(25, None), middle)
     assert state.dtype == torch.float32
     assert_same_bits((torch.cat([first, second], 1), state), (whole, final))
-
-
-@pytest.mark.parametrize("forget_sigmoid", [False, True])
-def test_the_m2rnn_layer(forget_sigmoid, device):
-    layer = layers.M2RNN(12, 8, 4, 10, 1, 2, 4, 2, 4, True, 1.0, forget_sigmoid=forget_sigmoid).to(device)
-    x = torch.randn(2, 5, 12, device=device)
-    y, state, conv_state = layer(x)
-    weights = {name: t.cpu().double() for name, t in layer.state_dict().items()}
-    projected = x.cpu().double() @ weights["input_projection.weight"].T + weights["input_projection.bias"]
-    q, k, v, forget = projected.split([8, 16, 16, 2], -1)
-    tokens = q.view(2, 5, 1, 8), k.view(2, 5, 2, 8), v.view(2, 5, 4, 4)
-    expected = reference.m2rnn(*tokens, weights["state_weight"], forget.sigmoid() if forget_sigmoid else forget)
-    output = expected["y"].flatten(-2) @ weights["output_projection.weight"].T
-    assert conv_state is None
-    assert_near([y, state], [output, expected["state"]], torch.float32)

@@ -1,8 +1,10 @@
-"""The `kernel_backend` argument."""
+"""The `kernel_backend` argument, and the kind of device that PyTorch has."""
 
 from enum import Enum
 
-__all__ = ["KernelBackend"]
+import torch
+
+__all__ = ["Accelerator", "KernelBackend"]
 
 
 class KernelBackend(Enum):
@@ -20,3 +22,43 @@ class KernelBackend(Enum):
     rocm = "rocm"
     torch = "torch"
     triton = "triton"
+
+    def verify_accelerator(self) -> bool:
+        """Whether ops accept this value."""
+        return self in _SERVED
+
+
+_SERVED = (KernelBackend.cuda, KernelBackend.rocm, KernelBackend.torch, KernelBackend.triton)
+
+
+class Accelerator(Enum):
+    """XMA's kinds of device. Only `cpu`, `cuda` and `rocm` are ever found."""
+
+    cpu = "cpu"
+    cuda = "cuda"
+    mps = "mps"
+    rocm = "rocm"
+    tpu = "tpu"
+    trainium = "trainium"
+
+    @staticmethod
+    def get_accelerator() -> "Accelerator":
+        return Accelerator(("rocm" if torch.version.hip else "cuda") if torch.cuda.is_available() else "cpu")
+
+    @staticmethod
+    def get_kernel_backend() -> KernelBackend:
+        found = Accelerator.get_accelerator()
+        return KernelBackend.torch if found is Accelerator.cpu else KernelBackend(found.value)
+
+    @staticmethod
+    def get_current_device() -> int | str:
+        return torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
+
+    @staticmethod
+    def device_count() -> int:
+        return torch.cuda.device_count() or 1
+
+    @staticmethod
+    def synchronize() -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()

@@ -1,18 +1,25 @@
 """Stateless ops. Tensors are float32, float16 or bfloat16, with any strides; arithmetic is in float32."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from ._arguments import autocast, check_backend, needs_gradients, without_kernel
+from ._arguments import autocast, check_backend, check_count, needs_gradients
+from ._ops import continuous_count as _count
 from ._ops import cross_entropy as _cross_entropy
 from ._ops import fused_linear_cross_entropy as _linear_loss
+from ._ops import p_norm as _p_norm
+from ._ops import pack_sequence as _pack
 from ._ops import rmsnorm as _rmsnorm
+from ._ops import softmax as _softmax
 from ._ops import swiglu as _swiglu
 from .accelerator import KernelBackend
 
 __all__ = [
     "continuous_count",
     "cross_entropy",
+    "cross_entropy_and_gradient",
     "fused_linear_cross_entropy",
     "fused_residual_add_rmsnorm",
     "p_norm",
@@ -25,12 +32,6 @@ __all__ = [
 ]
 
 _EPSILON = torch.finfo(torch.float32).eps
-
-continuous_count = without_kernel("continuous_count")
-p_norm = without_kernel("p_norm")
-pack_sequence = without_kernel("pack_sequence")
-softmax = without_kernel("softmax")
-unpack_sequence = without_kernel("unpack_sequence")
 
 
 def rmsnorm(
@@ -116,6 +117,34 @@ def cross_entropy(
     return loss
 
 
+def cross_entropy_and_gradient(
+    x: Tensor,
+    labels: Tensor,
+    reduction: str = "mean",
+    logits_multiplier: float | None = None,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    gradient_scale: float = 1.0,
+    in_place: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`cross_entropy`, and `gradient_scale` times its gradient, from one read of the logits.
+
+    Neither result is tracked by autograd: continue with `x.backward(gradient)`. With `reduction="none"` the gradient
+    is that of the sum. It is rounded once, so float16's loss scale belongs in `gradient_scale`. With `in_place` it
+    overwrites `x`.
+    """
+    multiplier = 1.0 if logits_multiplier is None else logits_multiplier
+    options = gradient_scale, reduction, multiplier, ignore_index, label_smoothing, z_loss, softcap
+    x = x.detach()
+    if in_place:
+        return _cross_entropy.cross_entropy_in_place(x, labels, *options), x
+    loss, gradient = _cross_entropy.cross_entropy_one_pass(x, labels, *options)
+    return loss, gradient
+
+
 def fused_linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -144,3 +173,82 @@ def fused_linear_cross_entropy(
     options = reduction, multiplier, ignore_index, label_smoothing, z_loss, softcap, scratch_budget, allow_tf32
     loss: Tensor = _linear_loss.fused_linear_cross_entropy(x, weight, labels, saves_gradients, *options)[0]
     return loss
+
+
+def softmax(
+    x: Tensor, logits_multiplier: float | None = None, *, kernel_backend: KernelBackend | None = None
+) -> Tensor:
+    """The softmax of `x * logits_multiplier` over the last axis. -inf stays masked, and a masked row gives zeros."""
+    check_backend("softmax", kernel_backend)
+    y: Tensor = _softmax.softmax(x, 1.0 if logits_multiplier is None else logits_multiplier)
+    return y
+
+
+def p_norm(
+    x: Tensor,
+    multiplier: float | None = None,
+    p: float | str = 2,
+    output_dtype: torch.dtype = torch.float32,
+    eps: float | None = None,
+    *,
+    kernel_backend: KernelBackend | None = None,
+) -> Tensor:
+    """The `p`-norm of `x * multiplier` over the last axis, for any `p` above 0 or "inf". `eps` has no effect."""
+    check_backend("p_norm", kernel_backend)
+    if isinstance(p, str) and p != "inf":
+        raise ValueError(f'p_norm: `p` has value "{p}"; expected a number above 0, or "inf"')
+    y: Tensor = _p_norm.p_norm(x, float(p), 1.0 if multiplier is None else multiplier, output_dtype)
+    return y
+
+
+def continuous_count(
+    x: Tensor, bins: int, *, kernel_backend: KernelBackend | None = None, output_dtype: torch.dtype = torch.uint32
+) -> Tensor:
+    """How many of the int32 or int64 `x` equal each of `range(bins)`. Other values are not counted.
+
+    `output_dtype` is uint32, int32 or int64. From 2³¹ elements on it must be int64.
+    """
+    check_backend("continuous_count", kernel_backend)
+    check_count("continuous_count", "bins", bins)
+    counts: Tensor = _count.continuous_count(x, bins, output_dtype)
+    return counts
+
+
+def _each(op: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+    if isinstance(inputs, Tensor):
+        raise ValueError(f"{op}: `inputs` is a tensor; expected a list of tensors")
+    return [x.resolve_conj() if x.is_complex() else x for x in inputs]
+
+
+def pack_sequence(
+    inputs: Sequence[Tensor],
+    cu_seqlens: Tensor,
+    total_tokens: int,
+    padding_side: str = "left",
+    *,
+    kernel_backend: KernelBackend | None = None,
+) -> list[Tensor]:
+    """Puts the tokens of each padded `[batch, length, ...]`, of any dtype, end to end in `[total_tokens, ...]`.
+
+    `cu_seqlens` holds the `batch + 1` offsets of the sequences. Rows past the last are zero.
+    """
+    check_backend("pack_sequence", kernel_backend)
+    check_count("pack_sequence", "total_tokens", total_tokens)
+    return [_pack.pack_sequence(x, cu_seqlens, [total_tokens], padding_side) for x in _each("pack_sequence", inputs)]
+
+
+def unpack_sequence(
+    inputs: Sequence[Tensor],
+    cu_seqlens: Tensor,
+    batch_size: int,
+    sequence_length: int,
+    padding_side: str = "left",
+    *,
+    kernel_backend: KernelBackend | None = None,
+) -> list[Tensor]:
+    """The reverse of `pack_sequence`: each `[tokens, ...]` as `[batch_size, sequence_length, ...]`, padded with 0."""
+    check_backend("unpack_sequence", kernel_backend)
+    check_count("unpack_sequence", "batch_size", batch_size)
+    check_count("unpack_sequence", "sequence_length", sequence_length)
+    padded = [batch_size, sequence_length]
+    return [_pack.unpack_sequence(x, cu_seqlens, padded, padding_side) for x in _each("unpack_sequence", inputs)]

@@ -1,7 +1,7 @@
 """Defines an op from one function, which allocates its outputs and hands them to a native call."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -21,22 +21,24 @@ Context = Any
 
 
 class Launch(Protocol):
-    def __call__(self, kernel: Callable[..., None], first: Tensor, *rest: Any) -> None: ...
+    def __call__(self, kernel: Callable[..., None], *arguments: Any) -> None: ...
 
 
-def _only_check_devices(kernel: Callable[..., None], first: Tensor, *rest: Any) -> None:
+def _only_check_devices(kernel: Callable[..., None], *arguments: Any) -> None:
     """One meta tensor among real ones would otherwise give a real result that nothing wrote."""
+    first, *rest = (t for one in arguments for t in (one if isinstance(one, list) else [one]) if isinstance(t, Tensor))
     for other in rest:
-        if isinstance(other, Tensor) and other.device != first.device:
+        if other.device != first.device:
             raise ValueError(f"{kernel.__name__}: the tensors have devices {first.device} and {other.device}")
 
 
-def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
+def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
     """Whether anything traces, transforms or records ops, or a tensor is more than plain memory."""
     for argument in arguments:
-        if isinstance(argument, Tensor) and (
-            type(argument) not in _PLAIN or argument.is_meta or argument.is_neg() or argument._is_zerotensor()
-        ):
+        if isinstance(argument, Tensor):
+            if type(argument) not in _PLAIN or argument.is_meta or argument.is_neg() or argument._is_zerotensor():
+                return True
+        elif type(argument) is list and _needs_dispatcher(argument):
             return True
     return bool(
         torch._C._len_torch_dispatch_stack()
@@ -47,14 +49,16 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
     )
 
 
-def define(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def define(schema: str, name: str | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """The function takes a `Launch`, then the schema's arguments. With one that runs nothing, it is the fake kernel.
 
     A plain eager call goes straight to the function: two trips through the dispatcher cost several times a launch.
     """
 
+    given_name = name
+
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        name = function.__name__
+        name = given_name or function.__name__
         kernel = _kernels[name] = functools.partial(function, launch)
         _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
@@ -111,3 +115,13 @@ def like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def or_nothing(tensor: Tensor | None, beside: Tensor) -> Tensor:
     """An op cannot return None, so an output that was not asked for is an empty tensor."""
     return beside.new_empty(0) if tensor is None else tensor
+
+
+def only_needed(gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    return [gradient if needed else None for gradient, needed in zip(gradients, needs)]
+
+
+def check_rank(op: str, name: str, tensor: Tensor, axes: Sequence[str]) -> None:
+    """Enough to size the outputs. The native call checks the rest."""
+    if tensor.ndim != len(axes):
+        raise ValueError(f"{op}: `{name}` has shape {list(tensor.shape)}; expected [{', '.join(axes)}]")

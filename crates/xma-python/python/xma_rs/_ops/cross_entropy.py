@@ -29,6 +29,23 @@ def cross_entropy_backward(
     return dx
 
 
+@define(f"(Tensor x, Tensor labels, float gradient_scale, {OPTIONS}) -> (Tensor, Tensor)")
+def cross_entropy_one_pass(
+    launch: Launch, x: Tensor, labels: Tensor, gradient_scale: float, *options: Any
+) -> tuple[Tensor, Tensor]:
+    loss, dx = new_loss(x, labels, options[0]), like(x)
+    launch(_native.cross_entropy_one_pass, x, labels, loss, dx, options, gradient_scale)
+    return loss, dx
+
+
+@define(f"(Tensor(a!) x, Tensor labels, float gradient_scale, {OPTIONS}) -> Tensor")
+def cross_entropy_in_place(launch: Launch, x: Tensor, labels: Tensor, gradient_scale: float, *options: Any) -> Tensor:
+    loss = new_loss(x, labels, options[0])
+    launch(_native.cross_entropy_in_place, labels, loss, x, options, gradient_scale)
+    torch.autograd.graph.increment_version(x)
+    return loss
+
+
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, labels, *ctx.options = inputs
     ctx.save_for_backward(x, labels, output[1])

@@ -1,9 +1,11 @@
 """Sequence mixers and the mixture of experts, as functions and as modules."""
 
-from .._arguments import without_kernel
-from .depthwise_causal_convolution import DepthwiseCausalConvolution
+from .depthwise_causal_convolution import DepthwiseCausalConvolution, causal_conv1d
+from .gru import GRU, gru
+from .linear_attention import LinearAttention, linear_attention
 from .m2rnn import M2RNN, m2rnn
 from .moe import MoE
+from .rnn import RNN, rnn
 
 __all__ = [
     "GRU",
@@ -12,15 +14,9 @@ __all__ = [
     "DepthwiseCausalConvolution",
     "LinearAttention",
     "MoE",
+    "causal_conv1d",
     "gru",
     "linear_attention",
     "m2rnn",
     "rnn",
 ]
-
-GRU = without_kernel("GRU")
-LinearAttention = without_kernel("LinearAttention")
-RNN = without_kernel("RNN")
-gru = without_kernel("gru")
-linear_attention = without_kernel("linear_attention")
-rnn = without_kernel("rnn")

@@ -1,19 +1,53 @@
-"""The short convolution of the recurrent layers. Its weights load and save, but this release cannot run it."""
+"""The short convolution of the recurrent layers."""
 
 from torch import Tensor, nn
 
-from .._arguments import no_kernel
+from .._arguments import autocast, check_backend, check_count
+from .._ops import recurrences as _recurrences
 from ..accelerator import KernelBackend
 
-__all__ = ["DepthwiseCausalConvolution"]
+__all__ = ["DepthwiseCausalConvolution", "causal_conv1d"]
+
+_ACTIVATIONS = {None: "identity", "swish": "silu"} | {
+    name: name for name in ("identity", "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh")
+}
+
+
+def _activation(op: str, name: str | None) -> str:
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"{op}: the activation has value {name!r}; expected one of {list(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def causal_conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    input_state: Tensor | None = None,
+    activation: str | None = None,
+    cu_seqlens: Tensor | None = None,
+    output_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Mixes each channel of `[..., channels]` with its earlier values, by a `weight` of `[channels, width]`.
+
+    Tokens are as in `m2rnn`. The state, `[sequences, channels, width - 1]`, holds the inputs before a sequence, oldest
+    first. The final one is returned if `output_state` asks for it.
+    """
+    (input,) = autocast(input)
+    options = _activation("causal_conv1d", activation), input.dtype if output_state else None, False
+    y, state, _ = _recurrences.causal_conv1d(input, weight, bias, input_state, cu_seqlens, *options)
+    return y, state if output_state else None
 
 
 class DepthwiseCausalConvolution(nn.Conv1d):
-    """Mixes each channel of `[batch, length, hidden_size]` with its last `kernel_size - 1` values."""
+    """`causal_conv1d` with the parameters of a depthwise `nn.Conv1d`."""
 
     def __init__(self, hidden_size: int, kernel_size: int, activation_function: str | None, add_bias: bool) -> None:
+        check_count("DepthwiseCausalConvolution", "kernel_size", kernel_size, 1)
+        _activation("DepthwiseCausalConvolution", activation_function)
         super().__init__(hidden_size, hidden_size, kernel_size, groups=hidden_size, bias=add_bias)
-        self.activation = activation_function
+        self.kernel_size = kernel_size  # type: ignore[assignment]
+        self.activation_string = activation_function
 
     def forward(  # type: ignore[override]
         self,
@@ -23,5 +57,15 @@ class DepthwiseCausalConvolution(nn.Conv1d):
         output_state: bool = False,
         *,
         kernel_backend: KernelBackend | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        raise no_kernel("DepthwiseCausalConvolution")
+        """Where `attention_mask`, `[batch, length]`, is 0, inputs and outputs are too.
+
+        As in XMA, a mask with one sequence or one token is not applied.
+        """
+        check_backend("DepthwiseCausalConvolution", kernel_backend)
+        mask = attention_mask[..., None] if attention_mask is not None and min(attention_mask.shape) > 1 else None
+        x = x if mask is None else x * mask.to(x.dtype)
+        options = input_state, self.activation_string, cu_seqlens, output_state
+        y, state = causal_conv1d(x, self.weight.squeeze(1), self.bias, *options)
+        return y if mask is None else y * mask.to(y.dtype), state

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import autocast, check_backend, needs_gradients
-from .._ops import m2rnn as _m2rnn
+from .._ops import recurrences as _recurrences
 from ..accelerator import KernelBackend
-from .depthwise_causal_convolution import DepthwiseCausalConvolution
+from ._mixer import Mixer, reset_state_weights
 
 __all__ = ["M2RNN", "m2rnn"]
 
@@ -41,12 +41,15 @@ def m2rnn(
     query, key, value = autocast(query, key, value)
     inputs = query, key, value, weight, forget_input, input_state
     state_dtype = key.dtype if state_dtype is None else state_dtype
-    y, state, _ = _m2rnn.m2rnn(*inputs, cu_seqlens, gradient_clipping, state_dtype, needs_gradients(*inputs))
+    y, state, _ = _recurrences.m2rnn(*inputs, cu_seqlens, gradient_clipping, state_dtype, needs_gradients(*inputs))
     return y, state
 
 
-class M2RNN(nn.Module):
-    """A projection to query, key, value and forget gate, in that order; `m2rnn`; and an output projection."""
+class M2RNN(Mixer):
+    """A projection to query, key, value and forget gate, in that order; `m2rnn`; and an output projection.
+
+    The convolution, if there is one, is on all but the gate. The output projection never has a bias.
+    """
 
     def __init__(
         self,
@@ -67,26 +70,26 @@ class M2RNN(nn.Module):
         forget_sigmoid: bool = False,
     ) -> None:
         """`forget_sigmoid` keeps the gate between 0 and 1, without which the state can grow without bound."""
-        super().__init__()
-        counts = num_query_heads, num_key_heads, num_value_heads, num_forget_input_heads, num_weight_heads
-        self.num_heads = max(counts)
-        if any(count < 1 or self.num_heads % count for count in counts):
-            raise ValueError(f"M2RNN: the numbers of heads are {counts}; expected each to divide the largest")
-        self.key_head_dim, self.value_head_dim = key_head_dim, value_head_dim
-        self.gradient_clipping, self.kernel_size, self.forget_sigmoid = gradient_clipping, kernel_size, forget_sigmoid
-        self._widths = num_query_heads * key_head_dim, num_key_heads * key_head_dim, num_value_heads * value_head_dim
+        super().__init__(
+            {"key_head_dim": key_head_dim, "value_head_dim": value_head_dim},
+            num_query_heads=num_query_heads,
+            num_key_heads=num_key_heads,
+            num_value_heads=num_value_heads,
+            num_forget_input_heads=num_forget_input_heads,
+            num_weight_heads=num_weight_heads,
+        )
+        self.gradient_clipping, self.forget_sigmoid = gradient_clipping, forget_sigmoid
         self.state_size = self.num_heads * value_head_dim
-
-        self.input_projection = nn.Linear(input_size, sum(self._widths) + num_forget_input_heads, bias=add_bias)
+        parts = [(num_query_heads, key_head_dim), (num_key_heads, key_head_dim), (num_value_heads, value_head_dim)]
+        parts.append((num_forget_input_heads, 1))
+        self.input_projection = nn.Linear(input_size, sum(heads * size for heads, size in parts), bias=add_bias)
         self.state_weight = nn.Parameter(torch.empty(num_weight_heads, value_head_dim, value_head_dim))
         self.output_projection = nn.Linear(self.state_size, output_size, bias=False)
-        if kernel_size is not None:
-            self.conv1d = DepthwiseCausalConvolution(sum(self._widths), kernel_size, conv_activation_function, add_bias)
+        self._plan_split(parts, 3, kernel_size, conv_activation_function, add_bias)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """The state weight's norm is about 1, so that gradients neither explode nor vanish at once."""
-        nn.init.normal_(self.state_weight, std=0.5 * self.value_head_dim**-0.5)
+        reset_state_weights(self.state_weight)
 
     def forward(
         self,
@@ -100,15 +103,8 @@ class M2RNN(nn.Module):
         kernel_backend: KernelBackend | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Returns the output, the final state, and the convolution's state."""
-        projected = self.input_projection(input)
-        mixed, forget = projected.split([sum(self._widths), projected.shape[-1] - sum(self._widths)], -1)
-        if self.kernel_size is not None:
-            mixed, conv_state = self.conv1d(mixed, conv_state, output_state=output_conv_state)
-        elif conv_state is not None:
-            raise ValueError("M2RNN: `conv_state` was given; expected None, since the layer has no `kernel_size`")
-        sizes = self.key_head_dim, self.key_head_dim, self.value_head_dim
-        query, key, value = (part.unflatten(-1, (-1, size)) for part, size in zip(mixed.split(self._widths, -1), sizes))
-        forget = forget.sigmoid() if self.forget_sigmoid else forget
+        (query, key, value, forget), conv_state = self._arguments(input, conv_state, cu_seqlens, output_conv_state)
+        forget = (forget.sigmoid() if self.forget_sigmoid else forget).squeeze(-1)
         options = input_state, self.gradient_clipping, cu_seqlens, max_seqlen
         y, state = m2rnn(query, key, value, self.state_weight, forget, *options, kernel_backend=kernel_backend)
         return self.output_projection(y.flatten(-2)), state, conv_state

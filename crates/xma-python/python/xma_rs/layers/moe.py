@@ -1,17 +1,142 @@
-"""The mixture of experts. Its weights load and save, but this release cannot run it."""
+"""The mixture of experts. No token is dropped, and the host never waits for the routing."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from .._arguments import no_kernel, without_kernel
+from .._arguments import autocast, check_backend, check_count
+from .._ops import experts as _experts
+from .._ops import router as _router
+from .._ops._define import check_rank
 from ..accelerator import KernelBackend
 
-__all__ = ["Experts", "MoE", "down_projection_experts", "up_projection_experts"]
+__all__ = [
+    "Experts",
+    "MoE",
+    "down_projection_experts",
+    "route",
+    "router_losses",
+    "run_experts",
+    "up_projection_experts",
+]
 
-down_projection_experts = without_kernel("down_projection_experts")
-up_projection_experts = without_kernel("up_projection_experts")
+_Activation = str | Callable[[Tensor], Tensor]
+
+_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
+# Each name's function, and its layout of gate and up.
+_FUSED: dict[str, tuple[str, str | None]] = {
+    **{name: (function, "interleaved") for name, function in _GATES.items()},
+    **{f"{name}_halves": (function, "halves") for name, function in _GATES.items()},
+    **{name: (name, None) for name in ("silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "identity")},
+}
+
+
+def _fused(op: str, name: str) -> tuple[str, str | None]:
+    if name not in _FUSED:
+        raise ValueError(f"{op}: the activation has value {name!r}; expected a callable, or one of {list(_FUSED)}")
+    return _FUSED[name]
+
+
+def route(router_logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """The float32 weights and the int32 indices, both `[..., top_k]`, of each token's best experts, best first.
+
+    The weights are a softmax over the chosen logits. Ties go to the lower index.
+    """
+    check_count("route", "top_k", top_k, 1)
+    weights, experts = _router.route(router_logits, top_k)
+    return weights, experts
+
+
+def router_losses(router_logits: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
+    """The load-balancing loss and the z-loss of a router that chose `experts`, `[..., top_k]`.
+
+    The first is the Switch Transformer's, which is 1 for an even load. The second is the mean squared log-sum-exp.
+    """
+    balance, z = _router.router_loss(router_logits, experts).unbind()
+    return balance, z
+
+
+def run_experts(
+    x: Tensor,
+    router_weights: Tensor,
+    experts: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: _Activation = "swiglu",
+    *,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """Sends each row of `x` through the MLPs of its `experts`, `[tokens, top_k]`, and sums by `router_weights`.
+
+    `up` and `down` are `[experts, outputs, inputs]`. An activation given by name is not kept for backward: "silu",
+    "gelu", "gelu_tanh", "relu", "sigmoid", "tanh" or "identity"; or the gated "swiglu", "geglu", "geglu_tanh" or
+    "reglu", whose gate and up are interleaved, or are two halves if the name ends in "_halves".
+    """
+    check_rank("run_experts", "up", up, ["experts", "outputs", "inputs"])
+    fused = _fused("run_experts", activation) if isinstance(activation, str) else (None, None)
+    x, up, down = autocast(x, up, down)
+    choices = _router.sort_by_expert(experts, up.shape[0])
+    hidden = _experts.up_projection(x, up, up_bias, *choices)
+    if not isinstance(activation, str):
+        (hidden,) = autocast(activation(hidden))
+    y: Tensor = _experts.down_projection(hidden, down, down_bias, router_weights, *choices, *fused)[0]
+    return y
+
+
+def _choices(op: str, weights: Tensor, order: Tensor, ends: Tensor, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """XMA's description of a sort as ours. A choice that `order` lacks gets a place that the kernels report."""
+    check_rank(op, "expert_weights", weights, ["experts", "inputs", "outputs"])
+    check_rank(op, "sorted_scattered_idxs", order, ["tokens * top_k"])
+    check_rank(op, "expert_offsets", ends, ["experts"])
+    count = order.shape[0]
+    if top_k < 1 or count % top_k:
+        raise ValueError(f"{op}: `sorted_scattered_idxs` has {count} entries; expected {top_k} for each token")
+    targets = order.long().clamp(-1, count).remainder(count + 1)
+    places = targets.new_full([count + 1], -1).scatter_(0, targets, torch.arange(count, device=order.device))
+    return order, places[:count].view(count // top_k, top_k), nn.functional.pad(ends.long(), (1, 0))
+
+
+def up_projection_experts(
+    x: Tensor,
+    expert_weights: Tensor,
+    k: int,
+    sorted_expert_idxs: Tensor,
+    sorted_scattered_idxs: Tensor,
+    expert_offsets: Tensor,
+    *,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Projects each row of `x` by each of its `k` experts. The result has a row for each choice, in sorted order.
+
+    `expert_weights` is `[experts, inputs, outputs]`. The two indices are the result of `experts.flatten().sort()`, and
+    `expert_offsets` is where each expert's choices end.
+    """
+    choices = _choices("up_projection_experts", expert_weights, sorted_scattered_idxs, expert_offsets, k)
+    y: Tensor = _experts.up_projection(*autocast(x, expert_weights.mT), bias, *choices)
+    return y
+
+
+def down_projection_experts(
+    x: Tensor,
+    expert_weights: Tensor,
+    k: int,
+    sorted_expert_idxs: Tensor,
+    sorted_scattered_idxs: Tensor,
+    expert_offsets: Tensor,
+    router_weights: Tensor,
+    *,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Projects rows that are in sorted order, and sums each token's by `router_weights`, `[tokens, top_k]`."""
+    op = "down_projection_experts"
+    if k != 1:
+        raise ValueError(f"{op}: `k` has value {k}; expected 1, since `x` has a row for each choice")
+    check_rank(op, "router_weights", router_weights, ["tokens", "top_k"])
+    choices = _choices(op, expert_weights, sorted_scattered_idxs, expert_offsets, router_weights.shape[1])
+    y: Tensor = _experts.down_projection(*autocast(x, expert_weights.mT), bias, router_weights, *choices, None, None)[0]
+    return y
 
 
 class Experts(nn.Module):
@@ -39,9 +164,34 @@ class Experts(nn.Module):
         for sizes, size in (self.N_array, self.out_features), (self.K_array, self.in_features):
             sizes.fill_(size)
 
+    def up_projection_triton_forward(
+        self,
+        x: Tensor,
+        num_experts_per_token: int,
+        sorted_expert_idxs: Tensor,
+        sorted_scattered_idxs: Tensor,
+        expert_offsets: Tensor,
+    ) -> Tensor:
+        """`up_projection_experts` with these parameters."""
+        choices = num_experts_per_token, sorted_expert_idxs, sorted_scattered_idxs, expert_offsets
+        return up_projection_experts(x, self.weight.mT, *choices, bias=self.bias)
+
+    def down_projection_triton_forward(
+        self,
+        x: Tensor,
+        num_experts_per_token: int,
+        sorted_expert_idxs: Tensor,
+        sorted_scattered_idxs: Tensor,
+        expert_offsets: Tensor,
+        router_weights: Tensor,
+    ) -> Tensor:
+        """`down_projection_experts` with these parameters."""
+        choices = num_experts_per_token, sorted_expert_idxs, sorted_scattered_idxs, expert_offsets
+        return down_projection_experts(x, self.weight.mT, *choices, router_weights, bias=self.bias)
+
 
 class MoE(nn.Module):
-    """Sends each token through its `num_experts_per_tok` best experts. Returns the result and the router's logits."""
+    """Sends each token through its `num_experts_per_tok` best experts."""
 
     def __init__(
         self,
@@ -49,16 +199,31 @@ class MoE(nn.Module):
         num_experts_per_tok: int,
         hidden_size: int,
         intermediate_size: int,
-        activation_function: Callable[[Tensor], Tensor],
+        activation_function: _Activation,
         is_glu: bool,
         add_bias: bool,
         std: float,
     ) -> None:
+        """The activation is a callable, or a name that `run_experts` knows. With `is_glu` it halves the width."""
         super().__init__()
-        self.top_k, self.act = num_experts_per_tok, activation_function
+        if not 1 <= num_experts_per_tok <= num_experts:
+            raise ValueError(f"MoE: `num_experts_per_tok` has value {num_experts_per_tok}; expected 1 to {num_experts}")
+        if isinstance(activation_function, str) and (_fused("MoE", activation_function)[1] is None) == is_glu:
+            raise ValueError(f"MoE: `is_glu` has value {is_glu}; expected {not is_glu} for {activation_function!r}")
+        self.num_experts, self.top_k = num_experts, num_experts_per_tok
+        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.gate = nn.Linear(hidden_size, num_experts, bias=False)
         self.c_fc = Experts(num_experts, hidden_size, intermediate_size * (2 if is_glu else 1), add_bias, std)
+        self.act = activation_function
         self.c_proj = Experts(num_experts, intermediate_size, hidden_size, add_bias, std)
 
     def forward(self, x: Tensor, *, kernel_backend: KernelBackend | None = None) -> tuple[Tensor, Tensor]:
-        raise no_kernel("MoE")
+        """Returns the result, and the router's logits as `[tokens, num_experts]`."""
+        check_backend("MoE", kernel_backend)
+        if x.shape[-1:] != (self.hidden_size,):
+            raise ValueError(f"MoE: `x` has shape {list(x.shape)}; expected [..., {self.hidden_size}]")
+        rows, up, down = x.reshape(-1, self.hidden_size), self.c_fc, self.c_proj
+        logits = self.gate(rows)
+        choices = route(logits, self.top_k)
+        y = run_experts(rows, *choices, up.weight, down.weight, self.act, up_bias=up.bias, down_bias=down.bias)
+        return y.view(x.shape), logits
