@@ -14,12 +14,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import cases
 import torch
-from race import Step, described, in_parallel, prepare_peers, step_of
+from machine import Step, card, host_seconds, require_device, synchronize
+from race import described, in_parallel, prepare_peers, step_of
 from runs import Row, append
 from verify import fresh, outputs_of, seeds_for
 
@@ -33,19 +34,33 @@ SMALL: dict[str, Callable[[], cases.Race]] = {
     # With as many classes as columns, upstream too takes the rows in one chunk.
     "linear_cross_entropy": lambda: cases.linear_cross_entropy(64, 1024, 1024),
     "m2rnn": lambda: cases.m2rnn(1, 16, 1, 84, 64, 16),
+    "rnn": lambda: cases.rnn(1, 16, 85, 16),
+    "gru": lambda: cases.gru(1, 16, 85, 16),
+    "linear_attention": lambda: cases.linear_attention(1, 16, 16, 128),
+    "softmax": lambda: cases.softmax(64, 4096),
+    "p_norm": lambda: cases.p_norm(64, 4096),
+    "continuous_count": lambda: cases.continuous_count(4096, 256),
+    "pack_sequence": lambda: cases.pack_sequence(4, 16, 4096),
 }
 # Few enough that the driver's queue never fills and blocks the host.
 BURST = 20
 FIRST_CALL_LIMIT_SECONDS = 3
 
 
+def small(op: str) -> cases.Race:
+    """Where we have two forms of an op, this takes the one with upstream's interface."""
+    race = fresh(SMALL[op])
+    race.contestants["ours"], race.with_gradients = (
+        race.contestants.get("ours_two_passes", race.contestants["ours"]),
+        (),
+    )
+    return race
+
+
 def host_microseconds(step: Step) -> float:
     def burst() -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(BURST):
-            step()
-        return (time.perf_counter() - start) / BURST
+        synchronize()
+        return sum(host_seconds(step) for _ in range(BURST)) / BURST
 
     burst()
     return round(1e6 * statistics.median(burst() for _ in range(15)), 1)
@@ -53,10 +68,10 @@ def host_microseconds(step: Step) -> float:
 
 def host_times(op: str) -> list[Row]:
     prepare_peers()
-    race, rows = fresh(SMALL[op]), []
+    race, rows = small(op), []
     for which in race.passes:
-        for who in "ours", "upstream":
-            row: Row = {"card": torch.cuda.get_device_name(), "case": op, "pass": which, "who": who}
+        for who in (who for who in ("ours", "upstream") if who in race.contestants):
+            row: Row = {"card": card(), "case": op, "pass": which, "who": who}
             try:
                 row["host_us"] = host_microseconds(step_of(race, who, which == "train"))
             except Exception as error:
@@ -68,26 +83,35 @@ def host_times(op: str) -> list[Row]:
 def first_call(op: str) -> Row:
     """The import, and PyTorch's own first use of the GPU and of autograd, are not counted."""
     __import__("xma_rs")
-    race = fresh(SMALL[op])
-    torch.autograd.grad(race.inputs[0] * 2, race.inputs[0], torch.ones_like(race.inputs[0]))
-    torch.cuda.synchronize()
+    race, x = small(op), cases.rand(8)
+    torch.autograd.grad(x * 2, x, torch.ones_like(x))
+    synchronize()
     start = time.perf_counter()
     outputs = outputs_of(race.contestants["ours"])
-    torch.cuda.synchronize()
-    forward, seeds = time.perf_counter() - start, seeds_for(outputs)
-    start = time.perf_counter()
-    torch.autograd.grad(outputs, race.inputs, seeds)
-    torch.cuda.synchronize()
-    row: Row = {"card": torch.cuda.get_device_name(), "case": op, "pass": "first", "who": "ours"}
-    return row | {"forward_s": round(forward, 2), "backward_s": round(time.perf_counter() - start, 2)}
+    synchronize()
+    row: Row = {"card": card(), "case": op, "pass": "first", "who": "ours"}
+    row["forward_s"] = round(time.perf_counter() - start, 2)
+    if race.inputs:
+        seeds, start = seeds_for(outputs), time.perf_counter()
+        torch.autograd.grad(outputs, race.inputs, seeds)
+        synchronize()
+        row["backward_s"] = round(time.perf_counter() - start, 2)
+    return row
 
 
 def cold_first_call(op: str) -> Row:
     """NVRTC and the driver have a cache of their own, which is turned off too."""
     with tempfile.TemporaryDirectory() as empty:
-        os.environ.update(XMA_CACHE_DIR=empty, CUDA_CACHE_DISABLE="1")
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(first_call, op).result()
+        cold = {"XMA_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"}
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_environment, (cold,)) as pool:
+            try:
+                return pool.submit(first_call, op).result()
+            except Exception as error:
+                return {"card": card(), "case": op, "pass": "first", "who": "ours", "error": described(error)}
+
+
+def set_environment(variables: dict[str, str]) -> None:
+    os.environ.update(variables)
 
 
 def misses(rows: list[Row]) -> list[str]:
@@ -98,23 +122,23 @@ def misses(rows: list[Row]) -> list[str]:
         too_slow = max(row.get("forward_s", 0), row.get("backward_s", 0)) >= FIRST_CALL_LIMIT_SECONDS
         if "error" in row or too_slow or (limit and row["host_us"] > limit):
             found.append(f"{row['case']} {row['pass']}")
-    return found if any(theirs.values()) else [*found, "upstream did not run"]
+    return found if any(theirs.values()) or not theirs else [*found, "upstream did not run"]
 
 
 def main() -> None:
     ops = sys.argv[2:] or list(SMALL)
     if len(sys.argv) < 2 or not set(ops) <= set(SMALL):
         sys.exit(f"{__doc__}\nThe ops: {', '.join(SMALL)}")
-    if not torch.cuda.is_available():
-        sys.exit("this needs a GPU, and this PyTorch sees none")
-    in_parallel(host_times, ops)
-    rows = []
-    # Cold calls come last, since they change the environment.
-    for measure in host_times, lambda op: [cold_first_call(op)]:
-        for row in (row for op in ops for row in measure(op)):
-            rows.append(row)
-            append(Path(sys.argv[1]), row)
-            print(*list(row.values())[1:], flush=True)
+    require_device()
+    if os.environ.get("RACE_PHASE") != "time":
+        in_parallel(host_times, ops)
+    rows = [row for op in ops for row in host_times(op)]
+    # A compiler uses one core, and starting PyTorch for each op in turn would take minutes.
+    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as pool:
+        rows += pool.map(cold_first_call, ops)
+    for row in rows:
+        append(Path(sys.argv[1]), row)
+        print(*list(row.values())[1:])
     missed = misses(rows)
     sys.exit(f"missed: {', '.join(missed)}" if missed else 0)
 

@@ -18,9 +18,14 @@ def load(*paths: Path) -> Run:
     return {(row["case"], row["pass"], row["who"]): row for row in rows}
 
 
+def is_ours(who: str) -> bool:
+    """Only "ours" is held to the targets. Another form of the op, such as "ours_two_passes", is shown beside it."""
+    return who.startswith("ours")
+
+
 def timed(run: Run) -> Run:
     """A time of ours counts only if its result was checked."""
-    return {key: row for key, row in run.items() if "ms" in row and (row["who"] != "ours" or "agrees_with" in row)}
+    return {key: row for key, row in run.items() if "ms" in row and (not is_ours(row["who"]) or "agrees_with" in row)}
 
 
 def append(path: Path, row: Row) -> None:

@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from runs import Row, Run, load, timed
+from runs import Row, Run, is_ours, load, timed
 
 
 def heats(run: Run) -> dict[tuple[str, str], list[Row]]:
@@ -18,7 +18,8 @@ def heats(run: Run) -> dict[tuple[str, str], list[Row]]:
 
 def lead(ranked: list[Row]) -> tuple[float, str] | None:
     """The fastest peer's time over ours, and that peer."""
-    ours, peer = (next((row for row in ranked if (row["who"] == "ours") == mine), None) for mine in (True, False))
+    ours = next((row for row in ranked if row["who"] == "ours"), None)
+    peer = next((row for row in ranked if not is_ours(row["who"])), None)
     return (peer["ms"] / ours["ms"], peer["who"]) if ours and peer else None
 
 

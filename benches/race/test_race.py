@@ -1,5 +1,8 @@
 """The race's logic, on the CPU and at tiny sizes."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,15 +17,10 @@ import torch
 from verify import WrongResult, fresh, verify
 
 RECORDED = Path(__file__).with_name("h100-peers.jsonl")
-TINY = {
-    "rmsnorm": (8, 64),
-    "residual_rmsnorm": (8, 64),
-    "swiglu": (8, 64),
-    "swiglu_packed": (8, 64),
-    "cross_entropy": (8, 77),
-    "linear_cross_entropy": (8, 32, 77),
-    "m2rnn": (2, 140, 1, 3, 16, 16),
-}
+# The race has cases for ops that the package lacks.
+WITHOUT_US = ("copy", "gemm", "gated_delta_rule", "swiglu_mlp", "attention")
+BUILDS = [(op, {}) for op in cases.TINY if op not in WITHOUT_US]
+BUILDS += [(op, {"packed": True}) for op in ("rnn", "gru", "m2rnn", "linear_attention")]
 
 
 @pytest.fixture(autouse=True)
@@ -30,14 +28,39 @@ def on_the_cpu(monkeypatch):
     monkeypatch.setattr(cases, "DEVICE", "cpu")
 
 
-@pytest.mark.parametrize("op", latency.SMALL)
-def test_our_row_runs_and_agrees_with_a_peer(op):
+@pytest.mark.parametrize(("op", "options"), BUILDS, ids=str)
+def test_our_row_runs_and_agrees_with_a_peer(op, options):
     def build():
-        return getattr(cases, op)(*TINY[op])
+        return getattr(cases, op)(*cases.TINY[op], **options)
 
     for which in build().passes:
         assert verify(build, which == "train", ["ours", "eager"])["agrees_with"] in ("eager", "plain")
         assert race.step_of(fresh(build), "ours", which == "train")() is not None
+
+
+def test_a_rehearsal_of_the_whole_loop(tmp_path):
+    environment = os.environ | {"RACE_REHEARSAL": "1", "RACE_ONLY": "ours,eager", "RACE_PHASE": "time"}
+    for script, *names in ["race.py", "ceiling", "cross_entropy/8", "sweep/rnn/B1_"], ["latency.py", "softmax"]:
+        subprocess.run(
+            [sys.executable, RECORDED.with_name(script), tmp_path / script, *names], env=environment, check=True
+        )
+    page = tmp_path / "performance.md"
+    page.write_text(publish.START + publish.END)
+    publish.publish(runs.load(tmp_path / "race.py", tmp_path / "latency.py"), tmp_path)
+    rows = {line.split(" | ")[0][2:]: line for line in page.read_text("utf-8").splitlines()}
+    assert all(part in rows["cross_entropy/8192x128256"] for part in ("×", "**ours**", "ours_two_passes", "eager"))
+    assert "**ours**" in rows["sweep/rnn/B1_S2048_N7_H16"] and "not run" not in rows["softmax"].split(" | ")[1]
+
+
+def test_counts_must_be_exact():
+    with pytest.raises(WrongResult):
+        verify(doubling(lambda _: torch.tensor([1000]), eager=lambda _: torch.tensor([1001])), False, [])
+
+
+@pytest.mark.parametrize(("ms", "is_met"), [(0.9, True), (1.1, False), (None, False)])
+def test_the_sweep_is_held_to_its_own_peers(ms, is_met, tmp_path):
+    part(tmp_path, "run", case="sweep/rnn/B1", who="upstream", ms=1.0)
+    assert check.all_met(part(tmp_path, "run", case="sweep/rnn/B1", ms=ms), ("sweep",)) == is_met
 
 
 def doubling(ours, **peers):

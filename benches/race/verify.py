@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 from cases import Contestant, Race
+from runs import is_ours
 from torch import Tensor
 
 # ‖ours - theirs‖ / ‖theirs‖ of each output and gradient: the project's bound for bf16.
@@ -36,6 +37,8 @@ def results(build: Callable[[], Race], who: str, training: bool) -> list[Tensor]
     race = fresh(build)
     with torch.set_grad_enabled(training):
         outputs = outputs_of(race.judge if who == JUDGE and race.judge else race.contestants[who])
+    if who in race.with_gradients:
+        return list(outputs)
     # A peer's backward may overwrite its outputs too.
     kept = [y.detach().clone() for y in outputs]
     return kept + list(torch.autograd.grad(outputs, race.inputs, seeds_for(outputs)) if training else ())
@@ -46,6 +49,8 @@ def difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
         return math.inf
     worst = 0.0
     for mine, other in zip(ours, theirs):
+        if not mine.is_floating_point() and not torch.equal(mine.long(), other.long()):
+            return math.inf
         parts = zip(mine.flatten().split(2**26), other.flatten().split(2**26))
         squares = [[(a.double() - b).square().sum(), b.double().square().sum()] for a, b in parts]
         error, size = (math.sqrt(sum(map(float, column))) for column in zip(*squares))
@@ -54,14 +59,16 @@ def difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
     return worst
 
 
-def verify(build: Callable[[], Race], training: bool, racing: Collection[str]) -> dict[str, str | float]:
+def verify(
+    build: Callable[[], Race], training: bool, racing: Collection[str], form: str = "ours"
+) -> dict[str, str | float]:
     """The first peer that agrees with us, and how closely. Those that are `racing` have compiled, so they go first."""
     race = fresh(build)
-    peers = sorted((who for who in race.contestants if who != "ours"), key=lambda who: who != "eager")
+    peers = sorted((who for who in race.contestants if not is_ours(who)), key=lambda who: who != "eager")
     judges = [who for who in peers if who in racing] + [JUDGE] * bool(race.judge)
     judges += [who for who in peers if who not in racing]
     del race
-    ours, verdicts = results(build, "ours", training), []
+    ours, verdicts = results(build, form, training), []
     for who in judges:
         try:
             distance = difference(ours, results(build, who, training))
