@@ -8,7 +8,7 @@ namespace xma {
 
 // Combines the blocks' values in the order of their ranks. Every thread has its block's value, and must call this.
 template <class T, class Combine> DEVICE T reduce_over_cluster(T value, Combine combine, T* scratch) {
-    struct Words { u32 v[sizeof(T) / 4]; } words;
+    Words<sizeof(T) / 4> words;
     if (thread() == 0) *scratch = value;
     asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
     u32 remote;

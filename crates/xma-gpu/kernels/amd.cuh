@@ -47,6 +47,8 @@ template <class T> DEVICE u32 round_one(float x) {
 
 template <class T> DEVICE u32 round_pair(float low, float high) { return round_one<T>(low) | round_one<T>(high) << 16; }
 
+template <int N> DEVICE void store_words(void* global, const Words<N>& words) { *(Words<N>*)global = words; }
+
 // There is no asynchronous copy to shared memory, so each one is complete at once.
 DEVICE void start_copy(void* shared, const void* global, int bytes = 16) {
     struct alignas(16) Piece { u16 v[8]; } piece = {};
@@ -59,8 +61,6 @@ template <int PENDING> DEVICE void await_copies() {}
 
 constexpr int OPERAND_ELEMENTS = WAVE == 64 ? 4 : 16;
 template <class T> struct alignas(WAVE == 64 ? 8 : 16) Operand { u32 r[OPERAND_ELEMENTS / 2]; };
-template <class T> struct Vector { Operand<T> rows; };
-struct Column { Sums sums; };
 
 DEVICE int tile_row(int) { return lane() % 16; }
 DEVICE int tile_column(int i) { return WAVE == 64 ? lane() / 16 * 4 + i : 2 * i + lane() / 16; }
@@ -126,24 +126,55 @@ template <Side, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(const T
     return a;
 }
 
-template <class T> DEVICE Vector<T> load_vector(const T* values) { return {load_operand<RIGHT, false>(values, 0)}; }
-
-template <class T> DEVICE void multiply_add(Column& c, const Operand<T>& a, const Vector<T>& b) { multiply_add(c.sums, a, b.rows); }
-
-DEVICE bool holds_column() { return lane() < 16; }
-DEVICE int column_row() { return lane() % 16; }
-DEVICE float column_value(const Column& c) { return c.sums.v[0]; }
-
-template <class T> struct Factor { Sums spread; };
-
-template <Side SIDE, class T> DEVICE Factor<T> load_factor(const T* values) {
-    Factor<T> f;
-    UNROLL for (int i = 0; i < PER_LANE; i++) f.spread.v[i] = widen(values[SIDE == LEFT ? tile_row(i) : tile_column(i)]);
-    return f;
+template <class T> DEVICE void store_operand(T* tile, int stride, const Operand<T>& a) {
+    if (WAVE == 64 || lane() < 16) *(Operand<T>*)(tile + lane() % 16 * stride + first_operand_column()) = a;
 }
 
-template <class T> DEVICE void add_outer_product(Sums& c, const Factor<T>& left, const Factor<T>& right) {
-    UNROLL for (int i = 0; i < PER_LANE; i++) c.v[i] += left.spread.v[i] * right.spread.v[i];
+template <class T> DEVICE void stash(Stash<T>& to, const Operand<T>& a) { store_operand(to.v, TILE, a); }
+template <Side SIDE, bool TRANSPOSED, class T> DEVICE Operand<T> unstash(const Stash<T>& from) { return load_operand<SIDE, TRANSPOSED>(from.v, TILE); }
+
+template <class T> DEVICE Operand<T> load_half(const T* rows, int stride) {
+    return *(const Operand<T>*)(rows + lane() % 8 * stride + first_operand_column());
+}
+
+template <class T> DEVICE void store_half(T* rows, int stride, const Operand<T>& a) {
+    if (lane() % 16 < 8) store_operand(rows, stride, a);
+}
+
+DEVICE Sums half_of(Sums s, int which) {
+    UNROLL for (int i = 0; i < PER_LANE; i++) {
+        const float other = bit_cast<float>(shuffle_xor(bit_cast<u32>(s.v[i]), 8));
+        if (lane() / 8 % 2 != which) s.v[i] = other;
+    }
+    return s;
+}
+
+DEVICE Sums twinned(const Sums& s) { return s; }
+
+template <class T> struct Vectors { Operand<T> rows; };
+struct Columns { Sums sums; };
+
+template <class T> DEVICE Vectors<T> load_vectors(const T* rows, int stride) { return {load_half(rows, stride)}; }
+
+template <class T> DEVICE void multiply_add(Columns& c, const Operand<T>& a, const Vectors<T>& b) { multiply_add(c.sums, a, b.rows); }
+
+DEVICE void keep_column(Columns& to, const Columns& from, int column) {
+    UNROLL for (int i = 0; i < PER_LANE; i++) if (tile_column(i) == column) to.sums.v[i] = from.sums.v[i];
+}
+
+template <class Body> DEVICE void each_entry(const Columns& c, Body body) {
+    UNROLL for (int i = 0; i < PER_LANE; i++) if (tile_column(i) < 8) body(tile_row(i), tile_column(i), c.sums.v[i]);
+}
+
+// They stay in shared memory until they are used.
+template <class T> struct Factors { const T* rows; int stride; };
+
+template <class T> DEVICE Factors<T> load_factors(const T* rows, int stride) { return {rows, stride}; }
+
+template <class T> DEVICE void add_outer_product(Sums& c, const Factors<T>& left, const Factors<T>& right, int t) {
+    UNROLL for (int i = 0; i < PER_LANE; i++) {
+        c.v[i] += widen(left.rows[t * left.stride + tile_row(i)]) * widen(right.rows[t * right.stride + tile_column(i)]);
+    }
 }
 
 }  // namespace xma

@@ -30,10 +30,10 @@ struct Label {
     // Its u.
     float chosen;
 
-    template <bool CAPPED, class X> static DEVICE Label of(const LossArguments& a, i64 row) {
+    template <int KIND, class X> static DEVICE Label of(const LossArguments& a, i64 row) {
         const i64 index = row < a.extent.rows ? a.labels[row] : a.ignore_index;
         const bool live = index != a.ignore_index, valid = live && index >= 0 && index < a.extent.width;
-        return {index, live, valid, valid ? a.logits.u<CAPPED>(widen(a.x.row<X>(row)[index])) : 0};
+        return {index, live, valid, valid ? a.logits.u<KIND>(widen(a.x.row<X>(row)[index])) : 0};
     }
 
     // Its place in a pack, or -1.
@@ -52,12 +52,16 @@ struct Slope {
         spread = a.smoothing / a.extent.width * total, label_part = a.smoothing * total - rest.sum - spread;
     }
 
-    template <bool CAPPED, int N> DEVICE Floats<N> at(const Logits& logits, Floats<N> x, const Label& label, i64 column) const {
+    template <int KIND, int N> DEVICE Floats<N> at(const Logits& logits, Floats<N> x, const Label& label, i64 column) const {
         const int place = label.place<N>(column);
+        if (KIND != CAPPED && place < 0 && spread == 0 && label.valid) {
+            UNROLL for (int i = 0; i < N; i++) x.v[i] = logits.term(logits.u<KIND>(x.v[i]), largest) * ((1 + pull) * outer);
+            return x;
+        }
         UNROLL for (int i = 0; i < N; i++) {
-            const float logit = x.v[i], term = logits.term(logits.u<CAPPED>(logit), largest);
+            const float logit = x.v[i], term = logits.term(logits.u<KIND>(logit), largest);
             float inner = i == place ? fmaf(term, pull, label_part) : fmaf(term, 1 + pull, -spread);
-            if constexpr (CAPPED) {
+            if constexpr (KIND == CAPPED) {
                 const float small = fast_exp2(-2 * LOG2_E * fabsf(logit * logits.gain)), large = fast_reciprocal(1 + small);
                 inner *= 4 * small * large * large;
             }
@@ -70,7 +74,7 @@ struct Slope {
 
 // Sets the losses, and the statistics or dx. dx may be x itself: the label's logit has reached the reduction before
 // anything is written, and each thread writes only what it has read.
-template <int N, int LANES, int HELD, bool FITS, bool CAPPED, class X, class DX> DEVICE void loss_rows(const LossArguments& a) {
+template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class DX> DEVICE void loss_rows(const LossArguments& a) {
     using R = Row<N, LANES, HELD, FITS>;
     const Logits& logits = a.logits;
     const float share = 1.0f / a.extent.width;
@@ -80,12 +84,12 @@ template <int N, int LANES, int HELD, bool FITS, bool CAPPED, class X, class DX>
         const auto fetch = [&](int slot, auto at) { held[slot] = at.load(x); };
         // The label's logit takes two loads in turn, so the row is not kept waiting for it.
         if constexpr (FITS) row.each(0, fetch);
-        const Label label = Label::of<CAPPED, X>(a, row.index);
+        const Label label = Label::of<KIND, X>(a, row.index);
 
         Exponentials rest = {-LARGEST, 0};
         float mean = 0;
         if (label.valid) row.sweep(false, fetch, [&](int slot, auto at) {
-            Floats<N> u = logits.u<CAPPED>(held[slot], at);
+            Floats<N> u = logits.u<KIND>(held[slot], at);
             if (a.smoothing > 0) UNROLL for (int i = 0; i < N; i++) if (at.has(i)) mean += u.v[i] * share;
             if (const int place = label.place<N>(at.column); place >= 0) UNROLL for (int i = 0; i < N; i++) if (i == place) u.v[i] = -infinity();
             logits.add(rest, u);
@@ -106,13 +110,13 @@ template <int N, int LANES, int HELD, bool FITS, bool CAPPED, class X, class DX>
         if constexpr (present<DX>) {
             const Slope slope(a, row.index, label, rest);
             DX* dx = a.dx.row<DX>(row.index);
-            row.sweep(false, fetch, [&](int slot, auto at) { at.store(dx, slope.at<CAPPED>(logits, widen(held[slot]), label, at.column)); });
+            row.sweep(false, fetch, [&](int slot, auto at) { at.store(dx, slope.at<KIND>(logits, widen(held[slot]), label, at.column)); });
         }
     });
 }
 
 // Sets dx from the statistics. There is no reduction, so each part of a row goes to a block of its own.
-template <int N, int LANES, int HELD, bool FITS, bool CAPPED, class X, class DX> DEVICE void loss_gradient(const LossArguments& a) {
+template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class DX> DEVICE void loss_gradient(const LossArguments& a) {
     using R = Row<N, LANES, HELD, FITS>;
     const i64 parts = ceil_div<i64>(a.extent.width + (REGULAR ? 0 : N - 1), HELD * R::STEP);
     FOR_EACH_BLOCK(item, ceil_div<i64>(a.extent.rows, R::ROWS) * parts) {
@@ -123,10 +127,10 @@ template <int N, int LANES, int HELD, bool FITS, bool CAPPED, class X, class DX>
         const R row = {index, a.extent.width, REGULAR ? 0 : (i64)((u64)x / sizeof(X) % N)};
         Pack<X, N> held[HELD];
         row.each(start, [&](int slot, auto at) { held[slot] = at.load(x); });
-        const Label label = Label::of<CAPPED, X>(a, index);
+        const Label label = Label::of<KIND, X>(a, index);
         if (label.live && !label.valid && start == 0 && row.leads()) a.fault.raise();
         const Slope slope(a, index, label, a.statistics[index]);
-        row.each(start, [&](int slot, auto at) { at.store(dx, slope.at<CAPPED>(a.logits, widen(held[slot]), label, at.column)); });
+        row.each(start, [&](int slot, auto at) { at.store(dx, slope.at<KIND>(a.logits, widen(held[slot]), label, at.column)); });
     }
 }
 

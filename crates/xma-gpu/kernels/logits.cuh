@@ -9,18 +9,20 @@ namespace xma {
 // Σ exp(scale · (u − largest))
 struct Exponentials { float largest, sum; };
 
+// u = x, x · gain, or softcap · tanh(x · gain).
+enum { AS_GIVEN, GAINED, CAPPED };
+
 struct Logits {
-    // u = x · gain, or softcap · tanh(x · gain).
     float gain, softcap, scale, multiplier;
 
-    template <bool CAPPED = false> DEVICE float u(float logit) const {
-        return logit == -infinity() ? logit : CAPPED ? softcap * tanhf(logit * gain) : logit * gain;
+    template <int KIND> DEVICE float u(float logit) const {
+        return KIND == AS_GIVEN || logit == -infinity() ? logit : KIND == CAPPED ? softcap * tanhf(logit * gain) : logit * gain;
     }
 
     // Elements outside the row are masked.
-    template <bool CAPPED = false, class X, int N, class At> DEVICE Floats<N> u(const Pack<X, N>& stored, const At& at) const {
+    template <int KIND, class X, int N, class At> DEVICE Floats<N> u(const Pack<X, N>& stored, const At& at) const {
         Floats<N> x = widen(stored);
-        UNROLL for (int i = 0; i < N; i++) x.v[i] = u<CAPPED>(x.v[i]);
+        UNROLL for (int i = 0; i < N; i++) x.v[i] = u<KIND>(x.v[i]);
         if (at.is_partial()) UNROLL for (int i = 0; i < N; i++) if (!at.has(i)) x.v[i] = -infinity();
         return x;
     }

@@ -20,7 +20,7 @@ struct M2RnnInputs {
     Tokens q, k, v, forget;
     AnyFloats weight;
     float* checkpoints;
-    i64 weight_readers, heads, key, value, bands;
+    i64 checkpoint_stride, weight_readers, heads, key, value, bands;
 };
 
 // y has an entry for each head and band.
@@ -38,12 +38,15 @@ struct M2RnnBackwardArguments {
     // [head, sequence, band, part, value, value]
     float* dweight_parts;
     float* history;
+    // The steps of this launch. The f32 parts of dq, dk and dv hold only these.
+    Segment segment;
     float limit;
 };
 
 // One block's work.
 struct Band {
     Sequence sequence;
+    i64 sequence_index;
     // The entries of the tensors that have one for each head, for each head and band, and for each sequence too.
     i64 head, head_band, head_sequence_band;
     // Where the band starts in a state, and in its sequence's first checkpoint.
@@ -52,26 +55,28 @@ struct Band {
 
     DEVICE Band(const M2RnnInputs& in, i64 item, int band_rows) {
         const i64 pair = divide(item, in.bands), band = item - pair * in.bands, index = divide(pair, in.heads);
-        sequence = in.sequences[index];
+        sequence = in.sequences[index], sequence_index = index;
         head = pair - index * in.heads;
         head_band = head * in.bands + band;
         head_sequence_band = (head * in.sequences.count + index) * in.bands + band;
         first_row = band * band_rows, rows = lesser<i64>(band_rows, in.key - first_row);
         state = (pair * in.key + first_row) * in.value;
-        checkpoint = state + sequence.token / CHECKPOINT_INTERVAL * in.heads * in.key * in.value;
+        checkpoint = state + sequence.token / CHECKPOINT_INTERVAL * in.checkpoint_stride;
     }
 
     // The state before step `step`, a multiple of the interval.
     DEVICE AnyFloats checkpoint_at(const M2RnnInputs& in, i64 step) const {
-        return {(u64)(in.checkpoints + checkpoint + step / CHECKPOINT_INTERVAL * in.heads * in.key * in.value), AnyFloats::F32};
+        return {(u64)(in.checkpoints + checkpoint + (u64)step / CHECKPOINT_INTERVAL * in.checkpoint_stride), AnyFloats::F32};
     }
 };
 
 #define FOR_EACH_BAND(item, in) FOR_EACH_BLOCK(item, (in).sequences.count * (in).heads * (in).bands)
 
-// The inputs of STEPS steps in shared memory, padded with zeros to ROWS x COLUMNS of state.
+// The inputs of STEPS steps in shared memory, padded with zeros to ROWS x COLUMNS of state. Steps past the end have a
+// forget of 1, so they change nothing. A gap of 16 bytes spreads the steps over the banks.
 template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct alignas(16) Steps {
-    alignas(16) T q[STEPS][ROWS], k[STEPS][ROWS], v[STEPS][COLUMNS], dy[BACKWARD ? STEPS : 1][COLUMNS];
+    static constexpr int KEY_STRIDE = ROWS + 16 / sizeof(T), VALUE_STRIDE = COLUMNS + 16 / sizeof(T);
+    alignas(16) T q[STEPS][KEY_STRIDE], k[STEPS][KEY_STRIDE], v[STEPS][VALUE_STRIDE], dy[BACKWARD ? STEPS : 1][VALUE_STRIDE];
     float forget[STEPS];
 };
 
@@ -82,7 +87,7 @@ template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct StepF
     const Tokens& dy_tokens;
     const T *q, *k, *v, *dy;
     i64 forget_index, length;
-    int rows;
+    int rows, count = 0;
     u32 forget_bits;
 
     DEVICE StepFetcher(const M2RnnInputs& in, const Tokens& dy_tokens, const Band& band) : in(in), dy_tokens(dy_tokens) {
@@ -95,18 +100,18 @@ template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct StepF
     }
 
     DEVICE void start(Buffer& to, i64 step) {
-        const int count = lesser<i64>(STEPS, length - step);
-        stage<STEPS, ROWS, ROWS>(to.q[0], q + step * in.q.token_stride, in.q.token_stride, count, rows);
-        stage<STEPS, ROWS, ROWS>(to.k[0], k + step * in.k.token_stride, in.k.token_stride, count, rows);
-        stage<STEPS, COLUMNS, COLUMNS>(to.v[0], v + step * in.v.token_stride, in.v.token_stride, count, in.value);
+        count = lesser<i64>(STEPS, length - step);
+        stage<STEPS, ROWS, Buffer::KEY_STRIDE>(to.q[0], q + step * in.q.token_stride, in.q.step(), count, rows);
+        stage<STEPS, ROWS, Buffer::KEY_STRIDE>(to.k[0], k + step * in.k.token_stride, in.k.step(), count, rows);
+        stage<STEPS, COLUMNS, Buffer::VALUE_STRIDE>(to.v[0], v + step * in.v.token_stride, in.v.step(), count, in.value);
         if constexpr (BACKWARD) {
-            stage<STEPS, COLUMNS, COLUMNS>(to.dy[0], dy + step * dy_tokens.token_stride, dy_tokens.token_stride, count, in.value);
+            stage<STEPS, COLUMNS, Buffer::VALUE_STRIDE>(to.dy[0], dy + step * dy_tokens.token_stride, dy_tokens.step(), count, in.value);
         }
         commit_copies();
         if (thread() < count) {
             // Left as stored: widening it here would wait for the load.
             const AnyFloats& forget = in.forget.data;
-            const i64 index = forget_index + (step + thread()) * in.forget.token_stride;
+            const i64 index = forget_index + step * in.forget.token_stride + thread() * in.forget.token_stride;
             if (forget.dtype == AnyFloats::F32) forget_bits = ((const u32*)forget.address)[index];
             else forget_bits = ((const u16*)forget.address)[index];
         }
@@ -117,7 +122,8 @@ template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct StepF
         if (thread() < STEPS) {
             const auto dtype = in.forget.data.dtype;
             const u16 low = forget_bits;
-            to.forget[thread()] = dtype == AnyFloats::F32 ? bit_cast<float>(forget_bits) : dtype == AnyFloats::F16 ? widen(f16{low}) : widen(bf16{low});
+            const float forget = dtype == AnyFloats::F32 ? bit_cast<float>(forget_bits) : dtype == AnyFloats::F16 ? widen(f16{low}) : widen(bf16{low});
+            to.forget[thread()] = thread() < count ? forget : 1;
         }
         await_copies<0>();
         sync_block();

@@ -20,7 +20,7 @@ template <int COLUMNS, int HELD> struct Plan {
     struct Copy {
         alignas(16) float v[COLUMNS][ROWS + 4];
 
-        DEVICE void put(const Held& x) { store_floats<true>(&v[column()][first_row()], x, HELD); }
+        DEVICE void put(const Held& x) { *(Pack<float, HELD>*)&v[column()][first_row()] = narrow<float>(x); }
 
         template <class T> DEVICE float down_column(int column, const T* factors) const {
             float sum = 0;

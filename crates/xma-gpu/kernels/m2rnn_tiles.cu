@@ -1,96 +1,89 @@
-// M2RNN on the matrix cores, for 16-bit inputs and up to 64 columns; m2rnn.cuh has the formulas.
+// M2RNN on the matrix cores, for 16-bit inputs; m2rnn.cuh has the formulas.
 //
 // Each wave keeps 16 rows of the state in registers, as WIDE tiles. One step's result is the next one's operand, so the
-// chain of steps passes through no memory and no barrier. The waves meet once in CHUNK steps, to fetch inputs and to
-// add up their outputs.
+// chain of steps passes through no memory and no barrier. Steps are taken in groups of eight, whose inputs are loaded
+// and whose outputs are stored as one matrix. The waves meet once in CHUNK steps, to fetch inputs and add up outputs.
 #include "m2rnn.cuh"
 #include "reduce.cuh"
+#include "square_weight.cuh"
 
 namespace xma {
 
-constexpr int CHUNK = 16, BAND_ROWS = WAVES * TILE;
+constexpr int GROUP = 8, CHUNK = 2 * GROUP, BAND_ROWS = WAVES * TILE;
+
+// Narrow states need the next step's work to fill their stalls. Wide ones would only outgrow the instruction cache.
+#define FOR_EACH_STEP(t) UNROLL_BY(WIDE == 1 ? GROUP : WIDE == 2 ? 2 : 1) for (int t = 0; t < GROUP; t++)
 
 // Calls body(tile, element, place in the band) for this lane's elements of the state.
-template <int WIDE, class Body> DEVICE void each_element(int rows, int columns, int first_row, Body body) {
+template <int WIDE, class Body> DEVICE void each_element(const M2RnnInputs& in, const Band& band, Body body) {
     UNROLL for (int j = 0; j < WIDE; j++) UNROLL for (int e = 0; e < PER_LANE; e++) {
-        const int row = first_row + tile_row(e), column = j * TILE + tile_column(e);
-        if (row < rows && column < columns) body(j, e, row * columns + column);
+        const int row = wave() * TILE + tile_row(e), column = j * TILE + tile_column(e);
+        if (row < band.rows && column < (int)in.value) body(j, e, row * (int)in.value + column);
     }
 }
 
-template <int WIDE> DEVICE void load_state(Sums (&h)[WIDE], const AnyFloats& from, i64 start, const M2RnnInputs& in, const Band& band) {
+template <int WIDE> DEVICE void load_state(Sums (&h)[WIDE], const AnyFloats& from, const M2RnnInputs& in, const Band& band) {
     UNROLL for (int j = 0; j < WIDE; j++) h[j] = {};
     if (!from.address) return;
-    from.with([&](auto* data) {
-        each_element<WIDE>(band.rows, in.value, wave() * TILE, [&](int j, int e, int place) { h[j].v[e] = widen((data + start)[place]); });
-    });
+    from.with([&](auto* data) { each_element<WIDE>(in, band, [&](int j, int e, int place) { h[j].v[e] = widen((data + band.state)[place]); }); });
 }
 
-template <int WIDE> DEVICE void store_state(const Sums (&h)[WIDE], const AnyFloats& to, i64 start, const M2RnnInputs& in, const Band& band) {
+template <int WIDE> DEVICE void store_state(const Sums (&h)[WIDE], const AnyFloats& to, const M2RnnInputs& in, const Band& band) {
     if (!to.address) return;
-    to.with([&](auto* data) {
-        each_element<WIDE>(band.rows, in.value, wave() * TILE, [&](int j, int e, int place) { AnyFloats::put(data + start + place, h[j].v[e]); });
-    });
+    to.with([&](auto* data) { each_element<WIDE>(in, band, [&](int j, int e, int place) { AnyFloats::put(data + band.state + place, h[j].v[e]); }); });
 }
 
-template <class T, int WIDE> struct SharedWeight {
-    static constexpr int COLUMNS = WIDE * TILE, STRIDE = COLUMNS + 8;
-    alignas(16) T v[COLUMNS * STRIDE];
+// The state before a chunk, in 16 bits as the products take it. Two fill the room of one f32 checkpoint. A state of
+// whole tiles is stored as the lanes hold it.
+template <class T, int WIDE> struct Checkpoint {
+    static_assert(CHECKPOINT_INTERVAL == 2 * CHUNK, "two checkpoints share a slot");
+    Pack<T, PER_LANE> tiles[WIDE];
 
-    // Ends with a barrier.
-    DEVICE void fetch(const M2RnnInputs& in, const Band& band) {
-        const i64 start = divide(band.head, in.weight_readers) * in.value * in.value;
-        for (int place = thread(); place < COLUMNS * COLUMNS; place += THREADS) {
-            const int row = place / COLUMNS, column = place % COLUMNS;
-            const bool inside = row < in.value && column < in.value;
-            v[row * STRIDE + column] = narrow<T>(inside ? in.weight.get(start + row * in.value + column) : 0);
-        }
-        sync_block();
+    static DEVICE T* before(i64 step, const M2RnnInputs& in, const Band& band) {
+        return (T*)band.checkpoint_at(in, step).address + (step & CHUNK ? band.rows * (int)in.value : 0);
+    }
+    static DEVICE bool is_whole_tiles(const M2RnnInputs& in) { return REGULAR || (in.key % TILE == 0 && in.value == WIDE * TILE); }
+    static DEVICE int lane_place(int j) { return ((wave() * WIDE + j) * WAVE + lane()) * PER_LANE; }
+
+    static DEVICE void save(const Sums (&h)[WIDE], T* to, const M2RnnInputs& in, const Band& band) {
+        if (!is_whole_tiles(in)) each_element<WIDE>(in, band, [&](int j, int e, int place) { to[place] = narrow<T>(h[j].v[e]); });
+        else if (wave() * TILE < band.rows) UNROLL for (int j = 0; j < WIDE; j++) store_floats(to + lane_place(j), bit_cast<Floats<PER_LANE>>(h[j]), PER_LANE);
+    }
+
+    DEVICE void fetch(const T* from, const M2RnnInputs& in, const Band& band) {
+        *this = {};
+        if (!is_whole_tiles(in)) each_element<WIDE>(in, band, [&](int j, int e, int place) { tiles[j].v[e / 2] |= (u32)from[place].bits << e % 2 * 16; });
+        else if (wave() * TILE < band.rows) UNROLL for (int j = 0; j < WIDE; j++) tiles[j] = load<PER_LANE>(from + lane_place(j), PER_LANE);
     }
 };
 
-// The right side of x W, or with BACK of x Wᵀ. HELD keeps its tiles in registers.
-template <class T, int WIDE, bool BACK, bool HELD> struct Weight {
+// The right side of x W, or with BACK of x Wᵀ. Its tiles are held in registers if they fit.
+template <class T, int WIDE, bool BACK> struct Weight {
+    static constexpr bool HELD = WIDE * WIDE * sizeof(Operand<T>) <= 256;
     const SharedWeight<T, WIDE>& shared;
     Operand<T> held[HELD ? WIDE : 1][HELD ? WIDE : 1];
 
-    DEVICE Operand<T> load_tile(int from, int to) const {
-        constexpr int STRIDE = SharedWeight<T, WIDE>::STRIDE;
-        return load_operand<RIGHT, !BACK>(shared.v + (BACK ? to * STRIDE + from : from * STRIDE + to) * TILE, STRIDE);
-    }
-
     DEVICE Weight(const SharedWeight<T, WIDE>& shared) : shared(shared) {
-        if constexpr (HELD) UNROLL for (int i = 0; i < WIDE; i++) UNROLL for (int j = 0; j < WIDE; j++) held[i][j] = load_tile(i, j);
+        if constexpr (HELD) UNROLL for (int i = 0; i < WIDE; i++) UNROLL for (int j = 0; j < WIDE; j++) held[i][j] = shared.tile(i, j, BACK);
     }
 
     // Adds tile `to` of the product.
     DEVICE void apply(Sums& sums, const Operand<T> (&x)[WIDE], int to) const {
         UNROLL for (int from = 0; from < WIDE; from++) {
             if constexpr (HELD) multiply_add(sums, x[from], held[from][to]);
-            else multiply_add(sums, x[from], load_tile(from, to));
+            else multiply_add(sums, x[from], shared.tile(from, to, BACK));
         }
     }
 };
 
-// One step's k, v and f, as a wave's registers hold them.
-template <class T, int WIDE> struct Step {
-    Factor<T> k, v[WIDE];
-    float f;
+// A group's outer products of a key-sized input with a value-sized one, and its forget gates.
+template <class T, int WIDE> struct Group {
+    Factors<T> left, right[WIDE];
+    const float* forget;
 
-    template <class Buffer> static DEVICE Step at(const Buffer& steps, int t) {
-        Step step;
-        step.k = load_factor<LEFT>(steps.k[t] + wave() * TILE), step.f = steps.forget[t];
-        UNROLL for (int j = 0; j < WIDE; j++) step.v[j] = load_factor<RIGHT>(steps.v[t] + j * TILE);
-        return step;
-    }
-
-    // Tile j of z.
-    template <class W> DEVICE Sums candidate(const Operand<T> (&h)[WIDE], const W& weight, int j) const {
-        Sums z = {};
-        add_outer_product(z, k, v[j]);
-        weight.apply(z, h, j);
-        UNROLL for (int e = 0; e < PER_LANE; e++) z.v[e] = rough_tanh(z.v[e]);
-        return z;
+    template <class Buffer> DEVICE Group(const Buffer& steps, const T* keys, const T* values, int first) : forget(steps.forget + first) {
+        left = load_factors(keys + wave() * TILE, Buffer::KEY_STRIDE);
+        UNROLL for (int j = 0; j < WIDE; j++) right[j] = load_factors(values + j * TILE, Buffer::VALUE_STRIDE);
     }
 };
 
@@ -101,57 +94,47 @@ template <class T, int WIDE> struct State {
 
     DEVICE void round() { UNROLL for (int j = 0; j < WIDE; j++) rounded[j] = to_operand<T>(h[j]); }
 
-    template <class W> DEVICE void advance(const W& weight, const Step<T, WIDE>& step) {
+    // Takes step t of the group. seen(j, sums) is shown each tile of h W + k vᵀ.
+    template <class Seen> DEVICE void advance(const Weight<T, WIDE, false>& weight, const Group<T, WIDE>& group, int t, Seen seen) {
+        const float f = group.forget[t];
         UNROLL for (int j = 0; j < WIDE; j++) {
-            const Sums z = step.candidate(rounded, weight, j);
-            UNROLL for (int e = 0; e < PER_LANE; e++) h[j].v[e] = fmaf(1 - step.f, z.v[e], step.f * h[j].v[e]);
+            Sums sums = {};
+            add_outer_product(sums, group.left, group.right[j], t);
+            weight.apply(sums, rounded, j);
+            seen(j, sums);
+            UNROLL for (int e = 0; e < PER_LANE; e++) h[j].v[e] = fmaf(1 - f, rough_tanh(sums.v[e]), f * h[j].v[e]);
         }
         round();
     }
 };
 
-// Calls body(t, fetch(t)) for each step. The compiler will not move a load from shared memory above a store to it, so
-// AT_ONCE steps are fetched before the first of them runs; their arithmetic can then overlap too.
-template <int AT_ONCE, class Fetch, class Body> DEVICE void each_step(int count, Fetch fetch, Body body) {
-    int t = 0;
-    if constexpr (AT_ONCE > 1) {
-        NO_UNROLL for (; t + AT_ONCE <= count; t += AT_ONCE) {
-            decltype(fetch(0)) fetched[AT_ONCE];
-            UNROLL for (int i = 0; i < AT_ONCE; i++) fetched[i] = fetch(t + i);
-            UNROLL for (int i = 0; i < AT_ONCE; i++) body(t + i, fetched[i]);
-        }
-    }
-    NO_UNROLL for (; t < count; t++) body(t, fetch(t));
-}
+// PARTS shares of a sum over rows, for each step of a chunk.
+template <int PARTS, int COLUMNS> struct RowSums {
+    alignas(16) float v[PARTS][CHUNK][COLUMNS + 4];
 
-// Each wave's share of a sum over rows, for each step of a chunk.
-template <int COLUMNS> struct WaveSums {
-    alignas(16) float v[WAVES][CHUNK][COLUMNS];
-
-    DEVICE void put(int t, int j, const Column& sums) {
-        if (holds_column()) v[wave()][t][j * TILE + column_row()] = column_value(sums);
+    DEVICE void put(int part, int first, int j, const Columns& sums) {
+        each_entry(sums, [&](int column, int t, float sum) { v[part][first + t][j * TILE + column] = sum; });
     }
 
-    DEVICE void write(const Tokens& out, i64 first, int count, int columns) const {
-        for (int piece = thread(); piece < count * (COLUMNS / 4); piece += THREADS) {
-            const int t = piece / (COLUMNS / 4), column = piece % (COLUMNS / 4) * 4;
-            Floats<4> total = {};
-            UNROLL for (int w = 0; w < WAVES; w++) {
-                const Floats<4> share = load_floats<4, true>(&v[w][t][column], 4);
+    template <class T> DEVICE void write(const Tokens& out, i64 index, int count, int columns) const {
+        each_piece<CHUNK, COLUMNS, 4>([&](int t, int column) {
+            if (t >= count || column >= columns) return;
+            Floats<4> total = load_floats<4, true>(&v[0][t][column], 4);
+            UNROLL for (int part = 1; part < PARTS; part++) {
+                const Floats<4> share = load_floats<4, true>(&v[part][t][column], 4);
                 UNROLL for (int i = 0; i < 4; i++) total.v[i] += share.v[i];
             }
-            out.data.store(first + t * out.token_stride + column, total, columns - column);
-        }
+            out.data.with_either<T>([&](auto* data) { store_floats(data + index + (t * out.step() + column), total, columns - column); });
+        });
     }
 };
 
 template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardArguments& a) {
-    constexpr int COLUMNS = WIDE * TILE;
-    using Fetcher = StepFetcher<T, CHUNK, BAND_ROWS, COLUMNS, false>;
+    using Fetcher = StepFetcher<T, CHUNK, BAND_ROWS, WIDE * TILE, false>;
     struct Shared {
         SharedWeight<T, WIDE> weight;
         typename Fetcher::Buffer steps[2];
-        WaveSums<COLUMNS> y[2];
+        RowSums<WAVES, WIDE * TILE> y[2];
     };
     static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
     Shared& shared = *shared_memory<Shared>();
@@ -163,187 +146,241 @@ template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardA
         Fetcher fetcher(in, in.v, band);
         if (length > 0) fetcher.start(shared.steps[0], 0);
         State<T, WIDE> state;
-        load_state(state.h, a.state, band.state, in, band);
+        load_state(state.h, a.state, in, band);
         state.round();
-        shared.weight.fetch(in, band);
-        const Weight<T, WIDE, false, true> weight(shared.weight);
+        shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), in.value);
+        const Weight<T, WIDE, false> weight(shared.weight);
         fetcher.finish(shared.steps[0]);
 
         for (i64 start = 0; start < length; start += CHUNK) {
-            const int side = start / CHUNK % 2, count = lesser<i64>(CHUNK, length - start);
+            const int side = (start & CHUNK) != 0, count = lesser<i64>(CHUNK, length - start);
             const auto& steps = shared.steps[side];
             if (start + CHUNK < length) fetcher.start(shared.steps[1 - side], start + CHUNK);
-            if (in.checkpoints && start % CHECKPOINT_INTERVAL == 0) store_state(state.h, band.checkpoint_at(in, start), 0, in, band);
-            struct Fetched { Step<T, WIDE> step; Vector<T> q; };
-            const auto fetch = [&](int t) { return Fetched{Step<T, WIDE>::at(steps, t), load_vector(steps.q[t] + wave() * TILE)}; };
-            each_step<WIDE == 1 ? 4 : 2>(count, fetch, [&](int t, const Fetched& now) {
-                state.advance(weight, now.step);
-                UNROLL for (int j = 0; j < WIDE; j++) {
-                    Column y = {};
-                    multiply_add(y, transposed(state.rounded[j]), now.q);
-                    shared.y[side].put(t, j, y);
+            if (in.checkpoints) Checkpoint<T, WIDE>::save(state.h, Checkpoint<T, WIDE>::before(start, in, band), in, band);
+            NO_UNROLL for (int first = 0; first < count; first += GROUP) {
+                const Group<T, WIDE> group(steps, steps.k[first], steps.v[first], first);
+                const Vectors<T> q = load_vectors(steps.q[first] + wave() * TILE, steps.KEY_STRIDE);
+                Columns y[WIDE] = {};
+                FOR_EACH_STEP(t) {
+                    state.advance(weight, group, t, [](int, const Sums&) {});
+                    UNROLL for (int j = 0; j < WIDE; j++) {
+                        Columns all = {};
+                        multiply_add(all, transposed(state.rounded[j]), q);
+                        keep_column(y[j], all, t);
+                    }
                 }
-            });
+                UNROLL for (int j = 0; j < WIDE; j++) shared.y[side].put(wave(), first, j, y[j]);
+            }
             fetcher.finish(shared.steps[1 - side]);
-            shared.y[side].write(a.y, y_index + start * a.y.token_stride, count, in.value);
+            shared.y[side].template write<T>(a.y, y_index + start * a.y.token_stride, count, in.value);
         }
-        store_state(state.h, a.final_state, band.state, in, band);
+        store_state(state.h, a.final_state, in, band);
         sync_block();
     }
 }
 
-// A checkpoint's interval is two chunks. For each chunk, last first, the states are recomputed into shared memory in
-// 16 bits, which is how the products take them, and then walked in reverse.
-template <int WIDE, class T> DEVICE void m2rnn_tiles_backward(const M2RnnBackwardArguments& a) {
-    static_assert(CHECKPOINT_INTERVAL == 2 * CHUNK, "an interval is fetched at once and recomputed in two halves");
-    // The matrix cores round their sums toward zero, so a long one is moved out to memory now and then.
-    constexpr int COLUMNS = WIDE * TILE, FLUSH_INTERVAL = 1024;
-    constexpr int RECOMPUTED_AT_ONCE = WIDE <= 2 ? 4 : 1, WALKED_AT_ONCE = WIDE == 1 ? 2 : 1;
-    using Fetcher = StepFetcher<T, CHUNK, BAND_ROWS, COLUMNS, true>;
+// Takes each group of steps, last first, in three phases: it recomputes the states into shared memory, walks them in
+// reverse, and then makes the sums over rows, dv and dW, off the chain.
+template <int WIDE, class T> struct Backward {
+    // For the last phase, a TEAM of waves pools its rows and shares out the columns.
+    static constexpr int TEAM = lesser(WAVES, WIDE), TEAMS = WAVES / TEAM, OWNED = WIDE / TEAM;
+    static constexpr bool HOLDS_DWEIGHT = OWNED * WIDE <= 8;
+    using Fetcher = StepFetcher<T, CHUNK, BAND_ROWS, WIDE * TILE, true>;
+    using Buffer = typename Fetcher::Buffer;
+
     struct Shared {
         SharedWeight<T, WIDE> weight;
-        typename Fetcher::Buffer steps[3];
-        WaveSums<COLUMNS> dv;
-        alignas(16) float dq[CHUNK][BAND_ROWS], dk[CHUNK][BAND_ROWS], dforget[CHUNK][THREADS / 2];
-        // Each thread's own, so it needs no barrier.
-        Operand<T> history[CHUNK][WIDE][THREADS];
+        Buffer steps[2];
+        RowSums<TEAMS, WIDE * TILE> dv;
+        alignas(16) float dforget[CHUNK][THREADS / 2];
+        // The state before each step; and h W + k vᵀ, which the walk replaces by its gradient p.
+        Stash<T> h[GROUP][WAVES][WIDE], p[GROUP][WAVES][WIDE];
     };
     static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
+
+    const M2RnnBackwardArguments& a;
+    const Band& band;
     Shared& shared = *shared_memory<Shared>();
-    const M2RnnInputs& in = a.in;
+    Sums g[WIDE];
+    WeightGradient<WIDE> dweight[HOLDS_DWEIGHT ? OWNED : 1];
+    bool flushed = a.segment.index + 1 < a.segment.count;
 
-    FOR_EACH_BAND(item, in) {
-        const Band band(in, item, BAND_ROWS);
-        const i64 length = band.sequence.length, chunks = ceil_div<i64>(length, CHUNK);
-        Fetcher fetcher(in, a.dy, band);
-        Sums g[WIDE], dweight[WIDE][WIDE] = {};
-        load_state(g, a.dfinal_state, band.state, in, band);
-        shared.weight.fetch(in, band);
-        const Weight<T, WIDE, false, WIDE <= 2> weight(shared.weight);
-        const Weight<T, WIDE, true, WIDE <= 2> weight_back(shared.weight);
+    // A result of the inputs' type is the caller's own tensor, and one of f32 holds this segment's parts.
+    DEVICE i64 index_in(const Tokens& result, i64 entry) const {
+        return result.index(result.data.dtype == AnyFloats::F32 ? a.segment.in_buffer(band.sequence, band.sequence_index) : band.sequence, entry);
+    }
 
-        const i64 dq_index = a.dq.index(band.sequence, band.head) + band.first_row;
-        const i64 dk_index = a.dk.index(band.sequence, band.head) + band.first_row;
-        const i64 dv_index = a.dv.index(band.sequence, band.head_band), dforget_index = a.dforget.index(band.sequence, band.head_band);
-        float* dweight_part = a.dweight_parts + (band.head_sequence_band * WAVES + wave()) * in.value * in.value;
-        bool flushed = false;
-        const auto flush = [&] {
-            UNROLL for (int i = 0; i < WIDE; i++) {
-                each_element<WIDE>(in.value, in.value, i * TILE, [&](int j, int e, int place) {
-                    dweight_part[place] = (flushed ? dweight_part[place] : 0) + dweight[i][j].v[e];
-                });
-                UNROLL for (int j = 0; j < WIDE; j++) dweight[i][j] = {};
-            }
-            flushed = true;
-        };
+    static DEVICE void sync_team() { TEAM > 1 ? sync_block() : sync_wave(); }
 
-        // Chunk c lives in buffer c % 3, and is fetched two chunks ahead of its turn.
-        NO_UNROLL for (i64 chunk = chunks - 1; chunk >= greater<i64>(chunks - 2, 0); chunk--) {
-            fetcher.start(shared.steps[chunk % 3], chunk * CHUNK);
-            fetcher.finish(shared.steps[chunk % 3]);
-        }
+    // Returns dq.
+    DEVICE Columns recompute(const Checkpoint<T, WIDE>& checkpoint, const Buffer& steps, int first) {
+        const Weight<T, WIDE, false> weight(shared.weight);
         State<T, WIDE> state;
-        if (chunks > 0) load_state(state.h, band.checkpoint_at(in, (chunks - 1) * CHUNK), 0, in, band);
-        int slot = (chunks + 2) % 3;
-        for (i64 start = (chunks - 1) * CHUNK; start >= 0; start -= CHUNK, slot = (slot + 2) % 3) {
-            const int count = lesser<i64>(CHUNK, length - start);
-            const auto& steps = shared.steps[slot];
-            auto& incoming = shared.steps[(slot + 1) % 3];
-            if (start >= 2 * CHUNK) fetcher.start(incoming, start - 2 * CHUNK);
+        UNROLL for (int j = 0; j < WIDE; j++) state.h[j] = bit_cast<Sums>(widen(checkpoint.tiles[j]));
+        state.round();
+        if (first > 0) {
+            const Group<T, WIDE> earlier(steps, steps.k[0], steps.v[0], 0);
+            FOR_EACH_STEP(t) state.advance(weight, earlier, t, [](int, const Sums&) {});
+        }
 
-            state.round();
-            using Now = Step<T, WIDE>;
-            if (start % CHECKPOINT_INTERVAL != 0) {
-                const auto fetch = [&](int t) { return Now::at(shared.steps[(slot + 2) % 3], t); };
-                each_step<RECOMPUTED_AT_ONCE>(CHUNK, fetch, [&](int, const Now& now) { state.advance(weight, now); });
-            }
-            each_step<RECOMPUTED_AT_ONCE>(count, [&](int t) { return Now::at(steps, t); }, [&](int t, const Now& now) {
-                UNROLL for (int j = 0; j < WIDE; j++) shared.history[t][j][thread()] = state.rounded[j];
-                state.advance(weight, now);
+        const Group<T, WIDE> group(steps, steps.k[first], steps.v[first], first);
+        Vectors<T> dy[WIDE];
+        UNROLL for (int j = 0; j < WIDE; j++) dy[j] = load_vectors(steps.dy[first] + j * TILE, steps.VALUE_STRIDE);
+        Columns dq = {};
+        sync_team();
+        FOR_EACH_STEP(t) {
+            state.advance(weight, group, t, [&](int j, const Sums& sums) {
+                stash(shared.h[t][wave()][j], state.rounded[j]), stash(shared.p[t][wave()][j], to_operand<T>(sums));
             });
-            // The next chunk's checkpoint arrives during the walk, where there are registers to spare.
-            const auto load_next = [&] { if (start > 0) load_state(state.h, band.checkpoint_at(in, start - CHUNK), 0, in, band); };
-            if constexpr (WIDE <= 2) load_next();
+            Columns all = {};
+            UNROLL for (int j = 0; j < WIDE; j++) multiply_add(all, state.rounded[j], dy[j]);
+            keep_column(dq, all, t);
+        }
+        sync_wave();
+        return dq;
+    }
 
-            Operand<T>(&h)[WIDE] = state.rounded;
-            struct Fetched {
-                Now step;
-                Factor<T> q, dy[WIDE];
-                Vector<T> k_vector, v_vector[WIDE], dy_vector[WIDE];
-                Operand<T> before[WIDE];
-            };
-            const auto fetch = [&](int back) {
-                const int t = count - 1 - back;
-                Fetched now;
-                now.step = Now::at(steps, t);
-                now.q = load_factor<LEFT>(steps.q[t] + wave() * TILE), now.k_vector = load_vector(steps.k[t] + wave() * TILE);
-                UNROLL for (int j = 0; j < WIDE; j++) {
-                    now.dy[j] = load_factor<RIGHT>(steps.dy[t] + j * TILE), now.dy_vector[j] = load_vector(steps.dy[t] + j * TILE);
-                    now.v_vector[j] = load_vector(steps.v[t] + j * TILE), now.before[j] = shared.history[t][j][thread()];
-                }
-                return now;
-            };
-            each_step<WALKED_AT_ONCE>(count, fetch, [&](int back, const Fetched& now) {
-                const int t = count - 1 - back;
-                Column dq = {}, dk = {};
-                UNROLL for (int j = 0; j < WIDE; j++) {
-                    multiply_add(dq, h[j], now.dy_vector[j]);
-                    h[j] = now.before[j];
-                }
+    // Returns dk. Only the chunk's first `count` steps exist.
+    DEVICE Columns walk(const Buffer& steps, int first, int count) {
+        const Weight<T, WIDE, true> weight(shared.weight);
+        const Group<T, WIDE> group(steps, steps.q[first], steps.dy[first], first);
+        Vectors<T> v[WIDE];
+        UNROLL for (int j = 0; j < WIDE; j++) v[j] = load_vectors(steps.v[first] + j * TILE, steps.VALUE_STRIDE);
 
-                Operand<T> p[WIDE];
-                float dforget = 0;
-                UNROLL for (int j = 0; j < WIDE; j++) {
-                    const Sums z = now.step.candidate(h, weight, j), before = to_sums(h[j]);
-                    Sums through;
-                    add_outer_product(g[j], now.q, now.dy[j]);
-                    UNROLL for (int e = 0; e < PER_LANE; e++) {
-                        const float whole = clamp_magnitude(g[j].v[e], a.limit), rest = whole * (1 - now.step.f);
-                        dforget = fmaf(whole, before.v[e] - z.v[e], dforget);
-                        through.v[e] = fmaf(-z.v[e], z.v[e], 1) * rest;
-                        g[j].v[e] = whole * now.step.f;
-                    }
-                    p[j] = to_operand<T>(through);
-                    multiply_add(dk, p[j], now.v_vector[j]);
+        // The compiler will not move a load from shared memory above a store, so each tile is loaded a turn ahead.
+        struct Recorded { Operand<T> before, sums; };
+        const auto recorded = [&](int t, int j) { return Recorded{unstash<LEFT, false>(shared.h[t][wave()][j]), unstash<LEFT, false>(shared.p[t][wave()][j])}; };
+        Recorded next = recorded(GROUP - 1, 0);
+        float next_f = group.forget[GROUP - 1];
+        Columns dk = {};
+        FOR_EACH_STEP(back) {
+            const int t = GROUP - 1 - back;
+            const float f = next_f, limit = first + t < count ? a.limit : infinity();
+            if (t > 0) next_f = group.forget[t - 1];
+            Operand<T> p[WIDE];
+            Columns all = {};
+            float dforget[2] = {};
+            UNROLL for (int j = 0; j < WIDE; j++) {
+                const Sums before = to_sums(next.before);
+                Sums sums = to_sums(next.sums);
+                if (j + 1 < WIDE) next = recorded(t, j + 1);
+                else if (t > 0) next = recorded(t - 1, 0);
+                add_outer_product(g[j], group.left, group.right[j], t);
+                UNROLL for (int e = 0; e < PER_LANE; e++) {
+                    const float z = rough_tanh(sums.v[e]), whole = clamp_magnitude(g[j].v[e], limit);
+                    dforget[e % 2] = fmaf(whole, before.v[e] - z, dforget[e % 2]);
+                    sums.v[e] = whole * fmaf(z * z, f - 1, 1 - f);
+                    g[j].v[e] = whole * f;
                 }
-                UNROLL for (int j = 0; j < WIDE; j++) weight_back.apply(g[j], p, j);
-
-                UNROLL for (int j = 0; j < WIDE; j++) {
-                    p[j] = transposed(p[j]);
-                    Column dv = {};
-                    multiply_add(dv, p[j], now.k_vector);
-                    shared.dv.put(t, j, dv);
-                }
-                UNROLL for (int i = 0; i < WIDE; i++) {
-                    const Operand<T> columns = transposed(h[i]);
-                    UNROLL for (int j = 0; j < WIDE; j++) multiply_add(dweight[i][j], columns, p[j]);
-                }
-                dforget = sum_over<2>(dforget);
-                if (thread() % 2 == 0) shared.dforget[t][thread() / 2] = dforget;
-                if (holds_column()) shared.dq[t][wave() * TILE + column_row()] = column_value(dq);
-                if (holds_column()) shared.dk[t][wave() * TILE + column_row()] = column_value(dk);
-            });
-            if constexpr (WIDE > 2) load_next();
-            if (start % FLUSH_INTERVAL == 0 && start > 0) flush();
-
-            fetcher.finish(incoming);
-            shared.dv.write(a.dv, dv_index + start * a.dv.token_stride, count, in.value);
-            for (int piece = thread(); piece < count * (BAND_ROWS / 4); piece += THREADS) {
-                const int t = piece / (BAND_ROWS / 4), row = piece % (BAND_ROWS / 4) * 4;
-                a.dq.data.store(dq_index + (start + t) * a.dq.token_stride + row, load_floats<4, true>(&shared.dq[t][row], 4), band.rows - row);
-                a.dk.data.store(dk_index + (start + t) * a.dk.token_stride + row, load_floats<4, true>(&shared.dk[t][row], 4), band.rows - row);
+                p[j] = to_operand<T>(sums);
+                stash(shared.p[t][wave()][j], p[j]);
+                multiply_add(all, p[j], v[j]);
             }
-            constexpr int SHARERS = THREADS / CHUNK;
-            const int t = thread() / SHARERS;
-            float total = 0;
-            UNROLL for (int i = 0; i < CHUNK / 2; i++) total += shared.dforget[t][thread() % SHARERS * (CHUNK / 2) + i];
-            total = sum_over<SHARERS>(total);
-            if (thread() % SHARERS == 0 && t < count) a.dforget.data.set(dforget_index + (start + t) * a.dforget.token_stride, total);
+            UNROLL for (int j = 0; j < WIDE; j++) weight.apply(g[j], p, j);
+            keep_column(dk, all, t);
+            const float of_pair = sum_over<2>(dforget[0] + dforget[1]);
+            if (thread() % 2 == 0) shared.dforget[first + t][thread() / 2] = of_pair;
+        }
+        sync_team();
+        return dk;
+    }
+
+    DEVICE void flush_column(WeightGradient<WIDE>& column, int own) {
+        float* part = a.dweight_parts + (band.head_sequence_band * TEAMS + wave() / TEAM) * a.in.value * a.in.value;
+        column.flush(part, a.in.value, wave() % TEAM * OWNED + own, flushed);
+    }
+
+    DEVICE void flush() {
+        if (HOLDS_DWEIGHT || !flushed) UNROLL for (int own = 0; own < OWNED; own++) flush_column(dweight[HOLDS_DWEIGHT ? own : 0], own);
+        flushed = true;
+    }
+
+    DEVICE void sum_over_rows(const Buffer& steps, int first) {
+        const int leader = wave() / TEAM * TEAM;
+        Vectors<T> k[TEAM];
+        UNROLL for (int member = 0; member < TEAM; member++) k[member] = load_vectors(steps.k[first] + (leader + member) * TILE, steps.KEY_STRIDE);
+        UNROLL_BY(HOLDS_DWEIGHT ? OWNED : 1) for (int own = 0; own < OWNED; own++) {
+            const int j = wave() % TEAM * OWNED + own;
+            WeightGradient<WIDE>& column = dweight[HOLDS_DWEIGHT ? own : 0];
+            Columns dv = {};
+            UNROLL_BY(WIDE <= 2 ? GROUP : 2) for (int t = 0; t < GROUP; t++) {
+                Columns all = {};
+                UNROLL for (int member = 0; member < TEAM; member++) {
+                    const Operand<T> p = unstash<LEFT, true>(shared.p[t][leader + member][j]);
+                    multiply_add(all, p, k[member]);
+                    UNROLL for (int i = 0; i < WIDE; i++) multiply_add(column.tiles[i], p, unstash<RIGHT, true>(shared.h[t][leader + member][i]));
+                }
+                keep_column(dv, all, t);
+            }
+            shared.dv.put(wave() / TEAM, first, j, dv);
+            if (!HOLDS_DWEIGHT) flush_column(column, own);
+        }
+        if (!HOLDS_DWEIGHT) flushed = true;
+    }
+
+    DEVICE void write_keys(const Tokens& out, i64 index, const Columns& sums, int count) const {
+        out.data.with_either<T>([&](auto* data) {
+            const auto put = [&](int row, int t, float sum) { AnyFloats::put(data + index + (t * out.step() + row), sum); };
+            const int rows = band.rows - wave() * TILE;
+            if (count >= GROUP && rows >= TILE) each_entry(sums, put);
+            else each_entry(sums, [&](int row, int t, float sum) { if (t < count && row < rows) put(row, t, sum); });
+        });
+    }
+
+    DEVICE void write_dforget(i64 index, int count) const {
+        constexpr int SHARERS = THREADS / CHUNK, EACH = CHUNK / 2;
+        const int t = thread() / SHARERS;
+        const Floats<EACH> shares = load_floats<EACH, true>(&shared.dforget[t][thread() % SHARERS * EACH], EACH);
+        float total = 0;
+        UNROLL for (int i = 0; i < EACH; i++) total += shares.v[i];
+        total = sum_over<SHARERS>(total);
+        if (thread() % SHARERS == 0 && t < count) a.dforget.data.set(index + t * a.dforget.token_stride, total);
+    }
+
+    DEVICE void run() {
+        const M2RnnInputs& in = a.in;
+        const i64 begin = a.segment.first(band.sequence), end = a.segment.end(band.sequence), last = begin + (ceil_div<i64>(end - begin, CHUNK) - 1) * CHUNK;
+        const i64 dq_index = index_in(a.dq, band.head) + band.first_row + wave() * TILE, dv_index = index_in(a.dv, band.head_band);
+        const i64 dk_index = index_in(a.dk, band.head) + band.first_row + wave() * TILE;
+        const i64 dforget_index = a.dforget.index(band.sequence, band.head_band);
+        Fetcher fetcher(in, a.dy, band);
+        Checkpoint<T, WIDE> checkpoint;
+        const auto fetch_checkpoint = [&](i64 step) { if (step >= begin) checkpoint.fetch(checkpoint.before(step, in, band), in, band); };
+        const auto buffer = [&](i64 step) -> Buffer& { return shared.steps[(step & CHUNK) != 0]; };
+
+        if (last >= begin) fetcher.start(buffer(last), last);
+        fetch_checkpoint(last);
+        load_state(g, a.dfinal_state, in, band);
+        shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), in.value);
+        fetcher.finish(buffer(last));
+        for (i64 start = last; start >= begin; start -= CHUNK) {
+            const int count = lesser<i64>(CHUNK, end - start);
+            const Buffer& steps = buffer(start);
+            if (start > begin) fetcher.start(buffer(start - CHUNK), start - CHUNK);
+            NO_UNROLL for (int first = count > GROUP ? GROUP : 0; first >= 0; first -= GROUP) {
+                write_keys(a.dq, dq_index + (start + first) * a.dq.token_stride, recompute(checkpoint, steps, first), count - first);
+                // A wide state has no registers to spare during the walk, so it fetches each checkpoint twice.
+                if (WIDE <= 2 && first == 0) fetch_checkpoint(start - CHUNK);
+                write_keys(a.dk, dk_index + (start + first) * a.dk.token_stride, walk(steps, first, count), count - first);
+                if (WIDE > 2) checkpoint = {}, fetch_checkpoint(first == 0 ? start - CHUNK : start);
+                sum_over_rows(steps, first);
+            }
+            if (start % FLUSH_INTERVAL == 0 && start > begin) flush();
+            fetcher.finish(buffer(start - CHUNK));
+            shared.dv.template write<T>(a.dv, dv_index + start * a.dv.token_stride, count, in.value);
+            write_dforget(dforget_index + start * a.dforget.token_stride, count);
             sync_block();
         }
         flush();
-        store_state(g, a.dstate, band.state, in, band);
+        store_state(g, a.dstate, in, band);
         sync_block();
+    }
+};
+
+template <int WIDE, class T> DEVICE void m2rnn_tiles_backward(const M2RnnBackwardArguments& a) {
+    FOR_EACH_BAND(item, a.in) {
+        const Band band(a.in, item, BAND_ROWS);
+        Backward<WIDE, T>{a, band}.run();
     }
 }
 

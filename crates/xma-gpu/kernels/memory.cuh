@@ -47,9 +47,11 @@ template <int N, bool WHOLE = REGULAR, class T> DEVICE Pack<T, N> load(const T* 
     return pack;
 }
 
+// To global memory.
 template <bool WHOLE = REGULAR, class T, int N> DEVICE void store(T* at, const Pack<T, N>& pack, i64 end, int begin = 0) {
     if (WHOLE || is_whole<N>(at, begin, end)) {
-        *(Pack<T, N>*)at = pack;
+        if constexpr (sizeof(pack) < 8) *(Pack<T, N>*)at = pack;
+        else store_words(at, bit_cast<Words<sizeof(pack) / 4>>(pack));
         return;
     }
     UNROLL for (int i = 0; i < N; i++) {
@@ -95,6 +97,8 @@ struct AnyFloats {
     template <class Body> DEVICE auto with(Body body) const {
         return dtype == F32 ? body((float*)address) : dtype == F16 ? body((f16*)address) : body((bf16*)address);
     }
+    // For a tensor that is known to be of T or f32.
+    template <class T, class Body> DEVICE void with_either(Body body) const { dtype == F32 ? body((float*)address) : body((T*)address); }
     DEVICE float get(i64 index) const { return with([&](auto* data) { return widen(data[index]); }); }
     template <class T> static DEVICE void put(T* at, float x) { *at = narrow<T>(x); }
     DEVICE void set(i64 index, float x) const { with([&](auto* data) { put(data + index, x); }); }

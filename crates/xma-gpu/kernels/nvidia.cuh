@@ -27,14 +27,18 @@ DEVICE float clamp_magnitude(float x, float limit) { return ptx::clamp_magnitude
 DEVICE float widen(f16 x) { return ptx::widen(x); }
 template <class T> DEVICE u32 round_pair(float low, float high) { return ptx::round_pair(T{}, low, high); }
 
+// Left to itself, the compiler now and then splits a vector's store into words.
+template <int N> DEVICE void store_words(void* global, const Words<N>& words) {
+    if constexpr (N == 2) ptx::st_global(global, words.v[0], words.v[1]);
+    else UNROLL for (int i = 0; i < N; i += 4) ptx::st_global((u32*)global + i, words.v[i], words.v[i + 1], words.v[i + 2], words.v[i + 3]);
+}
+
 DEVICE void start_copy(void* shared, const void* global, int bytes) { ptx::cp_async(shared, global, bytes); }
 DEVICE void start_copy(void* shared, const void* global) { ptx::cp_async(shared, global); }
 DEVICE void commit_copies() { ptx::cp_async_commit(); }
 template <int PENDING> DEVICE void await_copies() { ptx::cp_async_wait<PENDING>(); }
 
 template <class T> struct alignas(16) Operand { u32 r[4]; };
-template <class T> struct Vector { u32 r[2]; };
-struct Column { float v[4]; };
 
 DEVICE int tile_row(int i) { return lane() / 4 + i / 2 % 2 * 8; }
 DEVICE int tile_column(int i) { return lane() % 4 * 2 + i % 2 + i / 4 * 8; }
@@ -60,11 +64,12 @@ template <class T> DEVICE Operand<T> transposed(const Operand<T>& a) {
     return {{ptx::movmatrix(a.r[0]), ptx::movmatrix(a.r[2]), ptx::movmatrix(a.r[1]), ptx::movmatrix(a.r[3])}};
 }
 
-template <Side SIDE, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(const T* tile, int stride) {
+// Columns 8 to 15 lie `across` elements after the first eight.
+template <Side SIDE, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(const T* tile, int stride, int across = 8) {
     // Each eight lanes name the rows of one quarter. The right side of an mma takes its registers in another order.
-    const int first = lane() / 8 % 2 * 8, second = lane() / 16 * 8;
+    const int first = lane() / 8 % 2, second = lane() / 16;
     const bool down_first = (SIDE == LEFT) != TRANSPOSED;
-    const T* row = tile + (lane() % 8 + (down_first ? first : second)) * stride + (down_first ? second : first);
+    const T* row = tile + (lane() % 8 + (down_first ? first : second) * 8) * stride + (down_first ? second : first) * across;
     Operand<T> a;
     u32 &r1 = a.r[SIDE == LEFT ? 1 : 2], &r2 = a.r[SIDE == LEFT ? 2 : 1];
     if constexpr (TRANSPOSED) ptx::ldmatrix_x4_trans(a.r[0], r1, r2, a.r[3], row);
@@ -72,33 +77,72 @@ template <Side SIDE, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(co
     return a;
 }
 
-template <class T> DEVICE Vector<T> load_vector(const T* values) {
-    Vector<T> b;
-    ptx::ldmatrix_x2(b.r[0], b.r[1], values + lane() / 8 % 2 * 8);
+template <class T> DEVICE void store_operand(T* tile, int stride, const Operand<T>& a, int across = 8) {
+#if __CUDA_ARCH__ >= 900
+    ptx::stmatrix_x4(tile + lane() % 16 * stride + lane() / 16 * across, a.r);
+#else
+    UNROLL for (int j = 0; j < 4; j++) *(u32*)(tile + tile_row(2 * j) * stride + tile_column(0) + j / 2 * across) = a.r[j];
+#endif
+}
+
+template <class T> DEVICE void stash(Stash<T>& to, const Operand<T>& a) { store_operand(to.v, 8, a, 8 * TILE); }
+template <Side SIDE, bool TRANSPOSED, class T> DEVICE Operand<T> unstash(const Stash<T>& from) {
+    return load_operand<SIDE, TRANSPOSED>(from.v, 8, 8 * TILE);
+}
+
+template <class T> DEVICE Operand<T> load_half(const T* rows, int stride) {
+    Operand<T> a;
+    ptx::ldmatrix_x4(a.r[0], a.r[1], a.r[2], a.r[3], rows + lane() % 8 * stride + lane() / 16 * 8);
+    return a;
+}
+
+template <class T> DEVICE void store_half(T* rows, int stride, const Operand<T>& a) {
+    UNROLL for (int j = 0; j < 4; j += 2) *(u32*)(rows + tile_row(0) * stride + tile_column(2 * j)) = a.r[j];
+}
+
+DEVICE Sums half_of(const Sums& s, int which) {
+    Sums half;
+    UNROLL for (int i = 0; i < PER_LANE; i++) half.v[i] = which ? s.v[i | 2] : s.v[i & ~2];
+    return half;
+}
+
+DEVICE Sums twinned(const Sums& s) { return half_of(s, 0); }
+
+template <class T> struct Vectors { u32 r[2]; };
+struct Columns { float v[4]; };
+
+template <class T> DEVICE Vectors<T> load_vectors(const T* rows, int stride) {
+    Vectors<T> b;
+    ptx::ldmatrix_x2(b.r[0], b.r[1], rows + lane() % 8 * stride + lane() / 8 % 2 * 8);
     return b;
 }
 
-template <class T> DEVICE void multiply_add(Column& c, const Operand<T>& a, const Vector<T>& b) {
+template <class T> DEVICE void multiply_add(Columns& c, const Operand<T>& a, const Vectors<T>& b) {
     ptx::mma_k16(T{}, c.v, a.r, b.r[0], b.r[1]);
 }
 
-DEVICE bool holds_column() { return lane() % 4 < 2; }
-DEVICE int column_row() { return lane() / 4 + lane() % 2 * 8; }
-DEVICE float column_value(const Column& c) { return lane() % 2 ? c.v[2] : c.v[0]; }
-
-// The vector as a matrix with one entry along the summed axis, and zeros in the other seven.
-template <class T> struct Factor { u32 r[2]; };
-
-template <Side, class T> DEVICE Factor<T> load_factor(const T* values) {
-    Factor<T> f;
-    ptx::ldmatrix_x2_trans(f.r[0], f.r[1], values + lane() / 8 % 2 * 8);
-    const u32 mask = lane() % 4 == 0 ? 0xffff : 0;
-    return {{f.r[0] & mask, f.r[1] & mask}};
+DEVICE void keep_column(Columns& to, const Columns& from, int column) {
+    UNROLL for (int i = 0; i < 4; i++) to.v[i] = i % 2 == column % 2 && lane() % 4 == column / 2 ? from.v[i] : to.v[i];
 }
 
-template <class T> DEVICE void add_outer_product(Sums& c, const Factor<T>& left, const Factor<T>& right) {
-    ptx::mma_k8(T{}, c.v, left.r[0], left.r[1], right.r[0]);
-    ptx::mma_k8(T{}, c.v + 4, left.r[0], left.r[1], right.r[1]);
+// Calls body(row, column, value).
+template <class Body> DEVICE void each_entry(const Columns& c, Body body) {
+    UNROLL for (int i = 0; i < 4; i++) body(tile_row(i), tile_column(i), c.v[i]);
+}
+
+// The vectors lie along a product's summed axis.
+template <class T> struct Factors { u32 r[2]; };
+
+template <class T> DEVICE Factors<T> load_factors(const T* rows, int stride) {
+    Factors<T> f;
+    ptx::ldmatrix_x2_trans(f.r[0], f.r[1], rows + lane() % 8 * stride + lane() / 8 % 2 * 8);
+    return f;
+}
+
+// Both sides are masked, so that a NaN in another vector stays there.
+template <class T> DEVICE void add_outer_product(Sums& c, const Factors<T>& left, const Factors<T>& right, int t) {
+    const u32 mask = lane() % 4 == t / 2 ? 0xffffu << t % 2 * 16 : 0;
+    UNROLL for (int j = 0; j < 2; j++) ptx::mma_k8(T{}, c.v + 4 * j, left.r[0] & mask, left.r[1] & mask, right.r[j] & mask);
 }
 
 }  // namespace xma

@@ -6,16 +6,22 @@
 //   rough_tanh                      good to 16 bits
 //   clamp_magnitude(x, limit)       keeps NaN
 //   widen, round_pair<T>            16-bit conversions, to nearest even
-//   start_copy(shared, global, n)   16 aligned bytes, or n of them and then zeros; commit_copies closes a group of
+//   store_words(global, words)      8 or 16 bytes at a time
+//   start_copy(shared, global, n)   16 aligned bytes, or n of them, maybe none, and then zeros; commit_copies closes a group of
 //                                   copies, and await_copies<N> waits until at most N of this thread's groups are open
 //
 //   Sums, Operand<T>                a 16 x 16 tile in f32, or in 16 bits with its summed axis along the rows
 //   multiply_add(c, a, b)           c += a bᵀ
 //   to_operand, to_sums, transposed
-//   load_operand<SIDE, TRANSPOSED>  from shared memory, whose rows start on 16 bytes
-//   Vector<T>, load_vector          16 values; multiply_add(Column&, a, vector) adds a · vector, and each lane for
-//                                   which holds_column() has entry column_row() of it as column_value()
-//   Factor<T>, load_factor<SIDE>    16 values; add_outer_product(c, left, right) adds left rightᵀ
+//   load_operand, store_operand     in shared memory, whose rows start on 16 bytes
+//   Stash<T>, stash, unstash        a tile in shared memory, in a layout that needs no padding
+//
+//   load_half, store_half           8 rows, which a tile holds in both its halves
+//   half_of(sums, which)            that half in both; `twinned` tells the compiler that they are equal already
+//
+//   Vectors<T>, Factors<T>          8 vectors of 16 values, from 8 rows of shared memory
+//   multiply_add(Columns&, a, b)    adds a times each of the vectors; keep_column and each_entry read the result
+//   add_outer_product(c, l, r, t)   adds l rᵀ, for vector t of each of the factors
 #pragma once
 #include "specialisation.cuh"
 #include "types.cuh"

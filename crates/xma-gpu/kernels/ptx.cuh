@@ -57,6 +57,11 @@ XMA_MMA(bf16, "bf16")
 
 DEVICE u32 movmatrix(u32 x) { asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x)); return x; }
 
+DEVICE void st_global(void* at, u32 a, u32 b) { asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(at), "r"(a), "r"(b) : "memory"); }
+DEVICE void st_global(void* at, u32 a, u32 b, u32 c, u32 d) {
+    asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(at), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 #define XMA_LDMATRIX(SUFFIX, FORM)                                                              \
@@ -70,6 +75,12 @@ DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_s
     }
 XMA_LDMATRIX(, "")
 XMA_LDMATRIX(_trans, ".trans")
+
+// From sm_90 on.
+DEVICE void stmatrix_x4(void* row, const u32 (&r)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
+                 ::"r"(shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
 
 // Copies `bytes` bytes and fills the rest of 16 with zeros.
 DEVICE void cp_async(void* shared, const void* global, int bytes) {

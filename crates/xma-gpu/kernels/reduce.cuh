@@ -5,7 +5,7 @@
 namespace xma {
 
 template <class T> DEVICE T shuffle_xor(T value, int mask) {
-    struct Words { u32 v[sizeof(T) / 4]; } words = bit_cast<Words>(value);
+    auto words = bit_cast<Words<sizeof(T) / 4>>(value);
     UNROLL for (u32 i = 0; i < sizeof(T) / 4; i++) words.v[i] = shuffle_xor(words.v[i], mask);
     return bit_cast<T>(words);
 }

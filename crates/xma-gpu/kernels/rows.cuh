@@ -27,9 +27,6 @@ template <int N, class Index> struct Piece {
     template <class T> DEVICE void store(T* row, const Floats<N>& x) const { xma::store(row + column, narrow<T>(x), left, skipped()); }
 };
 
-template <bool FIRST, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
-
 template <int N_, int LANES, int HELD_, bool FITS_> struct Row {
     static constexpr int N = N_, HELD = HELD_, ROWS = THREADS / LANES, STEP = CLUSTER * LANES * N;
     static constexpr bool FITS = FITS_;

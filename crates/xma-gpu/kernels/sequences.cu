@@ -40,6 +40,9 @@ struct SumPartsArguments {
     // [token, head, part, width]
     const float* parts;
     i64 count, add;
+    // With more than one segment, the parts are those of this one, and only its rows are written.
+    Sequences sequences;
+    Segment segment;
 };
 
 // Sets each row, or adds to it, the sum of its parts in order.
@@ -47,7 +50,15 @@ template <int N> DEVICE void sum_parts(const SumPartsArguments& a) {
     constexpr int RUN = 256;
     const i64 width = a.rows.width;
     for_each_pack<N>(Extent{a.rows.tokens * a.rows.heads, width}, [&](i64 row, i64 column, i64 left) {
-        const float* parts = a.parts + row * a.count * width + column;
+        i64 part_row = row;
+        if (a.segment.count > 1) {
+            const i64 token = divide(row, a.rows.heads), owner = a.sequences.owner(token);
+            if (owner < 0) return;
+            const Sequence s = a.sequences[owner];
+            if (token - s.token < a.segment.first(s) || token - s.token >= a.segment.end(s)) return;
+            part_row += (a.segment.in_buffer(s, owner).start - s.token) * a.rows.heads;
+        }
+        const float* parts = a.parts + part_row * a.count * width + column;
         Floats<N> total = {};
         for (i64 start = 0; start < a.count; start += RUN) {
             const int run = lesser<i64>(RUN, a.count - start);

@@ -24,6 +24,21 @@ struct Sequences {
     }
 };
 
+// One of `count` even shares of each sequence's steps.
+struct Segment {
+    static constexpr int GRAIN = 64;
+    i64 index, count;
+
+    DEVICE i64 boundary(const Sequence& s, i64 at) const { return lesser(s.length, divide(ceil_div<i64>(s.length, GRAIN) * at, count) * GRAIN); }
+    DEVICE i64 first(const Sequence& s) const { return boundary(s, index); }
+    DEVICE i64 end(const Sequence& s) const { return boundary(s, index + 1); }
+
+    // Where sequence number `place` lies in a buffer that holds only this segment of each.
+    DEVICE Sequence in_buffer(const Sequence& s, i64 place) const {
+        return {0, count == 1 ? s.token : divide(s.token, count) + 2 * GRAIN * place - first(s), s.length, s.token};
+    }
+};
+
 // [batch, token, head, dense row]. `readers` heads share each entry.
 struct Tokens {
     AnyFloats data;
@@ -32,6 +47,8 @@ struct Tokens {
     DEVICE i64 index(const Sequence& s, i64 head) const {
         return s.batch * batch_stride + s.start * token_stride + divide(head, readers) * head_stride;
     }
+    // For steps within a chunk. REGULAR promises that 32 bits hold their offsets.
+    DEVICE Choice<REGULAR, int, i64>::Type step() const { return token_stride; }
     template <class T> DEVICE T* first(const Sequence& s, i64 head) const { return (T*)data.address + index(s, head); }
 };
 

@@ -7,7 +7,7 @@ namespace xma {
 // Backward has y in `x` and dx in `out`.
 struct SoftmaxArguments { Extent extent; Rows x, dy, out; Logits logits; };
 
-template <int N, int LANES, int HELD, bool FITS, class X, class Y> DEVICE void softmax_forward(const SoftmaxArguments& a) {
+template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class Y> DEVICE void softmax_forward(const SoftmaxArguments& a) {
     using R = Row<N, LANES, HELD, FITS>;
     R::template for_each<X>(a.extent, a.x, [&](const R& row) {
         const X* x = a.x.row<X>(row.index);
@@ -16,11 +16,11 @@ template <int N, int LANES, int HELD, bool FITS, class X, class Y> DEVICE void s
         const auto fetch = [&](int slot, auto at) { held[slot] = at.load(x); };
 
         Exponentials total = {-LARGEST, 0};
-        row.sweep(true, fetch, [&](int slot, auto at) { a.logits.add(total, a.logits.u(held[slot], at)); });
+        row.sweep(true, fetch, [&](int slot, auto at) { a.logits.add(total, a.logits.u<KIND>(held[slot], at)); });
         total = a.logits.over_row<R>(total);
         const float share = total.sum == 0 ? 0 : 1 / total.sum;
         row.sweep(false, fetch, [&](int slot, auto at) {
-            Floats<N> u = a.logits.u(held[slot], at);
+            Floats<N> u = a.logits.u<KIND>(held[slot], at);
             UNROLL for (int i = 0; i < N; i++) u.v[i] = a.logits.term(u.v[i], total.largest) * share;
             at.store(y, u);
         });

@@ -4,6 +4,8 @@
 #define DEVICE __device__ inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(times) PRAGMA(unroll (times))
 
 namespace xma {
 
@@ -24,6 +26,9 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool present = !same<T, none>;
 
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+
 template <class T> DEVICE constexpr T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE constexpr T greater(T a, T b) { return a > b ? a : b; }
 template <class T> DEVICE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
@@ -33,6 +38,8 @@ template <class To, class From> DEVICE To bit_cast(From from) {
     union { From from; To to; } both = {from};
     return both.to;
 }
+
+template <int N> struct alignas(N < 4 ? 4 * N : 16) Words { u32 v[N]; };
 
 DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
 DEVICE float not_a_number() { return bit_cast<float>(0x7fc00000u); }
@@ -45,6 +52,8 @@ constexpr int TILE = 16;
 // One lane's share of a tile of f32 sums. `tile_row` and `tile_column` say which elements it holds.
 constexpr int PER_LANE = TILE * TILE / WAVE;
 struct alignas(16) Sums { float v[PER_LANE]; };
+
+template <class T> struct alignas(16) Stash { T v[TILE * TILE]; };
 
 // The side of a product that an operand is loaded for. Either works on both sides, at the cost of register moves.
 enum Side { LEFT, RIGHT };

@@ -25,14 +25,6 @@ impl Platform {
             Self::Cdna => 64,
         }
     }
-
-    /// Bytes that a wave holds for one 16-bit tile. RDNA holds each element twice.
-    pub(crate) const fn operand_bytes(self) -> usize {
-        match self {
-            Self::Nvidia | Self::Cdna => 512,
-            Self::Rdna => 1024,
-        }
-    }
 }
 
 /// What launch plans need to know about a device.

@@ -19,4 +19,9 @@ impl Logits {
         };
         Self { gain, softcap: softcap.unwrap_or(0.0), scale, multiplier }
     }
+
+    /// The kernels' `KIND`.
+    pub fn kind(&self) -> usize {
+        if self.softcap != 0.0 { 2 } else { (self.gain != 1.0).into() }
+    }
 }

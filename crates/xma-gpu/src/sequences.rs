@@ -26,6 +26,36 @@ pub(crate) struct Sequences {
     length: usize,
 }
 
+/// One of `count` even shares of each sequence's steps.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Segment {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl Segment {
+    pub const WHOLE: Self = Self { index: 0, count: 1 };
+    const GRAIN: usize = 64;
+
+    /// The most segments that leave an average sequence a few grains in each.
+    pub fn most(tokens: usize, sequences: usize) -> usize {
+        (tokens / (sequences * 4 * Self::GRAIN)).max(1)
+    }
+}
+
+/// Whether the rows of every per-token tensor are made of whole, aligned pieces of 16 bytes, and near enough for the
+/// 32-bit offsets of `Tokens::step`, also in the parts that `entries` heads or bands would write.
+pub(crate) fn are_regular<'a>(views: impl IntoIterator<Item = View<'a>>, entries: usize) -> bool {
+    views.into_iter().all(|view| {
+        let is_near = view.strides()[1].max(entries * view.shape()[3]) < 1 << 24;
+        let strides = (0..3).filter(|&axis| view.shape()[axis] > 1).map(|axis| view.strides()[axis]);
+        is_near
+            && view.address().is_multiple_of(16)
+            && strides.chain([view.shape()[3]]).all(|length| (length * view.dtype().size()).is_multiple_of(16))
+    })
+}
+
 /// `[batch, token, head]`, or that and a dense row.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -73,9 +103,28 @@ pub(crate) struct Summed<'a> {
 
 impl<'a> Summed<'a> {
     pub fn new(stream: &Stream, result: View<'a>, entries: usize) -> Result<Self> {
+        Self::in_segments(stream, result, entries, 1, 0)
+    }
+
+    /// With parts for only one segment at a time.
+    pub fn in_segments(
+        stream: &Stream,
+        result: View<'a>,
+        entries: usize,
+        segments: usize,
+        sequences: usize,
+    ) -> Result<Self> {
         let mut shape = result.shape().to_vec();
+        if segments > 1 {
+            (shape[0], shape[1]) = (1, shape[0] * shape[1] / segments + 2 * Segment::GRAIN * sequences);
+        }
         let is_sum = std::mem::replace(&mut shape[2], entries) != entries;
         Ok(Self { result, parts: is_sum.then(|| Tensor::empty(stream, DType::F32, &shape)).transpose()? })
+    }
+
+    /// The bytes of all the parts.
+    pub fn parts_bytes(result: &View<'_>, entries: usize) -> usize {
+        if result.shape()[2] == entries { 0 } else { result.len() / result.shape()[2] * entries * 4 }
     }
 
     fn written(&self) -> View<'_> {
@@ -129,8 +178,16 @@ impl Sequences {
 
     /// Adds up the parts of a result, and fills the tokens that belong to no sequence.
     pub fn finish(&self, gpu: &Gpu, summed: Summed<'_>) -> Result<()> {
-        summed.parts.iter().try_for_each(|parts| sum_parts(gpu, parts, &summed.result, Write::Set))?;
-        self.fill_tail(gpu, &summed.result)
+        self.finish_segment(gpu, &summed, Segment::WHOLE)
+    }
+
+    /// The same for one segment. The first comes last, as in a backward pass.
+    pub fn finish_segment(&self, gpu: &Gpu, summed: &Summed<'_>, segment: Segment) -> Result<()> {
+        if let Some(parts) = &summed.parts {
+            let count = parts.shape()[2] / summed.result.shape()[2];
+            sum_parts(gpu, parts, count, &summed.result, Write::Set, (self.argument(), segment))?;
+        }
+        if segment.index == 0 { self.fill_tail(gpu, &summed.result) } else { Ok(()) }
     }
 
     /// Sets the tokens that belong to no sequence to zero, or to NaN after bad offsets.
@@ -159,23 +216,41 @@ pub(crate) fn both_ways(stream: &Stream, weight: View<'_>, transposes: bool) -> 
     Ok(both)
 }
 
-/// Writes to each row of `result` the sum of its share of the rows of `parts`, which are neighbours.
-pub(crate) fn sum_parts(gpu: &Gpu, parts: &Tensor, result: &View<'_>, write: Write) -> Result<()> {
+/// Writes to each square of `dweight` the sum of its share of the squares of `parts`, which are neighbours.
+pub(crate) fn sum_weight_parts(gpu: &Gpu, parts: &Tensor, dweight: View<'_>, write: Write) -> Result<()> {
+    let as_one_token = dweight.reshape(&[1, 1, dweight.shape()[0], dweight.len() / dweight.shape()[0]])?;
+    sum_parts(
+        gpu,
+        parts,
+        parts.view().len() / dweight.len(),
+        &as_one_token,
+        write,
+        (SequencesArgument::default(), Segment::WHOLE),
+    )
+}
+
+/// Writes to each row of `result` the sum of `count` rows of `parts`.
+fn sum_parts(
+    gpu: &Gpu,
+    parts: &Tensor,
+    count: usize,
+    result: &View<'_>,
+    write: Write,
+    (sequences, segment): (SequencesArgument, Segment),
+) -> Result<()> {
     #[repr(C)]
     struct Arguments {
         rows: TokenRows,
         parts: u64,
         count: usize,
         add: usize,
+        sequences: SequencesArgument,
+        segment: Segment,
     }
     let (rows, parts) = (TokenRows::of(result), parts.view());
     let pack = if rows.width.is_multiple_of(4) { 4 } else { 1 };
-    let arguments = Arguments {
-        rows,
-        parts: parts.address(),
-        count: parts.len() / result.len(),
-        add: (write == Write::Add).into(),
-    };
+    let arguments =
+        Arguments { rows, parts: parts.address(), count, sequences, segment, add: (write == Write::Add).into() };
     let extent = Extent { rows: rows.tokens * rows.heads, width: rows.width };
     gpu.launch_packs(kernel!("sequences.cu", "sum_parts", pack), extent, pack, &arguments)
 }

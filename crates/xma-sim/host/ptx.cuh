@@ -78,6 +78,8 @@ inline __attribute__((noinline)) void ldmatrix(u32** registers, int count, const
 XMA_LDMATRIX(, false)
 XMA_LDMATRIX(_trans, true)
 
+template <class... Word> void st_global(void* at, Word... words) { *(Words<sizeof...(words)>*)at = {{words...}}; }
+
 inline void cp_async(void* shared, const void* global, int bytes = 16) { sim->start_copy(shared, global, bytes); }
 inline void cp_async_commit() { sim->commit_copies(); }
 template <int PENDING> void cp_async_wait() { sim->await_copies(PENDING); }

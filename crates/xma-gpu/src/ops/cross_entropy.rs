@@ -44,7 +44,8 @@ impl Arguments {
 }
 
 fn kernel_of(gpu: &Gpu, plan: &RowPlan, name: &'static str, op: &CrossEntropy<'_>, dx: Option<DType>) -> Kernel {
-    plan.kernel(gpu, FILE, name, &[op.options.softcap.is_some().into(), op.x.dtype().into(), dx.into()], 1024)
+    let kind = Logits::new(op.options.multiplier, op.options.softcap).kind();
+    plan.kernel(gpu, FILE, name, &[kind.into(), op.x.dtype().into(), dx.into()], 1024)
 }
 
 impl CrossEntropyKernels for Gpu {

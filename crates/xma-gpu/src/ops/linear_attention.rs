@@ -1,7 +1,13 @@
-use super::prelude::*;
-use crate::sequences::{Sequences, SequencesArgument, Summed, Tokens};
+//! The structs mirror kernels/linear_attention.cuh.
 
+use super::prelude::*;
+use crate::sequences::{Segment, Sequences, SequencesArgument, Summed, Tokens, are_regular};
+
+const TILE: usize = 16;
 const MOST_DEPTH: usize = 256;
+
+/// Each segment reads the additions of all before it.
+const MOST_SEGMENTS: usize = 16;
 
 #[repr(C)]
 struct Arguments {
@@ -14,11 +20,13 @@ struct Arguments {
     width: usize,
     state_strides: [usize; 2],
     reverse: usize,
+    additions: u64,
+    segments: usize,
     in_scale: f32,
     out_scale: f32,
 }
 
-/// One run of linear_attention.cu's scan.
+/// One run of the scan.
 struct Scan<'a> {
     /// a, b and c.
     inputs: [View<'a>; 3],
@@ -31,10 +39,50 @@ struct Scan<'a> {
     reverse: bool,
 }
 
-/// The size of the kernel's `Shared`.
-fn shared_bytes(chunk: usize, depth: usize, strip: usize, dtype: DType) -> usize {
-    let block = |rows: usize, columns: usize| rows * (columns * dtype.size() + 16);
-    2 * block(chunk, depth) + block(chunk, strip) + block(chunk, chunk) + block(depth, strip)
+/// A block's strip of the state, and the steps that it fetches at once.
+#[derive(Clone, Copy)]
+struct Plan {
+    depth: usize,
+    strip: usize,
+    chunk: usize,
+    /// Chunks in shared memory. `None` is the plain kernel.
+    stages: Option<usize>,
+}
+
+impl Plan {
+    fn choose(gpu: &Gpu, depth: usize, width: usize, dtype: DType) -> Option<Self> {
+        let [depth, width] = [depth, width].map(|size| size.next_power_of_two().max(TILE));
+        let choices: &[_] = match dtype {
+            DType::F32 => &[(32, 32, None), (16, 16, None)],
+            _ => &[(128, 64, Some(3)), (128, 32, Some(3)), (64, 32, Some(2)), (64, 16, Some(2))],
+        };
+        let mut plans =
+            choices.iter().map(|&(strip, chunk, stages)| Self { depth, strip: width.min(strip), chunk, stages });
+        plans.find(|plan| plan.shared_bytes(dtype) <= gpu.limits.shared_bytes)
+    }
+
+    /// The size of the kernel's `Shared`.
+    fn shared_bytes(self, dtype: DType) -> usize {
+        let Self { depth, strip, chunk, stages } = self;
+        let block = |rows: usize, columns: usize| rows * (columns * dtype.size() + 16);
+        let inputs = 2 * block(chunk, depth) + block(chunk, strip);
+        stages.map_or(inputs + block(chunk, chunk) + block(depth, strip), |stages| stages * inputs + chunk * TILE * 2)
+    }
+
+    fn kernel(self, gpu: &Gpu, dtype: DType, outputs: bool, regular: bool) -> Kernel {
+        let Self { depth, strip, chunk, stages } = self;
+        let kernel = match stages {
+            Some(stages) => {
+                kernel!("linear_attention_tiles.cu", "linear_scan_tiles", chunk, stages, depth, outputs, dtype)
+                    .with_threads(strip / TILE * gpu.wave())
+                    .with_regular(regular)
+            }
+            None => {
+                kernel!("linear_attention_plain.cu", "linear_scan_plain", chunk, depth, strip).with_resident_blocks(2)
+            }
+        };
+        kernel.with_shared_bytes(self.shared_bytes(dtype))
+    }
 }
 
 fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>]) -> Result<()> {
@@ -47,13 +95,17 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
     let sequences = Sequences::new(gpu, stream, shape.sequences, op.q.shape()[1], op.cu_seqlens)?;
     scans.iter().try_for_each(|scan| {
         let (depth, width) = (scan.inputs[0].shape()[3], scan.inputs[2].shape()[3]);
-        let padded = depth.next_power_of_two().max(16);
-        // Without matrix cores, a long chunk only adds work.
-        let sides = [64, 32, 16].into_iter().filter(|&side| side <= if dtype == DType::F32 { 32 } else { 64 });
-        let mut plans = sides.map(|side: usize| (side, side.min(width.next_power_of_two().max(16))));
-        let (chunk, strip) = plans
-            .find(|&(chunk, strip)| shared_bytes(chunk, padded, strip, dtype) <= gpu.limits.shared_bytes)
-            .ok_or_else(unsupported)?;
+        let plan = Plan::choose(gpu, depth, width, dtype).ok_or_else(unsupported)?;
+        let strips = shape.sequences * shape.heads * width.div_ceil(plan.strip);
+        // Segments read b and c twice, which pays only where most of the device would be idle.
+        let places = gpu.limits.processors * (gpu.limits.shared_bytes / plan.shared_bytes(dtype));
+        let segments = match (places / strips).min(Segment::most(shape.tokens, shape.sequences)) {
+            segments @ 3.. if plan.stages.is_some() => segments.min(MOST_SEGMENTS),
+            _ => 1,
+        };
+        let additions = (segments > 1)
+            .then(|| Tensor::empty(stream, DType::F32, &[strips, segments, plan.depth, plan.strip]))
+            .transpose()?;
         let y = Summed::new(stream, scan.y, shape.heads)?;
         let (in_scale, out_scale) = if scan.reverse { (op.scale(), 1.0) } else { (1.0, op.scale()) };
         let arguments = Arguments {
@@ -66,12 +118,16 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
             width,
             state_strides: if scan.transposed { [1, depth] } else { [width, 1] },
             reverse: scan.reverse.into(),
+            additions: additions.as_ref().map(Tensor::view).pointer(),
+            segments,
             in_scale,
             out_scale,
         };
-        let kernel = kernel!("linear_attention.cu", "linear_scan", chunk, padded, strip, dtype).with_resident_blocks(2);
-        let blocks = shape.sequences * shape.heads * width.div_ceil(strip);
-        gpu.launch(kernel.with_shared_bytes(shared_bytes(chunk, padded, strip, dtype)), blocks, &arguments)?;
+        let regular = are_regular(scan.inputs.into_iter().chain([scan.y]), shape.heads);
+        if segments > 1 {
+            gpu.launch(plan.kernel(gpu, dtype, false, regular), strips * segments, &arguments)?;
+        }
+        gpu.launch(plan.kernel(gpu, dtype, true, regular), strips * segments, &arguments)?;
         sequences.finish(gpu, y)
     })
 }

@@ -2,9 +2,14 @@
 
 use super::prelude::*;
 use crate::Limits;
-use crate::sequences::{Sequences, SequencesArgument, Summed, Tokens, both_ways, sum_parts};
+use crate::sequences::{
+    Segment, Sequences, SequencesArgument, Summed, Tokens, are_regular, both_ways, sum_weight_parts,
+};
 
 const TILE: usize = 16;
+
+/// Backward runs in segments, so that the parts of its sums over heads take about this much for each multiprocessor.
+const PARTS_BYTES_PER_PROCESSOR: usize = 2 << 20;
 
 #[repr(C)]
 struct Inputs {
@@ -12,6 +17,7 @@ struct Inputs {
     tokens: [Tokens; 4],
     weight: AnyFloats,
     checkpoints: u64,
+    checkpoint_stride: usize,
     weight_readers: usize,
     heads: usize,
     key: usize,
@@ -36,6 +42,7 @@ struct BackwardArguments {
     dstate: AnyFloats,
     dweight_parts: u64,
     history: u64,
+    segment: Segment,
     limit: f32,
 }
 
@@ -55,16 +62,14 @@ enum Plan {
 }
 
 impl Plan {
-    fn choose(limits: &Limits, shape: &M2RnnShape, dtype: DType, pass: Pass) -> Option<Self> {
-        let (wide, needed) = (shape.value.div_ceil(TILE), shape.key.div_ceil(TILE).next_power_of_two());
-        let most_waves = if wide == 1 { 8 } else { 4 };
-        let tiles = [8, 4, 2, 1]
-            .into_iter()
-            .filter(|&waves| dtype != DType::F32 && wide <= 4 && waves <= needed.min(most_waves));
-        let columns = shape.value.next_power_of_two().max(TILE);
+    /// Both passes get the same plan, since it decides the format of the checkpoints.
+    fn choose(limits: &Limits, shape: &M2RnnShape, dtype: DType) -> Option<Self> {
+        let [wide, needed] = [shape.value, shape.key].map(|size| size.div_ceil(TILE).next_power_of_two());
+        let tiles = [4, 2, 1].into_iter().filter(|&waves| dtype != DType::F32 && wide <= 8 && waves <= needed);
+        let columns = wide * TILE;
         let plain = [16, 8, 4].into_iter().filter(|&held| columns <= Kernel::THREADS && held <= columns / 4);
         (tiles.map(|waves| Self::Tiles { waves, wide }).chain(plain.map(|held| Self::Plain { columns, held })))
-            .find(|plan| plan.shared_bytes(limits, dtype, pass) <= limits.shared_bytes)
+            .find(|plan| plan.shared_bytes(limits, dtype, Pass::Backward) <= limits.shared_bytes)
     }
 
     fn rows(self) -> usize {
@@ -84,21 +89,16 @@ impl Plan {
     /// The size of each kernel's `Shared`, which the kernel checks when it is compiled.
     fn shared_bytes(self, limits: &Limits, dtype: DType, pass: Pass) -> usize {
         let steps = |count: usize, columns: usize| {
-            let dy = if pass == Pass::Backward { count } else { 1 };
-            (2 * count * self.rows() + (count + dy) * columns) * dtype.size() + 4 * count
+            let (dy, row) = (if pass == Pass::Backward { count } else { 1 }, |width| width * dtype.size() + 16);
+            2 * count * row(self.rows()) + (count + dy) * row(columns) + 4 * count
         };
         match self {
             Self::Tiles { waves, wide } => {
                 let (chunk, columns) = (16, wide * TILE);
-                let (weight, sums) = (columns * (columns + 8) * 2, waves * chunk * columns * 4);
-                let history = chunk
-                    * (8 * self.rows() + 2 * self.threads(limits) + wide * waves * limits.platform.operand_bytes());
-                weight
-                    + if pass == Pass::Backward {
-                        3 * steps(chunk, columns) + sums + history
-                    } else {
-                        2 * (steps(chunk, columns) + sums)
-                    }
+                let (inputs, sums) =
+                    (columns * (columns + 8) * 2 + 2 * steps(chunk, columns), chunk * (columns + 4) * 4);
+                let history = chunk * (2 * self.threads(limits) + 2 * self.rows() * columns);
+                inputs + if pass == Pass::Backward { waves.div_ceil(wide) * sums + history } else { 2 * waves * sums }
             }
             Self::Plain { columns, .. } => {
                 let copy = columns * (self.rows() + 4) * 4;
@@ -123,7 +123,7 @@ struct Setup {
 impl Setup {
     fn new(gpu: &Gpu, stream: &Stream, op: &M2Rnn<'_>, pass: Pass) -> Result<Self> {
         let (shape, limits, dtype) = (op.shape()?, &gpu.limits, op.q.dtype());
-        let plan = Plan::choose(limits, &shape, dtype, pass).ok_or_else(|| {
+        let plan = Plan::choose(limits, &shape, dtype).ok_or_else(|| {
             stream.unsupported(format_args!("a value size of {}; the most is {}", shape.value, Kernel::THREADS))
         })?;
         let is_plain = matches!(plan, Plan::Plain { .. });
@@ -146,6 +146,7 @@ impl Setup {
             tokens: [op.q, op.k, op.v, op.forget].map(|view| Tokens::of(&view, heads)),
             weight: AnyFloats::of(&self.plain_weight.as_ref().map_or(op.weight, Tensor::view)),
             checkpoints: checkpoints.pointer(),
+            checkpoint_stride: heads * key * value,
             weight_readers: heads / op.weight.shape()[0],
             heads,
             key,
@@ -156,6 +157,15 @@ impl Setup {
 
     fn blocks(&self) -> usize {
         self.shape.sequences * self.shape.heads * self.bands
+    }
+
+    /// Whether the tile kernels may be `REGULAR`, given the pass's other per-token tensors.
+    fn is_regular(&self, op: &M2Rnn<'_>, checkpoints: &dyn Operand, others: &[View<'_>]) -> bool {
+        let M2RnnShape { key, value, .. } = self.shape;
+        let whole_tiles = key.is_multiple_of(TILE) && value >= TILE && value.is_power_of_two();
+        whole_tiles
+            && checkpoints.pointer().is_multiple_of(16)
+            && are_regular([op.q, op.k, op.v].into_iter().chain(others.iter().copied()), self.shape.heads * self.bands)
     }
 
     /// Sizes the block, with few enough registers that `resident_threads` fit on a multiprocessor.
@@ -174,7 +184,8 @@ impl M2RnnKernels for Gpu {
         let y = Summed::new(stream, call.y.view(), setup.shape.heads * setup.bands)?;
         let kernel = match setup.plan {
             Plan::Tiles { wide, .. } => {
-                setup.sized(kernel!("m2rnn_tiles.cu", "m2rnn_tiles_forward", wide, dtype), 768 / wide)
+                let kernel = kernel!("m2rnn_tiles.cu", "m2rnn_tiles_forward", wide, dtype);
+                setup.sized(kernel.with_regular(setup.is_regular(op, &call.checkpoints, &[call.y.view()])), 768 / wide)
             }
             Plan::Plain { columns, held } => {
                 setup.sized(kernel!("m2rnn_plain.cu", "m2rnn_plain_forward", columns, held, dtype), 512)
@@ -192,17 +203,19 @@ impl M2RnnKernels for Gpu {
     fn backward(&self, stream: &Stream, call: Checked<M2RnnBackward<'_>>) -> Result<()> {
         let (op, dtype) = (&call.op, call.op.q.dtype());
         let setup = Setup::new(self, stream, op, Pass::Backward)?;
-        let M2RnnShape { heads, value, .. } = setup.shape;
-        let gradients = [
-            Summed::new(stream, call.dq.view(), heads)?,
-            Summed::new(stream, call.dk.view(), heads)?,
-            Summed::new(stream, call.dv.view(), heads * setup.bands)?,
-            Summed::new(stream, call.dforget.view(), heads * setup.bands)?,
-        ];
+        let M2RnnShape { sequences, tokens, heads, value, .. } = setup.shape;
+        let rows = [(call.dq.view(), heads), (call.dk.view(), heads), (call.dv.view(), heads * setup.bands)];
+        let mut segments = 1;
         let (kernel, blocks, parts_per_band, history_per_step) = match setup.plan {
             Plan::Tiles { waves, wide } => {
-                let kernel = kernel!("m2rnn_tiles.cu", "m2rnn_tiles_backward", wide, dtype);
-                (setup.sized(kernel, 384 / wide), setup.blocks(), waves, 0)
+                let parts_bytes: usize =
+                    rows.iter().map(|(result, entries)| Summed::parts_bytes(result, *entries)).sum();
+                segments = parts_bytes
+                    .div_ceil(PARTS_BYTES_PER_PROCESSOR * self.limits.processors)
+                    .clamp(1, Segment::most(tokens, sequences));
+                let regular = setup.is_regular(op, &call.checkpoints, &[call.dy, rows[0].0, rows[1].0, rows[2].0]);
+                let kernel = kernel!("m2rnn_tiles.cu", "m2rnn_tiles_backward", wide, dtype).with_regular(regular);
+                (setup.sized(kernel, 384 / wide), setup.blocks(), waves.div_ceil(wide), 0)
             }
             Plan::Plain { columns, held } => {
                 // Each block has its own history, so there are no more than fill the device.
@@ -218,23 +231,32 @@ impl M2RnnKernels for Gpu {
                 )
             }
         };
+        let [dq, dk, dv] =
+            rows.map(|(result, entries)| Summed::in_segments(stream, result, entries, segments, sequences));
+        let (rows, dforget) = ([dq?, dk?, dv?], Summed::new(stream, call.dforget.view(), heads * setup.bands)?);
         let history = Tensor::empty(stream, DType::F32, &[blocks, M2RnnShape::CHECKPOINT_INTERVAL, history_per_step])?;
         let dweight_parts = Tensor::empty(stream, DType::F32, &[setup.blocks() * parts_per_band, value * value])?;
-        let arguments = BackwardArguments {
-            inputs: setup.inputs(op, &call.checkpoints),
-            dy: Tokens::of(&call.dy, heads),
-            gradients: gradients.each_ref().map(Summed::argument),
-            dfinal_state: AnyFloats::of(&call.dfinal_state),
-            dstate: AnyFloats::of(&call.dstate),
-            dweight_parts: dweight_parts.view().address(),
-            history: history.view().address(),
-            limit: op.gradient_clipping.map_or(f32::INFINITY, f32::abs),
-        };
-        self.launch(kernel, blocks, &arguments)?;
-        if let Some(dweight) = &call.dweight {
-            let as_one_token = dweight.view().reshape(&[1, 1, dweight.shape()[0], value * value])?;
-            sum_parts(self, &dweight_parts, &as_one_token, call.dweight_write)?;
+        let carried = (segments > 1).then(|| Tensor::empty(stream, DType::F32, &setup.shape.state())).transpose()?;
+        let carried = carried.as_ref().map(Tensor::view);
+        for index in (0..segments).rev() {
+            let segment = Segment { index, count: segments };
+            let arguments = BackwardArguments {
+                inputs: setup.inputs(op, &call.checkpoints),
+                dy: Tokens::of(&call.dy, heads),
+                gradients: [&rows[0], &rows[1], &rows[2], &dforget].map(Summed::argument),
+                dfinal_state: AnyFloats::of(if index + 1 == segments { &call.dfinal_state } else { &carried }),
+                dstate: if index == 0 { AnyFloats::of(&call.dstate) } else { AnyFloats::of(&carried) },
+                dweight_parts: dweight_parts.view().address(),
+                history: history.view().address(),
+                segment,
+                limit: op.gradient_clipping.map_or(f32::INFINITY, f32::abs),
+            };
+            self.launch(kernel, blocks, &arguments)?;
+            rows.iter().try_for_each(|gradient| setup.sequences.finish_segment(self, gradient, segment))?;
         }
-        gradients.into_iter().try_for_each(|gradient| setup.sequences.finish(self, gradient))
+        call.dweight
+            .get()
+            .map_or(Ok(()), |dweight| sum_weight_parts(self, &dweight_parts, dweight, call.dweight_write))?;
+        setup.sequences.finish(self, dforget)
     }
 }

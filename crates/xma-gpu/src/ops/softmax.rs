@@ -14,15 +14,12 @@ fn launch(gpu: &Gpu, x: View<'_>, dy: Option<View<'_>>, out: View<'_>, multiplie
     let operands: [&dyn Operand; 3] = [&x, &dy, &out];
     let (plan, [x, dy, out]) =
         (RowPlan::holding(gpu, &x, &operands, 4), operands.map(|operand| operand.element().into()));
+    let logits = Logits::new(multiplier, None);
     let kernel = match operands[1].get() {
-        None => plan.kernel(gpu, "softmax.cu", "softmax_forward", &[x, out], 1536),
+        None => plan.kernel(gpu, "softmax.cu", "softmax_forward", &[logits.kind().into(), x, out], 1536),
         Some(_) => plan.kernel(gpu, "softmax.cu", "softmax_backward", &[x, dy, out], 1024),
     };
-    gpu.launch(
-        kernel,
-        plan.groups(gpu),
-        &Arguments { extent: plan.extent, rows: operands.map(Rows::of), logits: Logits::new(multiplier, None) },
-    )
+    gpu.launch(kernel, plan.groups(gpu), &Arguments { extent: plan.extent, rows: operands.map(Rows::of), logits })
 }
 
 impl SoftmaxKernels for Gpu {

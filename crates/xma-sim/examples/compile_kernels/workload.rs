@@ -14,7 +14,7 @@ pub fn run(stream: &Stream) -> Result<()> {
     optimizer(stream)?;
     other_rows(stream)?;
     experts(stream)?;
-    for (dtype, size) in [(BF16, 16), (F32, 256)] {
+    for (dtype, size) in [(BF16, 16), (BF16, 64), (F16, 128), (F32, 256)] {
         recurrences(stream, dtype, size)?;
     }
     for (dtype, width) in [(BF16, 128), (BF16, 4096), (BF16, 32768), (F16, 50257), (F32, 1024)] {
@@ -36,7 +36,7 @@ pub fn run(stream: &Stream) -> Result<()> {
             op.backward(y.view()).dx(dx.view_mut(), Write::Set).dweight(dweight.view_mut(), Write::Add).run(stream)?;
         }
     }
-    [(BF16, 16), (F16, 32), (BF16, 64), (F32, 16), (BF16, 256)]
+    [(BF16, 16), (F16, 32), (BF16, 64), (BF16, 128), (F32, 16), (BF16, 256)]
         .into_iter()
         .try_for_each(|(dtype, value)| m2rnn(stream, dtype, value))
 }
@@ -126,6 +126,8 @@ fn recurrences(stream: &Stream, dtype: DType, size: usize) -> Result<()> {
         (tensors(stream, dtype, &[8, 1024, 4, size])?, tensors(stream, dtype, &[4, size, size])?);
     let (x, weight) = (x.view(), weight.view());
     Rnn::new(x, weight).forward(y.view_mut()).run(stream)?;
+    Rnn::new(x, weight).backward(x, x, a.view_mut()).run(stream)?;
+    Gru::new(x, weight, x, weight, x, weight).forward(y.view_mut()).run(stream)?;
     Gru::new(x, weight, x, weight, x, weight).backward(x, x, a.view_mut(), b.view_mut(), c.view_mut()).run(stream)?;
     LinearAttention::new(x, x, x).forward(y.view_mut()).run(stream)?;
 

@@ -1,37 +1,9 @@
-// RNN, with one gate:    h = tanh(h W + x)
-// GRU, with three:       f = sigmoid(h Wf + xf);  r = sigmoid(h Wr + xr);  h = f h + (1 − f) tanh((r h) W + x)
-//
-// Backward walks the steps in reverse with g, the gradient of h, and works each step out again from the y before it:
-//   g = clip(g + dy);  dx = g (1 − f)(1 − tanh²);  u = dx Wᵀ;  dxf = g (h − tanh) f';  dxr = u h r'
-//   g ← g f + u r + dxf Wfᵀ + dxr Wrᵀ
-// It leaves each product's two sides for a GEMM that makes the weights' gradients off the chain. Everything is set.
+// RNN and GRU by plain multiply-adds, for f32 and the widest heads; rnn.cuh has the formulas.
 //
 // A block takes one head of one sequence, and a thread keeps one element of the state.
-#include "activations.cuh"
-#include "sequences.cuh"
+#include "rnn.cuh"
 
 namespace xma {
-
-enum { CANDIDATE, FORGET, RESET };
-
-struct Gate {
-    Tokens x, dx;
-    // [head, 2, size, size]: W, and then Wᵀ.
-    const float* weight;
-    i64 weight_readers;
-    // [head, token, size], or null: what W multiplies, and the gradient of the product.
-    u64 inputs, slopes;
-};
-
-struct RnnArguments {
-    Sequences sequences;
-    Gate gates[3];
-    Tokens y, dy;
-    // `new_state` is the final state, or dstate.
-    AnyFloats state, dfinal_state, new_state;
-    i64 tokens, heads, size;
-    float limit;
-};
 
 constexpr int CHUNK = 8;
 
@@ -44,7 +16,7 @@ template <int SIZE, bool HELD> struct Matrix {
     DEVICE float element(int row) const { return row < size && thread() < size ? column[row * size] : 0; }
 
     DEVICE void fetch(const Gate& gate, i64 head, int size_, bool transposed) {
-        size = size_, column = gate.weight + (divide(head, gate.weight_readers) * 2 + transposed) * size * size + thread();
+        size = size_, column = (const float*)gate.weight.address + (divide(head, gate.weight_readers) * 2 + transposed) * size * size + thread();
         if constexpr (HELD) UNROLL for (int row = 0; row < SIZE; row++) held[row] = element(row);
     }
 
@@ -119,7 +91,7 @@ template <int GATES, int SIZE, bool HELD, class T> struct Cell {
     }
 };
 
-template <int GATES, int SIZE, bool HELD, class T> DEVICE void rnn_forward(const RnnArguments& a) {
+template <int GATES, int SIZE, bool HELD, class T> DEVICE void rnn_plain_forward(const RnnArguments& a) {
     FOR_EACH_BLOCK(item, a.sequences.count * a.heads) {
         Cell<GATES, SIZE, HELD, T> cell(a, item);
         T* y = a.y.first<T>(cell.s, cell.head) + thread();
@@ -135,7 +107,7 @@ template <int GATES, int SIZE, bool HELD, class T> DEVICE void rnn_forward(const
     }
 }
 
-template <int GATES, int SIZE, bool HELD, class T> DEVICE void rnn_backward(const RnnArguments& a) {
+template <int GATES, int SIZE, bool HELD, class T> DEVICE void rnn_plain_backward(const RnnArguments& a) {
     constexpr int DY = GATES, BEFORE = GATES + 1;
     FOR_EACH_BLOCK(item, a.sequences.count * a.heads) {
         Cell<GATES, SIZE, HELD, T> cell(a, item);
@@ -152,12 +124,14 @@ template <int GATES, int SIZE, bool HELD, class T> DEVICE void rnn_backward(cons
             UNROLL for (int gate = 0; gate < GATES; gate++) cell.fetch(gate, a.gates[gate].x, start);
             cell.fetch(DY, a.dy, start), cell.fetch(BEFORE, a.y, start - 1);
             NO_UNROLL for (int t = lesser<i64>(CHUNK, cell.s.length - start) - 1; t >= 0; t--) {
-                const i64 step = start + t, side_index = (cell.head * a.tokens + cell.s.token + step) * a.size + thread();
+                const i64 step = start + t;
                 const auto emit = [&](int index, float input, float slope) {
                     const Gate& gate = a.gates[index];
                     if (!cell.active) return;
                     gate.dx.data.set(dx_index[index] + step * gate.dx.token_stride, slope);
-                    if (gate.slopes) ((T*)gate.inputs)[side_index] = narrow<T>(input), ((T*)gate.slopes)[side_index] = narrow<T>(slope);
+                    if (!gate.slopes.data.address) return;
+                    const i64 side_index = gate.slopes.index(cell.s, cell.head) + step * gate.slopes.token_stride + thread();
+                    ((T*)gate.inputs.data.address)[side_index] = narrow<T>(input), ((T*)gate.slopes.data.address)[side_index] = narrow<T>(slope);
                 };
                 const float h = step > 0 ? cell.input(BEFORE, t) : initial;
                 cell.step(h, t);

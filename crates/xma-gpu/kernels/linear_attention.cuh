@@ -1,0 +1,64 @@
+// One scan serves linear attention and its three gradients:
+//   state += in_scale · b cᵀ;  y = out_scale · aᵀ state
+// over the steps in order or in reverse. It sets y and the final state.
+//
+// A block takes a strip of the columns of one head's state, and keeps them in registers. Within a run of steps,
+//   y = out_scale · (a · state + in_scale · mask(a bᵀ) · c);  state += in_scale · bᵀ c
+#pragma once
+#include "sequences.cuh"
+#include "staging.cuh"
+
+namespace xma {
+
+struct ScanArguments {
+    Sequences sequences;
+    Tokens a, b, c, y;
+    AnyFloats state, final_state;
+    // The state is depth x width, and its elements are these strides apart.
+    i64 heads, depth, width, row_stride, column_stride, reverse;
+    // What each segment of a sequence adds to the state, as a block's registers hold it.
+    Sums* additions;
+    i64 segments;
+    float in_scale, out_scale;
+};
+
+// A matrix in shared memory, with rows padded by 16 bytes.
+template <class T, int ROWS, int COLUMNS> struct Block {
+    static constexpr int STRIDE = COLUMNS + 16 / sizeof(T);
+    alignas(16) T v[ROWS * STRIDE];
+
+    DEVICE T* at(int row, int column) { return v + row * STRIDE + column; }
+
+    DEVICE void fetch(const Tokens& tokens, const T* first, i64 start, int rows, int columns) {
+        stage<ROWS, COLUMNS, STRIDE>(v, first + start * tokens.token_stride, tokens.step(), rows, columns);
+    }
+};
+
+// One block's strip of one head of one sequence.
+template <class T, int STRIP> struct Strip {
+    Sequence s;
+    int columns;
+    i64 state_index, y_index;
+    const T *a, *b, *c;
+
+    static DEVICE i64 count(const ScanArguments& scan) { return scan.sequences.count * scan.heads * ceil_div<i64>(scan.width, STRIP); }
+
+    DEVICE Strip(const ScanArguments& scan, i64 item) {
+        const i64 strips = ceil_div<i64>(scan.width, STRIP), pair = divide(item, strips), index = divide(pair, scan.heads);
+        const i64 head = pair - index * scan.heads, first_column = (item - pair * strips) * STRIP;
+        s = scan.sequences[index], columns = lesser<i64>(STRIP, scan.width - first_column);
+        state_index = pair * scan.depth * scan.width + first_column * scan.column_stride, y_index = scan.y.index(s, head) + first_column;
+        a = scan.a.first<T>(s, head), b = scan.b.first<T>(s, head), c = scan.c.first<T>(s, head) + first_column;
+    }
+};
+
+// Scales the scores of the tile at (top, left), and drops those of steps that the scan has not reached.
+DEVICE Sums masked(Sums scores, const ScanArguments& a, int top, int left) {
+    UNROLL for (int e = 0; e < PER_LANE; e++) {
+        const int ahead = left + tile_column(e) - top - tile_row(e);
+        scores.v[e] = (a.reverse ? ahead >= 0 : ahead <= 0) ? scores.v[e] * (a.in_scale * a.out_scale) : 0;
+    }
+    return scores;
+}
+
+}  // namespace xma

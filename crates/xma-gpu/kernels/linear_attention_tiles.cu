@@ -1,0 +1,111 @@
+// Linear attention's scan on the matrix cores, for 16-bit inputs; linear_attention.cuh has the formulas.
+//
+// A wave keeps 16 columns of the state, transposed, so that it is a product's operand without leaving the registers.
+// The state moves on every 16 steps, which leaves only the diagonal tiles of the scores to be made.
+//
+// With too few heads to fill the device, sequences are cut into segments. A first launch, without OUTPUTS, finds what
+// each of them adds to the state.
+#include "linear_attention.cuh"
+
+namespace xma {
+
+template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE void linear_scan_tiles(const ScanArguments& a) {
+    constexpr int STRIP = WAVES * TILE, RUNS = CHUNK / TILE, DEEP = DEPTH / TILE;
+    // y takes the place of c.
+    struct Stage {
+        Block<T, CHUNK, DEPTH> a, b;
+        Block<T, CHUNK, STRIP> c;
+    };
+    struct Shared {
+        Stage stages[STAGES];
+        Stash<T> scores[RUNS];
+    };
+    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
+    Shared& shared = *shared_memory<Shared>();
+
+    using Work = Strip<T, STRIP>;
+    FOR_EACH_BLOCK(item, Work::count(a) * a.segments) {
+        const i64 whole = divide(item, a.segments), earlier_segments = item - whole * a.segments;
+        const Work strip(a, whole);
+        const Segment segment = {a.reverse ? a.segments - 1 - earlier_segments : earlier_segments, a.segments};
+        const bool is_last = earlier_segments + 1 == a.segments;
+        if (!OUTPUTS && is_last) continue;
+        const i64 begin = segment.first(strip.s), end = segment.end(strip.s), chunks = ceil_div<i64>(end - begin, CHUNK);
+        const auto start_of = [&](i64 turn) { return begin + (a.reverse ? chunks - 1 - turn : turn) * CHUNK; };
+
+        Sums state[DEEP] = {};
+        const auto each_element = [&](const AnyFloats& tensor, auto body) {
+            tensor.with([&](auto* data) {
+                UNROLL for (int i = 0; i < DEEP; i++) UNROLL for (int e = 0; e < PER_LANE; e++) {
+                    const int row = i * TILE + tile_column(e), column = wave() * TILE + tile_row(e);
+                    if (row < (int)a.depth && column < strip.columns) body(state[i].v[e], data + strip.state_index + (row * (int)a.row_stride + column * (int)a.column_stride));
+                }
+            });
+        };
+        if (OUTPUTS && a.state.address) each_element(a.state, [](float& element, auto* stored) { element = widen(*stored); });
+        for (i64 other = item - earlier_segments; OUTPUTS && other < item; other++) UNROLL for (int i = 0; i < DEEP; i++) {
+            const Sums added = a.additions[(other * DEEP + i) * THREADS + thread()];
+            UNROLL for (int e = 0; e < PER_LANE; e++) state[i].v[e] += added.v[e];
+        }
+
+        // The first turns only fetch, and the last only writes.
+        int filling = 0;
+        for (i64 turn = 1 - STAGES; turn <= chunks; turn++) {
+            await_copies<STAGES - 2>();
+            sync_block();
+            Stage& old = shared.stages[filling];
+            if (OUTPUTS && turn > 0) {
+                const i64 start = start_of(turn - 1);
+                write_block<CHUNK, STRIP, Block<T, CHUNK, STRIP>::STRIDE>(a.y.data, strip.y_index + start * a.y.token_stride, a.y.step(), old.c.v, lesser<i64>(CHUNK, end - start), strip.columns);
+            }
+            if (turn + STAGES - 1 < chunks) {
+                const i64 start = start_of(turn + STAGES - 1);
+                const int count = lesser<i64>(CHUNK, end - start);
+                if (OUTPUTS) old.a.fetch(a.a, strip.a, start, count, a.depth);
+                old.b.fetch(a.b, strip.b, start, count, a.depth), old.c.fetch(a.c, strip.c, start, count, strip.columns);
+            }
+            commit_copies();
+            filling = filling == STAGES - 1 ? 0 : filling + 1;
+            if (turn < 0 || turn == chunks) continue;
+
+            Stage& now = shared.stages[filling];
+            for (int run = wave(); OUTPUTS && run < RUNS; run += WAVES) {
+                Sums scores = {};
+                UNROLL for (int i = 0; i < DEEP; i++) {
+                    const Operand<T> left = load_operand<LEFT, false>(now.a.at(run * TILE, i * TILE), now.a.STRIDE);
+                    multiply_add(scores, left, load_operand<RIGHT, false>(now.b.at(run * TILE, i * TILE), now.b.STRIDE));
+                }
+                stash(shared.scores[run], to_operand<T>(masked(scores, a, 0, 0)));
+            }
+
+            const auto run_at = [&](int place) { return a.reverse ? RUNS - 1 - place : place; };
+            Sums y[RUNS] = {};
+            Operand<T> c[RUNS];
+            UNROLL for (int place = 0; place < RUNS; place++) {
+                const int top = run_at(place) * TILE;
+                c[place] = load_operand<LEFT, true>(now.c.at(top, wave() * TILE), now.c.STRIDE);
+                UNROLL for (int i = 0; i < DEEP; i++) {
+                    if (OUTPUTS) multiply_add(y[place], load_operand<LEFT, false>(now.a.at(top, i * TILE), now.a.STRIDE), to_operand<T>(state[i]));
+                    // Summed apart, since the matrix cores round toward zero and the state's sum is a long one.
+                    Sums added = {};
+                    multiply_add(added, c[place], load_operand<RIGHT, true>(now.b.at(top, i * TILE), now.b.STRIDE));
+                    UNROLL for (int e = 0; e < PER_LANE; e++) state[i].v[e] = fmaf(a.in_scale, added.v[e], state[i].v[e]);
+                }
+            }
+            if (!OUTPUTS) continue;
+            sync_block();
+            UNROLL for (int place = 0; place < RUNS; place++) {
+                UNROLL for (int e = 0; e < PER_LANE; e++) y[place].v[e] *= a.out_scale;
+                multiply_add(y[place], unstash<LEFT, false>(shared.scores[run_at(place)]), c[place]);
+                store_operand(now.c.at(run_at(place) * TILE, wave() * TILE), now.c.STRIDE, to_operand<T>(y[place]));
+            }
+        }
+
+        if (!OUTPUTS) UNROLL for (int i = 0; i < DEEP; i++) a.additions[(item * DEEP + i) * THREADS + thread()] = state[i];
+        if (OUTPUTS && is_last && a.final_state.address) each_element(a.final_state, [](float element, auto* stored) { AnyFloats::put(stored, element); });
+    }
+}
+
+}  // namespace xma
+
+#include "entry.cuh"
