@@ -168,6 +168,11 @@ fn size_cases(cases: &mut Cases) {
     for dtype in FLOATS {
         cases.medium("the paper's layer", stateless(clipped(dense(dtype, 2, 70, shared(12), [64, 16]))));
     }
+    // A GPU takes these in segments, to bound the parts of the shared gradients: the simulator both, an H100 the second.
+    let offsets = [0., 700., 700., 763., 1290.];
+    cases.medium("long, with shared keys", clipped(packed(BF16, 1300, &offsets, shared(13), [64, 2])));
+    let offsets = offsets.map(|offset| 9.0 * offset);
+    cases.medium("longer, with shared keys", clipped(packed(BF16, 11_700, &offsets, shared(48), [64, 1])));
     cases.medium("many sequences", dense(F32, PAST_GRID_LIMIT, 1, shared(1), [2, 3]));
     cases.medium("many heads", dense(BF16, 1, 2, shared(PAST_GRID_LIMIT), [2, 3]));
     let offsets: Vec<_> = (0..=PAST_GRID_LIMIT).map(|sequence| (sequence / 64) as f64).collect();
