@@ -10,6 +10,18 @@ pub use crate::layout::{MAX_RANK, Rows};
 pub use crate::ops::kernels::*;
 use crate::{Error, Result};
 
+/// Queues recorded work again.
+#[doc(hidden)]
+pub type Replay = Box<dyn FnMut() -> Result<()> + Send + Sync>;
+
+/// A backend that can record work.
+#[doc(hidden)]
+pub trait Graphs {
+    /// Records what `work` queues, without running it. Until the result is dropped, none of the backend's memory that
+    /// was in use during `work` is given to anything else.
+    fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Replay>;
+}
+
 /// One ordered queue on one device. An op whose accessor is left at its default is reported as unsupported.
 ///
 /// # Safety
@@ -48,6 +60,18 @@ pub unsafe trait Backend: Send + Sync + 'static {
         work()?;
         self.synchronize()?;
         Ok(start.elapsed())
+    }
+
+    /// How work is recorded for replay, if it can be.
+    #[doc(hidden)]
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        None
+    }
+
+    /// The most bytes that [`allocate`](Self::allocate) has held from the device at once, if that is counted.
+    #[doc(hidden)]
+    fn peak_memory(&self) -> Option<usize> {
+        None
     }
 
     /// The kernels of `activation`.

@@ -2,7 +2,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::backend::{Allocator, Backend, DeviceInfo, Fault, Storage};
+use crate::backend::{Allocator, Backend, DeviceInfo, Fault, Replay, Storage};
 use crate::{Error, Result};
 
 /// An ordered queue of work on one device. Clones share the queue, and any thread may use them.
@@ -47,6 +47,28 @@ impl Stream {
     pub fn time(&self, mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
         let elapsed = self.backend.time(&mut work)?;
         self.poll().map(|()| elapsed)
+    }
+
+    /// Whether [`capture`](Self::capture) works here. A graph could not keep another allocator's memory alive.
+    #[doc(hidden)]
+    pub fn has_graphs(&self) -> bool {
+        self.allocator.is_none() && self.backend.graphs().is_some()
+    }
+
+    /// Records what `work` queues on tensors of this stream, without running it, for replay as one graph. `work` must
+    /// not copy to or from the host, and no other thread may use the stream meanwhile.
+    #[doc(hidden)]
+    pub fn capture(&self, mut work: impl FnMut() -> Result<()>) -> Result<Replay> {
+        let graphs = self.backend.graphs().filter(|_| self.has_graphs());
+        let (mut replay, stream) =
+            (graphs.ok_or_else(|| self.unsupported("graphs"))?.capture(&mut work)?, self.clone());
+        Ok(Box::new(move || stream.poll().and_then(|()| replay())))
+    }
+
+    /// The most bytes that the stream has held from its device at once, if its backend counts them.
+    #[doc(hidden)]
+    pub fn peak_memory(&self) -> Option<usize> {
+        self.backend.peak_memory()
     }
 
     /// For backends: the error for something that the running op cannot do here.

@@ -16,7 +16,7 @@ pub fn open(driver: Arc<dyn Driver>) -> Stream {
 pub(crate) struct Gpu {
     pub driver: Arc<dyn Driver>,
     pub limits: Limits,
-    pool: Arc<Pool>,
+    pub pool: Arc<Pool>,
 }
 
 impl Gpu {
@@ -79,6 +79,14 @@ unsafe impl Backend for Gpu {
 
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         self.driver.time(work)
+    }
+
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        Some(self)
+    }
+
+    fn peak_memory(&self) -> Option<usize> {
+        Some(self.pool.peak_bytes())
     }
 
     fn activation(&self) -> Option<&dyn ActivationKernels> {

@@ -47,7 +47,7 @@ impl Limits {
     pub const MOST_BLOCKS: usize = (1 << 22) - 1;
 }
 
-/// Launches that [`Driver::capture`] recorded.
+/// Launches that [`Driver::capture`] recorded. Any one thread at a time may replay or drop them.
 pub trait Graph {
     /// Queues them again on their stream.
     ///

@@ -9,6 +9,7 @@ mod cache;
 mod compiler;
 mod driver;
 mod faults;
+mod graph;
 mod kernel;
 mod library;
 mod logits;

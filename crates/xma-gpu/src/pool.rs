@@ -1,6 +1,8 @@
-//! A stream's memory. Work on a stream runs in order, so a block can be reused as soon as it is dropped.
+//! A stream's memory. Work on a stream runs in order, so a block can be reused as soon as it is dropped, unless a
+//! graph may run on it again.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use xma_core::backend::Storage;
@@ -11,14 +13,42 @@ use crate::Driver;
 pub(crate) struct Pool {
     driver: Arc<dyn Driver>,
     keeps_blocks: bool,
+    state: Mutex<State>,
+    held_bytes: AtomicUsize,
+    peak_bytes: AtomicUsize,
+}
+
+#[derive(Default)]
+struct State {
     /// Addresses by size.
-    idle: Mutex<HashMap<usize, Vec<u64>>>,
+    idle: HashMap<usize, Vec<u64>>,
+    /// Blocks handed out so far.
+    serial: u64,
+    /// While a graph is being recorded, the serial number of its first block.
+    recording: Option<u64>,
+    /// The serial number after each live graph's last block. It may use any block before that.
+    graphs: Vec<u64>,
+    /// Dropped, but perhaps used by a graph.
+    reserved: Vec<Memory>,
+}
+
+#[derive(Clone, Copy)]
+struct Memory {
+    address: u64,
+    bytes: usize,
+    serial: u64,
 }
 
 struct Block {
     pool: Arc<Pool>,
-    address: u64,
-    bytes: usize,
+    memory: Memory,
+}
+
+/// Keeps the memory that a graph may use from being given to anything else.
+pub(crate) struct Reservation {
+    pool: Arc<Pool>,
+    /// `None` while the graph is being recorded.
+    end: Option<u64>,
 }
 
 /// Sizes are rounded up by at most an eighth, so that similar requests share blocks.
@@ -26,32 +56,97 @@ fn size_class(bytes: usize) -> usize {
     bytes.next_multiple_of((bytes.next_power_of_two() / 16).max(512))
 }
 
+impl State {
+    /// A graph that is being recorded reuses its own dropped blocks, since its launches keep their order.
+    fn take(&mut self, bytes: usize) -> Option<u64> {
+        let is_spare =
+            |memory: &Memory| memory.bytes == bytes && self.recording.is_some_and(|first| memory.serial >= first);
+        match self.recording.and_then(|_| self.reserved.iter().rposition(is_spare)) {
+            Some(spare) => Some(self.reserved.remove(spare).address),
+            None => self.idle.get_mut(&bytes)?.pop(),
+        }
+    }
+}
+
 impl Pool {
     pub fn new(driver: Arc<dyn Driver>) -> Arc<Self> {
-        Arc::new(Self { keeps_blocks: driver.pools_memory(), driver, idle: Mutex::default() })
+        let (state, held_bytes, peak_bytes) = Default::default();
+        Arc::new(Self { keeps_blocks: driver.pools_memory(), driver, state, held_bytes, peak_bytes })
     }
 
     pub fn allocate(self: &Arc<Self>, wanted: usize) -> Result<Arc<dyn Storage>> {
         let class = if self.keeps_blocks { size_class(wanted) } else { wanted };
-        let reused = self.idle().get_mut(&class).and_then(Vec::pop);
-        let (address, bytes) = match reused.map_or_else(|| self.driver.allocate(class), Ok) {
-            Err(Error::OutOfMemory { .. }) => {
+        let (reused, serial, is_recording) = {
+            let mut state = self.state();
+            state.serial += 1;
+            (state.take(class), state.serial - 1, state.recording.is_some())
+        };
+        let (address, bytes) = match reused.map_or_else(|| self.fresh(class), Ok) {
+            // Freeing waits for the stream, which would end a recording.
+            Err(Error::OutOfMemory { .. }) if !is_recording => {
                 self.release_idle();
-                (self.driver.allocate(wanted)?, wanted)
+                (self.fresh(wanted)?, wanted)
             }
             address => (address?, class),
         };
-        Ok(Arc::new(Block { pool: Arc::clone(self), address, bytes }))
+        Ok(Arc::new(Block { pool: Arc::clone(self), memory: Memory { address, bytes, serial } }))
     }
 
-    fn idle(&self) -> MutexGuard<'_, HashMap<usize, Vec<u64>>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn peak_bytes(&self) -> usize {
+        self.peak_bytes.load(Relaxed)
+    }
+
+    /// Runs `record`, and reserves every block that was in use meanwhile.
+    pub fn reserving<T>(self: &Arc<Self>, record: impl FnOnce() -> Result<T>) -> Result<(T, Reservation)> {
+        let mut state = self.state();
+        if state.recording.is_some() {
+            return Err(Error::unsupported("capture", self.driver.device().backend, "a graph within a graph"));
+        }
+        state.recording = Some(state.serial);
+        drop(state);
+        let mut reservation = Reservation { pool: Arc::clone(self), end: None };
+        let recorded = record()?;
+        let mut state = self.state();
+        let end = state.serial;
+        state.graphs.push(end);
+        (state.recording, reservation.end) = (None, Some(end));
+        Ok((recorded, reservation))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn fresh(&self, bytes: usize) -> Result<u64> {
+        let address = self.driver.allocate(bytes)?;
+        self.peak_bytes.fetch_max(self.held_bytes.fetch_add(bytes, Relaxed) + bytes, Relaxed);
+        Ok(address)
+    }
+
+    /// The memory must have no owner, and no graph that uses it.
+    fn free(&self, address: u64, bytes: usize) {
+        self.held_bytes.fetch_sub(bytes, Relaxed);
+        // SAFETY: see above.
+        unsafe { self.driver.free(address) };
+    }
+
+    fn give_back(&self, memory: Memory) {
+        let mut state = self.state();
+        if state.recording.is_some() || state.graphs.iter().any(|&end| memory.serial < end) {
+            state.reserved.push(memory);
+        } else if self.keeps_blocks && memory.bytes == size_class(memory.bytes) {
+            state.idle.entry(memory.bytes).or_default().push(memory.address);
+        } else {
+            drop(state);
+            self.free(memory.address, memory.bytes);
+        }
     }
 
     fn release_idle(&self) {
-        let idle = std::mem::take(&mut *self.idle());
-        // SAFETY: idle blocks have no owner.
-        idle.into_values().flatten().for_each(|address| unsafe { self.driver.free(address) });
+        let idle = std::mem::take(&mut self.state().idle);
+        for (bytes, addresses) in idle {
+            addresses.into_iter().for_each(|address| self.free(address, bytes));
+        }
     }
 }
 
@@ -61,20 +156,28 @@ impl Drop for Pool {
     }
 }
 
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let mut state = self.pool.state();
+        match state.graphs.iter().position(|&end| Some(end) == self.end) {
+            Some(graph) => drop(state.graphs.remove(graph)),
+            None => state.recording = None,
+        }
+        let reserved = std::mem::take(&mut state.reserved);
+        drop(state);
+        reserved.into_iter().for_each(|memory| self.pool.give_back(memory));
+    }
+}
+
 impl Storage for Block {
     fn address(&self) -> u64 {
-        self.address
+        self.memory.address
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if self.pool.keeps_blocks && self.bytes == size_class(self.bytes) {
-            self.pool.idle().entry(self.bytes).or_default().push(self.address);
-        } else {
-            // SAFETY: this was the block's only owner.
-            unsafe { self.pool.driver.free(self.address) };
-        }
+        self.pool.give_back(self.memory);
     }
 }
 

@@ -1,5 +1,6 @@
 //! The shared kernels' [`Driver`] on the simulator. Work is finished when it has been queued.
 
+use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -56,6 +57,7 @@ impl Simulator {
             simulator: self.clone(),
             info,
             memory: Mutex::default(),
+            recording: Mutex::default(),
             faults,
             _flag: flag,
         })))
@@ -86,15 +88,66 @@ struct SimulatedStream {
     info: DeviceInfo,
     /// Held for each piece of work, which orders the work of several threads.
     memory: Mutex<Memory>,
+    /// The launches since a capture began.
+    recording: Mutex<Option<Vec<Recorded>>>,
     faults: Faults,
     _flag: Arc<AtomicU32>,
 }
 
+struct Recorded {
+    kernel: Kernel,
+    blocks: u32,
+    /// Wide, for their alignment.
+    arguments: Vec<u128>,
+}
+
+struct SimulatedGraph<'a>(&'a SimulatedStream, Vec<Recorded>);
+
+impl Graph for SimulatedGraph<'_> {
+    unsafe fn replay(&self) -> Result<()> {
+        // SAFETY: promised by the caller, and by those who queued the launches.
+        self.1.iter().try_for_each(|one| unsafe { self.0.run(&one.kernel, one.blocks, one.arguments.as_ptr().cast()) })
+    }
+}
+
 impl SimulatedStream {
+    fn recording(&self) -> MutexGuard<'_, Option<Vec<Recorded>>> {
+        self.recording.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn holding(&self, address: u64, bytes: usize) -> Result<MutexGuard<'_, Memory>> {
+        if self.recording().is_some() {
+            return Err(Error::device(BACKEND, "a copy to or from the host cannot be captured"));
+        }
         Some(self.memory())
             .filter(|memory| memory.holds(address, bytes))
             .ok_or_else(|| Error::device(BACKEND, "a copy is out of range"))
+    }
+
+    /// # Safety
+    /// As for [`Driver::launch`].
+    unsafe fn run(&self, kernel: &Kernel, blocks: u32, arguments: *const c_void) -> Result<()> {
+        let limit = self.simulator.limits.shared_bytes;
+        let run = || {
+            if kernel.shared_bytes() > limit {
+                return Err(format!(
+                    "it asks for {} bytes of shared memory, and the limit is {limit}",
+                    kernel.shared_bytes()
+                ));
+            }
+            if let Some(seen) = &self.simulator.dry_run {
+                let mut seen = seen.lock().unwrap_or_else(PoisonError::into_inner);
+                if !seen.contains(kernel) {
+                    seen.push(*kernel);
+                }
+                return Ok(());
+            }
+            let (program, memory) = (self.simulator.program(kernel)?, self.memory());
+            // SAFETY: promised by the caller.
+            unsafe { program.run(blocks as usize, kernel.threads(), kernel.shared_bytes(), arguments)? };
+            memory.check()
+        };
+        run().map_err(|fault| Error::device(BACKEND, format!("{kernel}: {fault}")))
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {
@@ -140,27 +193,16 @@ unsafe impl Driver for SimulatedStream {
     }
 
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
-        let (kernel, limit) = (&launch.kernel, self.simulator.limits.shared_bytes);
-        let run = || {
-            if kernel.shared_bytes() > limit {
-                return Err(format!(
-                    "it asks for {} bytes of shared memory, and the limit is {limit}",
-                    kernel.shared_bytes()
-                ));
-            }
-            if let Some(seen) = &self.simulator.dry_run {
-                let mut seen = seen.lock().unwrap_or_else(PoisonError::into_inner);
-                if !seen.contains(kernel) {
-                    seen.push(*kernel);
-                }
-                return Ok(());
-            }
-            let (program, memory) = (self.simulator.program(kernel)?, self.memory());
-            // SAFETY: promised by the caller.
-            unsafe { program.run(launch.blocks as usize, kernel.threads(), kernel.shared_bytes(), launch.arguments)? };
-            memory.check()
-        };
-        run().map_err(|fault| Error::device(BACKEND, format!("{kernel}: {fault}")))
+        let (kernel, blocks, bytes) = (launch.kernel, launch.blocks, launch.kernel.argument_bytes());
+        if let Some(recording) = &mut *self.recording() {
+            let mut arguments = vec![0; bytes.div_ceil(size_of::<u128>())];
+            // SAFETY: both hold that many bytes.
+            unsafe { ptr::copy_nonoverlapping(launch.arguments.cast::<u8>(), arguments.as_mut_ptr().cast(), bytes) };
+            recording.push(Recorded { kernel, blocks, arguments });
+            return Ok(());
+        }
+        // SAFETY: promised by the caller.
+        unsafe { self.run(&kernel, blocks, launch.arguments) }
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -172,8 +214,11 @@ unsafe impl Driver for SimulatedStream {
         work().map(|()| start.elapsed())
     }
 
-    fn capture(&self, _: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Graph + '_>> {
-        Err(Error::unsupported("capture", BACKEND, "graphs; the stand-in HIP library does"))
+    fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Graph + '_>> {
+        *self.recording() = Some(Vec::new());
+        let queued = work();
+        let launches = self.recording().take().unwrap_or_default();
+        queued.map(|()| Box::new(SimulatedGraph(self, launches)) as _)
     }
 
     fn pools_memory(&self) -> bool {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use xma_core::ops::{Add, CopyInto};
-use xma_core::{DType, Error, Tensor, Write};
+use xma_core::{DType, Error, Stream, Tensor, Write};
 use xma_gpu::Driver;
 
 /// Times work, captures it, changes its input and replays it.
@@ -29,4 +29,34 @@ pub fn check_driver(driver: Arc<dyn Driver>) {
         unsafe { graph.replay() }.unwrap();
     }
     assert_eq!(total.to_f32_vec().unwrap(), [42.0, 84.0, 126.0]);
+    check_graph_memory(stream);
+}
+
+/// A graph reuses its own temporaries, and keeps them and its dropped inputs from all others until it is dropped.
+pub fn check_graph_memory(stream: &Stream) {
+    const LEN: usize = 3000;
+    let full = |value| Tensor::full(stream, DType::F32, &[LEN], value);
+    let (x, mut total) = (full(1.0).unwrap(), full(0.0).unwrap());
+    let mut step = || {
+        (0..8).try_for_each(|_| {
+            let doubled = full(0.0)
+                .and_then(|mut y| Add::new(x.view(), x.view()).forward(y.view_mut()).run(stream).map(|()| y))?;
+            CopyInto::new(doubled.view(), total.view_mut()).write(Write::Add).run(stream)
+        })
+    };
+    let before = stream.peak_memory().unwrap();
+    assert!(stream.capture(|| step().and(stream.capture(|| Ok(())).map(drop))).is_err());
+    let mut replay = stream.capture(step).unwrap();
+    assert!(stream.peak_memory().unwrap() < before + 2 * 4 * LEN, "the eight temporaries must share a block");
+    drop(x);
+
+    let litter = [(); 3].map(|()| full(f64::NAN).unwrap());
+    replay().and_then(|()| replay()).unwrap();
+    assert_eq!(total.to_f32_vec().unwrap(), [32.0; LEN]);
+    assert!(litter.iter().all(|tensor| tensor.to_f32_vec().unwrap().iter().all(|value| value.is_nan())));
+
+    let peak = stream.peak_memory();
+    drop(replay);
+    let _reused = [(); 2].map(|()| full(0.0).unwrap());
+    assert_eq!(stream.peak_memory(), peak, "a dropped graph must give its memory back");
 }

@@ -12,6 +12,6 @@ mod memory;
 mod program;
 
 pub use device::Simulator;
-pub use driver_check::check_driver;
+pub use driver_check::{check_driver, check_graph_memory};
 pub use memory::Memory;
 pub use program::{Program, compile, fingerprint};

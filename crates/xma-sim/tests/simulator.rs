@@ -22,6 +22,11 @@ fn assert_caught(platform: Platform, op: &str, case: &str, file: &str, right: &s
 }
 
 #[test]
+fn a_graph_holds_its_memory() {
+    xma_sim::check_graph_memory(&Simulator::new(Platform::Nvidia, 64 << 10).open().unwrap());
+}
+
+#[test]
 fn a_dropped_barrier_fails() {
     assert_caught(Platform::Nvidia, "sum_rows", "dense f32", "sum_rows.cu", "sync_block();", "");
     assert_caught(Platform::Cdna, "matmul", "dense bf16", "matmul.cu", "sync_block();", "");

@@ -55,6 +55,10 @@ pub struct AdamWStep<'a> {
     pub step: u64,
     /// Updated in place.
     pub parameters: Vec<AdamWParameter<'a>>,
+    /// Contiguous f32 `[3]`, read in place of [`AdamWCoefficients::rates`] so that a graph can replay the step. Only a
+    /// backend that has graphs is given it.
+    #[doc(hidden)]
+    pub rates: Option<View<'a>>,
 }
 
 /// A step's constants, worked out in f64 and rounded once:
@@ -74,6 +78,14 @@ pub struct AdamWCoefficients {
     pub inverse_root_correction: f32,
     /// Added to the denominator.
     pub eps: f32,
+}
+
+impl AdamWCoefficients {
+    /// Those that change from step to step.
+    #[doc(hidden)]
+    pub fn rates(&self) -> [f32; 3] {
+        [self.decay, self.step_size, self.inverse_root_correction]
+    }
 }
 
 /// Kernels for [`AdamW`].
@@ -101,7 +113,7 @@ impl<'a> AdamW<'a> {
 
     /// Takes step number `step`, counted from 1.
     pub fn step(self, step: u64, parameters: impl IntoIterator<Item = AdamWParameter<'a>>) -> AdamWStep<'a> {
-        AdamWStep { op: self, step, parameters: parameters.into_iter().collect() }
+        AdamWStep { op: self, step, parameters: parameters.into_iter().collect(), rates: None }
     }
 }
 
@@ -140,6 +152,7 @@ impl AdamWStep<'_> {
             CHECK.value("betas", beta, (0.0..1.0).contains(&beta), "numbers from 0 up to, but not including, 1")?;
         }
         CHECK.value("step", self.step, self.step > 0, "a step counted from 1")?;
+        CHECK.exactly("rates", self.rates, DType::F32, &[3])?;
         self.op.clip.map_or(Ok(()), |clip| clip.validate(CHECK))?;
         self.parameters.iter().try_for_each(|parameter| {
             let shape = parameter.weight.shape();
@@ -157,6 +170,9 @@ impl AdamWStep<'_> {
         let mut call = self;
         call.validate()?;
         let stream = &call.begin(CHECK.0, stream)?;
+        if call.rates.is_some() && !stream.has_graphs() {
+            return Err(stream.unsupported("rates on the device"));
+        }
         call.parameters.retain(|parameter| !parameter.weight.is_empty());
         if call.parameters.is_empty() {
             return Ok(());
@@ -168,6 +184,7 @@ impl AdamWStep<'_> {
 
 impl<'a> Call<'a> for AdamWStep<'a> {
     fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
+        visit.input("rates", &mut self.rates, Need::Contiguous)?;
         if let Some(clip) = &mut self.op.clip {
             visit.input("norm", &mut clip.norm, Need::Any)?;
         }

@@ -17,10 +17,9 @@ struct Arguments {
     clip: ClipArgument,
     keep: [f32; 2],
     take: [f32; 2],
-    decay: f32,
-    step_size: f32,
-    inverse_root_correction: f32,
+    rates: [f32; 3],
     eps: f32,
+    device_rates: u64,
 }
 
 fn describe(parameter: &AdamWParameter<'_>) -> (Parameter, usize) {
@@ -36,10 +35,11 @@ fn describe(parameter: &AdamWParameter<'_>) -> (Parameter, usize) {
 
 impl AdamWKernels for Gpu {
     fn step(&self, _: &Stream, call: Checked<AdamWStep<'_>>) -> Result<()> {
-        let AdamWCoefficients { keep, take, decay, step_size, inverse_root_correction, eps, .. } = call.coefficients();
+        let coefficients @ AdamWCoefficients { keep, take, eps, .. } = call.coefficients();
+        let (rates, device_rates) = (coefficients.rates(), call.rates.map_or(0, |rates| rates.address()));
         let clip = call.op.clip.map(ClipArgument::from).unwrap_or_default();
         ManyTensors::batches(&call.parameters, describe).try_for_each(|parameters| {
-            let arguments = Arguments { parameters, clip, keep, take, decay, step_size, inverse_root_correction, eps };
+            let arguments = Arguments { parameters, clip, keep, take, rates, eps, device_rates };
             self.launch(kernel!("adamw.cu", "adamw"), arguments.parameters.pieces(), &arguments)
         })
     }
