@@ -4,7 +4,7 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
-from calls import assert_near, assert_same_bits, gradients
+from calls import OurOps, assert_near, assert_same_bits, gradients
 
 from xma_rs import layers
 from xma_rs.layers import moe
@@ -95,6 +95,16 @@ def test_token_by_token_and_packed_give_what_one_call_does(name, device):
     assert_near([torch.cat(outputs, 1), *states], whole, torch.float32)
     y, *states = run(layer, x.flatten(0, 1), None, None, torch.tensor([0, 5, 10], device=device), 5, True)
     assert_near([y.view(2, 5, 10), *states], whole, torch.float32)
+
+
+def test_a_padded_projection_is_aligned_and_gives_way_to_hooks(device):
+    layer, x, hooked = MIXERS["m2rnn"][0]().to(device), torch.randn(2, 5, 12, device=device), []
+    with OurOps() as recorded:
+        padded = layer(x)[0]
+    assert recorded.calls[0][1][0].stride(1) == 48
+    layer.input_projection.register_forward_hook(lambda *arguments: hooked.append(arguments[-1].shape[-1]))
+    assert_near([layer(x)[0]], [padded], torch.float32)
+    assert hooked == [42]
 
 
 def test_linear_attention_has_a_state_only_on_request(device):

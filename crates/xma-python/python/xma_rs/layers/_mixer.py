@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from .._arguments import check_count
 from .depthwise_causal_convolution import DepthwiseCausalConvolution
+
+# The fastest kernels need each row of the projection to start on a multiple of this many elements.
+_ROW_ALIGNMENT = 8
 
 
 class Mixer(nn.Module):
@@ -36,18 +40,30 @@ class Mixer(nn.Module):
         if width is not None:
             self.conv1d = DepthwiseCausalConvolution(sum(self._widths[:convolved]), width, activation, bias)
 
+    def _project(self, input: Tensor) -> tuple[Tensor, list[int]]:
+        """The projection, and the widths of its pieces. In training, a last piece may pad the rows."""
+        linear, padding = self.input_projection, -sum(self._widths) % _ROW_ALIGNMENT
+        # Anything that wraps or hooks the projection must see it called.
+        is_plain = type(linear) is nn.Linear and type(linear.weight) is nn.Parameter and "forward" not in vars(linear)
+        hooks = linear._forward_pre_hooks, linear._forward_hooks, linear._backward_pre_hooks, linear._backward_hooks
+        if not (padding and is_plain and torch.is_grad_enabled()) or any(hooks):
+            return linear(input), self._widths
+        bias = None if linear.bias is None else nn.functional.pad(linear.bias, (0, padding))
+        weight = nn.functional.pad(linear.weight, (0, 0, 0, padding))
+        return nn.functional.linear(input, weight, bias), [*self._widths, padding]
+
     def _arguments(
         self, input: Tensor, conv_state: Tensor | None, cu_seqlens: Tensor | None, output_conv_state: bool
     ) -> tuple[list[Tensor], Tensor | None]:
         """Each as `[..., heads, size]`, and the convolution's state."""
-        projected = self.input_projection(input)
+        projected, widths = self._project(input)
         if self.kernel_size is not None:
-            early, late = self._widths[: self._convolved], self._widths[self._convolved :]
+            early, late = widths[: self._convolved], widths[self._convolved :]
             mixed, *rest = _split(projected, [sum(early), *late])
             mixed, conv_state = self.conv1d(mixed, conv_state, output_state=output_conv_state, cu_seqlens=cu_seqlens)
             pieces = [*_split(mixed, early), *rest]
         elif conv_state is None:
-            pieces = _split(projected, self._widths)
+            pieces = _split(projected, widths)
         else:
             expected = "expected None, since the layer has no `kernel_size`"
             raise ValueError(f"{type(self).__name__}: `conv_state` was given; {expected}")
