@@ -8,6 +8,8 @@ from typing import Any
 Row = dict[str, Any]
 # By case, pass and contestant.
 Run = dict[tuple[str, str, str], Row]
+# The case of model.py.
+MODEL = "model/410m"
 
 
 def load(*paths: Path) -> Run:

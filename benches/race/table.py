@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from runs import Row, Run, is_ours, load, timed
+from runs import MODEL, Row, Run, is_ours, load, timed
 
 
 def heats(run: Run) -> dict[tuple[str, str], list[Row]]:
@@ -61,8 +61,24 @@ def latency_table(run: Run) -> str:
     return markdown(heading, rows) if rows else ""
 
 
+def model_table(run: Run) -> str:
+    names = {"upstream": "PyTorch on upstream's kernel", "ours": "PyTorch on ours", "rust": "`xma train --preset 410m`"}
+    found = {who: row for who in names if "tokens_per_s" in (row := run.get((MODEL, "train", who), {}))}
+    base = found.get("upstream", {}).get("tokens_per_s")
+    rows = [
+        [
+            names[who],
+            str(rate := row["tokens_per_s"]),
+            f"{rate / base:.2f}×" if base else "not run",
+            str(row["peak_mib"]),
+        ]
+        for who, row in found.items()
+    ]
+    return markdown(["whole model", "tokens/s", "over upstream", "peak MiB"], rows) if rows else ""
+
+
 def tables(run: Run) -> str:
-    return "\n".join(filter(None, [race_table(run), latency_table(run)]))
+    return "\n".join(filter(None, [race_table(run), model_table(run), latency_table(run)]))
 
 
 if __name__ == "__main__":

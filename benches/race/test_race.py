@@ -9,10 +9,12 @@ from xml.etree import ElementTree
 import cases
 import check
 import latency
+import model
 import publish
 import pytest
 import race
 import runs
+import table
 import torch
 from verify import WrongResult, fresh, verify
 
@@ -50,6 +52,23 @@ def test_a_rehearsal_of_the_whole_loop(tmp_path):
     rows = {line.split(" | ")[0][2:]: line for line in page.read_text("utf-8").splitlines()}
     assert all(part in rows["cross_entropy/8192x128256"] for part in ("×", "**ours**", "ours_two_passes", "eager"))
     assert "**ours**" in rows["sweep/rnn/B1_S2048_N7_H16"] and "not run" not in rows["softmax"].split(" | ")[1]
+
+
+def test_the_whole_model_runs_on_our_kernel(tmp_path):
+    environment = os.environ | {"RACE_REHEARSAL": "1", "RACE_ONLY": "ours", "RACE_PHASE": "time"}
+    ended = subprocess.run([sys.executable, model.__file__, tmp_path / "run"], env=environment, capture_output=True)
+    (row,) = runs.load(tmp_path / "run").values()
+    assert row["tokens_per_s"] > 0 and 4 < row["loss"] < 6 and b"upstream did not run" in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("rate", "loss", "missed"),
+    [(170, 3.01, []), (150, 3.0, ["ours is too slow"]), (170, 3.1, ["ours ends at another loss"])],
+)
+def test_the_whole_models_targets(rate, loss, missed, tmp_path):
+    part(tmp_path, "run", case=runs.MODEL, ms=None, who="upstream", tokens_per_s=100, loss=3.0)
+    run = runs.load(part(tmp_path, "run", case=runs.MODEL, ms=None, tokens_per_s=rate, loss=loss))
+    assert model.misses(run) == missed and f"| PyTorch on ours | {rate} | {rate / 100:.2f}× |" in table.tables(run)
 
 
 def test_counts_must_be_exact():
