@@ -2,7 +2,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use xma::{DType, DeviceInfo};
-use xma_models::{Preset, Settings, Text};
+use xma_models::{MixerKind, Preset, Settings, Text};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -13,7 +13,7 @@ pub struct TrainFlags {
     /// auto, or a name from `xma devices`, such as cpu or cuda:1
     #[arg(long, default_value = "auto")]
     pub device: String,
-    /// tiny, sized for a CPU, or small, sized for a GPU [default: tiny]
+    /// tiny, sized for a CPU; small, sized for a GPU; or 410m, for one with 80 GB [default: tiny]
     #[arg(long)]
     preset: Option<Preset>,
     /// Optimizer steps [default: follows the size of the text]
@@ -28,6 +28,9 @@ pub struct TrainFlags {
     /// Steps between checkpoints [default: every 30 seconds]
     #[arg(long, value_name = "N")]
     pub save_every: Option<NonZeroUsize>,
+    /// Write no checkpoint, as when timing a large model
+    #[arg(long, conflicts_with_all = ["save_every", "resume", "overwrite"])]
+    pub no_save: bool,
     /// Steps between reports of the held-out loss [default: only at the end]
     #[arg(long, value_name = "N")]
     pub eval_every: Option<NonZeroUsize>,
@@ -44,7 +47,10 @@ pub struct TrainFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "In place of the preset's values")]
 struct Overrides {
-    /// Blocks, each an M2RNN mixer and a SwiGLU MLP
+    /// rnn, gru, m2rnn or linear-attention [default: m2rnn]
+    #[arg(long)]
+    mixer: Option<MixerKind>,
+    /// Blocks, each a mixer and a SwiGLU MLP
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
     /// Width of the residual stream
@@ -56,15 +62,21 @@ struct Overrides {
     /// Heads of the queries and keys; it must divide --heads
     #[arg(long, value_name = "N")]
     key_heads: Option<usize>,
-    /// Rows of a head's state
+    /// Rows of a head's state; rnn and gru have one
     #[arg(long, value_name = "N")]
     key_size: Option<usize>,
     /// Columns of a head's state
     #[arg(long, value_name = "N")]
     value_size: Option<usize>,
-    /// Hidden width of each MLP
+    /// Hidden width of each MLP, or of each expert
     #[arg(long, value_name = "N")]
     mlp_width: Option<usize>,
+    /// Experts in place of each MLP [default: 0, for none]
+    #[arg(long, value_name = "N")]
+    experts: Option<usize>,
+    /// Experts for each token [default: 2, or all if there are fewer]
+    #[arg(long, value_name = "N")]
+    top_k: Option<usize>,
     /// Sequences in a step
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
@@ -100,6 +112,9 @@ impl TrainFlags {
         let (preset, inherited) = (self.preset.unwrap_or_default(), resumed.filter(|_| self.preset.is_none()));
         let mut settings = inherited.copied().unwrap_or_else(|| preset.settings(device));
         apply!(self.overrides => settings.model; layers, width, heads, key_heads, key_size, value_size, mlp_width);
+        apply!(self.overrides => settings.model; mixer, experts);
+        let fitting = if settings.model.experts == 1 { 1 } else { settings.model.top_k };
+        settings.model.top_k = self.overrides.top_k.unwrap_or(fitting);
         apply!(self.overrides => settings; batch, context, lr, weight_decay, dropout, input_noise, dtype);
         // A preset does not name these two, so a resumed run keeps its own.
         settings.steps = self.steps.or(resumed.map(|run| run.steps)).unwrap_or_else(|| preset.steps(text, &settings));

@@ -9,15 +9,25 @@ use crate::{Result, note};
 pub struct Progress {
     bar: ProgressBar,
     start: Instant,
+    /// The time since `start` that did not go on steps.
+    aside: Duration,
     first_step: usize,
     drawn: Instant,
 }
 
 impl Progress {
-    pub fn new(trainer: &Trainer) -> Result<Self> {
+    pub fn new(trainer: &mut Trainer) -> Result<Self> {
+        // Waits for earlier steps, so that their time is not counted.
+        trainer.losses()?;
         let style = ProgressStyle::with_template("{wide_bar} {msg}")?;
         let bar = ProgressBar::new(trainer.settings().steps as u64).with_style(style);
-        Ok(Self { bar, start: Instant::now(), first_step: trainer.steps_taken(), drawn: Instant::now() })
+        Ok(Self {
+            bar,
+            start: Instant::now(),
+            aside: Duration::ZERO,
+            first_step: trainer.steps_taken(),
+            drawn: Instant::now(),
+        })
     }
 
     pub fn update(&mut self, trainer: &mut Trainer) -> Result<()> {
@@ -27,7 +37,7 @@ impl Progress {
         }
         let (settings, step) = (*trainer.settings(), trainer.steps_taken());
         let loss = recent_loss(trainer)?;
-        let per_step = self.start.elapsed().as_secs_f64() / (step - self.first_step) as f64;
+        let per_step = self.start.elapsed().saturating_sub(self.aside).as_secs_f64() / (step - self.first_step) as f64;
         let rate = (settings.batch * settings.context) as f64 / per_step;
         let time = match settings.steps - step {
             0 => format!("took {}", clock(self.start.elapsed().as_secs_f64())),
@@ -43,6 +53,19 @@ impl Progress {
         }
         self.drawn = Instant::now();
         Ok(())
+    }
+
+    /// Does work that does not count against the rate, and also returns how long it took.
+    pub fn aside<T>(
+        &mut self,
+        trainer: &mut Trainer,
+        work: impl FnOnce(&mut Trainer) -> xma_models::Result<T>,
+    ) -> Result<(T, Duration)> {
+        trainer.losses()?;
+        let start = Instant::now();
+        let (result, took) = (work(trainer)?, start.elapsed());
+        self.aside += took;
+        Ok((result, took))
     }
 
     /// Prints a line above the bar.

@@ -1,6 +1,7 @@
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
+use xma::Stream;
 use xma_models::{Checkpoint, Text, Trainer};
 
 use crate::flags::TrainFlags;
@@ -10,13 +11,26 @@ use crate::{Result, curve, devices, note, print};
 
 const BUILT_IN_TEXT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/built_in.txt"));
 const DEFAULT_SAVE_INTERVAL: Duration = Duration::from_secs(30);
+/// A large model is saved less often, so that saving takes a small share of the time.
+const TRAINING_PER_SAVING: u32 = 20;
 const PROMPT_BYTES: usize = 64;
 const SAMPLE_BYTES: usize = 400;
 const SAMPLE_TEMPERATURE: f32 = 0.7;
 
 pub fn run(flags: &TrainFlags) -> Result<()> {
-    let (mut trainer, directory, was_finished) = start(flags)?;
+    let text = match &flags.data {
+        Some(path) => Text::read(path)?,
+        None => Text::new("the built-in text", BUILT_IN_TEXT.to_vec())?,
+    };
+    let stream = xma::open(&flags.device)?;
+    let (mut trainer, directory, was_finished) = start(flags, &stream, text)?;
     let mut held_out = if was_finished { Vec::new() } else { take_steps(flags, &mut trainer, &directory)? };
+    if let Some(bytes) = stream.peak_memory().or_else(peak_resident_bytes).filter(|_| !was_finished) {
+        note(format_args!("peak memory: {} MiB", bytes >> 20));
+    }
+    if trainer.replays_a_graph() {
+        note("each step after the first was replayed as one graph");
+    }
     note("scoring the held-out text");
     let (loss, path) = (trainer.validation_loss()?, directory.curve());
     held_out.push((trainer.steps_taken(), loss));
@@ -24,26 +38,24 @@ pub fn run(flags: &TrainFlags) -> Result<()> {
         let svg = curve::svg(trainer.losses()?, &held_out);
         std::fs::write(&path, svg).map_err(|cause| format!("cannot write {}: {cause}", path.display()))?;
     }
-    note(format_args!("checkpoint: {}\nloss curve: {}", directory.checkpoint().display(), path.display()));
+    if !flags.no_save {
+        note(format_args!("checkpoint: {}", directory.checkpoint().display()));
+    }
+    note(format_args!("loss curve: {}", path.display()));
     print(format_args!("sample:\n{}\n", sample(&trainer)?))?;
     print(format_args!("validation loss {loss:.4} nats/byte"))
 }
 
 /// A new or resumed run, its folder, and whether it was finished already.
-fn start(flags: &TrainFlags) -> Result<(Trainer, RunDirectory, bool)> {
-    let text = match &flags.data {
-        Some(path) => Text::read(path)?,
-        None => Text::new("the built-in text", BUILT_IN_TEXT.to_vec())?,
-    };
-    let stream = xma::open(&flags.device)?;
+fn start(flags: &TrainFlags, stream: &Stream, text: Text) -> Result<(Trainer, RunDirectory, bool)> {
     // A new run claims its folder only once it is known to be valid, so that a mistake leaves nothing behind.
     let claimed = flags.resume.then(|| RunDirectory::claim(flags)).transpose()?;
     let saved = claimed.as_ref().map(RunDirectory::checkpoint);
     let checkpoint = saved.as_deref().filter(|path| path.exists()).map(Checkpoint::read).transpose()?;
     let settings = flags.settings(stream.device(), &text, checkpoint.as_ref().map(Checkpoint::settings));
     let mut trainer = match &checkpoint {
-        Some(checkpoint) => Trainer::resume(&stream, text, settings, checkpoint)?,
-        None => Trainer::new(&stream, text, settings)?,
+        Some(checkpoint) => Trainer::resume(stream, text, settings, checkpoint)?,
+        None => Trainer::new(stream, text, settings)?,
     };
     let directory = claimed.map_or_else(|| RunDirectory::claim(flags), Ok)?;
 
@@ -63,7 +75,9 @@ fn start(flags: &TrainFlags) -> Result<(Trainer, RunDirectory, bool)> {
     if trainer.steps_taken() == 0 {
         // The first checkpoint follows one step, so that `--overwrite` loses nothing to a run that cannot start.
         trainer.step()?;
-        trainer.save(&directory.checkpoint())?;
+        if !flags.no_save {
+            trainer.save(&directory.checkpoint())?;
+        }
         // The curve of a replaced run would pass for this one's. Usually there is none.
         let _ = std::fs::remove_file(directory.curve());
     }
@@ -72,23 +86,32 @@ fn start(flags: &TrainFlags) -> Result<(Trainer, RunDirectory, bool)> {
 
 /// Trains to the end, and returns the held-out losses that were measured on the way.
 fn take_steps(flags: &TrainFlags, trainer: &mut Trainer, directory: &RunDirectory) -> Result<Vec<(usize, f64)>> {
-    let (mut progress, mut saved, mut held_out) = (Progress::new(trainer)?, Instant::now(), Vec::new());
+    let (mut progress, mut held_out) = (Progress::new(trainer)?, Vec::new());
+    let mut next_save = Instant::now() + DEFAULT_SAVE_INTERVAL;
     while !trainer.is_finished() {
         trainer.step()?;
         let step = trainer.steps_taken();
         let is_due = |every: NonZeroUsize| step % every == 0;
         progress.update(trainer)?;
-        if trainer.is_finished() || flags.save_every.map_or(saved.elapsed() >= DEFAULT_SAVE_INTERVAL, is_due) {
-            trainer.save(&directory.checkpoint())?;
-            saved = Instant::now();
+        if !flags.no_save && (trainer.is_finished() || flags.save_every.map_or(Instant::now() >= next_save, is_due)) {
+            let (_, took) = progress.aside(trainer, |trainer| trainer.save(&directory.checkpoint()))?;
+            next_save = Instant::now() + DEFAULT_SAVE_INTERVAL.max(TRAINING_PER_SAVING * took);
         }
         if flags.eval_every.is_some_and(is_due) && !trainer.is_finished() {
-            let (training, loss) = (recent_loss(trainer)?, trainer.validation_loss()?);
+            let (training, loss) =
+                (recent_loss(trainer)?, progress.aside(trainer, |trainer| trainer.validation_loss())?.0);
             progress.note(format!("step {step}: training loss {training:.4}, held-out loss {loss:.4}"));
             held_out.push((step, loss));
         }
     }
     Ok(held_out)
+}
+
+/// The most memory that this process has had, where the system tells.
+fn peak_resident_bytes() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    line.trim().strip_suffix(" kB")?.parse::<usize>().ok().map(|kibibytes| kibibytes << 10)
 }
 
 /// What the model writes after the end of the training text, made safe for a terminal.

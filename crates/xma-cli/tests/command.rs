@@ -70,6 +70,31 @@ fn the_built_in_text_trains_into_a_numbered_folder() {
 }
 
 #[test]
+fn every_mixer_trains_and_resumes_with_and_without_experts() {
+    let folder = Folder::new();
+    for (mixer, experts) in [("rnn", 0), ("gru", 1), ("m2rnn", 4), ("linear-attention", 0)] {
+        let flags = format!("--data text --out {mixer} --mixer {mixer} --experts {experts} --steps 60 --lr 0.03");
+        let stdout = succeeds(&mut folder.train(&flags));
+        assert!(validation_loss(&stdout) < 1.0, "{mixer}: {stdout}");
+        assert_eq!(
+            succeeds(&mut folder.command(&format!("train --device cpu --data text --out {mixer} --resume"))),
+            stdout
+        );
+    }
+    fails_with(&mut folder.train("--data text --out gru --resume --mixer rnn"), "`mixer` was \"gru\", not \"rnn\"");
+}
+
+#[test]
+fn a_timed_run_reports_its_rate_and_memory_and_saves_nothing() {
+    let folder = Folder::new();
+    let output = folder.train("--data text --preset 410m --steps 2 --no-save").output().unwrap();
+    let notes = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && notes.contains(" tokens/s"), "{notes}");
+    assert_eq!(notes.contains("peak memory: "), cfg!(target_os = "linux"), "{notes}");
+    assert!(folder.path("runs/1/loss.svg").exists() && !folder.path("runs/1/checkpoint.safetensors").exists());
+}
+
+#[test]
 fn a_run_killed_again_and_again_ends_with_the_same_bits() {
     let folder = Folder::new();
     let flags = "--data text --steps 150 --dropout 0.1 --input-noise 0.1";
@@ -167,7 +192,9 @@ fn bad_input_is_named_and_leaves_nothing_behind() {
         ("--data text --lr nan", "`lr` is NaN"),
         ("--data text --weight-decay -1", "`weight_decay` is -1"),
         ("--data text --dtype i32", "`dtype` is i32"),
-        ("--data text --preset huge", "one of tiny, small"),
+        ("--data text --preset huge", "one of tiny, small, 410m"),
+        ("--data text --mixer lstm", "one of rnn, gru, m2rnn, linear-attention"),
+        ("--data text --experts 2 --top-k 3", "`top_k` is 3"),
         ("--data text --save-every 0", "--save-every"),
         ("--data text --heads 65536 --value-size 65536 --width 8192", "out of memory"),
     ] {

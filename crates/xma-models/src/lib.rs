@@ -1,4 +1,4 @@
-//! A byte-level M2RNN language model, with training, checkpoints and sampling. It runs on any [`xma::Stream`].
+//! A byte-level recurrent language model, with training, checkpoints and sampling. It runs on any [`xma::Stream`].
 //!
 //! ```
 //! use xma_models::{Preset, Text, Trainer};
@@ -19,6 +19,7 @@
 //! # }
 //! ```
 
+mod block;
 mod checkpoint;
 mod dropout;
 mod error;
@@ -26,6 +27,7 @@ mod loss_log;
 mod model;
 mod sample;
 mod settings;
+mod step_graph;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -34,6 +36,6 @@ mod trainer;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Result};
 pub use model::Model;
-pub use settings::{ModelSize, Preset, Settings};
+pub use settings::{MixerKind, ModelSize, Preset, Settings};
 pub use text::Text;
 pub use trainer::Trainer;

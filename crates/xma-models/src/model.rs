@@ -1,37 +1,23 @@
 use xma::layers::*;
 use xma::ops::{FusedLinearCrossEntropy, Reduction};
-use xma::{DType, Stream, Tensor, View, Write};
+use xma::{DType, Result, Stream, Tensor, View, Write};
 
+use crate::Settings;
+use crate::block::{Block, BlockContext, NORM_EPS};
 use crate::dropout::Masks;
 use crate::text::Window;
-use crate::{ModelSize, Result};
 
 pub(crate) const VOCABULARY: usize = 256;
-const NORM_EPS: f32 = 1e-5;
 
-/// A byte-level language model: an embedding, pre-normalised blocks of an M2RNN mixer and a SwiGLU MLP, and a head.
+/// A byte-level language model: an embedding, pre-normalised blocks of a recurrent mixer and an MLP, and a head.
 #[derive(Debug)]
 pub struct Model {
     embedding: Embedding,
     blocks: Vec<Block>,
     norm: RmsNorm,
     head: Parameter,
-}
-
-/// Each normalisation also adds the branch before it to the residual stream, so a block hands on both, unadded.
-#[derive(Debug)]
-struct Block {
-    mixer_norm: RmsNorm,
-    mixer: M2Rnn,
-    mlp_norm: RmsNorm,
-    mlp: SwigluMlp,
-}
-
-struct BlockContext {
-    mixer_norm: RmsNormContext,
-    mixer: M2RnnContext,
-    mlp_norm: RmsNormContext,
-    mlp: SwigluMlpContext,
+    /// For a mixer whose state is not carried on, the most bytes that it has learnt to read at once.
+    reach: Option<usize>,
 }
 
 struct Context {
@@ -68,25 +54,11 @@ impl Module for Model {
     }
 }
 
-impl Block {
-    fn new(initializer: &mut Initializer, size: ModelSize) -> Result<Self> {
-        let mut mixer = M2RnnConfig::new(size.width, size.heads, size.key_size, size.value_size);
-        (mixer.query_heads, mixer.key_heads) = (size.key_heads, size.key_heads);
-        (mixer.bias, mixer.sigmoid_forget) = (true, true);
-        Ok(Self {
-            mixer_norm: RmsNorm::new(initializer, size.width, NORM_EPS)?,
-            mixer: M2Rnn::new(initializer, mixer)?,
-            mlp_norm: RmsNorm::new(initializer, size.width, NORM_EPS)?,
-            mlp: SwigluMlp::new(initializer, size.width, size.mlp_width)?,
-        })
-    }
-}
-
 impl Model {
-    /// An untrained model that computes in `dtype`.
-    pub fn new(stream: &Stream, size: ModelSize, dtype: DType, seed: u64) -> Result<Self> {
-        size.validate()?;
-        let initializer = &mut Initializer::new(stream, dtype, seed)?;
+    /// The untrained model of a run.
+    pub fn new(stream: &Stream, settings: &Settings) -> crate::Result<Self> {
+        settings.validate()?;
+        let (size, initializer) = (settings.model, &mut Initializer::new(stream, settings.dtype, settings.seed)?);
         let mut embedding = Embedding::from_parameter(initializer.uniform(&[VOCABULARY, size.width], 0.2)?);
         embedding.parameters_mut().into_iter().for_each(|(_, table)| table.set_decays(false));
         Ok(Self {
@@ -94,6 +66,7 @@ impl Model {
             blocks: (0..size.layers).map(|_| Block::new(initializer, size)).collect::<Result<_>>()?,
             norm: RmsNorm::new(initializer, size.width, NORM_EPS)?,
             head: initializer.uniform(&[VOCABULARY, size.width], 0.25 / (size.width as f32).sqrt())?,
+            reach: size.state().is_none().then_some(settings.context),
         })
     }
 
@@ -106,63 +79,75 @@ impl Model {
         self.head.stream()
     }
 
-    /// What the head reads. Advances `state`.
-    fn features(&self, ids: Tensor, state: &mut State, masks: &Masks<'_>) -> Result<(Tensor, Context)> {
+    pub(crate) fn reach(&self) -> Option<usize> {
+        self.reach
+    }
+
+    /// What the head reads. Advances `state`. Only training has masks, and only it gets every block's context.
+    fn features(&self, ids: Tensor, state: &mut State, masks: Option<&Masks<'_>>) -> Result<(Tensor, Context)> {
+        let dropped = |place, x| match masks {
+            Some(masks) => masks.apply(place, x),
+            None => Ok(x),
+        };
         let mut earlier = std::mem::take(state).into_iter();
         let (mut branch, embedding) = self.embedding.forward(ids)?;
         let mut blocks: Vec<BlockContext> = Vec::new();
         for (index, block) in self.blocks.iter().enumerate() {
             let residual = blocks.last().map(|last| last.mlp_norm.sum());
-            let (x, mixer_norm) = block.mixer_norm.forward(masks.apply(2 * index, branch)?.view(), residual)?;
-            let (mixed, mixer) = block.mixer.forward(M2RnnInput::new(x).state(earlier.next()))?;
-            state.push(mixed.final_state);
+            let (x, mixer_norm) = block.mixer_norm.forward(dropped(2 * index, branch)?.view(), residual)?;
+            let (mixed, mixer) = block.mixer.forward(MixerInput::new(x).state(earlier.next()))?;
+            state.extend(self.reach.is_none().then_some(mixed.final_state));
             let (x, mlp_norm) =
-                block.mlp_norm.forward(masks.apply(2 * index + 1, mixed.y)?.view(), Some(mixer_norm.sum()))?;
+                block.mlp_norm.forward(dropped(2 * index + 1, mixed.y)?.view(), Some(mixer_norm.sum()))?;
             let mlp;
             (branch, mlp) = block.mlp.forward(x)?;
+            if masks.is_none() {
+                blocks.clear();
+            }
             blocks.push(BlockContext { mixer_norm, mixer, mlp_norm, mlp });
         }
         let residual = blocks.last().map(|last| last.mlp_norm.sum());
-        let (features, norm) = self.norm.forward(masks.apply(2 * blocks.len(), branch)?.view(), residual)?;
+        let (features, norm) = self.norm.forward(dropped(2 * self.blocks.len(), branch)?.view(), residual)?;
         Ok((features, Context { embedding, blocks, norm }))
     }
 
-    fn backward(&mut self, context: Context, dfeatures: View<'_>, masks: &Masks<'_>) -> Result<()> {
+    fn backward(&mut self, context: Context, dfeatures: View<'_>, masks: &Masks<'_>, drouter: View<'_>) -> Result<()> {
         let mut after = self.norm.backward(context.norm, dfeatures, None)?;
         for (index, (block, context)) in self.blocks.iter_mut().zip(context.blocks).enumerate().rev() {
-            let dx = block.mlp.backward(context.mlp, masks.apply(2 * index + 2, after.dx)?.view())?;
+            let dx = block.mlp.backward(context.mlp, masks.apply(2 * index + 2, after.dx)?.view(), drouter)?;
             after = block.mlp_norm.backward(context.mlp_norm, dx.view(), after.dresidual.as_ref().map(Tensor::view))?;
-            let dx = block.mixer.backward(context.mixer, masks.apply(2 * index + 1, after.dx)?.view(), None)?.dx;
+            let dx = block.mixer.backward(context.mixer, masks.apply(2 * index + 1, after.dx)?.view(), None, None)?.dx;
             after =
                 block.mixer_norm.backward(context.mixer_norm, dx.view(), after.dresidual.as_ref().map(Tensor::view))?;
         }
-        Ok(self.embedding.backward(context.embedding, masks.apply(0, after.dx)?.view())?)
+        self.embedding.backward(context.embedding, masks.apply(0, after.dx)?.view())
     }
 
-    /// Returns the mean loss, and adds `dloss` times its gradient to the parameters'.
+    /// Returns the mean loss, and adds to the parameters' gradients. `dlosses` weighs that loss, and then each router's
+    /// load-balancing loss and z-loss.
     pub(crate) fn learn(
         &mut self,
         window: Window,
         state: &mut State,
         masks: &Masks<'_>,
-        dloss: View<'_>,
+        dlosses: View<'_>,
     ) -> Result<Tensor> {
         let (stream, labels) = (&self.stream().clone(), window.labels.view());
-        let (features, context) = self.features(window.ids, state, masks)?;
+        let (features, context) = self.features(window.ids, state, Some(masks))?;
         let op = FusedLinearCrossEntropy::new(features.view(), self.head.value(), labels);
         let out = xma::fused_linear_cross_entropy(stream, op)?;
         let mut dfeatures = Tensor::empty(stream, features.dtype(), features.shape())?;
         self.head.accumulate(|weight, dweight, write| {
-            let op = FusedLinearCrossEntropy::new(features.view(), weight, labels).backward(dloss);
+            let op = FusedLinearCrossEntropy::new(features.view(), weight, labels).backward(dlosses.select(0, 0)?);
             op.saved(out.saved.view()).dx(dfeatures.view_mut(), Write::Set).dweight(dweight, write).run(stream)
         })?;
-        self.backward(context, dfeatures.view(), masks)?;
+        self.backward(context, dfeatures.view(), masks, dlosses.narrow(0, 1, 2)?)?;
         Ok(out.loss)
     }
 
     /// The sum of the scored bytes' losses. Waits for the device.
     pub(crate) fn score(&self, window: Window, state: &mut State) -> Result<f64> {
-        let (features, _) = self.features(window.ids, state, &Masks::default())?;
+        let (features, _) = self.features(window.ids, state, None)?;
         let mut loss = Tensor::empty(self.stream(), DType::F32, &[])?;
         let op = FusedLinearCrossEntropy::new(features.view(), self.head.value(), window.labels.view());
         op.reduction(Reduction::Sum).forward(loss.view_mut()).run(self.stream())?;
@@ -173,10 +158,10 @@ impl Model {
     pub(crate) fn next_logits(&self, bytes: &[u8], state: &mut State) -> Result<Vec<f32>> {
         let ids: Vec<i32> = bytes.iter().map(|&byte| byte.into()).collect();
         let ids = Tensor::from_slice(self.stream(), &[1, bytes.len()], &ids)?;
-        let (features, _) = self.features(ids, state, &Masks::default())?;
+        let (features, _) = self.features(ids, state, None)?;
         let mut logits = Tensor::empty(self.stream(), DType::F32, &[1, VOCABULARY])?;
         let op = xma::ops::Linear::new(features.view().select(1, bytes.len() - 1)?, self.head.value());
         op.forward(logits.view_mut()).run(self.stream())?;
-        Ok(logits.to_vec()?)
+        logits.to_vec()
     }
 }

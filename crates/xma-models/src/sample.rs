@@ -12,12 +12,13 @@ impl Model {
             temperature,
             "a finite number above 0",
         )?;
-        let (mut random, mut state, mut drawn) = (Random::new(seed), Vec::new(), Vec::new());
-        for _ in 0..len {
-            let unread = drawn.last().map_or(prompt, std::slice::from_ref);
-            drawn.push(draw(&self.next_logits(unread, &mut state)?, temperature, &mut random));
+        let (mut random, mut state, mut text) = (Random::new(seed), Vec::new(), prompt.to_vec());
+        for drawn in 0..len {
+            let unread = self.reach().unwrap_or(if drawn == 0 { prompt.len() } else { 1 });
+            let unread = &text[text.len().saturating_sub(unread)..];
+            text.push(draw(&self.next_logits(unread, &mut state)?, temperature, &mut random));
         }
-        Ok(drawn)
+        Ok(text.split_off(prompt.len()))
     }
 }
 

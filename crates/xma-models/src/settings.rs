@@ -5,25 +5,76 @@ use xma::{DType, DeviceInfo};
 
 use crate::{Error, Result, Text};
 
+/// The recurrent layer in each block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum MixerKind {
+    /// [`xma::layers::Rnn`].
+    Rnn,
+    /// [`xma::layers::Gru`].
+    Gru,
+    /// [`xma::layers::M2Rnn`], with a sigmoid on its forget gate.
+    #[serde(rename = "m2rnn")]
+    M2Rnn,
+    /// [`xma::layers::LinearAttention`], with a convolution. Its state never decays, so each step starts from zero.
+    LinearAttention,
+}
+
+impl MixerKind {
+    pub(crate) const ALL: [Self; 4] = [Self::Rnn, Self::Gru, Self::M2Rnn, Self::LinearAttention];
+
+    /// The name that [`str::parse`] takes.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Rnn => "rnn",
+            Self::Gru => "gru",
+            Self::M2Rnn => "m2rnn",
+            Self::LinearAttention => "linear-attention",
+        }
+    }
+}
+
+impl FromStr for MixerKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        named("mixer", name, &Self::ALL, Self::name)
+    }
+}
+
+fn named<T: Copy>(setting: &'static str, given: &str, all: &[T], name: fn(T) -> &'static str) -> Result<T> {
+    all.iter().copied().find(|&choice| name(choice) == given).ok_or_else(|| {
+        let names: Vec<_> = all.iter().copied().map(name).collect();
+        Error::Setting { name: setting, given: format!("{given:?}"), expected: format!("one of {}", names.join(", ")) }
+    })
+}
+
 /// The shape of a [`Model`](crate::Model).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ModelSize {
-    /// Blocks, each an M2RNN mixer and a SwiGLU MLP.
+    /// The kind of mixer.
+    pub mixer: MixerKind,
+    /// Blocks, each a mixer and a SwiGLU MLP.
     pub layers: usize,
     /// The width of the residual stream.
     pub width: usize,
     /// Heads of each mixer.
     pub heads: usize,
-    /// Heads of the queries and keys, which the mixer's heads share.
+    /// Heads of the queries and keys, which the mixer's heads share. RNN and GRU have none.
     pub key_heads: usize,
-    /// Rows of a head's state.
+    /// Rows of a head's state. That of RNN and GRU has one, whatever this is.
     pub key_size: usize,
     /// Columns of a head's state.
     pub value_size: usize,
-    /// The hidden width of each MLP.
+    /// The hidden width of each MLP, or of each expert.
     pub mlp_width: usize,
+    /// The experts that take the place of each MLP, or 0 for none.
+    pub experts: usize,
+    /// Experts for each token.
+    pub top_k: usize,
 }
 
 /// Everything but the text and the device that decides the result of a run. Start from a [`Preset`].
@@ -74,15 +125,26 @@ fn check_count(name: &'static str, value: usize, most: usize) -> Result<()> {
 const LARGEST_SIZE: usize = 1 << 16;
 
 impl ModelSize {
-    pub(crate) fn validate(&self) -> Result<()> {
-        let Self { layers, width, heads, key_heads, key_size, value_size, mlp_width } = *self;
+    fn validate(&self) -> Result<()> {
+        let Self { layers, width, heads, key_heads, key_size, value_size, mlp_width, experts, top_k, .. } = *self;
         check_count("layers", layers, 1024)?;
         let heads_and_sizes =
             [("heads", heads), ("key_heads", key_heads), ("key_size", key_size), ("value_size", value_size)];
         for (name, value) in [("width", width), ("mlp_width", mlp_width)].into_iter().chain(heads_and_sizes) {
             check_count(name, value, LARGEST_SIZE)?;
         }
+        Error::unless(experts <= LARGEST_SIZE, "experts", experts, format_args!("a number from 0 to {LARGEST_SIZE}"))?;
+        check_count("top_k", top_k, if experts == 0 { LARGEST_SIZE } else { experts })?;
         Error::unless(heads % key_heads == 0, "key_heads", key_heads, format_args!("a divisor of `heads`, {heads}"))
+    }
+
+    /// The state that a mixer carries from step to step for each sequence, if it carries one.
+    pub(crate) fn state(&self) -> Option<Vec<usize>> {
+        match self.mixer {
+            MixerKind::Rnn | MixerKind::Gru => Some(vec![self.heads, self.value_size]),
+            MixerKind::M2Rnn => Some(vec![self.heads, self.key_size, self.value_size]),
+            MixerKind::LinearAttention => None,
+        }
     }
 }
 
@@ -121,16 +183,19 @@ pub enum Preset {
     Tiny,
     /// For under a minute on a GPU.
     Small,
+    /// The body of the M2RNN paper's 410M model, which has 275M weights with bytes as its vocabulary. For an 80 GB GPU.
+    Paper410M,
 }
 
 impl Preset {
-    const ALL: [Self; 2] = [Self::Tiny, Self::Small];
+    const ALL: [Self; 3] = [Self::Tiny, Self::Small, Self::Paper410M];
 
     /// The name that [`str::parse`] takes.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Tiny => "tiny",
             Self::Small => "small",
+            Self::Paper410M => "410m",
         }
     }
 
@@ -138,6 +203,7 @@ impl Preset {
     pub fn settings(self, device: &DeviceInfo) -> Settings {
         let tiny = Settings {
             model: ModelSize {
+                mixer: MixerKind::M2Rnn,
                 layers: 2,
                 width: 128,
                 heads: 8,
@@ -145,6 +211,8 @@ impl Preset {
                 key_size: 16,
                 value_size: 16,
                 mlp_width: 256,
+                experts: 0,
+                top_k: 2,
             },
             dtype: if device.backend == "cpu" { DType::F32 } else { DType::BF16 },
             batch: 32,
@@ -167,6 +235,13 @@ impl Preset {
                 dropout: 0.15,
                 ..tiny
             },
+            Self::Paper410M => Settings {
+                model: ModelSize { layers: 24, width: 1024, heads: 84, key_size: 64, mlp_width: 2752, ..tiny.model },
+                batch: 8,
+                context: 4096,
+                lr: 6e-4,
+                ..tiny
+            },
         };
         Settings { steps: self.steps_for(1 << 20, &settings), ..settings }
     }
@@ -182,6 +257,7 @@ impl Preset {
         let (passes, most_bytes) = match self {
             Self::Tiny => (3, 4 << 20),
             Self::Small => (25, 64 << 20),
+            Self::Paper410M => (3, 1 << 30),
         };
         let per_step = settings.batch.saturating_mul(settings.context).max(1);
         bytes.saturating_mul(passes).min(most_bytes).div_ceil(per_step).max(FEWEST)
@@ -192,9 +268,6 @@ impl FromStr for Preset {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|preset| preset.name() == name).ok_or_else(|| {
-            let expected = format!("one of {}", Self::ALL.map(Self::name).join(", "));
-            Error::Setting { name: "preset", given: format!("{name:?}"), expected }
-        })
+        named("preset", name, &Self::ALL, Self::name)
     }
 }

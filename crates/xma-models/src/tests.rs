@@ -18,9 +18,17 @@ fn text() -> Text {
 }
 
 fn settings() -> Settings {
-    let model = ModelSize { layers: 2, width: 20, heads: 4, key_heads: 2, key_size: 5, value_size: 6, mlp_width: 24 };
     let preset = Preset::Tiny.settings(cpu().device());
+    let model =
+        ModelSize { width: 20, heads: 4, key_heads: 2, key_size: 5, value_size: 6, mlp_width: 24, ..preset.model };
     Settings { model, batch: 3, context: 36, steps: 12, lr: 0.02, dropout: 0.1, input_noise: 0.05, ..preset }
+}
+
+/// Each mixer, and experts.
+fn variants() -> Vec<Settings> {
+    let mixers = MixerKind::ALL.map(|mixer| ModelSize { mixer, ..settings().model });
+    let experts = ModelSize { experts: 3, ..settings().model };
+    mixers.into_iter().chain([experts]).map(|model| Settings { model, ..settings() }).collect()
 }
 
 fn trained(settings: Settings, steps: usize) -> Trainer {
@@ -36,14 +44,24 @@ fn saved(trainer: &mut Trainer, path: &Path) -> Vec<u8> {
 
 #[test]
 fn every_gradient_matches_finite_differences() {
-    let (stream, settings, text) = (cpu(), settings(), text());
-    let mut model = Model::new(&stream, settings.model, DType::F32, 1).unwrap();
-    let dropout = Dropout::new(&stream, &settings, Random::new(2)).unwrap();
-    let one = Tensor::full(&stream, DType::F32, &[], 1.0).unwrap();
+    for mut settings in variants() {
+        // With every expert chosen, the loss is smooth.
+        settings.model.top_k = 3;
+        check_gradients(settings);
+    }
+}
+
+fn check_gradients(settings: Settings) {
+    let (stream, text) = (cpu(), text());
+    let mut model = Model::new(&stream, &Settings { seed: 1, ..settings }).unwrap();
+    let mut dropout = Dropout::new(&stream, &settings, Random::new(2)).unwrap();
+    let masks = dropout.draw(Random::new(5)).unwrap();
+    let dlosses = Tensor::from_slice(&stream, &[3], &[1.0f32, 0.0, 0.0]).unwrap();
     let loss = |model: &mut Model| {
         let window = text.training_window(&stream, &settings, 0, &Random::new(3), Random::new(4)).unwrap();
-        let state = || Tensor::full(&stream, DType::F32, &[3, 4, 5, 6], 0.3).unwrap();
-        let loss = model.learn(window, &mut vec![state(), state()], &dropout.masks(Random::new(5)), one.view());
+        let state = |shape: Vec<_>| Tensor::full(&stream, DType::F32, &[&[3], &shape[..]].concat(), 0.3).unwrap();
+        let mut states = (0..2).filter_map(|_| settings.model.state().map(state)).collect();
+        let loss = model.learn(window, &mut states, &masks, dlosses.view());
         loss.unwrap().to_vec::<f32>().unwrap()[0]
     };
     // Away from the initial weights, where some gradients are too small to measure in f32.
@@ -67,19 +85,26 @@ fn every_gradient_matches_finite_differences() {
             model.parameters_mut()[index].1.set(Tensor::from_slice(&stream, &shape, &moved).unwrap().view()).unwrap();
             loss(&mut model)
         };
-        let slope = (loss_at(0.02) - loss_at(-0.02)) / 0.04;
+        let mut secant = |distance: f32| (loss_at(distance) - loss_at(-distance)) / (2.0 * distance);
+        // Two secants cancel the error that the loss's third derivative gives each.
+        let slope = (4.0 * secant(0.02) - secant(0.04)) / 3.0;
         loss_at(0.0);
-        assert!((slope / (norm / 2.0) - 1.0).abs() < 0.01, "{name}: slope {slope}, gradient {}", norm / 2.0);
+        assert!(
+            (slope / (norm / 2.0) - 1.0).abs() < 0.01,
+            "{settings:?} {name}: slope {slope}, gradient {}",
+            norm / 2.0
+        );
     }
 }
 
 #[test]
-fn the_loss_falls_in_every_dtype() {
-    for dtype in [DType::F32, DType::BF16, DType::F16] {
-        let mut trainer = trained(Settings { dtype, steps: 60, ..settings() }, 60);
+fn the_loss_falls_for_every_variant_and_dtype() {
+    let dtypes = [DType::BF16, DType::F16].map(|dtype| Settings { dtype, ..settings() });
+    for settings in variants().into_iter().chain(dtypes) {
+        let mut trainer = trained(Settings { steps: 60, ..settings }, 60);
         let (first, last) = (trainer.losses().unwrap()[0], trainer.validation_loss().unwrap());
-        assert!((first - 256f32.ln()).abs() < 0.3 && last < 0.5, "{dtype}: from {first} to {last}");
-        assert_eq!(trainer.model().sample(b"one fish, two fish, r", 7, 0.01, 0).unwrap(), b"ed fish", "{dtype}");
+        assert!((first - 256f32.ln()).abs() < 0.3 && last < 0.5, "{settings:?}: from {first} to {last}");
+        assert_eq!(trainer.model().sample(b"one fish, two fish, r", 7, 0.01, 0).unwrap(), b"ed fish", "{settings:?}");
     }
 }
 
@@ -129,19 +154,62 @@ fn the_state_carries_from_window_to_window() {
 fn a_run_resumed_at_any_step_gives_the_same_bits() {
     let folder = tempfile::tempdir().unwrap();
     let path = &folder.path().join("run.safetensors");
-    for dtype in [DType::F32, DType::BF16] {
-        let settings = Settings { dtype, lr: 0.1 + 0.2 - 0.29, steps: 7, ..settings() };
+    for settings in variants().into_iter().chain([Settings { dtype: DType::BF16, ..settings() }]) {
+        let settings = Settings { lr: 0.1 + 0.2 - 0.29, steps: 7, ..settings };
         let unbroken = saved(&mut trained(settings, 7), path);
-        let mut trainer = trained(settings, 0);
-        while !trainer.is_finished() {
-            trainer.save(path).unwrap();
-            let checkpoint = Checkpoint::read(path).unwrap();
-            trainer = Trainer::resume(&cpu(), text(), *checkpoint.settings(), &checkpoint).unwrap();
-            trainer.validation_loss().unwrap();
-            trainer.step().unwrap();
-        }
-        assert!(saved(&mut trainer, path) == unbroken, "{dtype}");
+        assert!(resumed_at_every_step(&cpu(), text(), settings, path) == unbroken, "{settings:?}");
     }
+}
+
+/// The last checkpoint.
+fn resumed_at_every_step(stream: &Stream, text: Text, settings: Settings, path: &Path) -> Vec<u8> {
+    let mut trainer = Trainer::new(stream, text.clone(), settings).unwrap();
+    while !trainer.is_finished() {
+        trainer.save(path).unwrap();
+        let checkpoint = Checkpoint::read(path).unwrap();
+        trainer = Trainer::resume(stream, text.clone(), *checkpoint.settings(), &checkpoint).unwrap();
+        trainer.validation_loss().unwrap();
+        trainer.step().unwrap();
+        assert!(!trainer.replays_a_graph());
+    }
+    saved(&mut trainer, path)
+}
+
+/// A trainer's first step is never replayed, so a run that is resumed at every step has no graph.
+#[test]
+fn a_replayed_graph_gives_the_bits_of_plain_steps() {
+    let (folder, text) = (tempfile::tempdir().unwrap(), Text::new("short", b"one fish, two".to_vec()).unwrap());
+    let path = &folder.path().join("run.safetensors");
+    let stream = &xma_sim::Simulator::new(xma_gpu::Platform::Nvidia, 99 << 10).open().unwrap();
+    let model = ModelSize { layers: 1, width: 8, heads: 2, mlp_width: 8, experts: 3, ..settings().model };
+    // The second pass starts at the fourth step, and clears the state.
+    let settings = Settings { model, batch: 2, context: 2, steps: 5, ..settings() };
+    let mut trainer = Trainer::new(stream, text.clone(), settings).unwrap();
+    for step in 0..settings.steps {
+        trainer.step().unwrap();
+        assert_eq!(trainer.replays_a_graph(), step > 0);
+        // Takes any memory that the graph uses but does not hold.
+        trainer.validation_loss().unwrap();
+    }
+    assert!(saved(&mut trainer, path) == resumed_at_every_step(stream, text, settings, path));
+}
+
+#[test]
+fn the_routers_losses_reach_its_gradient() {
+    let (stream, settings) = (cpu(), variants()[4]);
+    let gate_gradient = |dlosses: [f32; 3]| {
+        let mut model = Model::new(&stream, &settings).unwrap();
+        let window = text().training_window(&stream, &settings, 0, &Random::new(3), Random::new(4)).unwrap();
+        let mut dropout = Dropout::new(&stream, &settings, Random::new(2)).unwrap();
+        let (masks, dlosses) =
+            (dropout.draw(Random::new(5)).unwrap(), Tensor::from_slice(&stream, &[3], &dlosses).unwrap());
+        model.learn(window, &mut State::new(), &masks, dlosses.view()).unwrap();
+        let (_, gate) = model.parameters().into_iter().find(|(name, _)| name == "blocks.1.mlp.gate.weight").unwrap();
+        gate.gradient().unwrap().to_vec::<f32>().unwrap().iter().map(|value| value.abs()).sum::<f32>()
+    };
+    assert!(
+        gate_gradient([0.0; 3]) == 0.0 && gate_gradient([0.0, 1.0, 0.0]) > 0.0 && gate_gradient([0.0, 0.0, 1.0]) > 0.0
+    );
 }
 
 #[test]
@@ -165,7 +233,7 @@ fn a_damaged_checkpoint_is_refused_by_name() {
     }
     let (mut newer, key) = (good.clone(), br#"\"version\":"#);
     newer[good.windows(key.len()).position(|bytes| bytes == key).unwrap() + key.len()] = b'7';
-    assert!(refusal(&newer).contains("format version 7; this build reads version 1"));
+    assert!(refusal(&newer).contains("format version 7; this build reads version 2"));
 }
 
 #[test]
@@ -199,7 +267,7 @@ fn a_diverged_run_is_an_error_and_keeps_the_old_checkpoint() {
 
 #[test]
 fn a_long_run_logs_every_loss() {
-    let model = ModelSize { layers: 1, width: 1, heads: 1, key_heads: 1, key_size: 1, value_size: 1, mlp_width: 1 };
+    let model = ModelSize { layers: 1, width: 1, heads: 1, key_heads: 1, mlp_width: 1, ..settings().model };
     let settings = Settings { model, batch: 1, context: 1, steps: 300, dropout: 0.0, ..settings() };
     let mut watched = trained(settings, 0);
     let mut one_by_one = Vec::new();

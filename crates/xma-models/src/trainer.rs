@@ -1,6 +1,7 @@
 use std::path::Path;
 
 use xma::layers::{Module, Random};
+use xma::ops::Fill;
 use xma::optim::{AdamW, AdamWConfig};
 use xma::{DType, Stream, Tensor};
 
@@ -8,7 +9,11 @@ use crate::checkpoint::{self, Header};
 use crate::dropout::Dropout;
 use crate::loss_log::LossLog;
 use crate::model::State;
+use crate::step_graph::StepGraph;
 use crate::{Checkpoint, Error, Model, Result, Settings, Text};
+
+/// What each router's load-balancing loss and z-loss weigh beside the text's loss.
+const ROUTER_LOSS_WEIGHTS: [f32; 2] = [0.01, 0.001];
 
 /// What random numbers are drawn for. Each use has its own sequence.
 #[derive(Clone, Copy)]
@@ -33,8 +38,11 @@ pub struct Trainer {
     model: Model,
     optimizer: AdamW,
     dropout: Dropout,
-    /// The gradient of the loss.
-    loss_scale: Tensor,
+    /// See [`Model::learn`].
+    dlosses: Tensor,
+    /// Whether this trainer has taken a step, which compiles the kernels and makes the state.
+    is_warm: bool,
+    graph: Option<StepGraph>,
     state: State,
     losses: LossLog,
     /// Stays set if a step fails.
@@ -44,18 +52,20 @@ pub struct Trainer {
 impl Trainer {
     /// A run at step 0.
     pub fn new(stream: &Stream, text: Text, settings: Settings) -> Result<Self> {
-        settings.validate()?;
-        let model = Model::new(stream, settings.model, settings.dtype, settings.seed)?;
+        let model = Model::new(stream, &settings)?;
         // The gradients of a mean are too small for f16. AdamW undoes a scale once its two thresholds have it too.
         let scale =
             if settings.dtype == DType::F16 { (settings.batch * settings.context).min(4096) as f64 } else { 1.0 };
         let mut config = AdamWConfig::default();
         (config.betas, config.weight_decay) = ((0.9, 0.99), settings.weight_decay);
         (config.eps, config.max_norm) = (config.eps * scale, Some(scale as f32));
+        let [balance, z] = ROUTER_LOSS_WEIGHTS;
         Ok(Self {
             optimizer: AdamW::new(model.parameters(), config)?,
             dropout: Dropout::new(stream, &settings, Draw::DropoutMask.random(&settings))?,
-            loss_scale: Tensor::full(stream, DType::F32, &[], scale)?,
+            dlosses: Tensor::from_slice(stream, &[3], &[1.0, balance, z].map(|weight| weight * scale as f32))?,
+            is_warm: false,
+            graph: None,
             state: State::new(),
             losses: LossLog::new(stream, Vec::new())?,
             is_mid_step: false,
@@ -75,10 +85,11 @@ impl Trainer {
         for (name, mut average) in trainer.optimizer.restore(step as u64) {
             average.write_bytes(checkpoint.bytes(&format!("optimizer.{name}"), average.shape())?)?;
         }
-        let size = settings.model;
-        let shape = [settings.batch, size.heads, size.key_size, size.value_size];
-        for layer in 0..if step == 0 { 0 } else { size.layers } {
-            trainer.state.push(checkpoint.tensor(stream, &format!("state.{layer}"), &shape)?);
+        if let Some(state) = settings.model.state().filter(|_| step > 0) {
+            let shape = [&[settings.batch], &state[..]].concat();
+            let layers =
+                (0..settings.model.layers).map(|layer| checkpoint.tensor(stream, &format!("state.{layer}"), &shape));
+            trainer.state = layers.collect::<Result<_>>()?;
         }
         trainer.losses = LossLog::new(stream, checkpoint.tensor(stream, "losses", &[step])?.to_vec()?)?;
         Ok(trainer)
@@ -102,22 +113,34 @@ impl Trainer {
     }
 
     /// Queues one step, or does nothing if the run is finished. It seldom waits for the device.
+    ///
+    /// On a device that has graphs, every step after the first is replayed as one.
     pub fn step(&mut self) -> Result<()> {
         if self.is_finished() {
             return Ok(());
         }
         self.check_whole()?;
         self.is_mid_step = true;
-        let (settings, step) = (&self.settings, self.steps_taken());
+        let (settings, step, stream) = (&self.settings, self.steps_taken(), &self.model.stream().clone());
         if step % self.text.steps_per_pass(settings) == 0 {
-            self.state.clear();
+            self.state.iter_mut().try_for_each(|state| Fill::new(state.view_mut(), 0.0).run(stream))?;
         }
         let (order, noise) = (Draw::Order.random(settings), Draw::InputNoise.random(settings).fork(step as u64));
-        let window = self.text.training_window(self.model.stream(), settings, step, &order, noise)?;
-        let masks = self.dropout.masks(Draw::DropoutOffsets.random(settings).fork(step as u64));
-        let loss = self.model.learn(window, &mut self.state, &masks, self.loss_scale.view())?;
-        self.optimizer.step(self.model.parameters_mut(), settings.lr_at(step))?;
-        self.losses.push(loss.view())?;
+        let window = self.text.training_window(stream, settings, step, &order, noise)?;
+        let masks = &self.dropout.draw(Draw::DropoutOffsets.random(settings).fork(step as u64))?;
+        let (model, optimizer, state, dlosses) =
+            (&mut self.model, &mut self.optimizer, &mut self.state, self.dlosses.view());
+        if self.is_warm && self.graph.is_none() && stream.has_graphs() {
+            self.graph = Some(StepGraph::record(model, optimizer, &window, state, masks, dlosses)?);
+        }
+        if let Some(graph) = &mut self.graph {
+            self.losses.push(graph.replay(&window, optimizer, settings.lr_at(step))?)?;
+        } else {
+            let loss = model.learn(window, state, masks, dlosses)?;
+            optimizer.step(model.parameters_mut(), settings.lr_at(step))?;
+            self.losses.push(loss.view())?;
+        }
+        self.is_warm = true;
         self.is_mid_step = false;
         Ok(())
     }
@@ -141,6 +164,11 @@ impl Trainer {
     /// The training loss of every step so far. Waits for the device, and fails if the run has diverged.
     pub fn losses(&mut self) -> Result<&[f32]> {
         self.losses.fetch()
+    }
+
+    /// Whether the steps are being replayed as one graph.
+    pub fn replays_a_graph(&self) -> bool {
+        self.graph.is_some()
     }
 
     /// The steps taken or queued, those before a resume included.

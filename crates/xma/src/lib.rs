@@ -24,7 +24,8 @@
 //! # }
 //! ```
 //!
-//! Cargo features choose the backends that are built in: `cpu` (the default), `cuda` and `rocm`.
+//! Cargo features choose the backends that are built in: `cpu` (the default), `cuda` and `rocm`. `safetensors`, also
+//! on by default, saves and loads layers.
 
 mod device;
 mod functional;

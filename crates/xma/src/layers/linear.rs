@@ -1,5 +1,5 @@
 use super::{Initializer, Module, Parameter};
-use crate::{Result, Tensor, View, ops};
+use crate::{Result, Stream, Tensor, View, ops};
 
 /// `y = x weightᵀ + bias`.
 #[derive(Debug)]
@@ -29,16 +29,27 @@ impl Linear {
 
     /// Projects `[..., inputs]` to `[..., outputs]`.
     pub fn forward(&self, x: Tensor) -> Result<(Tensor, LinearContext)> {
-        let op = ops::Linear::new(x.view(), self.weight.value()).bias(self.bias.as_ref().map(Parameter::value));
-        Ok((crate::linear(self.weight.stream(), op)?, LinearContext { x }))
+        Ok((crate::linear(self.stream(), self.op(x.view()))?, LinearContext { x }))
     }
 
     /// Returns the gradient of `x`.
     pub fn backward(&mut self, LinearContext { x }: LinearContext, dy: View<'_>) -> Result<Tensor> {
-        let stream = &self.weight.stream().clone();
+        self.backward_at(x.view(), dy)
+    }
+
+    pub(super) fn stream(&self) -> &Stream {
+        self.weight.stream()
+    }
+
+    pub(super) fn op<'a>(&'a self, x: View<'a>) -> ops::Linear<'a> {
+        ops::Linear::new(x, self.weight.value()).bias(self.bias.as_ref().map(Parameter::value))
+    }
+
+    pub(super) fn backward_at(&mut self, x: View<'_>, dy: View<'_>) -> Result<Tensor> {
+        let stream = &self.stream().clone();
         let mut dx = Tensor::empty(stream, x.dtype(), x.shape())?;
         self.weight.accumulate(|weight, dweight, write| {
-            let op = ops::Linear::new(x.view(), weight).backward(dy);
+            let op = ops::Linear::new(x, weight).backward(dy);
             op.dx(dx.view_mut(), crate::Write::Set).dweight(dweight, write).run(stream)
         })?;
         if let Some(bias) = &mut self.bias {

@@ -1,6 +1,7 @@
-use super::{Initializer, Linear, LinearContext, Module, Parameter};
+use super::projected::*;
+use super::*;
 use crate::ops::{self, Activate, Activation};
-use crate::{DType, Error, Result, Tensor, View, ViewMut};
+use crate::{DType, RecurrentOutput, Result, Tensor, View};
 
 /// The sizes and options of an [`M2Rnn`] layer. Each number of heads must divide the largest.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,16 +25,19 @@ pub struct M2RnnConfig {
     pub forget_heads: usize,
     /// Heads of the state weight.
     pub weight_heads: usize,
-    /// Whether both projections have a bias.
+    /// Whether the input projection has a bias. The output projection never does.
     pub bias: bool,
     /// Whether the forget gate goes through a sigmoid. Upstream XMA's does not.
     pub sigmoid_forget: bool,
     /// See [`ops::M2Rnn::gradient_clipping`].
     pub gradient_clipping: Option<f32>,
+    /// On `q`, `k` and `v`.
+    pub convolution: Option<ConvolutionConfig>,
 }
 
 impl M2RnnConfig {
-    /// From `width` to `width` through `heads` heads that share nothing, with no bias, sigmoid or clipping.
+    /// From `width` to `width` through `heads` heads that share nothing, with no bias, sigmoid, clipping or
+    /// convolution.
     pub fn new(width: usize, heads: usize, key_size: usize, value_size: usize) -> Self {
         Self {
             input_size: width,
@@ -48,221 +52,104 @@ impl M2RnnConfig {
             bias: false,
             sigmoid_forget: false,
             gradient_clipping: None,
-        }
-    }
-
-    /// The heads and the size of `q`, `k` and `v`.
-    fn parts(&self) -> [[usize; 2]; 3] {
-        [[self.query_heads, self.key_size], [self.key_heads, self.key_size], [self.value_heads, self.value_size]]
-    }
-
-    /// The largest number of heads, if the sizes are valid.
-    fn heads(&self) -> Result<usize> {
-        const LARGEST: usize = 1 << (usize::BITS / 2 - 2);
-        let sizes = [("key_size", self.key_size), ("value_size", self.value_size)];
-        let counts = [
-            ("query_heads", self.query_heads),
-            ("key_heads", self.key_heads),
-            ("value_heads", self.value_heads),
-            ("forget_heads", self.forget_heads),
-            ("weight_heads", self.weight_heads),
-        ];
-        let refuse =
-            |&(name, value), expected| Err(Error::invalid_argument("m2rnn", name, format!("value {value}"), expected));
-        if let Some(bad) = sizes.iter().chain(&counts).find(|(_, value)| !(1..=LARGEST).contains(value)) {
-            return refuse(bad, format!("a number from 1 to {LARGEST}"));
-        }
-        let heads = counts.iter().fold(1, |most, &(_, count)| most.max(count));
-        match counts.iter().find(|(_, count)| heads % count != 0) {
-            Some(bad) => refuse(bad, format!("a number of heads that divides the largest, {heads}")),
-            None => Ok(heads),
+            convolution: None,
         }
     }
 }
 
-/// [`ops::M2Rnn`] between two projections. The first is split into `q`, `k`, `v` and the forget gate, in that order,
-/// and the parameters have upstream XMA's names.
+/// [`ops::M2Rnn`] as a [`Mixer`]. The projection is split into `q`, `k`, `v` and the forget gate, in that order. Its
+/// state is `[sequences, heads, key_size, value_size]`.
 #[derive(Debug)]
-pub struct M2Rnn {
-    config: M2RnnConfig,
-    input_projection: Linear,
+pub struct M2Rnn(Projected<Cell, 4>);
+
+#[derive(Debug)]
+struct Cell {
     state_weight: Parameter,
-    output_projection: Linear,
+    sigmoid_forget: bool,
+    gradient_clipping: Option<f32>,
 }
 
-/// The arguments of [`M2Rnn::forward`].
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct M2RnnInput {
-    /// `[batch, length, input_size]`, or `[tokens, input_size]` with `cu_seqlens`.
-    pub x: Tensor,
-    /// `[sequences, heads, key_size, value_size]`. Zero if absent.
-    pub state: Option<Tensor>,
-    /// See [`ops::M2Rnn::cu_seqlens`].
-    pub cu_seqlens: Option<Tensor>,
-}
-
-/// The results of [`M2Rnn::forward`].
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct M2RnnOutput {
-    /// `[..., output_size]`.
-    pub y: Tensor,
-    /// The f32 state after each sequence.
-    pub final_state: Tensor,
-}
-
-/// The results of [`M2Rnn::backward`].
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct M2RnnGradients {
-    /// The gradient of `x`.
-    pub dx: Tensor,
-    /// The f32 gradient of the initial state, if there was one.
-    pub dstate: Option<Tensor>,
-}
-
-/// What [`M2Rnn::backward`] needs.
-#[derive(Debug)]
-pub struct M2RnnContext {
-    input: LinearContext,
-    operands: Operands,
-    checkpoints: Tensor,
-    output: LinearContext,
-}
-
-/// What the op reads, apart from the weight.
-#[derive(Debug)]
-struct Operands {
-    projected: Tensor,
-    /// After the sigmoid, in f32: 16 bits cannot tell long memories apart.
-    forget: Option<Tensor>,
-    state: Option<Tensor>,
-    cu_seqlens: Option<Tensor>,
-}
-
-module!(M2Rnn { own: [state_weight], optional: [], inner: [input_projection, output_projection] });
-
-impl M2RnnInput {
-    /// A batch that starts from a zero state.
-    pub fn new(x: Tensor) -> Self {
-        Self { x, state: None, cu_seqlens: None }
-    }
-
-    /// Starts from this state.
-    pub fn state(self, state: impl Into<Option<Tensor>>) -> Self {
-        Self { state: state.into(), ..self }
-    }
-
-    /// Packs sequences end to end.
-    pub fn cu_seqlens(self, cu_seqlens: impl Into<Option<Tensor>>) -> Self {
-        Self { cu_seqlens: cu_seqlens.into(), ..self }
-    }
-}
-
-/// Splits a projection, or its gradient, into `[q, k, v, forget]` without a copy.
-macro_rules! split {
-    ($config:expr, $view:expr) => {{
-        let (view, [q, k, v]) = ($view, $config.parts());
-        let tokens = view.shape()[..view.shape().len() - 1].to_vec();
-        let shape = |part: [usize; 2]| [&tokens[..], &part].concat();
-        let (queries, rest) = view.split(tokens.len(), q[0] * q[1])?;
-        let (keys, rest) = rest.split(tokens.len(), k[0] * k[1])?;
-        let (values, forget) = rest.split(tokens.len(), v[0] * v[1])?;
-        [queries.reshape(&shape(q))?, keys.reshape(&shape(k))?, values.reshape(&shape(v))?, forget]
-    }};
-}
-
-impl Operands {
-    fn gate_input(&self, config: &M2RnnConfig) -> Result<View<'_>> {
-        Ok(split!(config, self.projected.view())[3])
-    }
-
-    fn op<'a>(&'a self, config: &M2RnnConfig, weight: View<'a>) -> Result<ops::M2Rnn<'a>> {
-        let [q, k, v, forget] = split!(config, self.projected.view());
-        Ok(ops::M2Rnn::new(q, k, v, weight, self.forget.as_ref().map_or(forget, Tensor::view))
-            .state(self.state.as_ref().map(Tensor::view))
-            .cu_seqlens(self.cu_seqlens.as_ref().map(Tensor::view))
-            .gradient_clipping(config.gradient_clipping))
-    }
-}
+mixer!(M2Rnn);
+module!(Cell { own: [state_weight], optional: [], inner: [] });
 
 impl M2Rnn {
     /// A layer that is ready to train. With a bias and the sigmoid, its heads start with memories of different lengths.
     pub fn new(initializer: &mut Initializer, config: M2RnnConfig) -> Result<Self> {
-        let (heads, value) = (config.heads()?, config.value_size);
-        let gates = config.parts().iter().map(|[heads, size]| heads * size).sum();
-        let input_bias = |index: usize, _: &mut _| match index.checked_sub(gates) {
-            Some(gate) if config.sigmoid_forget => 4.0 * (gate as f32 + 0.5) / config.forget_heads as f32 - 2.5,
-            Some(_) => 0.5,
-            None => 0.0,
+        let M2RnnConfig { key_size, value_size, sigmoid_forget, gradient_clipping, .. } = config;
+        let M2RnnConfig { query_heads, key_heads, value_heads, forget_heads, weight_heads, .. } = config;
+        let counts = named![query_heads, key_heads, value_heads, forget_heads, weight_heads];
+        let heads = most_heads(Cell::NAME, &named![key_size, value_size], &counts)?;
+        let parts = [[query_heads, key_size], [key_heads, key_size], [value_heads, value_size], [forget_heads, 1]];
+        let frame = Frame {
+            input_size: config.input_size,
+            output_size: config.output_size,
+            split: Split { parts, convolved: 3 },
+            hidden: heads * value_size,
+            terms: key_size,
+            input_bias: config.bias,
+            output_bias: false,
+            convolution: config.convolution,
         };
-        let (projected, hidden) = (gates + config.forget_heads, heads * value);
-        let input_projection = Linear::from_parameters(
-            initializer.uniform(&[projected, config.input_size], 0.5 / (config.input_size as f32).sqrt())?,
-            config.bias.then(|| initializer.in_f32(&[projected], input_bias)).transpose()?,
-        );
-        let state_weight = initializer.in_f32(&[config.weight_heads, value, value], |_, random| {
-            (2.0 * random.uniform() - 1.0) * (3.0 / value as f32).sqrt() * 0.7
-        })?;
-        let output_projection = Linear::from_parameters(
-            initializer
-                .uniform(&[config.output_size, hidden], 0.5 / (hidden as f32 * config.key_size as f32).sqrt())?,
-            config.bias.then(|| initializer.in_f32(&[config.output_size], |_, _| 0.0)).transpose()?,
-        );
-        Ok(Self { config, input_projection, state_weight, output_projection })
+        let bias = |part, share| match part {
+            3 if sigmoid_forget => forget_bias(share),
+            3 => 0.5,
+            _ => 0.0,
+        };
+        let cell = |initializer: &mut _| {
+            let state_weight = state_weight(initializer, weight_heads, value_size)?;
+            Ok(Cell { state_weight, sigmoid_forget, gradient_clipping })
+        };
+        frame.around(initializer, bias, cell).map(Self)
     }
+}
 
-    /// Runs the recurrence over each sequence.
-    pub fn forward(&self, input: M2RnnInput) -> Result<(M2RnnOutput, M2RnnContext)> {
-        let (stream, config) = (self.state_weight.stream(), &self.config);
-        let M2RnnInput { x, state, cu_seqlens } = input;
-        let (projected, input) = self.input_projection.forward(x)?;
-        let mut operands = Operands { projected, forget: None, state, cu_seqlens };
-        if config.sigmoid_forget {
-            let gate_input = operands.gate_input(config)?;
-            let mut forget = Tensor::empty(stream, DType::F32, gate_input.shape())?;
-            Activate::new(gate_input, Activation::Sigmoid).forward(forget.view_mut()).run(stream)?;
-            operands.forget = Some(forget);
+/// The forget gate as it was projected: `[..., heads]`.
+fn gate_input<'a>(operands: &Operands<'a, 4>) -> Result<View<'a>> {
+    operands.parts[3].select(operands.parts[3].shape().len() - 1, 0)
+}
+
+/// `gate` is the forget gate after its sigmoid, if it has one.
+fn op<'a>(
+    operands: &Operands<'a, 4>,
+    weight: View<'a>,
+    gate: Option<&'a Tensor>,
+    limit: Option<f32>,
+) -> Result<ops::M2Rnn<'a>> {
+    let Operands { parts: [q, k, v, _], state, cu_seqlens, .. } = *operands;
+    let op = ops::M2Rnn::new(q, k, v, weight, gate.map_or(gate_input(operands)?, Tensor::view));
+    Ok(op.state(state).cu_seqlens(cu_seqlens).gradient_clipping(limit))
+}
+
+impl Recurrence<4> for Cell {
+    const NAME: &'static str = "m2rnn";
+
+    /// Saves the checkpoints, and then any gate. That is in f32: 16 bits cannot tell long memories apart.
+    fn forward(&self, operands: &Operands<'_, 4>) -> Result<(RecurrentOutput, Vec<Tensor>)> {
+        let (stream, input) = (operands.stream, gate_input(operands)?);
+        let mut gate = self.sigmoid_forget.then(|| Tensor::empty(stream, DType::F32, input.shape())).transpose()?;
+        if let Some(gate) = &mut gate {
+            Activate::new(input, Activation::Sigmoid).forward(gate.view_mut()).run(stream)?;
         }
-        let crate::M2RnnOutput { y, final_state, checkpoints } =
-            crate::m2rnn(stream, operands.op(config, self.state_weight.value())?)?;
-        let (tokens, heads) = y.shape().split_at(y.shape().len() - 2);
-        let shape = [tokens, &[heads[0] * heads[1]]].concat();
-        let (y, output) = self.output_projection.forward(y.reshape(&shape)?)?;
-        Ok((M2RnnOutput { y, final_state }, M2RnnContext { input, operands, checkpoints, output }))
+        let op = op(operands, self.state_weight.value(), gate.as_ref(), self.gradient_clipping)?;
+        let crate::M2RnnOutput { y, final_state, checkpoints } = crate::m2rnn(stream, op)?;
+        Ok((RecurrentOutput { y, final_state }, [checkpoints].into_iter().chain(gate).collect()))
     }
 
-    /// `dfinal_state` is the gradient that later calls send to the final state.
-    pub fn backward(
-        &mut self,
-        context: M2RnnContext,
-        dy: View<'_>,
-        dfinal_state: Option<View<'_>>,
-    ) -> Result<M2RnnGradients> {
-        let (stream, config) = (&self.state_weight.stream().clone(), &self.config);
-        let M2RnnContext { input, operands, checkpoints, output } = context;
-        let dhidden = self.output_projection.backward(output, dy)?;
-        let f32_like = |tensor: &Option<Tensor>| {
-            tensor.as_ref().map(|tensor| Tensor::empty(stream, DType::F32, tensor.shape())).transpose()
-        };
-        let (mut dstate, mut dforget) = (f32_like(&operands.state)?, f32_like(&operands.forget)?);
-        let mut dprojected = Tensor::empty(stream, operands.projected.dtype(), operands.projected.shape())?;
-        let [dq, dk, dv, mut dgate_input]: [ViewMut<'_>; 4] = split!(config, dprojected.view_mut());
+    fn backward(&mut self, operands: &Operands<'_, 4>, gradients: Gradients<'_, 4>) -> Result<()> {
+        let Gradients { saved, dy, dfinal_state, dparts: [dq, dk, dv, dinput], dstate, .. } = gradients;
+        let (stream, input, gate) = (operands.stream, gate_input(operands)?, saved.get(1));
+        let mut dinput = dinput.select(input.shape().len(), 0)?;
+        let mut dgate = gate.map(|gate| Tensor::empty(stream, DType::F32, gate.shape())).transpose()?;
         self.state_weight.accumulate(|weight, dweight, write| {
-            let op = operands.op(config, weight)?;
-            let dforget = dforget.as_mut().map_or(dgate_input.reborrow(), Tensor::view_mut);
-            (op.backward(dhidden.view().reshape(&op.output_shape()?)?, dq, dk, dv, dforget))
-                .checkpoints(checkpoints.view())
+            let dforget = dgate.as_mut().map_or(dinput.reborrow(), Tensor::view_mut);
+            (op(operands, weight, gate, self.gradient_clipping)?.backward(dy, dq, dk, dv, dforget))
+                .checkpoints(saved.first().map(Tensor::view))
                 .dfinal_state(dfinal_state)
-                .dstate(dstate.as_mut().map(Tensor::view_mut))
+                .dstate(dstate)
                 .dweight(dweight, write)
                 .run(stream)
         })?;
-        if let Some(dforget) = dforget {
-            let sigmoid = Activate::new(operands.gate_input(config)?, Activation::Sigmoid);
-            sigmoid.backward(dforget.view(), dgate_input).run(stream)?;
-        }
-        Ok(M2RnnGradients { dx: self.input_projection.backward(input, dprojected.view())?, dstate })
+        let sigmoid = Activate::new(input, Activation::Sigmoid);
+        dgate.map_or(Ok(()), |dgate| sigmoid.backward(dgate.view(), dinput).run(stream))
     }
 }

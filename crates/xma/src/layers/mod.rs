@@ -26,8 +26,10 @@
 
 /// Implements [`Module`] for a layer's own parameters, its optional ones, and the layers inside it.
 macro_rules! module {
-    ($layer:ty { own: [$($own:ident),*], optional: [$($optional:ident),*], inner: [$($inner:ident),*] }) => {
+    ($layer:ty { own: [$($own:ident),*], optional: [$($optional:ident),*], inner: [$($inner:ident),*] } $($more:item)*) => {
         impl Module for $layer {
+            $($more)*
+
             fn parameters(&self) -> Vec<(String, &Parameter)> {
                 std::iter::empty()
                     $(.chain([(stringify!($own).to_owned(), &self.$own)]))*
@@ -47,22 +49,45 @@ macro_rules! module {
     };
 }
 
+/// Variables with their names, for messages.
+macro_rules! named {
+    ($($name:ident),+) => {
+        [$((stringify!($name), $name)),+]
+    };
+}
+
+mod convolution;
 mod embedding;
+mod gru;
 mod initializer;
 mod linear;
+mod linear_attention;
 mod m2rnn;
+mod mixer;
+mod moe;
 mod parameter;
+mod projected;
 mod rmsnorm;
+mod rnn;
+#[cfg(feature = "safetensors")]
+mod state_dict;
 mod swiglu_mlp;
 #[cfg(all(test, feature = "cpu"))]
 mod tests;
 
 pub use embedding::{Embedding, EmbeddingContext};
+pub use gru::{Gru, GruConfig};
 pub use initializer::{Initializer, Random};
 pub use linear::{Linear, LinearContext};
-pub use m2rnn::{M2Rnn, M2RnnConfig, M2RnnContext, M2RnnGradients, M2RnnInput, M2RnnOutput};
+pub use linear_attention::{LinearAttention, LinearAttentionConfig};
+pub use m2rnn::{M2Rnn, M2RnnConfig};
+pub use mixer::{ConvolutionConfig, Mixer, MixerContext, MixerGradients, MixerInput, MixerOutput};
+pub use moe::{Moe, MoeConfig, MoeContext};
 pub use parameter::Parameter;
 pub use rmsnorm::{RmsNorm, RmsNormContext, RmsNormGradients};
+pub use rnn::{Rnn, RnnConfig};
+#[cfg(feature = "safetensors")]
+pub use state_dict::{load_safetensors, to_safetensors};
 pub use swiglu_mlp::{SwigluMlp, SwigluMlpContext};
 
 /// Something with named parameters.
@@ -72,9 +97,28 @@ pub trait Module {
 
     /// The same, for writing.
     fn parameters_mut(&mut self) -> Vec<(String, &mut Parameter)>;
+
+    /// Vectors that upstream XMA's checkpoints hold beside the weights. Nothing reads them.
+    #[doc(hidden)]
+    fn constants(&self) -> Vec<(String, Vec<u32>)> {
+        Vec::new()
+    }
 }
 
 /// Puts `prefix` and a dot before each name, as a [`Module`] does for the modules inside it.
 pub fn prefixed<P>(prefix: &str, parameters: Vec<(String, P)>) -> Vec<(String, P)> {
     parameters.into_iter().map(|(name, parameter)| (format!("{prefix}.{name}"), parameter)).collect()
+}
+
+/// Keeps sums of products of two sizes from overflowing.
+fn check_sizes(layer: &'static str, sizes: &[(&'static str, usize)]) -> crate::Result<()> {
+    const LARGEST: usize = 1 << (usize::BITS / 2 - 2);
+    sizes.iter().find(|(_, value)| !(1..=LARGEST).contains(value)).map_or(Ok(()), |(name, value)| {
+        Err(crate::Error::invalid_argument(
+            layer,
+            name,
+            format!("value {value}"),
+            format!("a number from 1 to {LARGEST}"),
+        ))
+    })
 }

@@ -69,4 +69,17 @@ impl Parameter {
         self.has_gradient = true;
         Ok(())
     }
+
+    /// [`accumulate`](Self::accumulate) for a parameter that a layer may lack.
+    pub(super) fn accumulate_optional(
+        parameter: &mut Option<Self>,
+        backward: impl FnOnce(Option<View<'_>>, Option<ViewMut<'_>>, Write) -> Result<()>,
+    ) -> Result<()> {
+        match parameter {
+            Some(parameter) => {
+                parameter.accumulate(|value, gradient, write| backward(Some(value), Some(gradient), write))
+            }
+            None => backward(None, None, Write::Set),
+        }
+    }
 }

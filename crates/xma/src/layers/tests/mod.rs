@@ -1,5 +1,8 @@
+#[cfg(feature = "safetensors")]
+mod saved;
+
 use super::*;
-use crate::optim::{AdamW, AdamWConfig};
+use crate::optim::{AdamW, AdamWConfig, Sgd, SgdConfig};
 use crate::{DType, Stream, Tensor};
 
 fn start(dtype: DType) -> (Stream, Initializer) {
@@ -35,7 +38,7 @@ fn m2rnn_has_upstreams_names_and_split() {
             parameter.set(Tensor::from_slice(&stream, parameter.master().shape(), values).unwrap().view()).unwrap();
         }
         let full = |shape: &[usize], value| Tensor::full(&stream, DType::F32, shape, value).unwrap();
-        let (out, _) = layer.forward(M2RnnInput::new(full(&[1, 1, 1], 1.0)).state(full(&[1, 1, 1, 1], 0.8))).unwrap();
+        let (out, _) = layer.forward(MixerInput::new(full(&[1, 1, 1], 1.0)).state(full(&[1, 1, 1, 1], 0.8))).unwrap();
         let state = forget * 0.8 + (1.0 - forget) * (0.8f32 * 0.5 + 0.3 * -1.5).tanh();
         assert_close(&out.final_state.to_vec().unwrap(), &[state]);
         assert_close(&out.y.to_vec().unwrap(), &[3.0 * 2.0 * state]);
@@ -56,18 +59,18 @@ fn m2rnn_in_two_packed_calls_has_the_gradients_of_one_call() {
         }
         all
     };
-    let (_, context) = layer.forward(M2RnnInput::new(x.view().to_tensor().unwrap())).unwrap();
-    let dx = layer.backward(context, dy.view(), None).unwrap().dx.to_vec::<f32>().unwrap();
+    let (_, context) = layer.forward(MixerInput::new(x.view().to_tensor().unwrap())).unwrap();
+    let dx = layer.backward(context, dy.view(), None, None).unwrap().dx.to_vec::<f32>().unwrap();
     let expected = take_gradients(&mut layer);
 
     let half =
         |tensor: &Tensor, start: usize| tensor.strided(start * 3, &[3, 3], &[3, 1]).unwrap().to_tensor().unwrap();
     let packed =
-        |start| M2RnnInput::new(half(&x, start)).cu_seqlens(Tensor::from_slice(&stream, &[2], &[0, 3]).unwrap());
+        |start| MixerInput::new(half(&x, start)).cu_seqlens(Tensor::from_slice(&stream, &[2], &[0, 3]).unwrap());
     let (out, first) = layer.forward(packed(0)).unwrap();
     let (_, second) = layer.forward(packed(3).state(out.final_state)).unwrap();
-    let late = layer.backward(second, half(&dy, 3).view(), None).unwrap();
-    let early = layer.backward(first, half(&dy, 0).view(), late.dstate.as_ref().map(Tensor::view)).unwrap();
+    let late = layer.backward(second, half(&dy, 3).view(), None, None).unwrap();
+    let early = layer.backward(first, half(&dy, 0).view(), late.dstate.as_ref().map(Tensor::view), None).unwrap();
     assert_close(&[early.dx.to_vec::<f32>().unwrap(), late.dx.to_vec().unwrap()].concat(), &dx);
     assert_close(&take_gradients(&mut layer), &expected);
 }
@@ -85,9 +88,14 @@ fn bad_sizes_and_inputs_are_errors() {
         assert!(message.contains(name), "{message}");
     }
     assert!(SwigluMlp::new(&mut initializer, 4, usize::MAX).is_err());
+    let no_width = Some(ConvolutionConfig::new(0, crate::ops::Activation::Silu));
+    assert!(Rnn::new(&mut initializer, RnnConfig { convolution: no_width, ..RnnConfig::new(3, 2, 2) }).is_err());
+    assert!(Moe::new(&mut initializer, MoeConfig::new(3, 3, 2, 3)).unwrap_err().to_string().contains("top_k"));
     let layer = M2Rnn::new(&mut initializer, config).unwrap();
+    let unwanted = MixerInput::new(wave(&stream, &[1, 2, 3], 0.0)).conv_state(wave(&stream, &[1], 0.0));
+    assert!(layer.forward(unwanted).unwrap_err().to_string().contains("conv_state"));
     for shape in [&[][..], &[3], &[2, 3], &[1, 2, 4], &[1, 1, 2, 3]] {
-        assert!(layer.forward(M2RnnInput::new(wave(&stream, shape, 0.0))).is_err(), "{shape:?}");
+        assert!(layer.forward(MixerInput::new(wave(&stream, shape, 0.0))).is_err(), "{shape:?}");
     }
 }
 
@@ -112,5 +120,32 @@ fn adamw_clips_decays_only_matrices_and_refreshes_working_copies() {
         assert_close(&parameter.master().to_vec().unwrap(), &[expected]);
         assert_eq!(parameter.value().to_vec::<crate::bf16>().unwrap(), [crate::bf16::from_f32(expected)]);
         assert!(parameter.gradient().is_none());
+    }
+}
+
+#[test]
+fn sgd_has_momentum_decays_only_matrices_and_resumes() {
+    let (stream, _) = start(DType::F32);
+    let full = |shape: &[usize], value| Tensor::full(&stream, DType::F32, shape, value).unwrap();
+    let parameter = |shape: &[usize]| Parameter::new(full(shape, 1.0), DType::F32).unwrap();
+    let mut layer = Linear::from_parameters(parameter(&[1, 1]), Some(parameter(&[1])));
+    let config = SgdConfig { momentum: 0.5, dampening: 0.25, weight_decay: 2.0, max_norm: Some(1.0), nesterov: false };
+    let mut optimizer = Sgd::new(layer.parameters(), config).unwrap();
+    // The gradients 3 and 4 are clipped to 0.6 and 0.8.
+    let second = [0.5 * 2.6 + 0.75 * (0.6 + 2.0 * 0.74), 0.5 * 0.8 + 0.75 * 0.8];
+    for expected in [[0.74, 0.92], [0.74 - 0.1 * second[0], 0.92 - 0.1 * second[1]]] {
+        let (_, context) = layer.forward(full(&[1, 1], 0.75)).unwrap();
+        layer.backward(context, full(&[1, 1], 4.0).view()).unwrap();
+        let mut resumed = Sgd::new(layer.parameters(), config).unwrap();
+        for ((name, mut target), (saved_name, saved)) in
+            resumed.restore(optimizer.steps()).into_iter().zip(optimizer.state())
+        {
+            assert!(name == saved_name && name.ends_with(".momentum_buffer"));
+            target.write(&saved.to_vec::<f32>().unwrap()).unwrap();
+        }
+        optimizer = resumed;
+        optimizer.step(layer.parameters_mut(), 0.1).unwrap();
+        let weights = layer.parameters().into_iter().flat_map(|(_, p)| p.master().to_vec::<f32>().unwrap());
+        assert_close(&weights.collect::<Vec<_>>(), &expected);
     }
 }
