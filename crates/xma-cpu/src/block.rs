@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use xma_core::{DType, Write};
 
-use crate::row::{Row, RowMut};
-use crate::simd::{LANES, Register, Vector, steps};
+use crate::row::{self, Row, RowMut};
+use crate::simd::{self, LANES, Register, Vector, steps};
 
 #[derive(Clone, Copy)]
 pub struct Block<'a> {
@@ -54,6 +54,17 @@ impl<'a> Block<'a> {
         assert!(index < self.rows);
         // SAFETY: the row is one of the block's.
         unsafe { Row::from_raw(self.first.address() + index * self.stride, self.width(), self.first.dtype()) }
+    }
+
+    /// Asks for a row, if the block has it.
+    #[inline(always)]
+    pub fn prefetch(self, index: usize) {
+        const LINE: usize = 64;
+        if index < self.rows {
+            let start = self.first.address() + index * self.stride;
+            (start / LINE..(start + self.width() * self.first.dtype().size()).div_ceil(LINE))
+                .for_each(|line| simd::prefetch(line * LINE));
+        }
     }
 
     /// A rectangle with at least one row.
@@ -126,10 +137,7 @@ impl<'a> BlockMut<'a> {
 #[inline(always)]
 fn assign<R: Register>(mut target: BlockMut<'_>, source: Block<'_>, write: Write) {
     for index in 0..source.rows {
-        let (source, mut target) = (source.row(index), target.row(index));
-        for at in steps(0..target.len()) {
-            target.put(at, source.load::<R>(at), write);
-        }
+        row::assign::<R>(&mut target.row(index), source.row(index), 1.0, write);
     }
 }
 

@@ -9,6 +9,8 @@
 
 #[macro_use]
 mod simd;
+#[macro_use]
+mod sweep;
 
 mod backend;
 mod block;

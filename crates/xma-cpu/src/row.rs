@@ -1,14 +1,16 @@
 //! Dense runs of elements whose dtype is known at run time. Kernels read and write them as f32, so one compiled loop
-//! serves every mix of dtypes at the price of a branch that always goes the same way.
+//! serves every mix of dtypes. `sweep!` spares the usual mixes its branches.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::{ptr, slice};
 
 use half::{bf16, f16};
 use xma_core::{DType, Element, View, ViewMut, Write};
 
-use crate::simd::{LANES, Register, Vector, steps};
+use crate::simd::{self, LANES, Register, Vector, steps};
+use crate::sweep::At;
 
 /// Like `&[T]`.
 #[derive(Clone, Copy)]
@@ -102,22 +104,49 @@ impl<'a> Row<'a> {
 
     /// The floats from `at` on, with zeros past the end of the row.
     #[inline(always)]
-    pub fn load<R: Register>(self, at: usize) -> Vector<R> {
-        let padded;
-        let source = if at + LANES <= self.len {
-            (self.address + at * self.float_size()) as *const u8
-        } else {
-            padded = padded_tail(self.address, self.len, at, self.float_size());
-            padded.as_ptr().cast()
+    pub fn load<R: Register>(self, at: impl Into<At>) -> Vector<R> {
+        let (at, padded) = (at.into(), &mut MaybeUninit::uninit());
+        let (source, dtype) = match self.whole_vector(at) {
+            Some(found) => found,
+            None => (
+                padded.write(padded_tail(self.address, self.len, at.index, self.float_size())).as_ptr() as usize,
+                self.dtype,
+            ),
         };
         // SAFETY: `source` holds a whole vector of the size that its arm reads.
         Vector(unsafe {
-            match self.dtype {
-                DType::F32 => R::load(source.cast()),
-                DType::BF16 => R::load_bf16(source.cast()),
-                _ => R::load_f16(source.cast()),
+            match dtype {
+                DType::F32 => R::load(source as _),
+                DType::BF16 => R::load_bf16(source as _),
+                _ => R::load_f16(source as _),
             }
         })
+    }
+
+    /// The address and the dtype of the vector at `at`, unless the row ends within it.
+    #[inline(always)]
+    fn whole_vector(self, At { index, whole }: At) -> Option<(usize, DType)> {
+        let fits = index + LANES <= self.len;
+        let Some(dtype) = whole else { return fits.then(|| (self.address + index * self.float_size(), self.dtype)) };
+        assert!(fits && dtype == self.dtype);
+        Some((self.address + index * Self { dtype, ..self }.float_size(), dtype))
+    }
+
+    /// Asks for the same place in the row that follows in memory, so that it arrives while this one is worked on.
+    #[inline(always)]
+    pub fn prefetch_next(self, at: At) {
+        if let Some(dtype) = at.whole {
+            simd::prefetch(self.address + (self.len + at.index) * Self { dtype, ..self }.float_size());
+        }
+    }
+
+    /// Asks for memory some way on. The processor's own guesses stop at the end of each page.
+    #[inline(always)]
+    pub fn prefetch_ahead(self, at: At) {
+        const BYTES: usize = 2048;
+        if let Some(dtype) = at.whole {
+            simd::prefetch(self.address + at.index * Self { dtype, ..self }.float_size() + BYTES);
+        }
     }
 
     /// Cheaper in a loop than the size of any dtype. Only floats are loaded or stored.
@@ -227,24 +256,21 @@ impl<'a> RowMut<'a> {
 
     /// Rounds and writes the floats from `at` on, dropping those past the end of the row.
     #[inline(always)]
-    pub fn store<R: Register>(&mut self, at: usize, values: Vector<R>) {
-        let Row { address, len, dtype, .. } = self.0;
-        let (whole, size) = (at + LANES <= len, self.0.float_size());
-        let mut padded;
-        if whole {
-            // SAFETY: the row has a whole vector from `at` on.
-            unsafe { store_as(dtype, (address + at * size) as *mut u8, values) };
-        } else {
-            padded = [0.0; LANES];
-            // SAFETY: `padded` has room for a vector of any float.
-            unsafe { store_as(dtype, padded.as_mut_ptr().cast(), values) };
-            store_tail(address, len, at, size, &padded);
+    pub fn store<R: Register>(&mut self, at: impl Into<At>, values: Vector<R>) {
+        let at = at.into();
+        if let Some((address, dtype)) = self.0.whole_vector(at) {
+            // SAFETY: the row has a whole vector there.
+            return unsafe { store_as(dtype, address as *mut u8, values) };
         }
+        let mut padded = [0.0; LANES];
+        // SAFETY: `padded` has room for a vector of any float.
+        unsafe { store_as(self.0.dtype, padded.as_mut_ptr().cast(), values) };
+        store_tail(self.0.address, self.0.len, at.index, self.0.float_size(), &padded);
     }
 
     /// [`store`](Self::store), after adding what the row holds if `write` says so.
     #[inline(always)]
-    pub fn put<R: Register>(&mut self, at: usize, values: Vector<R>, write: Write) {
+    pub fn put<R: Register>(&mut self, at: impl Into<At> + Copy, values: Vector<R>, write: Write) {
         let values = if write == Write::Add { values + self.0.load(at) } else { values };
         self.store(at, values);
     }
@@ -278,19 +304,40 @@ unsafe fn store_as<R: Register>(dtype: DType, target: *mut u8, values: Vector<R>
     }
 }
 
+/// [`RowMut::assign_scaled`], for use within a kernel.
 #[inline(always)]
-fn assign<R: Register>(target: &mut RowMut<'_>, source: Row<'_>, scale: f32, write: Write) {
-    let mut target = RowMut(target.0);
-    for at in steps(0..target.len()) {
+pub fn assign<R: Register>(target: &mut RowMut<'_>, source: Row<'_>, scale: f32, write: Write) {
+    use DType::{BF16, F32};
+    let (mut target, whole) = (RowMut(target.0), target.len().min(source.len) / LANES * LANES);
+    macro_rules! whole_vectors {
+        ($from:expr, $to:expr) => {{
+            for index in steps(0..whole) {
+                target.put(
+                    At { index, whole: Some($to) },
+                    source.load::<R>(At { index, whole: Some($from) }) * scale,
+                    write,
+                );
+            }
+            whole
+        }};
+    }
+    let done = match (source.dtype, target.0.dtype) {
+        _ if !R::IS_SIMD => 0,
+        (F32, F32) => whole_vectors!(F32, F32),
+        (F32, BF16) => whole_vectors!(F32, BF16),
+        (BF16, F32) => whole_vectors!(BF16, F32),
+        (BF16, BF16) => whole_vectors!(BF16, BF16),
+        _ => 0,
+    };
+    for at in steps(done..target.len()) {
         target.put(at, source.load::<R>(at) * scale, write);
     }
 }
 
 #[inline(always)]
 fn fill<R: Register>(target: &mut RowMut<'_>, value: f32) {
-    for at in steps(0..target.len()) {
-        target.store(at, Vector::<R>::splat(value));
-    }
+    let mut target = RowMut(target.0);
+    sweep!(0..target.len(), [target], |at| target.store(at, Vector::<R>::splat(value)));
 }
 
 /// The rows of a view.

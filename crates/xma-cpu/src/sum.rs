@@ -6,7 +6,7 @@ use xma_core::{DType, Result, Stream, Tensor, Write};
 
 use crate::parallel::{self, GRAIN, piece};
 use crate::row::{Row, RowMut, Rows, RowsMut};
-use crate::simd::{LANES, Register, Vector, steps};
+use crate::simd::{LANES, Register};
 
 /// The most terms that are added in f32.
 const SHORT: usize = 64;
@@ -19,15 +19,7 @@ pub fn short_pieces(len: usize) -> impl Iterator<Item = Range<usize>> {
 
 #[inline(always)]
 pub fn dot<R: Register>(first: Row<'_>, second: Row<'_>) -> f64 {
-    let mut total = 0.0;
-    for piece in short_pieces(first.len()) {
-        let mut products = Vector::<R>::zero();
-        for at in steps(piece) {
-            products = first.load(at).mul_add(second.load(at), products);
-        }
-        total += f64::from(products.sum());
-    }
-    total
+    long_sum!(first.len(), [first, second], |at| first.load(at) * second.load(at))
 }
 
 /// A sum of rows.

@@ -20,16 +20,16 @@ impl ActivationKernels for Cpu {
 
 #[inline(always)]
 fn forward<R: Register>(function: Function, x: Row<'_>, mut y: RowMut<'_>) {
-    for at in steps(0..y.len()) {
+    sweep!(0..y.len(), [x, y], |at| {
         y.store(at, function.value_and_slope(x.load::<R>(at)).0);
-    }
+    });
 }
 
 #[inline(always)]
 fn backward<R: Register>(function: Function, x: Row<'_>, dy: Row<'_>, mut dx: RowMut<'_>) {
-    for at in steps(0..dx.len()) {
+    sweep!(0..dx.len(), [x, dy, dx], |at| {
         dx.store(at, function.value_and_slope(x.load::<R>(at)).1 * dy.load(at));
-    }
+    });
 }
 
 /// The activations that have a kernel here.

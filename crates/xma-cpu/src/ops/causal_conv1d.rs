@@ -262,9 +262,9 @@ fn convolved<R: Register>(problem: &Problem<'_>, taps: &[f32], window: &[f32], a
 
 #[inline(always)]
 fn forward<R: Register>(problem: &Problem<'_>, taps: &[f32], window: &[f32], mut y: RowMut<'_>) {
-    for at in steps(0..y.len()) {
-        y.store(at, problem.function.value_and_slope(convolved::<R>(problem, taps, window, at)).0);
-    }
+    sweep!(0..y.len(), [y], |at| {
+        y.store(at, problem.function.value_and_slope(convolved::<R>(problem, taps, window, at.index)).0);
+    });
 }
 
 /// Adds a chunk's part of the gradients of the window, the taps and the bias.

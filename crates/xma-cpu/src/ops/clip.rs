@@ -52,21 +52,15 @@ fn sum_of_squares(values: Row<'_>) -> f64 {
 
 #[inline(always)]
 fn scaled_squares<R: Register>(values: Row<'_>, scale: f32) -> f64 {
-    let mut total = 0.0;
-    for piece in sum::short_pieces(values.len()) {
-        let mut squares = Vector::<R>::zero();
-        for at in steps(piece) {
-            let value = values.load(at) * scale;
-            squares = value.mul_add(value, squares);
-        }
-        total += f64::from(squares.sum());
-    }
-    total
+    long_sum!(values.len(), [values], |at| {
+        let value = values.load(at) * scale;
+        value * value
+    })
 }
 
 #[inline(always)]
 fn scale<R: Register>(mut values: RowMut<'_>, factor: f32) {
-    for at in steps(0..values.len()) {
+    sweep!(0..values.len(), [values], |at| {
         values.store(at, values.as_row().load::<R>(at) * factor);
-    }
+    });
 }

@@ -30,7 +30,7 @@ impl CrossEntropyKernels for Cpu {
         let (losses, saved) = (RowsMut::flat(call.losses), RowsMut::flat(call.statistics));
         parallel::items(x.count(), x.width(), |row| {
             let (loss, statistics) = match self.label(stream, labels.index(row), x.width(), options) {
-                Label::Class(class) => vectorized!(loss(x.row(row), class, options)),
+                Label::Class(class) => loss(x.row(row), class, options, None),
                 Label::Ignored => (0.0, [0.0; 2]),
                 Label::Bad => (f32::NAN, [0.0; 2]),
             };
@@ -64,18 +64,57 @@ impl CrossEntropyKernels for Cpu {
             let mut dx = unsafe { dx.row(row) };
             let (statistics, dloss) = ([saved.get(2 * row), saved.get(2 * row + 1)], dloss.row(row).get(0) * weight);
             match self.label(stream, labels.index(row), x.width(), options) {
-                Label::Class(class) => vectorized!(gradient(x.row(row), class, options, statistics, dloss, dx)),
+                Label::Class(class) => gradient(x.row(row), class, options, (statistics, None), dloss, dx),
                 Label::Ignored => dx.fill(0.0),
                 Label::Bad => dx.fill(f32::NAN),
             }
         });
         Ok(())
     }
+
+    /// Keeps a row's exponentials between its loss and its gradient.
+    fn one_pass(&self, stream: &Stream, call: Checked<LossOnePass<'_>>) -> Result<()> {
+        let call = call.into_inner();
+        let (x, labels, options) = (Rows::new(call.op.x), Row::of(call.op.labels), call.op.options);
+        let (losses, dx, dloss) =
+            (RowsMut::flat(call.losses), RowsMut::new(call.dx), call.gradient_scale * Row::of(call.weight).get(0));
+        parallel::items_with_scratch(stream, x.count(), x.width(), x.width(), |row, exps| {
+            // SAFETY: each item has its own elements. Where `dx` is `x`, each is read before it is replaced.
+            let (mut losses, mut dx) = unsafe { (losses.part(row..row + 1), dx.row(row)) };
+            let throughout = match self.label(stream, labels.index(row), x.width(), options) {
+                Label::Class(class) => {
+                    let (loss, statistics) = loss(x.row(row), class, options, Some(exps));
+                    losses.set(0, loss);
+                    return gradient(x.row(row), class, options, (statistics, Some(exps)), dloss, dx);
+                }
+                Label::Ignored => 0.0,
+                Label::Bad => f32::NAN,
+            };
+            losses.set(0, throughout);
+            dx.fill(throughout);
+        })
+    }
 }
 
+/// A row's statistics, and the exponentials of its gaps if they were kept.
+type Known<'a> = ([f32; 2], Option<&'a [f32]>);
+
 /// The row's loss and statistics.
+fn loss(x: Row<'_>, class: usize, options: LossOptions, kept: Option<&mut [f32]>) -> (f32, [f32; 2]) {
+    vectorized!(loss_kernel(x, class, options, kept))
+}
+
+fn gradient(x: Row<'_>, class: usize, options: LossOptions, known: Known<'_>, dloss: f32, dx: RowMut<'_>) {
+    vectorized!(gradient_kernel(x, class, options, known, dloss, dx));
+}
+
 #[inline(always)]
-fn loss<R: Register>(x: Row<'_>, class: usize, options: LossOptions) -> (f32, [f32; 2]) {
+fn loss_kernel<R: Register>(
+    x: Row<'_>,
+    class: usize,
+    options: LossOptions,
+    mut kept: Option<&mut [f32]>,
+) -> (f32, [f32; 2]) {
     let (logits, smoothing) = (Logits::new(options.multiplier, options.softcap), f64::from(options.label_smoothing));
     let largest = logits.largest::<R>(x);
 
@@ -84,16 +123,21 @@ fn loss<R: Register>(x: Row<'_>, class: usize, options: LossOptions) -> (f32, [f
     let share = 1.0 / x.len() as f32;
     for piece in sum::short_pieces(x.len()) {
         let [mut count, mut exps, mut gaps] = [Vector::<R>::zero(); 3];
-        for at in steps(piece) {
+        sweep!(piece, [x], |at| {
             let u = logits.unscaled(x, at).1;
             let gap = logits.gap(u, largest);
-            count = gap.if_equal(0.0, count + 1.0, count);
-            exps = gap.if_equal(0.0, exps, exps + gap.exp_of_negative());
+            count = count + gap.if_equal(0.0, 1.0, 0.0);
+            let exp = gap.exp_of_negative();
+            exps = exps + gap.if_equal(0.0, 0.0, exp);
+            x.prefetch_next(at);
+            if let Some(kept) = &mut kept {
+                exp.store(kept, at.index);
+            }
             if smoothing > 0.0 {
-                let half_gap = u.mul_add(0.5, -0.5 * largest).first(x.len() - at, 0.0);
+                let half_gap = u.mul_add(0.5, -0.5 * largest).first(x.len() - at.index, 0.0);
                 gaps = half_gap.mul_add(share, gaps);
             }
-        }
+        });
         peaks += f64::from(count.sum());
         others += f64::from(exps.sum());
         mean_gap += 2.0 * logits.scaled(gaps.sum());
@@ -107,30 +151,34 @@ fn loss<R: Register>(x: Row<'_>, class: usize, options: LossOptions) -> (f32, [f
 
 /// `∂loss/∂z = p · (1 + 2 · z_loss · lse) − (1 − smoothing) · [class] − smoothing / classes`.
 #[inline(always)]
-fn gradient<R: Register>(
+fn gradient_kernel<R: Register>(
     row: Row<'_>,
     class: usize,
     options: LossOptions,
-    statistics: [f32; 2],
+    (statistics, exps): Known<'_>,
     dloss: f32,
     mut dx: RowMut<'_>,
 ) {
     let (logits, [largest, log_sum]) = (Logits::new(options.multiplier, options.softcap), statistics);
     let (smoothing, factor) = (f64::from(options.label_smoothing), dloss * options.multiplier);
     let growth = 2.0 * f64::from(options.z_loss) * (logits.scaled(largest) + f64::from(log_sum));
-    let (gain, spread) = ((1.0 + growth) as f32, smoothing / row.len() as f64);
-    for at in steps(0..row.len()) {
+    let (gain, spread) = (((1.0 + growth) * f64::from(-log_sum).exp()) as f32, smoothing / row.len() as f64);
+    // Read first, since `dx` may be the row itself.
+    let (x, log_p) = (row.get(class), logits.gap_at::<R>(row, class, largest) - f64::from(log_sum));
+    sweep!(0..row.len(), [row, dx], |at| {
         let (x, u) = logits.unscaled::<R>(row, at);
-        let mut dz = (logits.gap(u, largest) - log_sum).exp_of_negative().mul_add(gain, -spread as f32);
+        let exp = match exps {
+            Some(exps) => Vector::load(exps, at.index),
+            None => logits.gap(u, largest).exp_of_negative(),
+        };
+        let mut dz = exp.mul_add(gain, -spread as f32);
         if logits.capped {
             dz = dz * (x * logits.inner).tanh_slope();
         }
         dx.store(at, x.if_equal(MASKED, 0.0, dz * factor));
-    }
-    let x = row.get(class);
+    });
     if x != MASKED {
         // `p − 1` is formed without cancellation.
-        let log_p = logits.gap_at::<R>(row, class, largest) - f64::from(log_sum);
         let dz = log_p.exp_m1() + log_p.exp() * growth + smoothing - spread;
         let slope = if logits.capped { (f64::from(x) * f64::from(logits.inner)).cosh().powi(-2) } else { 1.0 };
         dx.set(class, (dz * slope * f64::from(factor)) as f32);

@@ -25,8 +25,11 @@ impl Logits {
 
     /// `x` and `u`. Masked entries, and lanes past the end of the row, give -inf.
     #[inline(always)]
-    pub fn unscaled<R: Register>(self, row: Row<'_>, at: usize) -> (Vector<R>, Vector<R>) {
-        let x = row.load(at).first(row.len() - at, MASKED);
+    pub fn unscaled<R: Register>(self, row: Row<'_>, at: At) -> (Vector<R>, Vector<R>) {
+        let x = if at.whole.is_some() { row.load(at) } else { row.load(at).first(row.len() - at.index, MASKED) };
+        if self.inner == 1.0 && !self.capped {
+            return (x, x);
+        }
         let u = if self.capped { (x * self.inner).tanh() } else { x * self.inner };
         (x, x.if_equal(MASKED, MASKED, u))
     }
@@ -35,23 +38,23 @@ impl Logits {
     #[inline(always)]
     pub fn largest<R: Register>(self, row: Row<'_>) -> f32 {
         let mut largest = Vector::<R>::splat(MASKED);
-        for at in steps(0..row.len()) {
+        sweep!(0..row.len(), [row], |at| {
             largest = largest.at_least(self.unscaled(row, at).1);
-        }
+        });
         largest.largest()
     }
 
     /// Halved on the way, since the difference of two f32s may overflow where its scaled value does not.
     #[inline(always)]
     pub fn gap<R: Register>(self, u: Vector<R>, largest: f32) -> Vector<R> {
-        u.mul_add(0.5, -0.5 * largest) * self.scale * 2.0
+        if self.scale == 1.0 { u - largest } else { u.mul_add(0.5, -0.5 * largest) * self.scale * 2.0 }
     }
 
     /// One entry's gap, from the same `u` as the vectors have.
     #[inline(always)]
     pub fn gap_at<R: Register>(self, row: Row<'_>, at: usize, largest: f32) -> f64 {
         let mut lanes = [0.0; LANES];
-        self.unscaled::<R>(row, at).1.store(&mut lanes, 0);
+        self.unscaled::<R>(row, at.into()).1.store(&mut lanes, 0);
         self.scaled(f64::from(lanes[0]) - f64::from(largest))
     }
 

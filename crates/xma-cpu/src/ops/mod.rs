@@ -46,4 +46,5 @@ mod prelude {
     pub(super) use crate::row::{Row, RowMut, Rows, RowsMut};
     pub(super) use crate::simd::{LANES, Register, Vector, padded, steps};
     pub(super) use crate::sum::{self, LongSum};
+    pub(super) use crate::sweep::At;
 }

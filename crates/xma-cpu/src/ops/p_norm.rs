@@ -49,10 +49,10 @@ fn measure<R: Register>(x: Row<'_>, p: f32) -> Norm {
         return Norm { p, unit: 1.0, sum };
     }
     let [mut largest, mut nan] = [Vector::<R>::zero(); 2];
-    for at in steps(0..x.len()) {
+    sweep!(0..x.len(), [x], |at| {
         let size = x.load(at).abs();
         (largest, nan) = (largest.at_least(size), size.if_equal(size, nan, size));
-    }
+    });
     let unit = largest.largest() + nan.sum();
     Norm { p, unit, sum: if unit > 0.0 && unit.is_finite() { sum_of_powers::<R>(x, unit, p) } else { 1.0 } }
 }
@@ -75,22 +75,18 @@ fn power<R: Register>(x: Vector<R>, unit: f32, exponent: f32) -> Vector<R> {
 
 #[inline(always)]
 fn sum_of_powers<R: Register>(x: Row<'_>, unit: f32, p: f32) -> f64 {
-    let mut total = 0.0;
-    for piece in sum::short_pieces(x.len()) {
-        let mut sum = Vector::<R>::zero();
-        for at in steps(piece) {
-            sum = sum + power(x.load(at), unit, p);
-        }
-        total += f64::from(sum.sum());
-    }
-    total
+    long_sum!(x.len(), [x], |at| {
+        x.prefetch_ahead(at);
+        power(x.load(at), unit, p)
+    })
 }
 
 #[inline(always)]
 fn gradient<R: Register>(row: Row<'_>, norm: Norm, factor: f32, mut dx: RowMut<'_>) {
-    for at in steps(0..row.len()) {
+    sweep!(0..row.len(), [row, dx], |at| {
         let x = row.load::<R>(at);
+        row.prefetch_next(at);
         let slope = power(x, norm.unit, norm.p - 1.0) * x.if_less(0.0, -factor, factor);
         dx.store(at, x.if_equal(0.0, 0.0, slope));
-    }
+    });
 }

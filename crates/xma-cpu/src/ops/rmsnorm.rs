@@ -13,24 +13,34 @@ const ORDINARY_RSTD: RangeInclusive<f32> = 1e-15..=1e15;
 struct Inputs<'a> {
     x: Row<'a>,
     residual: Option<Row<'a>>,
-    weight: Option<Row<'a>>,
+    /// With its offset added, and padded.
+    weight: Option<&'a [f32]>,
     multiplier: f32,
-    weight_offset: f32,
     eps: f32,
 }
 
-fn inputs_by_row<'a>(op: RmsNorm<'a>) -> impl Fn(usize) -> Inputs<'a> + Sync {
-    let (x, residual, weight) = (Rows::new(op.x), op.residual.map(Rows::new), op.weight.map(Row::of));
-    let RmsNorm { multiplier, weight_offset, eps, .. } = op;
+/// Widens the weight once for all rows.
+fn widened_weight(stream: &Stream, op: RmsNorm<'_>) -> Result<Option<Tensor>> {
+    let Some(weight) = op.weight.map(Row::of) else { return Ok(None) };
+    let mut widened = Tensor::empty(stream, DType::F32, &[padded(weight.len())])?;
+    let mut target = RowMut::of(widened.view_mut());
+    target.fill(op.weight_offset);
+    target.assign(weight, Write::Add);
+    Ok(Some(widened))
+}
+
+fn inputs_by_row<'a>(op: RmsNorm<'a>, weight: Option<&'a Tensor>) -> impl Fn(usize) -> Inputs<'a> + Sync {
+    let (x, residual, weight) =
+        (Rows::new(op.x), op.residual.map(Rows::new), weight.map(|weight| Row::of(weight.view()).elements()));
     move |row| {
         let residual = residual.as_ref().map(|residual| residual.row(row));
-        Inputs { x: x.row(row), residual, weight, multiplier, weight_offset, eps }
+        Inputs { x: x.row(row), residual, weight, multiplier: op.multiplier, eps: op.eps }
     }
 }
 
 impl Inputs<'_> {
     #[inline(always)]
-    fn sum<R: Register>(&self, at: usize) -> Vector<R> {
+    fn sum<R: Register>(&self, at: At) -> Vector<R> {
         match self.residual {
             Some(residual) => self.x.load(at).mul_add(self.multiplier, residual.load(at)),
             None => self.x.load(at) * self.multiplier,
@@ -38,10 +48,18 @@ impl Inputs<'_> {
     }
 
     #[inline(always)]
-    fn weighted<R: Register>(&self, values: Vector<R>, at: usize) -> Vector<R> {
+    fn weighted<R: Register>(&self, values: Vector<R>, at: At) -> Vector<R> {
         match self.weight {
-            Some(weight) => values * (weight.load(at) + self.weight_offset),
+            Some(weight) => values * Vector::load(weight, at.index),
             None => values,
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch_next(&self, at: At) {
+        self.x.prefetch_next(at);
+        if let Some(residual) = self.residual {
+            residual.prefetch_next(at);
         }
     }
 
@@ -50,7 +68,7 @@ impl Inputs<'_> {
     }
 
     fn exact_weight(&self, at: usize) -> f64 {
-        self.weight.map_or(1.0, |weight| f64::from(weight.get(at)) + f64::from(self.weight_offset))
+        self.weight.map_or(1.0, |weight| weight[at].into())
     }
 
     fn rstd(&self, squares: f64) -> f64 {
@@ -74,9 +92,10 @@ struct Gradients<'a> {
 }
 
 impl RmsNormKernels for Cpu {
-    fn forward(&self, _: &Stream, call: Checked<RmsNormForward<'_>>) -> Result<()> {
+    fn forward(&self, stream: &Stream, call: Checked<RmsNormForward<'_>>) -> Result<()> {
         let call = call.into_inner();
-        let ((count, width), inputs) = (crate::row::count_and_width(call.op.x), inputs_by_row(call.op));
+        let ((count, width), weight) = (crate::row::count_and_width(call.op.x), widened_weight(stream, call.op)?);
+        let inputs = inputs_by_row(call.op, weight.as_ref());
         let (y, sum, rstds) = (RowsMut::new(call.y), call.sum.map(RowsMut::new), call.rstd.map(RowsMut::flat));
         parallel::items(count, width, |row| {
             // SAFETY: each item has its own row.
@@ -92,8 +111,8 @@ impl RmsNormKernels for Cpu {
 
     fn backward(&self, stream: &Stream, call: Checked<RmsNormBackward<'_>>) -> Result<()> {
         let call = call.into_inner();
-        let dx_multiplier = call.op.multiplier;
-        let inputs = inputs_by_row(if call.x_is_sum { call.op.multiplier(1.0) } else { call.op });
+        let (dx_multiplier, weight) = (call.op.multiplier, widened_weight(stream, call.op)?);
+        let inputs = inputs_by_row(if call.x_is_sum { call.op.multiplier(1.0) } else { call.op }, weight.as_ref());
         let (dy, dsum, rstds) = (Rows::new(call.dy), call.dsum.map(Rows::new), Row::of(call.rstd));
         let (dx, dresidual) = (RowsMut::new(call.dx), call.dresidual.map(RowsMut::new));
         let one_row = |row: usize, dweight: Option<&mut [f32]>| {
@@ -117,26 +136,22 @@ impl RmsNormKernels for Cpu {
 
 #[inline(always)]
 fn forward<R: Register>(inputs: Inputs<'_>, mut y: RowMut<'_>, mut sum: Option<RowMut<'_>>) -> f32 {
-    let mut total = 0.0;
-    for piece in sum::short_pieces(y.len()) {
-        let mut squares = Vector::<R>::zero();
-        for at in steps(piece) {
-            let value = inputs.sum(at);
-            squares = value.mul_add(value, squares);
-        }
-        total += f64::from(squares.sum());
-    }
+    let total = long_sum!(y.len(), [inputs.x, inputs.residual], |at| {
+        let value = inputs.sum(at);
+        value * value
+    });
     let rstd = inputs.rstd(total) as f32;
     if !ORDINARY_RSTD.contains(&rstd) {
         return exact_forward(inputs, y, sum);
     }
-    for at in steps(0..y.len()) {
+    sweep!(0..y.len(), [inputs.x, inputs.residual, y, sum], |at| {
         let value = inputs.sum::<R>(at);
+        inputs.prefetch_next(at);
         y.store(at, inputs.weighted(value * rstd, at));
         if let Some(sum) = &mut sum {
             sum.store(at, value);
         }
-    }
+    });
     rstd
 }
 
@@ -157,29 +172,26 @@ fn exact_forward(inputs: Inputs<'_>, mut y: RowMut<'_>, mut sum: Option<RowMut<'
 #[inline(always)]
 fn backward<R: Register>(inputs: Inputs<'_>, rstd: f32, gradients: Gradients<'_>) {
     let Gradients { dy, dsum, dx_multiplier, mut dx, mut dresidual, mut dweight } = gradients;
-    let mut total = 0.0;
-    for piece in sum::short_pieces(dy.len()) {
-        let mut products = Vector::<R>::zero();
-        for at in steps(piece) {
-            let term = inputs.sum(at) * rstd * dy.load(at);
-            products = products + inputs.weighted(term, at);
-            if let Some(dweight) = &mut dweight {
-                term.add_to(dweight, at);
-            }
+    let total = long_sum!(dy.len(), [inputs.x, inputs.residual, dy], |at| {
+        let term = inputs.sum(at) * rstd * dy.load(at);
+        if let Some(dweight) = &mut dweight {
+            term.add_to(dweight, at.index);
         }
-        total += f64::from(products.sum());
-    }
+        inputs.weighted(term, at)
+    });
     let mean = (total / dy.len() as f64) as f32;
-    for at in steps(0..dy.len()) {
+    sweep!(0..dy.len(), [inputs.x, inputs.residual, dy, dsum, dx, dresidual], |at| {
         let mut gradient = (inputs.sum::<R>(at) * rstd).mul_add(-mean, inputs.weighted(dy.load(at), at)) * rstd;
         if let Some(dsum) = dsum {
             gradient = gradient + dsum.load(at);
         }
+        inputs.prefetch_next(at);
+        dy.prefetch_next(at);
         dx.store(at, gradient * dx_multiplier);
         if let Some(dresidual) = &mut dresidual {
             dresidual.store(at, gradient);
         }
-    }
+    });
 }
 
 fn exact_backward(inputs: Inputs<'_>, mut gradients: Gradients<'_>) {

@@ -33,20 +33,16 @@ pub fn softmax(x: Row<'_>, multiplier: f32, scratch: &mut [f32], y: RowMut<'_>) 
             MASKED => 0.0,
             largest => largest,
         };
-        let mut total = 0.0;
-        for piece in sum::short_pieces(x.len()) {
-            let mut sum = Vector::<R>::zero();
-            for at in steps(piece) {
-                let exp = logits.gap(logits.unscaled(x, at).1, largest).exp_of_negative();
-                exp.store(exps, at);
-                sum = sum + exp;
-            }
-            total += f64::from(sum.sum());
-        }
+        let total = long_sum!(x.len(), [x], |at| {
+            let exp = logits.gap(logits.unscaled(x, at).1, largest).exp_of_negative();
+            x.prefetch_next(at);
+            exp.store(exps, at.index);
+            exp
+        });
         let share = if total == 0.0 { 0.0 } else { total.recip() as f32 };
-        for at in steps(0..y.len()) {
-            y.store(at, Vector::<R>::load(exps, at) * share);
-        }
+        sweep!(0..y.len(), [y], |at| {
+            y.store(at, Vector::<R>::load(exps, at.index) * share);
+        });
         logits.scaled(largest) + total.ln()
     }
     vectorized!(kernel(x, multiplier, scratch, y))
@@ -57,9 +53,11 @@ pub fn gradient(y: Row<'_>, dy: Row<'_>, multiplier: f32, dx: RowMut<'_>) {
     #[inline(always)]
     fn kernel<R: Register>(y: Row<'_>, dy: Row<'_>, multiplier: f32, mut dx: RowMut<'_>) {
         let mean = sum::dot::<R>(y, dy) as f32;
-        for at in steps(0..dx.len()) {
+        sweep!(0..dx.len(), [y, dy, dx], |at| {
+            y.prefetch_next(at);
+            dy.prefetch_next(at);
             dx.store(at, (dy.load::<R>(at) - mean) * y.load(at) * multiplier);
-        }
+        });
     }
     vectorized!(kernel(y, dy, multiplier, dx));
 }

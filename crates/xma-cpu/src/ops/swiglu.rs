@@ -40,20 +40,20 @@ impl SwigluKernels for Cpu {
 
 /// Without a second row, the first alternates gate and up.
 #[inline(always)]
-fn gate_and_up<R: Register>(first: Row<'_>, second: Option<Row<'_>>, at: usize) -> (Vector<R>, Vector<R>) {
+fn gate_and_up<R: Register>(first: Row<'_>, second: Option<Row<'_>>, at: At) -> (Vector<R>, Vector<R>) {
     match second {
         Some(up) => (first.load(at), up.load(at)),
-        None => first.load(2 * at).unzip(first.load(2 * at + LANES)),
+        None => first.load(at.moved_to(2 * at.index)).unzip(first.load(at.moved_to(2 * at.index + LANES))),
     }
 }
 
 fn forward(function: Function, first: Row<'_>, second: Option<Row<'_>>, y: RowMut<'_>) {
     #[inline(always)]
     fn kernel<R: Register>(function: Function, first: Row<'_>, second: Option<Row<'_>>, mut y: RowMut<'_>) {
-        for at in steps(0..y.len()) {
+        sweep!(0..y.len(), [first, second, y], |at| {
             let (gate, up) = gate_and_up::<R>(first, second, at);
             y.store(at, function.value_and_slope(gate).0 * up);
-        }
+        });
     }
     vectorized!(kernel(function, first, second, y));
 }
@@ -63,7 +63,7 @@ type Halves<T> = (T, Option<T>);
 fn backward(function: Function, x: Halves<Row<'_>>, dy: Row<'_>, dx: Halves<RowMut<'_>>) {
     #[inline(always)]
     fn kernel<R: Register>(function: Function, x: Halves<Row<'_>>, dy: Row<'_>, mut dx: Halves<RowMut<'_>>) {
-        for at in steps(0..dy.len()) {
+        sweep!(0..dy.len(), [x.0, x.1, dy, dx.0, dx.1], |at| {
             let ((gate, up), dy) = (gate_and_up::<R>(x.0, x.1, at), dy.load(at));
             let (value, slope) = function.value_and_slope(gate);
             // The slope goes first: where it is 0, `up · dy` may overflow.
@@ -73,10 +73,10 @@ fn backward(function: Function, x: Halves<Row<'_>>, dy: Row<'_>, dx: Halves<RowM
                 second.store(at, dup);
             } else {
                 let (low, high) = dgate.zip(dup);
-                dx.0.store(2 * at, low);
-                dx.0.store(2 * at + LANES, high);
+                dx.0.store(at.moved_to(2 * at.index), low);
+                dx.0.store(at.moved_to(2 * at.index + LANES), high);
             }
-        }
+        });
     }
     vectorized!(kernel(function, x, dy, dx));
 }

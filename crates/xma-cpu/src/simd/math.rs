@@ -26,8 +26,10 @@ impl<R: Register> Vector<R> {
         let shifted = self.mul_add(LOG2_E, shift);
         let n = shifted - shift;
         let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, self));
-        let series = r.polynomial([1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5]);
-        (shifted.low_bits_to_exponent(), (r * r).mul_add(series, r))
+        // Two halves side by side: loops over this wait on its longest chain, not on the number of operations.
+        let square = r * r;
+        let (high, low) = (square.mul_add(1.0 / 720.0, r.mul_add(1.0 / 120.0, 1.0 / 24.0)), r.mul_add(1.0 / 6.0, 0.5));
+        (shifted.low_bits_to_exponent(), (square * square).mul_add(high, square.mul_add(low, r)))
     }
 
     /// `eˣ` for `x ≤ 0`, subnormal results included.

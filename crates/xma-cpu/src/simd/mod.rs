@@ -58,6 +58,18 @@ pub fn once<T, F: FnOnce() -> T>(closure: F) -> F {
     closure
 }
 
+/// Asks for the cache line at an address, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address as *const i8);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// Rounds up to whole vectors.
 #[inline(always)]
 pub fn padded(len: usize) -> usize {
@@ -77,6 +89,8 @@ pub trait Register: Copy {
     const WIDTH: usize;
     /// How many values of this type the processor's registers hold.
     const COUNT: usize;
+    /// Whether kernels are worth compiling more than once for it.
+    const IS_SIMD: bool = true;
 
     fn splat(value: f32) -> Self;
     /// Loads and stores need `WIDTH` elements at the pointer.
@@ -87,6 +101,15 @@ pub trait Register: Copy {
     /// Both 16-bit stores round to nearest, ties to even, and keep a NaN a NaN.
     unsafe fn store_f16(self, target: *mut u16);
     unsafe fn store_bf16(self, target: *mut u16);
+    /// Stores `self` and then `next`, which some instruction sets do faster together.
+    #[inline(always)]
+    unsafe fn store_two_bf16(self, next: Self, target: *mut u16) {
+        // SAFETY: the caller promises the elements of both.
+        unsafe {
+            self.store_bf16(target);
+            next.store_bf16(target.add(Self::WIDTH));
+        }
+    }
 
     fn add(self, other: Self) -> Self;
     fn sub(self, other: Self) -> Self;

@@ -44,7 +44,18 @@ impl<R: Register> Register for Pair<R> {
     memory! {
         load, store: f32;
         load_f16, store_f16: u16;
-        load_bf16, store_bf16: u16;
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(source: *const u16) -> Self {
+        // SAFETY: the caller promises the elements of both halves.
+        unsafe { Self(R::load_bf16(source), R::load_bf16(source.add(R::WIDTH))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bf16(self, target: *mut u16) {
+        // SAFETY: the caller promises the elements of both halves.
+        unsafe { self.0.store_two_bf16(self.1, target) }
     }
 
     on_both! {

@@ -46,6 +46,7 @@ macro_rules! conversions {
 impl Register for Scalar {
     const WIDTH: usize = LANES;
     const COUNT: usize = 4;
+    const IS_SIMD: bool = false;
 
     #[inline]
     fn splat(value: f32) -> Self {

@@ -72,6 +72,17 @@ impl Register for __m512 {
     }
 }
 
+intrinsics! {
+    fn rounded_to_bf16(values: __m256) -> __m256i {
+        let bits = _mm256_castps_si256(values);
+        let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+        let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, odd), _mm256_set1_epi32(0x7FFF));
+        // A lane of ones is a NaN too.
+        let nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(values, values));
+        _mm256_srli_epi32::<16>(_mm256_or_si256(rounded, nan))
+    }
+}
+
 impl Register for __m256 {
     const WIDTH: usize = 8;
     const COUNT: usize = 16;
@@ -87,14 +98,13 @@ impl Register for __m256 {
             _mm_storeu_si128(target.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self))
         }
         unsafe fn store_bf16(self, target: *mut u16) {
-            let bits = _mm256_castps_si256(self);
-            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
-            let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, odd), _mm256_set1_epi32(0x7FFF));
-            let nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(self, self));
-            let kept = _mm256_blendv_epi8(rounded, _mm256_or_si256(bits, _mm256_set1_epi32(0x40_0000)), nan);
-            let high = _mm256_srli_epi32::<16>(kept);
+            let high = rounded_to_bf16(self);
             let packed = _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256::<1>(high));
             _mm_storeu_si128(target.cast(), packed)
+        }
+        unsafe fn store_two_bf16(self, next: Self, target: *mut u16) {
+            let packed = _mm256_packus_epi32(rounded_to_bf16(self), rounded_to_bf16(next));
+            _mm256_storeu_si256(target.cast(), _mm256_permute4x64_epi64::<0xD8>(packed))
         }
     }
 

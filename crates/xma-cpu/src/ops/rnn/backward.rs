@@ -1,9 +1,12 @@
 use std::ops::Range;
 
-use super::{Batch, CHUNK, Cell, Problem, StepBack, Weights};
+use super::{Batch, Cell, Problem, StepBack, Weights};
 use crate::ops::prelude::*;
 use crate::ops::sequences::{Gradient, Groups, Matrices, PartialWeights, PerToken, Weight};
 use crate::simd::product::{Strided, add_product};
+
+/// Steps that are copied in and out at once, and that add to a weight's gradient in one product.
+const CHUNK: usize = 16;
 
 /// The arguments of the backward pass, with a gradient for each gate's input and weight.
 pub struct Backward<'a, const GATES: usize> {
@@ -59,9 +62,15 @@ impl<const GATES: usize> Problem<'_, GATES> {
                 dweights: split(sums, [room; GATES]).map(|sum| wanted.next()?.then(|| LongSum::new(sum, matrix))),
             };
             self.load_states(dfinal_state, &batch, head, scan.dstate);
-            for chunk in batch.chunks().rev() {
+            let reads = || self.inputs.iter().chain([&y, &dy]);
+            let every_step = 0..batch.longest();
+            let read = batch
+                .tokens(&every_step)
+                .flat_map(|(_, tokens)| reads().map(move |input| input.read(tokens.clone(), head)));
+            let read: Vec<_> = read.collect();
+            for chunk in (0..batch.longest().div_ceil(CHUNK)).rev().map(|chunk| piece(chunk, CHUNK, batch.longest())) {
                 self.load_chunk(&mut scan, [&y, &dy], &batch, &chunk, head);
-                vectorized!(retreat::<C, GATES>(&mut scan, &batch, chunk.clone()));
+                vectorized!(retreat::<C, GATES>(&mut scan, &batch, chunk.clone(), &read));
                 for (dinput, gate) in dinputs.iter().zip(&scan.gates) {
                     for run in batch.tokens(&chunk) {
                         // SAFETY: this task alone has these tokens for this group, and takes its heads in order.
@@ -87,6 +96,19 @@ impl<const GATES: usize> Problem<'_, GATES> {
         )?;
         dinputs.into_iter().for_each(|dinput| dinput.finish(self.sequences.unused()));
         dweights.into_iter().flatten().try_for_each(|partial| partial.finish(stream))
+    }
+
+    /// Copies some tokens to the rows of a chunk that belong to the sequence at `place`.
+    fn gather(&self, source: &PerToken<'_>, (place, tokens): (usize, Range<usize>), head: usize, chunk: &mut [f32]) {
+        let (rows, columns) = (0..tokens.len(), piece(place, self.width(), self.stride()));
+        let mut chunk = BlockMut::dense(chunk, tokens.len(), self.stride());
+        chunk.part(rows, columns).assign(source.read(tokens, head), Write::Set);
+    }
+
+    /// The rows of a chunk that [`gather`](Self::gather) writes.
+    fn rows_of<'c>(&self, (place, tokens): &(usize, Range<usize>), chunk: &'c [f32]) -> Block<'c> {
+        Block::dense(chunk, tokens.len(), self.stride())
+            .part(0..tokens.len(), piece(*place, self.width(), self.stride()))
     }
 
     fn load_chunk(
@@ -120,15 +142,18 @@ impl<const GATES: usize> Problem<'_, GATES> {
     }
 }
 
-/// Takes a chunk of steps back, and then adds to the weights' gradients in one product each.
+/// Takes a chunk of steps back, and then adds to the weights' gradients in one product each. The next chunk's
+/// rows of `read` are asked for meanwhile.
 #[inline(always)]
 fn retreat<R: Register, C: Cell<GATES>, const GATES: usize>(
     scan: &mut Scan<'_, GATES>,
     batch: &Batch,
     chunk: Range<usize>,
+    read: &[Block<'_>],
 ) {
     let (stride, width) = (scan.dstate.len(), padded(scan.weights.size));
     for (index, step) in chunk.clone().enumerate().rev() {
+        read.iter().for_each(|block| block.prefetch(step.wrapping_sub(CHUNK)));
         let (start, len) = (index * stride, batch.running(step) * width);
         let (whole, dstate) = (&mut scan.whole[start..][..len], &mut scan.dstate[..len]);
         for at in steps(0..len) {

@@ -13,8 +13,6 @@ use super::prelude::*;
 use super::sequences::{Matrices, PerToken, Weight};
 use crate::simd::product::{Strided, add_product};
 
-/// Steps that are copied in and out at once.
-const CHUNK: usize = 16;
 /// The most sequences in a batch.
 const MOST_TOGETHER: usize = 8;
 
@@ -79,9 +77,8 @@ impl Batch {
         self.members[..self.count].iter().enumerate()
     }
 
-    fn chunks(&self) -> impl DoubleEndedIterator<Item = Range<usize>> + use<> {
-        let longest = self.members[0].1.len();
-        (0..longest.div_ceil(CHUNK)).map(move |chunk| piece(chunk, CHUNK, longest))
+    fn longest(&self) -> usize {
+        self.members[0].1.len()
     }
 
     #[inline(always)]
@@ -164,19 +161,6 @@ impl<'a, const GATES: usize> Problem<'a, GATES> {
             // SAFETY: the caller's promise.
             unsafe { self.states().store(states, sequence * self.shape.heads + head, source) };
         }
-    }
-
-    /// Copies some tokens to the rows of a chunk that belong to the sequence at `place`.
-    fn gather(&self, source: &PerToken<'_>, (place, tokens): (usize, Range<usize>), head: usize, chunk: &mut [f32]) {
-        let (rows, columns) = (0..tokens.len(), piece(place, self.width(), self.stride()));
-        let mut chunk = BlockMut::dense(chunk, tokens.len(), self.stride());
-        chunk.part(rows, columns).assign(source.read(tokens, head), Write::Set);
-    }
-
-    /// The rows of a chunk that [`gather`](Self::gather) writes.
-    fn rows_of<'c>(&self, (place, tokens): &(usize, Range<usize>), chunk: &'c [f32]) -> Block<'c> {
-        Block::dense(chunk, tokens.len(), self.stride())
-            .part(0..tokens.len(), piece(*place, self.width(), self.stride()))
     }
 }
 
