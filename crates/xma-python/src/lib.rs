@@ -4,6 +4,7 @@
 //! Python attributes, so nothing here links against libtorch.
 
 mod ops;
+mod pages;
 mod queue;
 mod tensor;
 

@@ -87,6 +87,9 @@ unsafe impl Allocator for TorchAllocator {
             let allocate = || -> PyResult<Arc<dyn Storage>> {
                 let tensor = self.0.bind(py).call1((bytes,))?;
                 let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+                if backend.device().backend == "cpu" {
+                    crate::pages::prefer_huge(address, bytes);
+                }
                 Ok(Arc::new(TorchStorage { address, tensor: Some(tensor.unbind()) }))
             };
             allocate().map_err(|error| match backend.device().backend {

@@ -124,6 +124,9 @@ impl Operand for TorchTensor {
 
     fn output(&mut self, queue: &Queue, op: &'static str, name: &'static str) -> Result<ViewMut<'_>> {
         let (buffer, dtype) = self.borrow(queue, op, name)?;
+        if self.place == Place::Cpu {
+            crate::pages::prefer_huge(self.address, self.shape.iter().product::<usize>() * dtype.size());
+        }
         ViewMut::new(self.buffer.insert(buffer), dtype, 0, &self.shape, &self.strides)
     }
 }
