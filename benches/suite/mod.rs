@@ -1,6 +1,5 @@
 //! Times each workload on the device, under Criterion, and ends with a table of rates.
 
-mod data;
 mod workloads;
 
 use std::process::ExitCode;
@@ -29,7 +28,7 @@ pub fn main(backend: &str) -> ExitCode {
     let mut table = format!("\n{device}: {} ({})\n\n", device.name, device.driver);
     table += "| benchmark | ms | rate | share of the copy rate |\n| --- | ---: | ---: | ---: |\n";
     let (mut copy_rate, mut rows, mut code) = (None, String::new(), ExitCode::SUCCESS);
-    for workload in workloads::all(backend != "cpu") {
+    for workload in workloads::all(backend != "cpu", 1) {
         match measure(&mut criterion, &stream, &workload) {
             Ok(Some(seconds)) => rows += &row(&workload, seconds, &mut copy_rate),
             Ok(None) => {}

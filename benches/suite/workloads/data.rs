@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use xma::ops::CopyInto;
-use xma::{DType, Result, Stream, Tensor};
+use xma::{DType, Element, Result, Stream, Tensor};
 
 /// Values made on the host; the device repeats them. A prime, so that rows differ.
 const TILE: usize = 65_521;
@@ -38,7 +38,12 @@ pub fn several<const N: usize>(stream: &Stream, shape: &[usize]) -> Result<[Tens
     Ok(tensors.try_into().expect("there are N"))
 }
 
-pub fn indices(stream: &Stream, len: usize, below: usize) -> Result<Tensor> {
-    let values: Vec<_> = (0..len).map(|place| (scrambled(place) % below as u64) as i64).collect();
+pub fn indices<T: Element + From<i32>>(stream: &Stream, len: usize, below: usize) -> Result<Tensor> {
+    let values: Vec<T> = (0..len).map(|place| ((scrambled(place) % below as u64) as i32).into()).collect();
     Tensor::from_slice(stream, &[len], &values)
+}
+
+/// `[count, outputs, inputs]`, scaled so that a product is about half as large as its input.
+pub fn weights(stream: &Stream, shape @ [_, _, inputs]: [usize; 3]) -> Result<Tensor> {
+    random(stream, &shape, 0.5 / (inputs as f32).sqrt())
 }

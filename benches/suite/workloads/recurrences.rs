@@ -1,0 +1,102 @@
+//! The ops that run along sequences.
+
+use xma::DType::{BF16, F32};
+use xma::{Tensor, Write, ops};
+
+use super::data::{random, several, uniform, weights};
+use super::{Pass, Work, Workload, workload};
+
+pub fn m2rnn([batch, length, heads, key, value]: [usize; 5], shared: bool, pass: Pass) -> Workload {
+    let name = format!("m2rnn_B{batch}_S{length}_N{heads}{}", if shared { "_shared_qk" } else { "" });
+    let flops = pass.either(2, 6) * batch * length * heads * key * value * value;
+    workload(pass.name(&name, &[key, value]), Work::Flops(flops), move |stream| {
+        let (keys, gates) = ([batch, length, if shared { 1 } else { heads }, key], [batch, length, heads]);
+        let (q, k) =
+            (random(&stream, &keys, (key as f32).powf(-0.5))?, random(&stream, &keys, (key as f32).powf(-0.5))?);
+        let ([mut dq, mut dk], [mut dforget]) = (several(&stream, &keys)?, several(&stream, &gates)?);
+        let [v, dy, mut y, mut dv] = several(&stream, &[batch, length, heads, value])?;
+        let weight = weights(&stream, [heads, value, value])?;
+        let ([mut dweight], forget) = (several(&stream, weight.shape())?, uniform(&stream, BF16, &gates, 0.0, 1.0)?);
+        let shape = ops::M2Rnn::new(q.view(), k.view(), v.view(), weight.view(), forget.view()).shape()?;
+        let mut checkpoints = Tensor::empty(&stream, F32, &shape.checkpoints())?;
+        Ok(move || {
+            let op = ops::M2Rnn::new(q.view(), k.view(), v.view(), weight.view(), forget.view()).gradient_clipping(1.0);
+            if pass == Pass::Forward {
+                return op.forward(y.view_mut()).run(&stream);
+            }
+            op.forward(y.view_mut()).checkpoints(checkpoints.view_mut()).run(&stream)?;
+            (op.backward(dy.view(), dq.view_mut(), dk.view_mut(), dv.view_mut(), dforget.view_mut()))
+                .checkpoints(checkpoints.view())
+                .dweight(dweight.view_mut(), Write::Set)
+                .run(&stream)
+        })
+    })
+}
+
+pub fn rnn(shape @ [_, _, heads, size]: [usize; 4], pass: Pass) -> Workload {
+    let flops = pass.either(2, 6) * shape.iter().product::<usize>() * size;
+    workload(pass.name("rnn", &shape), Work::Flops(flops), move |stream| {
+        let ([x, dy, mut y, mut dx], weight) = (several(&stream, &shape)?, weights(&stream, [heads, size, size])?);
+        let [mut dweight] = several(&stream, weight.shape())?;
+        Ok(move || {
+            let op = ops::Rnn::new(x.view(), weight.view());
+            op.forward(y.view_mut()).run(&stream)?;
+            pass.then(|| {
+                op.backward(dy.view(), y.view(), dx.view_mut()).dweight(dweight.view_mut(), Write::Set).run(&stream)
+            })
+        })
+    })
+}
+
+pub fn gru(shape @ [_, _, heads, size]: [usize; 4], pass: Pass) -> Workload {
+    let flops = pass.either(6, 18) * shape.iter().product::<usize>() * size;
+    workload(pass.name("gru", &shape), Work::Flops(flops), move |stream| {
+        let [x, forget, reset, dy, mut y, mut dx, mut dforget, mut dreset] = several(&stream, &shape)?;
+        let weight = || weights(&stream, [heads, size, size]);
+        let (weight, forget_weight, reset_weight) = (weight()?, weight()?, weight()?);
+        let [mut dweight, mut dforget_weight, mut dreset_weight] = several(&stream, weight.shape())?;
+        Ok(move || {
+            let op = ops::Gru::new(
+                x.view(),
+                weight.view(),
+                forget.view(),
+                forget_weight.view(),
+                reset.view(),
+                reset_weight.view(),
+            );
+            op.forward(y.view_mut()).run(&stream)?;
+            pass.then(|| {
+                (op.backward(dy.view(), y.view(), dx.view_mut(), dforget.view_mut(), dreset.view_mut()))
+                    .dweight(dweight.view_mut(), Write::Set)
+                    .dforget_weight(dforget_weight.view_mut(), Write::Set)
+                    .dreset_weight(dreset_weight.view_mut(), Write::Set)
+                    .run(&stream)
+            })
+        })
+    })
+}
+
+pub fn linear_attention(shape @ [.., size]: [usize; 4], pass: Pass) -> Workload {
+    let flops = pass.either(4, 12) * shape.iter().product::<usize>() * size;
+    workload(pass.name("linear_attention", &shape), Work::Flops(flops), move |stream| {
+        let [q, k, v, dy, mut y, mut dq, mut dk, mut dv] = several(&stream, &shape)?;
+        Ok(move || {
+            let op = ops::LinearAttention::new(q.view(), k.view(), v.view());
+            op.forward(y.view_mut()).run(&stream)?;
+            pass.then(|| op.backward(dy.view(), dq.view_mut(), dk.view_mut(), dv.view_mut()).run(&stream))
+        })
+    })
+}
+
+pub fn causal_conv1d(shape @ [_, _, channels]: [usize; 3], width: usize, pass: Pass) -> Workload {
+    let bytes = pass.either(2, 5) * 2 * shape.iter().product::<usize>();
+    workload(pass.name("causal_conv1d", &[&shape[..], &[width]].concat()), Work::Bytes(bytes), move |stream| {
+        let ([x, dy, mut y, mut dx], [weight, mut dweight]) =
+            (several(&stream, &shape)?, several(&stream, &[channels, width])?);
+        Ok(move || {
+            let op = ops::CausalConv1d::new(x.view(), weight.view()).activation(ops::Activation::Silu);
+            op.forward(y.view_mut()).run(&stream)?;
+            pass.then(|| op.backward(dy.view(), dx.view_mut()).dweight(dweight.view_mut(), Write::Set).run(&stream))
+        })
+    })
+}
