@@ -11,6 +11,7 @@
 namespace xma {
 
 DEVICE int lane() { return threadIdx.x % WAVE; }
+DEVICE int wave() { return threadIdx.x / WAVE; }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __builtin_amdgcn_ds_bpermute((lane() ^ mask) * 4, value); }
 
 DEVICE u64 ballot(bool vote) {
@@ -50,11 +51,11 @@ template <class T> DEVICE u32 round_pair(float low, float high) { return round_o
 template <int N> DEVICE void store_words(void* global, const Words<N>& words) { *(Words<N>*)global = words; }
 
 // There is no asynchronous copy to shared memory, so each one is complete at once.
-DEVICE void start_copy(void* shared, const void* global, int bytes = 16) {
+template <class T> DEVICE void start_copy(Place<T> shared, const void* global, int bytes = 16) {
     struct alignas(16) Piece { u16 v[8]; } piece = {};
     if (bytes == 16) piece = *(const Piece*)global;
     else UNROLL for (int i = 0; i < 8; i++) if (2 * i < bytes) piece.v[i] = ((const u16*)global)[i];
-    *(Piece*)shared = piece;
+    *(Piece*)shared.get() = piece;
 }
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void await_copies() {}
@@ -116,28 +117,33 @@ template <class T> DEVICE Operand<T> transposed(const Operand<T>& a) {
     return to_operand<T>(flipped);
 }
 
-template <Side, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(const T* tile, int stride) {
-    if constexpr (!TRANSPOSED) return *(const Operand<T>*)(tile + lane() % 16 * stride + first_operand_column());
+template <Side, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(Place<T> tile, int stride) {
+    if constexpr (!TRANSPOSED) return *(const Operand<T>*)(tile.get() + lane() % 16 * stride + first_operand_column());
     Operand<T> a;
-    const T* column = tile + first_operand_column() * stride + lane() % 16;
+    const T* column = tile.get() + first_operand_column() * stride + lane() % 16;
     UNROLL for (int j = 0; j < OPERAND_ELEMENTS / 2; j++) {
         a.r[j] = column[2 * j * stride].bits | (u32)column[(2 * j + 1) * stride].bits << 16;
     }
     return a;
 }
 
-template <class T> DEVICE void store_operand(T* tile, int stride, const Operand<T>& a) {
-    if (WAVE == 64 || lane() < 16) *(Operand<T>*)(tile + lane() % 16 * stride + first_operand_column()) = a;
+template <class T> DEVICE void store_operand(Place<T> tile, int stride, const Operand<T>& a) {
+    if (WAVE == 64 || lane() < 16) *(Operand<T>*)(tile.get() + lane() % 16 * stride + first_operand_column()) = a;
 }
 
-template <class T> DEVICE void stash(Stash<T>& to, const Operand<T>& a) { store_operand(to.v, TILE, a); }
-template <Side SIDE, bool TRANSPOSED, class T> DEVICE Operand<T> unstash(const Stash<T>& from) { return load_operand<SIDE, TRANSPOSED>(from.v, TILE); }
-
-template <class T> DEVICE Operand<T> load_half(const T* rows, int stride) {
-    return *(const Operand<T>*)(rows + lane() % 8 * stride + first_operand_column());
+template <class T, int TILES> DEVICE void stash(Stash<T, TILES>& to, int tile, const Operand<T>& a) {
+    store_operand(Place<T>(to.v, tile * TILE * TILE), TILE, a);
 }
 
-template <class T> DEVICE void store_half(T* rows, int stride, const Operand<T>& a) {
+template <Side SIDE, bool TRANSPOSED, class T, int TILES> DEVICE Operand<T> unstash(const Stash<T, TILES>& from, int tile) {
+    return load_operand<SIDE, TRANSPOSED>(Place<T>(from.v, tile * TILE * TILE), TILE);
+}
+
+template <class T> DEVICE Operand<T> load_half(Place<T> rows, int stride) {
+    return *(const Operand<T>*)(rows.get() + lane() % 8 * stride + first_operand_column());
+}
+
+template <class T> DEVICE void store_half(Place<T> rows, int stride, const Operand<T>& a) {
     if (lane() % 16 < 8) store_operand(rows, stride, a);
 }
 
@@ -154,7 +160,7 @@ DEVICE Sums twinned(const Sums& s) { return s; }
 template <class T> struct Vectors { Operand<T> rows; };
 struct Columns { Sums sums; };
 
-template <class T> DEVICE Vectors<T> load_vectors(const T* rows, int stride) { return {load_half(rows, stride)}; }
+template <class T> DEVICE Vectors<T> load_vectors(Place<T> rows, int stride) { return {load_half(rows, stride)}; }
 
 template <class T> DEVICE void multiply_add(Columns& c, const Operand<T>& a, const Vectors<T>& b) { multiply_add(c.sums, a, b.rows); }
 
@@ -169,7 +175,7 @@ template <class Body> DEVICE void each_entry(const Columns& c, Body body) {
 // They stay in shared memory until they are used.
 template <class T> struct Factors { const T* rows; int stride; };
 
-template <class T> DEVICE Factors<T> load_factors(const T* rows, int stride) { return {rows, stride}; }
+template <class T> DEVICE Factors<T> load_factors(Place<T> rows, int stride) { return {rows.get(), stride}; }
 
 template <class T> DEVICE void add_outer_product(Sums& c, const Factors<T>& left, const Factors<T>& right, int t) {
     UNROLL for (int i = 0; i < PER_LANE; i++) {

@@ -16,34 +16,22 @@ template <class T> constexpr bool is_float = same<T, float> || in_pairs<T>;
 
 struct CopyRowsArguments { Extent extent; Rows x, y; Transfer transfer; };
 
-template <int N, int AT_ONCE, class X, class Y> DEVICE void copy_rows(const CopyRowsArguments& a) {
-    const i64 packs = ceil_div<i64>(a.extent.width, N), count = a.extent.rows * packs;
-    FOR_EACH_BLOCK(item, ceil_div<i64>(count, AT_ONCE * THREADS)) {
-        const auto each = [&](auto body) {
-            UNROLL for (int turn = 0; turn < AT_ONCE; turn++) {
-                const i64 index = (item * AT_ONCE + turn) * THREADS + thread();
-                const i64 row = a.extent.rows == 1 ? 0 : divide(index, packs), column = (index - row * packs) * N;
-                if (index < count) body(turn, row, column, a.extent.width - column);
-            }
-        };
-        Pack<X, N> stored[AT_ONCE];
-        if constexpr (present<X>) each([&](int turn, i64 row, i64 column, i64 left) { stored[turn] = load<N>(a.x.row<X>(row) + column, left); });
-        each([&](int turn, i64 row, i64 column, i64 left) {
-            Y* y = a.y.row<Y>(row) + column;
-            if constexpr (is_float<Y>) {
-                const float factor = a.transfer.factor();
-                Floats<N> x = widen(stored[turn]);
-                UNROLL for (int i = 0; i < N; i++) x.v[i] *= factor;
-                store_floats(y, x, left, a.transfer.add);
-            } else if constexpr (present<X>) {
-                store(y, stored[turn], left);
-            } else {
-                Pack<Y, N> filled;
-                UNROLL for (int i = 0; i < N; i++) filled.v[i] = a.transfer.fill;
-                store(y, filled, left);
-            }
-        });
-    }
+template <int N, class X, class Y> DEVICE void copy_rows(const CopyRowsArguments& a) {
+    for_each_pack<N>(a.extent, [&](i64 row, i64 column, i64 left) {
+        Y* y = a.y.row<Y>(row) + column;
+        if constexpr (is_float<Y>) {
+            const float factor = a.transfer.factor();
+            Floats<N> x = load_floats<N>(a.x.row<X>(row) + column, left);
+            UNROLL for (int i = 0; i < N; i++) x.v[i] *= factor;
+            store_floats(y, x, left, a.transfer.add);
+        } else if constexpr (present<X>) {
+            store(y, load<N>(a.x.row<X>(row) + column, left), left);
+        } else {
+            Pack<Y, N> filled;
+            UNROLL for (int i = 0; i < N; i++) filled.v[i] = a.transfer.fill;
+            store(y, filled, left);
+        }
+    });
 }
 
 constexpr int MAX_RANK = 8;

@@ -95,8 +95,8 @@ template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class DX> DE
             logits.add(rest, u);
         });
         const float top = fmaxf(rest.largest, label.chosen);
-        rest = logits.over_row<R>({top, rest.sum * logits.term(rest.largest, top)});
-        if (a.smoothing > 0) mean = R::sum(mean);
+        rest = logits.over_row(row, {top, rest.sum * logits.term(rest.largest, top)});
+        if (a.smoothing > 0) mean = row.sum(mean);
 
         if (row.leads()) {
             const float log_sum = log1pf(rest.sum + (logits.term(label.chosen, rest.largest) - 1)), lse = rest.largest * logits.scale + log_sum;

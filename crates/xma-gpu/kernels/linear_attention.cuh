@@ -27,7 +27,7 @@ template <class T, int ROWS, int COLUMNS> struct Block {
     static constexpr int STRIDE = COLUMNS + 16 / sizeof(T);
     alignas(16) T v[ROWS * STRIDE];
 
-    DEVICE T* at(int row, int column) { return v + row * STRIDE + column; }
+    DEVICE Place<T> at(int row, int column) const { return {v, row * STRIDE + column}; }
 
     DEVICE void fetch(const Tokens& tokens, const T* first, i64 start, int rows, int columns) {
         stage<ROWS, COLUMNS, STRIDE>(v, first + start * tokens.token_stride, tokens.step(), rows, columns);

@@ -22,7 +22,7 @@ template <int ROWS, int COLUMNS, class Body> DEVICE void each_tile(Body body) {
 }
 
 template <class B> DEVICE void put(B& block, int top, int left, const Sums& sums) {
-    UNROLL for (int e = 0; e < PER_LANE; e++) *block.at(top + tile_row(e), left + tile_column(e)) = sums.v[e];
+    UNROLL for (int e = 0; e < PER_LANE; e++) *block.at(top + tile_row(e), left + tile_column(e)).get() = sums.v[e];
 }
 
 template <int CHUNK, int DEPTH, int STRIP> DEVICE void linear_scan_plain(const ScanArguments& a) {
@@ -35,8 +35,8 @@ template <int CHUNK, int DEPTH, int STRIP> DEVICE void linear_scan_plain(const S
     static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
     Shared& shared = *shared_memory<Shared>();
     // A block's lines from `first` on, for a product that runs along its rows or down its columns.
-    const auto along = [](auto& block, int first) { return [&block, first](int line, int step) { return *block.at(first + line, step); }; };
-    const auto down = [](auto& block, int first) { return [&block, first](int line, int step) { return *block.at(step, first + line); }; };
+    const auto along = [](auto& block, int first) { return [&block, first](int line, int step) { return *block.at(first + line, step).get(); }; };
+    const auto down = [](auto& block, int first) { return [&block, first](int line, int step) { return *block.at(step, first + line).get(); }; };
 
     using Work = Strip<float, STRIP>;
     FOR_EACH_BLOCK(item, Work::count(a)) {

@@ -6,8 +6,18 @@
 // With too few heads to fill the device, sequences are cut into segments. A first launch, without OUTPUTS, finds what
 // each of them adds to the state.
 #include "linear_attention.cuh"
+#include "reduce.cuh"
 
 namespace xma {
+
+// A power of two that brings the wave's share of the state within the range of T.
+template <class T, int DEEP> DEVICE float scale_into_range(const Sums (&state)[DEEP]) {
+    if constexpr (!same<T, f16>) return 1;
+    float largest = 0x1p14f;
+    UNROLL for (int i = 0; i < DEEP; i++) UNROLL for (int e = 0; e < PER_LANE; e++) largest = fmaxf(largest, fabsf(state[i].v[e]));
+    const u32 exponent = bit_cast<u32>(max_over<WAVE>(largest)) >> 23;
+    return bit_cast<float>((2 * 127 + 14 - exponent) << 23);
+}
 
 template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE void linear_scan_tiles(const ScanArguments& a) {
     constexpr int STRIP = WAVES * TILE, RUNS = CHUNK / TILE, DEEP = DEPTH / TILE;
@@ -18,7 +28,7 @@ template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE void l
     };
     struct Shared {
         Stage stages[STAGES];
-        Stash<T> scores[RUNS];
+        Stash<T, RUNS> scores;
     };
     static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
     Shared& shared = *shared_memory<Shared>();
@@ -75,7 +85,7 @@ template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE void l
                     const Operand<T> left = load_operand<LEFT, false>(now.a.at(run * TILE, i * TILE), now.a.STRIDE);
                     multiply_add(scores, left, load_operand<RIGHT, false>(now.b.at(run * TILE, i * TILE), now.b.STRIDE));
                 }
-                stash(shared.scores[run], to_operand<T>(masked(scores, a, 0, 0)));
+                stash(shared.scores, run, to_operand<T>(masked(scores, a, 0, 0)));
             }
 
             const auto run_at = [&](int place) { return a.reverse ? RUNS - 1 - place : place; };
@@ -84,19 +94,22 @@ template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE void l
             UNROLL for (int place = 0; place < RUNS; place++) {
                 const int top = run_at(place) * TILE;
                 c[place] = load_operand<LEFT, true>(now.c.at(top, wave() * TILE), now.c.STRIDE);
+                const float scale = OUTPUTS ? scale_into_range<T>(state) : 1;
                 UNROLL for (int i = 0; i < DEEP; i++) {
-                    if (OUTPUTS) multiply_add(y[place], load_operand<LEFT, false>(now.a.at(top, i * TILE), now.a.STRIDE), to_operand<T>(state[i]));
+                    Sums scaled = state[i];
+                    UNROLL for (int e = 0; e < PER_LANE; e++) scaled.v[e] *= scale;
+                    if (OUTPUTS) multiply_add(y[place], load_operand<LEFT, false>(now.a.at(top, i * TILE), now.a.STRIDE), to_operand<T>(scaled));
                     // Summed apart, since the matrix cores round toward zero and the state's sum is a long one.
                     Sums added = {};
                     multiply_add(added, c[place], load_operand<RIGHT, true>(now.b.at(top, i * TILE), now.b.STRIDE));
                     UNROLL for (int e = 0; e < PER_LANE; e++) state[i].v[e] = fmaf(a.in_scale, added.v[e], state[i].v[e]);
                 }
+                UNROLL for (int e = 0; e < PER_LANE; e++) y[place].v[e] *= same<T, f16> ? a.out_scale * fast_reciprocal(scale) : a.out_scale;
             }
             if (!OUTPUTS) continue;
             sync_block();
             UNROLL for (int place = 0; place < RUNS; place++) {
-                UNROLL for (int e = 0; e < PER_LANE; e++) y[place].v[e] *= a.out_scale;
-                multiply_add(y[place], unstash<LEFT, false>(shared.scores[run_at(place)]), c[place]);
+                multiply_add(y[place], unstash<LEFT, false>(shared.scores, run_at(place)), c[place]);
                 store_operand(now.c.at(run_at(place) * TILE, wave() * TILE), now.c.STRIDE, to_operand<T>(y[place]));
             }
         }

@@ -21,6 +21,10 @@ struct M2RnnInputs {
     AnyFloats weight;
     float* checkpoints;
     i64 checkpoint_stride, weight_readers, heads, key, value, bands;
+    // Each band is taken in `segments` turns, between which its state waits in `carried`. A launch has `items` turns of
+    // different bands, from `first_item` on. The plain kernels take whole sequences.
+    i64 first_item, items, segments;
+    AnyFloats carried;
 };
 
 // y has an entry for each head and band.
@@ -38,15 +42,15 @@ struct M2RnnBackwardArguments {
     // [head, sequence, band, part, value, value]
     float* dweight_parts;
     float* history;
-    // The steps of this launch. The f32 parts of dq, dk and dv hold only these.
-    Segment segment;
+    // The f32 parts of dq, dk and dv hold two segments.
+    i64 odd_start;
     float limit;
 };
 
 // One block's work.
 struct Band {
     Sequence sequence;
-    i64 sequence_index;
+    i64 sequence_index, turn;
     // The entries of the tensors that have one for each head, for each head and band, and for each sequence too.
     i64 head, head_band, head_sequence_band;
     // Where the band starts in a state, and in its sequence's first checkpoint.
@@ -54,6 +58,8 @@ struct Band {
     int first_row, rows;
 
     DEVICE Band(const M2RnnInputs& in, i64 item, int band_rows) {
+        const i64 all = in.sequences.count * in.heads * in.bands;
+        turn = divide(in.first_item + item, all), item += in.first_item - turn * all;
         const i64 pair = divide(item, in.bands), band = item - pair * in.bands, index = divide(pair, in.heads);
         sequence = in.sequences[index], sequence_index = index;
         head = pair - index * in.heads;
@@ -64,13 +70,16 @@ struct Band {
         checkpoint = state + sequence.token / CHECKPOINT_INTERVAL * in.checkpoint_stride;
     }
 
+    DEVICE const AnyFloats& starts_from(const M2RnnInputs& in, const AnyFloats& given) const { return turn == 0 ? given : in.carried; }
+    DEVICE const AnyFloats& ends_in(const M2RnnInputs& in, const AnyFloats& wanted) const { return turn + 1 == in.segments ? wanted : in.carried; }
+
     // The state before step `step`, a multiple of the interval.
     DEVICE AnyFloats checkpoint_at(const M2RnnInputs& in, i64 step) const {
         return {(u64)(in.checkpoints + checkpoint + (u64)step / CHECKPOINT_INTERVAL * in.checkpoint_stride), AnyFloats::F32};
     }
 };
 
-#define FOR_EACH_BAND(item, in) FOR_EACH_BLOCK(item, (in).sequences.count * (in).heads * (in).bands)
+#define FOR_EACH_BAND(item, in) FOR_EACH_BLOCK(item, (in).items)
 
 // The inputs of STEPS steps in shared memory, padded with zeros to ROWS x COLUMNS of state. Steps past the end have a
 // forget of 1, so they change nothing. A gap of 16 bytes spreads the steps over the banks.

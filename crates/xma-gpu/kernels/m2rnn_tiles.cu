@@ -67,11 +67,11 @@ template <class T, int WIDE, bool BACK> struct Weight {
         if constexpr (HELD) UNROLL for (int i = 0; i < WIDE; i++) UNROLL for (int j = 0; j < WIDE; j++) held[i][j] = shared.tile(i, j, BACK);
     }
 
-    // Adds tile `to` of the product.
-    DEVICE void apply(Sums& sums, const Operand<T> (&x)[WIDE], int to) const {
-        UNROLL for (int from = 0; from < WIDE; from++) {
-            if constexpr (HELD) multiply_add(sums, x[from], held[from][to]);
-            else multiply_add(sums, x[from], shared.tile(from, to, BACK));
+    // Adds COUNT tiles of the product, from tile `first` on. They take turns, since each sum is a chain.
+    template <int COUNT> DEVICE void apply(Sums (&sums)[COUNT], const Operand<T> (&x)[WIDE], int first = 0) const {
+        UNROLL for (int from = 0; from < WIDE; from++) UNROLL for (int j = 0; j < COUNT; j++) {
+            if constexpr (HELD) multiply_add(sums[j], x[from], held[from][first + j]);
+            else multiply_add(sums[j], x[from], shared.tile(from, first + j, BACK));
         }
     }
 };
@@ -82,8 +82,8 @@ template <class T, int WIDE> struct Group {
     const float* forget;
 
     template <class Buffer> DEVICE Group(const Buffer& steps, const T* keys, const T* values, int first) : forget(steps.forget + first) {
-        left = load_factors(keys + wave() * TILE, Buffer::KEY_STRIDE);
-        UNROLL for (int j = 0; j < WIDE; j++) right[j] = load_factors(values + j * TILE, Buffer::VALUE_STRIDE);
+        left = load_factors(Place<T>(keys, wave() * TILE), Buffer::KEY_STRIDE);
+        UNROLL for (int j = 0; j < WIDE; j++) right[j] = load_factors(Place<T>(values, j * TILE), Buffer::VALUE_STRIDE);
     }
 };
 
@@ -97,12 +97,15 @@ template <class T, int WIDE> struct State {
     // Takes step t of the group. seen(j, sums) is shown each tile of h W + k vᵀ.
     template <class Seen> DEVICE void advance(const Weight<T, WIDE, false>& weight, const Group<T, WIDE>& group, int t, Seen seen) {
         const float f = group.forget[t];
-        UNROLL for (int j = 0; j < WIDE; j++) {
-            Sums sums = {};
-            add_outer_product(sums, group.left, group.right[j], t);
-            weight.apply(sums, rounded, j);
-            seen(j, sums);
-            UNROLL for (int e = 0; e < PER_LANE; e++) h[j].v[e] = fmaf(1 - f, rough_tanh(sums.v[e]), f * h[j].v[e]);
+        constexpr int AT_ONCE = lesser(WIDE, 4);
+        UNROLL for (int first = 0; first < WIDE; first += AT_ONCE) {
+            Sums sums[AT_ONCE] = {};
+            UNROLL for (int j = 0; j < AT_ONCE; j++) add_outer_product(sums[j], group.left, group.right[first + j], t);
+            weight.apply(sums, rounded, first);
+            UNROLL for (int j = first; j < first + AT_ONCE; j++) {
+                UNROLL for (int e = 0; e < PER_LANE; e++) h[j].v[e] = fmaf(1 - f, rough_tanh(sums[j - first].v[e]), f * h[j].v[e]);
+                seen(j, sums[j - first]);
+            }
         }
         round();
     }
@@ -142,24 +145,25 @@ template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardA
 
     FOR_EACH_BAND(item, in) {
         const Band band(in, item, BAND_ROWS);
-        const i64 length = band.sequence.length, y_index = a.y.index(band.sequence, band.head_band);
+        const Segment segment = {band.turn, in.segments};
+        const i64 begin = segment.first(band.sequence), end = segment.end(band.sequence), y_index = a.y.index(band.sequence, band.head_band);
         Fetcher fetcher(in, in.v, band);
-        if (length > 0) fetcher.start(shared.steps[0], 0);
+        if (begin < end) fetcher.start(shared.steps[0], begin);
         State<T, WIDE> state;
-        load_state(state.h, a.state, in, band);
+        load_state(state.h, band.starts_from(in, a.state), in, band);
         state.round();
         shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), in.value);
         const Weight<T, WIDE, false> weight(shared.weight);
         fetcher.finish(shared.steps[0]);
 
-        for (i64 start = 0; start < length; start += CHUNK) {
-            const int side = (start & CHUNK) != 0, count = lesser<i64>(CHUNK, length - start);
+        for (i64 start = begin; start < end; start += CHUNK) {
+            const int side = (start & CHUNK) != 0, count = lesser<i64>(CHUNK, end - start);
             const auto& steps = shared.steps[side];
-            if (start + CHUNK < length) fetcher.start(shared.steps[1 - side], start + CHUNK);
+            if (start + CHUNK < end) fetcher.start(shared.steps[1 - side], start + CHUNK);
             if (in.checkpoints) Checkpoint<T, WIDE>::save(state.h, Checkpoint<T, WIDE>::before(start, in, band), in, band);
             NO_UNROLL for (int first = 0; first < count; first += GROUP) {
                 const Group<T, WIDE> group(steps, steps.k[first], steps.v[first], first);
-                const Vectors<T> q = load_vectors(steps.q[first] + wave() * TILE, steps.KEY_STRIDE);
+                const Vectors<T> q = load_vectors(Place<T>(steps.q[first], wave() * TILE), steps.KEY_STRIDE);
                 Columns y[WIDE] = {};
                 FOR_EACH_STEP(t) {
                     state.advance(weight, group, t, [](int, const Sums&) {});
@@ -174,17 +178,19 @@ template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardA
             fetcher.finish(shared.steps[1 - side]);
             shared.y[side].template write<T>(a.y, y_index + start * a.y.token_stride, count, in.value);
         }
-        store_state(state.h, a.final_state, in, band);
+        store_state(state.h, band.ends_in(in, a.final_state), in, band);
         sync_block();
     }
 }
 
 // Takes each group of steps, last first, in three phases: it recomputes the states into shared memory, walks them in
 // reverse, and then makes the sums over rows, dv and dW, off the chain.
-template <int WIDE, class T> struct Backward {
+template <int WIDE, class T, class DQ, class DK> struct Backward {
     // For the last phase, a TEAM of waves pools its rows and shares out the columns.
     static constexpr int TEAM = lesser(WAVES, WIDE), TEAMS = WAVES / TEAM, OWNED = WIDE / TEAM;
-    static constexpr bool HOLDS_DWEIGHT = OWNED * WIDE <= 8;
+    static constexpr bool HOLDS_DWEIGHT = OWNED * WIDE <= 4;
+    // A wide state's g and dW wait in shared memory for their phases, which leaves the others room to overlap their work.
+    static constexpr bool PARKS = WIDE >= 4, PARKS_DWEIGHT = PARKS && HOLDS_DWEIGHT;
     using Fetcher = StepFetcher<T, CHUNK, BAND_ROWS, WIDE * TILE, true>;
     using Buffer = typename Fetcher::Buffer;
 
@@ -194,7 +200,8 @@ template <int WIDE, class T> struct Backward {
         RowSums<TEAMS, WIDE * TILE> dv;
         alignas(16) float dforget[CHUNK][THREADS / 2];
         // The state before each step; and h W + k vᵀ, which the walk replaces by its gradient p.
-        Stash<T> h[GROUP][WAVES][WIDE], p[GROUP][WAVES][WIDE];
+        Stash<T, GROUP * WAVES * WIDE> h, p;
+        Sums g[PARKS ? WIDE : 1][PARKS ? THREADS : 1], dweight[PARKS_DWEIGHT ? WIDE : 1][PARKS_DWEIGHT ? THREADS : 1];
     };
     static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
 
@@ -203,17 +210,21 @@ template <int WIDE, class T> struct Backward {
     Shared& shared = *shared_memory<Shared>();
     Sums g[WIDE];
     WeightGradient<WIDE> dweight[HOLDS_DWEIGHT ? OWNED : 1];
-    bool flushed = a.segment.index + 1 < a.segment.count;
+    const Segment segment = {a.in.segments - 1 - band.turn, a.in.segments, a.odd_start};
+    bool flushed = band.turn > 0;
 
     // A result of the inputs' type is the caller's own tensor, and one of f32 holds this segment's parts.
     DEVICE i64 index_in(const Tokens& result, i64 entry) const {
-        return result.index(result.data.dtype == AnyFloats::F32 ? a.segment.in_buffer(band.sequence, band.sequence_index) : band.sequence, entry);
+        return result.index(result.data.dtype == AnyFloats::F32 ? segment.in_buffer(band.sequence, band.sequence_index) : band.sequence, entry);
     }
 
+    DEVICE void park_g() { if (PARKS) UNROLL for (int j = 0; j < WIDE; j++) shared.g[PARKS ? j : 0][thread()] = g[j]; }
+
+    static DEVICE int slot(int t, int wave, int j) { return (t * WAVES + wave) * WIDE + j; }
     static DEVICE void sync_team() { TEAM > 1 ? sync_block() : sync_wave(); }
 
-    // Returns dq.
-    DEVICE Columns recompute(const Checkpoint<T, WIDE>& checkpoint, const Buffer& steps, int first) {
+    // Sets `last` to the state after the group.
+    DEVICE void recompute(const Checkpoint<T, WIDE>& checkpoint, const Buffer& steps, int first, Operand<T> (&last)[WIDE]) {
         const Weight<T, WIDE, false> weight(shared.weight);
         State<T, WIDE> state;
         UNROLL for (int j = 0; j < WIDE; j++) state.h[j] = bit_cast<Sums>(widen(checkpoint.tiles[j]));
@@ -224,43 +235,40 @@ template <int WIDE, class T> struct Backward {
         }
 
         const Group<T, WIDE> group(steps, steps.k[first], steps.v[first], first);
-        Vectors<T> dy[WIDE];
-        UNROLL for (int j = 0; j < WIDE; j++) dy[j] = load_vectors(steps.dy[first] + j * TILE, steps.VALUE_STRIDE);
-        Columns dq = {};
         sync_team();
         FOR_EACH_STEP(t) {
-            state.advance(weight, group, t, [&](int j, const Sums& sums) {
-                stash(shared.h[t][wave()][j], state.rounded[j]), stash(shared.p[t][wave()][j], to_operand<T>(sums));
-            });
-            Columns all = {};
-            UNROLL for (int j = 0; j < WIDE; j++) multiply_add(all, state.rounded[j], dy[j]);
-            keep_column(dq, all, t);
+            UNROLL for (int j = 0; j < WIDE; j++) stash(shared.h, slot(t, wave(), j), state.rounded[j]);
+            state.advance(weight, group, t, [&](int j, const Sums& sums) { stash(shared.p, slot(t, wave(), j), to_operand<T>(sums)); });
         }
+        UNROLL for (int j = 0; j < WIDE; j++) last[j] = state.rounded[j];
         sync_wave();
-        return dq;
     }
 
-    // Returns dk. Only the chunk's first `count` steps exist.
-    DEVICE Columns walk(const Buffer& steps, int first, int count) {
+    // Sets dq and dk. Only the chunk's first `count` steps exist. `after` is the state after the step at hand.
+    DEVICE void walk(const Buffer& steps, int first, int count, Operand<T> (&after)[WIDE], Columns& dq, Columns& dk) {
         const Weight<T, WIDE, true> weight(shared.weight);
         const Group<T, WIDE> group(steps, steps.q[first], steps.dy[first], first);
-        Vectors<T> v[WIDE];
-        UNROLL for (int j = 0; j < WIDE; j++) v[j] = load_vectors(steps.v[first] + j * TILE, steps.VALUE_STRIDE);
+        Vectors<T> v[WIDE], dy[WIDE];
+        UNROLL for (int j = 0; j < WIDE; j++) {
+            v[j] = load_vectors(Place<T>(steps.v[first], j * TILE), steps.VALUE_STRIDE), dy[j] = load_vectors(Place<T>(steps.dy[first], j * TILE), steps.VALUE_STRIDE);
+            if (PARKS) g[j] = shared.g[PARKS ? j : 0][thread()];
+        }
 
         // The compiler will not move a load from shared memory above a store, so each tile is loaded a turn ahead.
         struct Recorded { Operand<T> before, sums; };
-        const auto recorded = [&](int t, int j) { return Recorded{unstash<LEFT, false>(shared.h[t][wave()][j]), unstash<LEFT, false>(shared.p[t][wave()][j])}; };
+        const auto recorded = [&](int t, int j) { return Recorded{unstash<LEFT, false>(shared.h, slot(t, wave(), j)), unstash<LEFT, false>(shared.p, slot(t, wave(), j))}; };
         Recorded next = recorded(GROUP - 1, 0);
         float next_f = group.forget[GROUP - 1];
-        Columns dk = {};
         FOR_EACH_STEP(back) {
             const int t = GROUP - 1 - back;
             const float f = next_f, limit = first + t < count ? a.limit : infinity();
             if (t > 0) next_f = group.forget[t - 1];
             Operand<T> p[WIDE];
-            Columns all = {};
+            Columns all_dq = {}, all_dk = {};
             float dforget[2] = {};
             UNROLL for (int j = 0; j < WIDE; j++) {
+                multiply_add(all_dq, after[j], dy[j]);
+                after[j] = next.before;
                 const Sums before = to_sums(next.before);
                 Sums sums = to_sums(next.sums);
                 if (j + 1 < WIDE) next = recorded(t, j + 1);
@@ -273,16 +281,16 @@ template <int WIDE, class T> struct Backward {
                     g[j].v[e] = whole * f;
                 }
                 p[j] = to_operand<T>(sums);
-                stash(shared.p[t][wave()][j], p[j]);
-                multiply_add(all, p[j], v[j]);
+                stash(shared.p, slot(t, wave(), j), p[j]);
+                multiply_add(all_dk, p[j], v[j]);
             }
-            UNROLL for (int j = 0; j < WIDE; j++) weight.apply(g[j], p, j);
-            keep_column(dk, all, t);
+            weight.apply(g, p);
+            keep_column(dq, all_dq, t), keep_column(dk, all_dk, t);
             const float of_pair = sum_over<2>(dforget[0] + dforget[1]);
             if (thread() % 2 == 0) shared.dforget[first + t][thread() / 2] = of_pair;
         }
+        park_g();
         sync_team();
-        return dk;
     }
 
     DEVICE void flush_column(WeightGradient<WIDE>& column, int own) {
@@ -290,15 +298,21 @@ template <int WIDE, class T> struct Backward {
         column.flush(part, a.in.value, wave() % TEAM * OWNED + own, flushed);
     }
 
+    DEVICE void park_dweight() { if (PARKS_DWEIGHT) UNROLL for (int i = 0; i < WIDE; i++) shared.dweight[PARKS_DWEIGHT ? i : 0][thread()] = dweight[0].tiles[i]; }
+    DEVICE void unpark_dweight() { if (PARKS_DWEIGHT) UNROLL for (int i = 0; i < WIDE; i++) dweight[0].tiles[i] = shared.dweight[PARKS_DWEIGHT ? i : 0][thread()]; }
+
     DEVICE void flush() {
-        if (HOLDS_DWEIGHT || !flushed) UNROLL for (int own = 0; own < OWNED; own++) flush_column(dweight[HOLDS_DWEIGHT ? own : 0], own);
+        unpark_dweight();
+        if (HOLDS_DWEIGHT || !flushed) UNROLL_BY(HOLDS_DWEIGHT ? OWNED : 1) for (int own = 0; own < OWNED; own++) flush_column(dweight[HOLDS_DWEIGHT ? own : 0], own);
+        park_dweight();
         flushed = true;
     }
 
     DEVICE void sum_over_rows(const Buffer& steps, int first) {
         const int leader = wave() / TEAM * TEAM;
+        unpark_dweight();
         Vectors<T> k[TEAM];
-        UNROLL for (int member = 0; member < TEAM; member++) k[member] = load_vectors(steps.k[first] + (leader + member) * TILE, steps.KEY_STRIDE);
+        UNROLL for (int member = 0; member < TEAM; member++) k[member] = load_vectors(Place<T>(steps.k[first], (leader + member) * TILE), steps.KEY_STRIDE);
         UNROLL_BY(HOLDS_DWEIGHT ? OWNED : 1) for (int own = 0; own < OWNED; own++) {
             const int j = wave() % TEAM * OWNED + own;
             WeightGradient<WIDE>& column = dweight[HOLDS_DWEIGHT ? own : 0];
@@ -306,24 +320,23 @@ template <int WIDE, class T> struct Backward {
             UNROLL_BY(WIDE <= 2 ? GROUP : 2) for (int t = 0; t < GROUP; t++) {
                 Columns all = {};
                 UNROLL for (int member = 0; member < TEAM; member++) {
-                    const Operand<T> p = unstash<LEFT, true>(shared.p[t][leader + member][j]);
+                    const Operand<T> p = unstash<LEFT, true>(shared.p, slot(t, leader + member, j));
                     multiply_add(all, p, k[member]);
-                    UNROLL for (int i = 0; i < WIDE; i++) multiply_add(column.tiles[i], p, unstash<RIGHT, true>(shared.h[t][leader + member][i]));
+                    UNROLL for (int i = 0; i < WIDE; i++) multiply_add(column.tiles[i], p, unstash<RIGHT, true>(shared.h, slot(t, leader + member, i)));
                 }
                 keep_column(dv, all, t);
             }
             shared.dv.put(wave() / TEAM, first, j, dv);
             if (!HOLDS_DWEIGHT) flush_column(column, own);
         }
+        park_dweight();
         if (!HOLDS_DWEIGHT) flushed = true;
     }
 
-    DEVICE void write_keys(const Tokens& out, i64 index, const Columns& sums, int count) const {
-        out.data.with_either<T>([&](auto* data) {
-            const auto put = [&](int row, int t, float sum) { AnyFloats::put(data + index + (t * out.step() + row), sum); };
-            const int rows = band.rows - wave() * TILE;
-            if (count >= GROUP && rows >= TILE) each_entry(sums, put);
-            else each_entry(sums, [&](int row, int t, float sum) { if (t < count && row < rows) put(row, t, sum); });
+    template <class OUT> DEVICE void write_keys(const Tokens& out, i64 index, const Columns& sums, int count) const {
+        const int rows = band.rows - wave() * TILE;
+        each_entry(sums, [&](int row, int t, float sum) {
+            if (t < count && (REGULAR ? 0 : row) < rows) ((OUT*)out.data.address + index + t * out.step())[row] = narrow<OUT>(sum);
         });
     }
 
@@ -339,7 +352,7 @@ template <int WIDE, class T> struct Backward {
 
     DEVICE void run() {
         const M2RnnInputs& in = a.in;
-        const i64 begin = a.segment.first(band.sequence), end = a.segment.end(band.sequence), last = begin + (ceil_div<i64>(end - begin, CHUNK) - 1) * CHUNK;
+        const i64 begin = segment.first(band.sequence), end = segment.end(band.sequence), last = begin + (ceil_div<i64>(end - begin, CHUNK) - 1) * CHUNK;
         const i64 dq_index = index_in(a.dq, band.head) + band.first_row + wave() * TILE, dv_index = index_in(a.dv, band.head_band);
         const i64 dk_index = index_in(a.dk, band.head) + band.first_row + wave() * TILE;
         const i64 dforget_index = a.dforget.index(band.sequence, band.head_band);
@@ -350,7 +363,8 @@ template <int WIDE, class T> struct Backward {
 
         if (last >= begin) fetcher.start(buffer(last), last);
         fetch_checkpoint(last);
-        load_state(g, a.dfinal_state, in, band);
+        load_state(g, band.starts_from(in, a.dfinal_state), in, band);
+        park_g(), park_dweight();
         shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), in.value);
         fetcher.finish(buffer(last));
         for (i64 start = last; start >= begin; start -= CHUNK) {
@@ -358,11 +372,15 @@ template <int WIDE, class T> struct Backward {
             const Buffer& steps = buffer(start);
             if (start > begin) fetcher.start(buffer(start - CHUNK), start - CHUNK);
             NO_UNROLL for (int first = count > GROUP ? GROUP : 0; first >= 0; first -= GROUP) {
-                write_keys(a.dq, dq_index + (start + first) * a.dq.token_stride, recompute(checkpoint, steps, first), count - first);
+                Operand<T> after[WIDE];
+                recompute(checkpoint, steps, first, after);
                 // A wide state has no registers to spare during the walk, so it fetches each checkpoint twice.
                 if (WIDE <= 2 && first == 0) fetch_checkpoint(start - CHUNK);
-                write_keys(a.dk, dk_index + (start + first) * a.dk.token_stride, walk(steps, first, count), count - first);
+                Columns dq = {}, dk = {};
+                walk(steps, first, count, after, dq, dk);
                 if (WIDE > 2) checkpoint = {}, fetch_checkpoint(first == 0 ? start - CHUNK : start);
+                write_keys<DQ>(a.dq, dq_index + (start + first) * a.dq.token_stride, dq, count - first);
+                write_keys<DK>(a.dk, dk_index + (start + first) * a.dk.token_stride, dk, count - first);
                 sum_over_rows(steps, first);
             }
             if (start % FLUSH_INTERVAL == 0 && start > begin) flush();
@@ -372,15 +390,16 @@ template <int WIDE, class T> struct Backward {
             sync_block();
         }
         flush();
-        store_state(g, a.dstate, in, band);
+        if (PARKS) UNROLL for (int j = 0; j < WIDE; j++) g[j] = shared.g[PARKS ? j : 0][thread()];
+        store_state(g, band.ends_in(in, a.dstate), in, band);
         sync_block();
     }
 };
 
-template <int WIDE, class T> DEVICE void m2rnn_tiles_backward(const M2RnnBackwardArguments& a) {
+template <int WIDE, class T, class DQ, class DK> DEVICE void m2rnn_tiles_backward(const M2RnnBackwardArguments& a) {
     FOR_EACH_BAND(item, a.in) {
         const Band band(a.in, item, BAND_ROWS);
-        Backward<WIDE, T>{a, band}.run();
+        Backward<WIDE, T, DQ, DK>{a, band}.run();
     }
 }
 

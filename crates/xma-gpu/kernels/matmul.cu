@@ -50,7 +50,7 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
     static constexpr int ROWS = DEEP ? SIDE : DEPTH, COLUMNS = DEEP ? DEPTH : SIDE, STRIDE = COLUMNS + 16 / sizeof(T);
     alignas(16) T v[ROWS * STRIDE];
 
-    DEVICE const T* at(int line, int step) const { return v + (DEEP ? line * STRIDE + step : step * STRIDE + line); }
+    DEVICE Place<T> at(int line, int step) const { return {v, DEEP ? line * STRIDE + step : step * STRIDE + line}; }
 
     // Walks along the summed axis, one panel at a time.
     struct Source {
@@ -59,6 +59,10 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
         const T* corner;
         const i64& stride;
         int lines;
+        // This thread's first piece, and where it goes.
+        const T* from;
+        Place<T> to = {nullptr};
+        bool is_whole;
 
         DEVICE Source(const Matrix& matrix, const Square& square, i64 line, i64 all_lines) : stride(matrix.stride) {
             corner = (const T*)matrix.address + square.batch * matrix.batch_stride;
@@ -66,23 +70,30 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
             lines = lesser<i64>(all_lines - line, SIDE);
         }
 
-        DEVICE void fetch_next(Panel& to, i64 steps_left) {
-            if (ALIGNED && lines == SIDE && steps_left >= DEPTH) {
-                const u32 row = (u32)thread() / ACROSS, column = (u32)thread() % ACROSS * N;
-                const T* from = corner + row * stride + column;
-                UNROLL for (int turn = 0; turn < ROWS / DOWN; turn++, from += DOWN * stride) {
-                    start_copy(to.v + (turn * DOWN + row) * STRIDE + column, from);
-                }
-            } else {
+        // A panel at an edge is fetched at once. A whole one is left to `fetch_part`.
+        DEVICE void begin_next(Panel& panel, i64 steps_left) {
+            const u32 row = (u32)thread() / ACROSS, column = (u32)thread() % ACROSS * N;
+            is_whole = ALIGNED && lines == SIDE && steps_left >= DEPTH;
+            from = corner + row * stride + column, to = Place<T>(panel.v, row * STRIDE + column);
+            if (!is_whole && steps_left > 0) {
                 const int depth = lesser<i64>(steps_left, DEPTH);
-                stage<ROWS, COLUMNS, STRIDE>(to.v, corner, stride, DEEP ? lines : depth, DEEP ? depth : lines);
+                stage<ROWS, COLUMNS, STRIDE>(panel.v, corner, stride, DEEP ? lines : depth, DEEP ? depth : lines);
             }
             corner += DEEP ? DEPTH : DEPTH * stride;
+        }
+
+        DEVICE void fetch_part(int part, int parts) {
+            UNROLL for (int turn = 0; turn < ROWS / DOWN; turn++) {
+                // ALIGNED also promises a stride that fits in 32 bits.
+                const char* piece = (const char*)from + (u64)(turn * DOWN * sizeof(T)) * (u32)stride;
+                if (is_whole && turn * parts / (ROWS / DOWN) == part) start_copy(to + turn * DOWN * STRIDE, piece);
+            }
         }
     };
 };
 
-// Calls body(panel of a, panel of b) along the summed axis, with the next STAGES − 1 pairs on their way.
+// Calls body(panel of a, panel of b, fetch) along the summed axis, with the next STAGES − 1 pairs on their way. The body
+// calls fetch(part, parts) for each part, between its products: a burst of copies would hold up the wave.
 template <class A, class B, int DEPTH, int STAGES, class Body>
 DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Body body) {
     struct Stage { A a; B b; };
@@ -95,10 +106,12 @@ DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Body 
     for (i64 unfetched = square.k; unfetched > (1 - STAGES) * DEPTH; unfetched -= DEPTH) {
         await_copies<STAGES - 2>();
         sync_block();
-        if (unfetched > 0) rows.fetch_next(stages[filling].a, unfetched), columns.fetch_next(stages[filling].b, unfetched);
-        commit_copies();
+        rows.begin_next(stages[filling].a, unfetched), columns.begin_next(stages[filling].b, unfetched);
+        const auto fetch = [&](int part, int parts) { rows.fetch_part(part, parts), columns.fetch_part(part, parts); };
         filling = filling == STAGES - 1 ? 0 : filling + 1;
-        if (square.k - unfetched >= (STAGES - 1) * DEPTH) body(stages[filling].a, stages[filling].b);
+        if (square.k - unfetched >= (STAGES - 1) * DEPTH) body(stages[filling].a, stages[filling].b, fetch);
+        else fetch(0, 1);
+        commit_copies();
     }
     sync_block();
 }
@@ -134,13 +147,14 @@ DEVICE void matmul_tiles(const MatmulArguments& a) {
     const int top = wave() / 2 * (SIDE / 2), left = wave() % 2 * (SIDE / 2);
     for_each_square<SIDE>(a, [&](const Square& square) {
         Sums sums[TILES][TILES] = {};
-        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns) {
+        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns, auto fetch) {
             UNROLL for (int step = 0; step < DEPTH; step += TILE) {
                 Operand<T> x[TILES], w[TILES];
                 UNROLL for (int i = 0; i < TILES; i++) {
                     x[i] = load_operand<LEFT, !A_DEEP>(rows.at(top + i * TILE, step), A::STRIDE);
                     w[i] = load_operand<RIGHT, !B_DEEP>(columns.at(left + i * TILE, step), B::STRIDE);
                 }
+                fetch(step / TILE, DEPTH / TILE);
                 UNROLL for (int i = 0; i < TILES; i++) UNROLL for (int j = 0; j < TILES; j++) multiply_add(sums[i][j], x[i], w[j]);
             }
         });
@@ -163,10 +177,11 @@ DEVICE void matmul_plain(const MatmulArguments& a) {
     for_each_square<SIDE>(a, [&](const Square& square) {
         // Each panel's sum starts from what rounding has lost so far, so that a long sum keeps f32's accuracy.
         float sums[EACH][EACH] = {}, recent[EACH][EACH] = {};
-        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns) {
+        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns, auto fetch) {
+            fetch(0, 1);
             _Pragma("unroll 8") for (int step = 0; step < DEPTH; step++) {
                 UNROLL for (int i = 0; i < EACH; i++) UNROLL for (int j = 0; j < EACH; j++) {
-                    recent[i][j] = fmaf(*rows.at(top + 16 * i, step), *columns.at(left + 16 * j, step), recent[i][j]);
+                    recent[i][j] = fmaf(*rows.at(top + 16 * i, step).get(), *columns.at(left + 16 * j, step).get(), recent[i][j]);
                 }
             }
             UNROLL for (int i = 0; i < EACH; i++) UNROLL for (int j = 0; j < EACH; j++) {

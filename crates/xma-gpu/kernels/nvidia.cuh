@@ -15,6 +15,7 @@
 namespace xma {
 
 DEVICE int lane() { return threadIdx.x % WAVE; }
+DEVICE int wave() { return THREADS == WAVE ? 0 : ptx::opaque(threadIdx.x / WAVE); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return ptx::shuffle_xor(value, mask); }
 DEVICE u64 ballot(bool vote) { return ptx::ballot(vote); }
 DEVICE void sync_wave() { ptx::sync_warp(); }
@@ -33,8 +34,8 @@ template <int N> DEVICE void store_words(void* global, const Words<N>& words) {
     else UNROLL for (int i = 0; i < N; i += 4) ptx::st_global((u32*)global + i, words.v[i], words.v[i + 1], words.v[i + 2], words.v[i + 3]);
 }
 
-DEVICE void start_copy(void* shared, const void* global, int bytes) { ptx::cp_async(shared, global, bytes); }
-DEVICE void start_copy(void* shared, const void* global) { ptx::cp_async(shared, global); }
+template <class T> DEVICE void start_copy(Place<T> shared, const void* global, int bytes) { ptx::cp_async(shared, global, bytes); }
+template <class T> DEVICE void start_copy(Place<T> shared, const void* global) { ptx::cp_async(shared, global); }
 DEVICE void commit_copies() { ptx::cp_async_commit(); }
 template <int PENDING> DEVICE void await_copies() { ptx::cp_async_wait<PENDING>(); }
 
@@ -65,11 +66,11 @@ template <class T> DEVICE Operand<T> transposed(const Operand<T>& a) {
 }
 
 // Columns 8 to 15 lie `across` elements after the first eight.
-template <Side SIDE, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(const T* tile, int stride, int across = 8) {
+template <Side SIDE, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(Place<T> tile, int stride, int across = 8) {
     // Each eight lanes name the rows of one quarter. The right side of an mma takes its registers in another order.
     const int first = lane() / 8 % 2, second = lane() / 16;
     const bool down_first = (SIDE == LEFT) != TRANSPOSED;
-    const T* row = tile + (lane() % 8 + (down_first ? first : second) * 8) * stride + (down_first ? second : first) * across;
+    const Place<T> row = tile + ptx::opaque((lane() % 8 + (down_first ? first : second) * 8) * stride + (down_first ? second : first) * across);
     Operand<T> a;
     u32 &r1 = a.r[SIDE == LEFT ? 1 : 2], &r2 = a.r[SIDE == LEFT ? 2 : 1];
     if constexpr (TRANSPOSED) ptx::ldmatrix_x4_trans(a.r[0], r1, r2, a.r[3], row);
@@ -77,27 +78,30 @@ template <Side SIDE, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(co
     return a;
 }
 
-template <class T> DEVICE void store_operand(T* tile, int stride, const Operand<T>& a, int across = 8) {
+template <class T> DEVICE void store_operand(Place<T> tile, int stride, const Operand<T>& a, int across = 8) {
 #if __CUDA_ARCH__ >= 900
-    ptx::stmatrix_x4(tile + lane() % 16 * stride + lane() / 16 * across, a.r);
+    ptx::stmatrix_x4(tile + ptx::opaque(lane() % 16 * stride + lane() / 16 * across), a.r);
 #else
-    UNROLL for (int j = 0; j < 4; j++) *(u32*)(tile + tile_row(2 * j) * stride + tile_column(0) + j / 2 * across) = a.r[j];
+    UNROLL for (int j = 0; j < 4; j++) *(u32*)(tile + tile_row(2 * j) * stride + tile_column(0) + j / 2 * across).get() = a.r[j];
 #endif
 }
 
-template <class T> DEVICE void stash(Stash<T>& to, const Operand<T>& a) { store_operand(to.v, 8, a, 8 * TILE); }
-template <Side SIDE, bool TRANSPOSED, class T> DEVICE Operand<T> unstash(const Stash<T>& from) {
-    return load_operand<SIDE, TRANSPOSED>(from.v, 8, 8 * TILE);
+template <class T, int TILES> DEVICE void stash(Stash<T, TILES>& to, int tile, const Operand<T>& a) {
+    store_operand(Place<T>(to.v, tile * TILE * TILE), 8, a, 8 * TILE);
 }
 
-template <class T> DEVICE Operand<T> load_half(const T* rows, int stride) {
+template <Side SIDE, bool TRANSPOSED, class T, int TILES> DEVICE Operand<T> unstash(const Stash<T, TILES>& from, int tile) {
+    return load_operand<SIDE, TRANSPOSED>(Place<T>(from.v, tile * TILE * TILE), 8, 8 * TILE);
+}
+
+template <class T> DEVICE Operand<T> load_half(Place<T> rows, int stride) {
     Operand<T> a;
-    ptx::ldmatrix_x4(a.r[0], a.r[1], a.r[2], a.r[3], rows + lane() % 8 * stride + lane() / 16 * 8);
+    ptx::ldmatrix_x4(a.r[0], a.r[1], a.r[2], a.r[3], rows + ptx::opaque(lane() % 8 * stride + lane() / 16 * 8));
     return a;
 }
 
-template <class T> DEVICE void store_half(T* rows, int stride, const Operand<T>& a) {
-    UNROLL for (int j = 0; j < 4; j += 2) *(u32*)(rows + tile_row(0) * stride + tile_column(2 * j)) = a.r[j];
+template <class T> DEVICE void store_half(Place<T> rows, int stride, const Operand<T>& a) {
+    UNROLL for (int j = 0; j < 4; j += 2) *(u32*)(rows + tile_row(0) * stride + tile_column(2 * j)).get() = a.r[j];
 }
 
 DEVICE Sums half_of(const Sums& s, int which) {
@@ -111,9 +115,9 @@ DEVICE Sums twinned(const Sums& s) { return half_of(s, 0); }
 template <class T> struct Vectors { u32 r[2]; };
 struct Columns { float v[4]; };
 
-template <class T> DEVICE Vectors<T> load_vectors(const T* rows, int stride) {
+template <class T> DEVICE Vectors<T> load_vectors(Place<T> rows, int stride) {
     Vectors<T> b;
-    ptx::ldmatrix_x2(b.r[0], b.r[1], rows + lane() % 8 * stride + lane() / 8 % 2 * 8);
+    ptx::ldmatrix_x2(b.r[0], b.r[1], rows + ptx::opaque(lane() % 8 * stride + lane() / 8 % 2 * 8));
     return b;
 }
 
@@ -133,9 +137,9 @@ template <class Body> DEVICE void each_entry(const Columns& c, Body body) {
 // The vectors lie along a product's summed axis.
 template <class T> struct Factors { u32 r[2]; };
 
-template <class T> DEVICE Factors<T> load_factors(const T* rows, int stride) {
+template <class T> DEVICE Factors<T> load_factors(Place<T> rows, int stride) {
     Factors<T> f;
-    ptx::ldmatrix_x2_trans(f.r[0], f.r[1], rows + lane() % 8 * stride + lane() / 8 % 2 * 8);
+    ptx::ldmatrix_x2_trans(f.r[0], f.r[1], rows + ptx::opaque(lane() % 8 * stride + lane() / 8 % 2 * 8));
     return f;
 }
 

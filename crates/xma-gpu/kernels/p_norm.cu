@@ -26,7 +26,7 @@ template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class DX> DE
         row.sweep(true, fetch, [&](int slot, auto) {
             UNROLL for (int i = 0; i < N; i++) largest = fmaxf(largest, fabsf(widen(held[slot]).v[i]));
         });
-        largest = R::max(largest);
+        largest = row.max(largest);
         // A unit within these bounds has a reciprocal, and is near enough for the first two powers.
         const float unit = KIND == ANY_P && largest > 0 && largest <= LARGEST ? largest : lesser(greater(largest, 0x1p-126f), 0x1p126f);
         const float per_unit = 1 / unit;
@@ -42,7 +42,7 @@ template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class DX> DE
         row.sweep(false, fetch, [&](int slot, auto) {
             UNROLL for (int i = 0; i < N; i++) sum += power(widen(held[slot]).v[i], true);
         });
-        sum = R::sum(sum);
+        sum = row.sum(sum);
         const float root = KIND == P_ONE ? sum : KIND == P_TWO ? sqrtf(sum) : powf(sum, 1 / a.p), gain = fabsf(a.multiplier);
         if constexpr (!present<DX>) {
             const float norm = KIND != P_INFINITE ? gain * unit * root : sum == sum ? gain * largest : sum;

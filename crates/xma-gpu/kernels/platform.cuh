@@ -1,7 +1,7 @@
 // Everything that differs between vendors. nvidia.cuh and amd.cuh each define this vocabulary; WAVE is the number of
 // lanes that run together. All lanes of a wave must reach a shuffle, a ballot or a tile operation together.
 //
-//   lane, shuffle_xor, ballot, sync_wave
+//   lane, wave, shuffle_xor, ballot, sync_wave
 //   fast_exp2, fast_reciprocal      good to f32
 //   rough_tanh                      good to 16 bits
 //   clamp_magnitude(x, limit)       keeps NaN
@@ -13,8 +13,8 @@
 //   Sums, Operand<T>                a 16 x 16 tile in f32, or in 16 bits with its summed axis along the rows
 //   multiply_add(c, a, b)           c += a bᵀ
 //   to_operand, to_sums, transposed
-//   load_operand, store_operand     in shared memory, whose rows start on 16 bytes
-//   Stash<T>, stash, unstash        a tile in shared memory, in a layout that needs no padding
+//   load_operand, store_operand     at a Place in shared memory, whose rows start on 16 bytes
+//   stash, unstash                  tiles in shared memory, in a layout that needs no padding
 //
 //   load_half, store_half           8 rows, which a tile holds in both its halves
 //   half_of(sums, which)            that half in both; `twinned` tells the compiler that they are equal already
@@ -52,7 +52,6 @@ namespace xma {
 constexpr int WAVES = THREADS / WAVE;
 
 DEVICE int thread() { return threadIdx.x; }
-DEVICE int wave() { return threadIdx.x / WAVE; }
 DEVICE void sync_block() { __syncthreads(); }
 template <class T> DEVICE T* shared_memory() { return (T*)xma_shared_memory; }
 

@@ -7,6 +7,9 @@ DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value,
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE void sync_warp() { __syncwarp(); }
 
+// Hides which bits are zero. Knowing that, the compiler turns sums into ors, which do not fold into addresses.
+DEVICE int opaque(int x) { asm("" : "+r"(x)); return x; }
+
 DEVICE float ex2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float rcp(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float tanh(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
@@ -63,13 +66,14 @@ DEVICE void st_global(void* at, u32 a, u32 b, u32 c, u32 d) {
 }
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+template <class T> DEVICE u32 shared_address(Place<T> place) { return shared_address(place.array) + place.index * (u32)sizeof(T); }
 
 #define XMA_LDMATRIX(SUFFIX, FORM)                                                              \
-    DEVICE void ldmatrix_x2##SUFFIX(u32& r0, u32& r1, const void* row) {                        \
+    template <class T> DEVICE void ldmatrix_x2##SUFFIX(u32& r0, u32& r1, Place<T> row) {        \
         asm volatile("ldmatrix.sync.aligned.m8n8.x2" FORM ".shared.b16 {%0,%1}, [%2];"          \
                      : "=r"(r0), "=r"(r1) : "r"(shared_address(row)) : "memory");               \
     }                                                                                           \
-    DEVICE void ldmatrix_x4##SUFFIX(u32& r0, u32& r1, u32& r2, u32& r3, const void* row) {      \
+    template <class T> DEVICE void ldmatrix_x4##SUFFIX(u32& r0, u32& r1, u32& r2, u32& r3, Place<T> row) { \
         asm volatile("ldmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 {%0,%1,%2,%3}, [%4];"    \
                      : "=r"(r0), "=r"(r1), "=r"(r2), "=r"(r3) : "r"(shared_address(row)) : "memory"); \
     }
@@ -77,16 +81,16 @@ XMA_LDMATRIX(, "")
 XMA_LDMATRIX(_trans, ".trans")
 
 // From sm_90 on.
-DEVICE void stmatrix_x4(void* row, const u32 (&r)[4]) {
+template <class T> DEVICE void stmatrix_x4(Place<T> row, const u32 (&r)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
                  ::"r"(shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 }
 
 // Copies `bytes` bytes and fills the rest of 16 with zeros.
-DEVICE void cp_async(void* shared, const void* global, int bytes) {
+template <class T> DEVICE void cp_async(Place<T> shared, const void* global, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes) : "memory");
 }
-DEVICE void cp_async(void* shared, const void* global) {
+template <class T> DEVICE void cp_async(Place<T> shared, const void* global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

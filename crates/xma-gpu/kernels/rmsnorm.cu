@@ -64,7 +64,7 @@ DEVICE void rmsnorm_forward(const RmsNormForwardArguments& a) {
                 UNROLL for (int i = 0; i < N; i++) squares += (sum.v[i] * scale) * (sum.v[i] * scale);
                 total += squares;
             });
-            return R::sum(total) / in.extent.width + in.eps * scale * scale;
+            return row.sum(total) / in.extent.width + in.eps * scale * scale;
         };
 
         // Squares that leave f32's range are summed again, scaled by a power of two. A reduction needs its whole wave.
@@ -133,7 +133,7 @@ DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
             }
             if (!FITS && sums_dweight) at.store(dweight_part, dweight[slot]);
         });
-        const float mean = R::sum(dot) / in.extent.width;
+        const float mean = row.sum(dot) / in.extent.width;
 
         DX* dx = a.dx.row<DX>(row.index);
         DR* dresidual = a.dresidual.row<DR>(row.index);

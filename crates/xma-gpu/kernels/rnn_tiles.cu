@@ -15,7 +15,7 @@ constexpr int SEQUENCES = 8, WIDE = WAVES, STRIDE = WIDE * TILE + 8;
 template <class T, int STEPS> struct Strip {
     alignas(16) T v[STEPS * SEQUENCES * STRIDE];
 
-    DEVICE T* tile(int t, int j = wave()) { return v + t * SEQUENCES * STRIDE + j * TILE; }
+    DEVICE Place<T> tile(int t, int j = wave()) const { return {v, t * SEQUENCES * STRIDE + j * TILE}; }
 
     // Stores this wave's columns of step t, and returns all the columns. A lone wave stores only what it is to KEEP.
     template <bool KEEP = true> DEVICE void share(int t, const Sums& mine, Operand<T> (&row)[WIDE]) {
@@ -85,7 +85,7 @@ struct Batch {
         const T* row = (const T*)from.tokens->data.address + from.index + (start - lag) * from.tokens->token_stride;
         UNROLL_BY(REGULAR ? STEPS : 1) for (int t = 0; t < STEPS; t += STEPS_AT_ONCE) {
             const bool inside = t < count && (t > 0 || start + first_step >= lag);
-            stage_piece(to.v + place + t * SEQUENCES * STRIDE, row + t * from.tokens->step(), inside ? (int)a.size - column : 0);
+            stage_piece(Place<T>(to.v, place + t * SEQUENCES * STRIDE), row + t * from.tokens->step(), inside ? (int)a.size - column : 0);
         }
     }
 

@@ -9,6 +9,12 @@
 
 #if CLUSTER > 1
 #include "cluster.cuh"
+#else
+namespace xma {
+struct Cluster {
+    template <class T, class Combine> DEVICE T reduce(T value, Combine) { return value; }
+};
+}  // namespace xma
 #endif
 
 namespace xma {
@@ -37,6 +43,7 @@ template <int N_, int LANES, int HELD_, bool FITS_> struct Row {
     i64 index;
     // Threads past the last row see an empty one, and still take part in the reductions.
     Index width, skew;
+    Cluster* cluster;
 
     static DEVICE int sharer() { return blockIdx.x % CLUSTER * LANES + thread() % LANES; }
     // Which of the grid's rows at a time this thread works on.
@@ -45,11 +52,12 @@ template <int N_, int LANES, int HELD_, bool FITS_> struct Row {
 
     // Calls body(row) for this thread's rows. Packs are aligned for the tensor `x`, if there is one.
     template <class X, class Body> static DEVICE void for_each(const Extent& extent, const Rows& x, Body body) {
+        Cluster cluster;
         for (i64 group = blockIdx.x / CLUSTER; group * ROWS < extent.rows; group += gridDim.x / CLUSTER) {
             const i64 index = group * ROWS + thread() / LANES;
             const bool exists = index < extent.rows;
             const Index skew = REGULAR || !present<X> || !exists ? 0 : (u64)x.row<X>(index) / sizeof(X) % N;
-            body(Row{index, exists ? (Index)extent.width : 0, skew});
+            body(Row{index, exists ? (Index)extent.width : 0, skew, &cluster});
         }
     }
 
@@ -71,15 +79,12 @@ template <int N_, int LANES, int HELD_, bool FITS_> struct Row {
     }
 
     // Every thread of the block, and of the cluster, must call these.
-    template <class T, class Combine> static DEVICE T reduce(T value, Combine combine) {
-        value = xma::reduce<LANES>(value, combine, shared_memory<T>());
-#if CLUSTER > 1
-        value = reduce_over_cluster(value, combine, shared_memory<T>());
-#endif
-        return value;
+    template <class T, class Combine> DEVICE T reduce(T value, Combine combine) const {
+        static_assert(CLUSTER == 1 || LANES > WAVE, "a cluster's reductions need the block's barriers between them");
+        return cluster->reduce(xma::reduce<LANES>(value, combine, shared_memory<T>()), combine);
     }
-    static DEVICE float sum(float value) { return reduce(value, [](float a, float b) { return a + b; }); }
-    static DEVICE float max(float value) { return reduce(value, [](float a, float b) { return fmaxf(a, b); }); }
+    DEVICE float sum(float value) const { return reduce(value, [](float a, float b) { return a + b; }); }
+    DEVICE float max(float value) const { return reduce(value, [](float a, float b) { return fmaxf(a, b); }); }
 };
 
 }  // namespace xma

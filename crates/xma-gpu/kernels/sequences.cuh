@@ -28,6 +28,8 @@ struct Sequences {
 struct Segment {
     static constexpr int GRAIN = 64;
     i64 index, count;
+    // From the buffer of the even segments to that of the odd ones, in tokens.
+    i64 odd_start;
 
     DEVICE i64 boundary(const Sequence& s, i64 at) const { return lesser(s.length, divide(ceil_div<i64>(s.length, GRAIN) * at, count) * GRAIN); }
     DEVICE i64 first(const Sequence& s) const { return boundary(s, index); }
@@ -35,7 +37,7 @@ struct Segment {
 
     // Where sequence number `place` lies in a buffer that holds only this segment of each.
     DEVICE Sequence in_buffer(const Sequence& s, i64 place) const {
-        return {0, count == 1 ? s.token : divide(s.token, count) + 2 * GRAIN * place - first(s), s.length, s.token};
+        return {0, count == 1 ? s.token : index % 2 * odd_start + divide(s.token, count) + 2 * GRAIN * place - first(s), s.length, s.token};
     }
 };
 

@@ -17,7 +17,7 @@ template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class Y> DEV
 
         Exponentials total = {-LARGEST, 0};
         row.sweep(true, fetch, [&](int slot, auto at) { a.logits.add(total, a.logits.u<KIND>(held[slot], at)); });
-        total = a.logits.over_row<R>(total);
+        total = a.logits.over_row(row, total);
         const float share = total.sum == 0 ? 0 : 1 / total.sum;
         row.sweep(false, fetch, [&](int slot, auto at) {
             Floats<N> u = a.logits.u<KIND>(held[slot], at);
@@ -40,7 +40,7 @@ template <int N, int LANES, int HELD, bool FITS, class Y, class DY, class DX> DE
         row.sweep(true, fetch, [&](int slot, auto) {
             UNROLL for (int i = 0; i < N; i++) dot += widen(held[slot].y).v[i] * widen(held[slot].dy).v[i];
         });
-        dot = R::sum(dot);
+        dot = row.sum(dot);
         row.sweep(false, fetch, [&](int slot, auto at) {
             Floats<N> d = widen(held[slot].dy);
             UNROLL for (int i = 0; i < N; i++) d.v[i] = widen(held[slot].y).v[i] * (d.v[i] - dot) * a.logits.multiplier;

@@ -22,8 +22,8 @@ template <class T, int WIDE> struct SharedWeight {
 
     // The right side of x W, or with `back` of x Wᵀ, that takes tile `from` of x to tile `to` of the product.
     DEVICE Operand<T> tile(int from, int to, bool back) const {
-        if (back) return load_operand<RIGHT, false>(v + (to * STRIDE + from) * TILE, STRIDE);
-        return load_operand<RIGHT, true>(v + (from * STRIDE + to) * TILE, STRIDE);
+        if (back) return load_operand<RIGHT, false>(Place<T>(v, (to * STRIDE + from) * TILE), STRIDE);
+        return load_operand<RIGHT, true>(Place<T>(v, (from * STRIDE + to) * TILE), STRIDE);
     }
 };
 

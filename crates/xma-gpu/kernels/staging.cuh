@@ -15,11 +15,11 @@ template <int ROWS, int COLUMNS, int N, class Body> DEVICE void each_piece(Body 
 }
 
 // Starts copying the first `count` elements of a piece of 16 bytes, if that is positive, with zeros in the rest of it.
-template <class T> DEVICE void stage_piece(T* to, const T* from, int count) {
+template <class T> DEVICE void stage_piece(Place<T> to, const T* from, int count) {
     constexpr int N = 16 / sizeof(T);
     if (REGULAR) start_copy(to, from, count > 0 ? 16 : 0);
     else if ((u64)from % 16 == 0) start_copy(to, from, greater(0, lesser(count, N)) * sizeof(T));
-    else *(Pack<T, N>*)to = load<N>(from, count);
+    else *(Pack<T, N>*)to.get() = load<N>(from, count);
 }
 
 // Writes the first `count` elements of `pieces` evenly spaced pieces of 16 bytes, to a tensor of their type or of f32.
@@ -46,7 +46,7 @@ DEVICE void write_pieces(const AnyFloats& to, i64 index, Stride to_stride, const
 template <int ROWS, int COLUMNS, int STRIDE, class T, class Stride>
 DEVICE void stage(T* block, const T* source, Stride source_stride, int rows, int columns) {
     each_piece<ROWS, COLUMNS, 16 / sizeof(T)>([&](int row, int column) {
-        stage_piece(block + row * STRIDE + column, source + (row * source_stride + column), row < rows ? columns - column : 0);
+        stage_piece(Place<T>(block, row * STRIDE + column), source + (row * source_stride + column), row < rows ? columns - column : 0);
     });
 }
 

@@ -53,7 +53,18 @@ constexpr int TILE = 16;
 constexpr int PER_LANE = TILE * TILE / WAVE;
 struct alignas(16) Sums { float v[PER_LANE]; };
 
-template <class T> struct alignas(16) Stash { T v[TILE * TILE]; };
+template <class T, int TILES> struct alignas(16) Stash { T v[TILES * TILE * TILE]; };
+
+// An element of an array in shared memory. The index is kept apart, so that its constant terms go into the instruction.
+// As a pointer, each distinct address in a loop would cost a register.
+template <class T> struct Place {
+    T* array;
+    int index;
+
+    DEVICE Place(const T* array, int index = 0) : array((T*)array), index(index) {}
+    DEVICE Place operator+(int more) const { return {array, index + more}; }
+    DEVICE T* get() const { return array + index; }
+};
 
 // The side of a product that an operand is loaded for. Either works on both sides, at the cost of register moves.
 enum Side { LEFT, RIGHT };

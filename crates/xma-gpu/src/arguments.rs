@@ -123,7 +123,8 @@ impl<const N: usize> Elementwise<N> {
     pub fn fitted(&self, kernel: Kernel) -> Kernel {
         let resident_blocks = match self.operands {
             _ if !self.regular => 1,
-            ..=3 => 6,
+            ..=2 => 8,
+            3 => 6,
             _ => 5,
         };
         kernel.with_regular(self.regular).with_resident_blocks(resident_blocks)

@@ -43,6 +43,11 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// How many blocks a multiprocessor's shared memory holds. Each one costs a further KiB, as on NVIDIA's GPUs.
+    pub(crate) fn resident_blocks(&self, shared_bytes: usize) -> usize {
+        (self.shared_bytes + 1024) / (shared_bytes + 1024)
+    }
+
     /// A grid of this many blocks has fewer than 2³² threads, which is HIP's limit.
     pub const MOST_BLOCKS: usize = (1 << 22) - 1;
 }

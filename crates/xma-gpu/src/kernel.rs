@@ -178,9 +178,9 @@ impl Kernel {
         Self { shared_bytes, ..self }
     }
 
-    /// The shared memory that reduce.cuh needs: 8 bytes for each of up to 32 waves.
+    /// The shared memory that reduce.cuh needs: 8 bytes for each of up to 32 waves. A cluster needs as much again.
     pub(crate) fn with_reductions(self) -> Self {
-        self.with_shared_bytes(256)
+        self.with_shared_bytes(if self.cluster > 1 { 512 } else { 256 })
     }
 
     /// The name of the entry point.

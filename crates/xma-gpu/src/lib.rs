@@ -17,6 +17,7 @@ mod many_tensors;
 mod ops;
 mod pool;
 mod rows;
+mod schedule;
 mod sequences;
 
 pub use backend::open;

@@ -30,13 +30,28 @@ pub(crate) struct Sequences {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Segment {
-    pub index: usize,
-    pub count: usize,
+    index: usize,
+    count: usize,
+    odd_start: usize,
 }
 
 impl Segment {
-    pub const WHOLE: Self = Self { index: 0, count: 1 };
+    pub const WHOLE: Self = Self { index: 0, count: 1, odd_start: 0 };
     const GRAIN: usize = 64;
+
+    /// The first of `count`.
+    pub fn first_of(count: usize, tokens: usize, sequences: usize) -> Self {
+        Self { index: 0, count, odd_start: tokens / count + 2 * Self::GRAIN * sequences }
+    }
+
+    pub fn at(self, index: usize) -> Self {
+        Self { index, ..self }
+    }
+
+    /// Tokens in the buffer of one segment.
+    pub fn odd_start(self) -> usize {
+        self.odd_start
+    }
 
     /// The most segments that leave an average sequence a few grains in each.
     pub fn most(tokens: usize, sequences: usize) -> usize {
@@ -103,20 +118,14 @@ pub(crate) struct Summed<'a> {
 
 impl<'a> Summed<'a> {
     pub fn new(stream: &Stream, result: View<'a>, entries: usize) -> Result<Self> {
-        Self::in_segments(stream, result, entries, 1, 0)
+        Self::in_segments(stream, result, entries, Segment::WHOLE)
     }
 
-    /// With parts for only one segment at a time.
-    pub fn in_segments(
-        stream: &Stream,
-        result: View<'a>,
-        entries: usize,
-        segments: usize,
-        sequences: usize,
-    ) -> Result<Self> {
+    /// With parts for only two segments at a time.
+    pub fn in_segments(stream: &Stream, result: View<'a>, entries: usize, segment: Segment) -> Result<Self> {
         let mut shape = result.shape().to_vec();
-        if segments > 1 {
-            (shape[0], shape[1]) = (1, shape[0] * shape[1] / segments + 2 * Segment::GRAIN * sequences);
+        if segment.count > 1 {
+            (shape[0], shape[1]) = (1, 2 * segment.odd_start);
         }
         let is_sum = std::mem::replace(&mut shape[2], entries) != entries;
         Ok(Self { result, parts: is_sum.then(|| Tensor::empty(stream, DType::F32, &shape)).transpose()? })

@@ -10,6 +10,8 @@ inline u32 shuffle_xor(u32 value, int mask) { return sim_exchange(value)[(sim_la
 inline u32 ballot(bool vote) { return sim_ballot(vote); }
 inline void sync_warp() { sim_ballot(false); }
 
+inline int opaque(int x) { return x; }
+
 inline float ex2(float x) { return sim_flush(__builtin_exp2f(x)); }
 inline float rcp(float x) { return sim_flush(1 / x); }
 inline float tanh(float x) { return tanhf(x); }
@@ -67,20 +69,20 @@ inline __attribute__((noinline)) void ldmatrix(u32** registers, int count, const
 }
 
 #define XMA_LDMATRIX(SUFFIX, TRANSPOSED)                                                   \
-    inline void ldmatrix_x2##SUFFIX(u32& r0, u32& r1, const void* row) {                   \
+    template <class T> void ldmatrix_x2##SUFFIX(u32& r0, u32& r1, Place<T> row) {          \
         u32* registers[] = {&r0, &r1};                                                     \
-        ldmatrix(registers, 2, row, TRANSPOSED);                                           \
+        ldmatrix(registers, 2, row.get(), TRANSPOSED);                                     \
     }                                                                                      \
-    inline void ldmatrix_x4##SUFFIX(u32& r0, u32& r1, u32& r2, u32& r3, const void* row) { \
+    template <class T> void ldmatrix_x4##SUFFIX(u32& r0, u32& r1, u32& r2, u32& r3, Place<T> row) { \
         u32* registers[] = {&r0, &r1, &r2, &r3};                                           \
-        ldmatrix(registers, 4, row, TRANSPOSED);                                           \
+        ldmatrix(registers, 4, row.get(), TRANSPOSED);                                     \
     }
 XMA_LDMATRIX(, false)
 XMA_LDMATRIX(_trans, true)
 
 template <class... Word> void st_global(void* at, Word... words) { *(Words<sizeof...(words)>*)at = {{words...}}; }
 
-inline void cp_async(void* shared, const void* global, int bytes = 16) { sim->start_copy(shared, global, bytes); }
+template <class T> void cp_async(Place<T> shared, const void* global, int bytes = 16) { sim->start_copy(shared.get(), global, bytes); }
 inline void cp_async_commit() { sim->commit_copies(); }
 template <int PENDING> void cp_async_wait() { sim->await_copies(PENDING); }
 

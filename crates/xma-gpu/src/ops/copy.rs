@@ -3,9 +3,6 @@
 use super::prelude::*;
 use crate::kernel::Parameter;
 
-/// Packs that a thread loads before it stores any: with one source, a single pack leaves memory idle.
-const AT_ONCE: usize = 2;
-
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Transfer {
@@ -38,13 +35,8 @@ struct StridedArguments {
 fn transfer(gpu: &Gpu, x: Option<View<'_>>, y: View<'_>, types: [Parameter; 2], transfer: Transfer) -> Result<()> {
     if x.iter().chain([&y]).all(|view| view.rows().is_some()) {
         let plan @ Elementwise { extent, rows, pack, .. } = Elementwise::new(&y, [&x, &y]);
-        let kernel = kernel!("copy.cu", "copy_rows", pack, AT_ONCE, types[0], types[1]);
-        return gpu.launch_packs(
-            plan.fitted(kernel),
-            extent,
-            AT_ONCE * pack,
-            &RowsArguments { extent, rows, transfer },
-        );
+        let kernel = kernel!("copy.cu", "copy_rows", pack, types[0], types[1]);
+        return gpu.launch_packs(plan.fitted(kernel), extent, pack, &RowsArguments { extent, rows, transfer });
     }
     let mut axes: Vec<usize> = (0..y.shape().len()).filter(|&axis| y.shape()[axis] > 1).collect();
     axes.sort_by_key(|&axis| y.strides()[axis]);

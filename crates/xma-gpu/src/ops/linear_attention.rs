@@ -98,7 +98,7 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
         let plan = Plan::choose(gpu, depth, width, dtype).ok_or_else(unsupported)?;
         let strips = shape.sequences * shape.heads * width.div_ceil(plan.strip);
         // Segments read b and c twice, which pays only where most of the device would be idle.
-        let places = gpu.limits.processors * (gpu.limits.shared_bytes / plan.shared_bytes(dtype));
+        let places = gpu.limits.processors * gpu.limits.resident_blocks(plan.shared_bytes(dtype));
         let segments = match (places / strips).min(Segment::most(shape.tokens, shape.sequences)) {
             segments @ 3.. if plan.stages.is_some() => segments.min(MOST_SEGMENTS),
             _ => 1,

@@ -1,7 +1,11 @@
 //! The structs mirror kernels/m2rnn.cuh.
 
+use std::ops::Range;
+
 use super::prelude::*;
 use crate::Limits;
+use crate::kernel::Parameter;
+use crate::schedule::Schedule;
 use crate::sequences::{
     Segment, Sequences, SequencesArgument, Summed, Tokens, are_regular, both_ways, sum_weight_parts,
 };
@@ -23,6 +27,10 @@ struct Inputs {
     key: usize,
     value: usize,
     bands: usize,
+    first_item: usize,
+    items: usize,
+    segments: usize,
+    carried: AnyFloats,
 }
 
 #[repr(C)]
@@ -42,7 +50,7 @@ struct BackwardArguments {
     dstate: AnyFloats,
     dweight_parts: u64,
     history: u64,
-    segment: Segment,
+    odd_start: usize,
     limit: f32,
 }
 
@@ -98,7 +106,15 @@ impl Plan {
                 let (inputs, sums) =
                     (columns * (columns + 8) * 2 + 2 * steps(chunk, columns), chunk * (columns + 4) * 4);
                 let history = chunk * (2 * self.threads(limits) + 2 * self.rows() * columns);
-                inputs + if pass == Pass::Backward { waves.div_ceil(wide) * sums + history } else { 2 * waves * sums }
+                // g and dW, or a placeholder for each.
+                let [g, dweight] = [wide >= 4, wide == 4 && waves == 4]
+                    .map(|parked| if parked { 4 * self.rows() * columns } else { 32 });
+                inputs
+                    + if pass == Pass::Backward {
+                        waves.div_ceil(wide) * sums + history + g + dweight
+                    } else {
+                        2 * waves * sums
+                    }
             }
             Self::Plain { columns, .. } => {
                 let copy = columns * (self.rows() + 4) * 4;
@@ -115,31 +131,65 @@ struct Setup {
     bands: usize,
     threads: usize,
     shared_bytes: usize,
+    /// Blocks on a multiprocessor.
+    resident: usize,
     sequences: Sequences,
+    schedule: Schedule,
+    /// The state between segments.
+    carried: Option<Tensor>,
     /// For the plain kernels: W and Wᵀ in f32.
     plain_weight: Option<Tensor>,
 }
 
 impl Setup {
-    fn new(gpu: &Gpu, stream: &Stream, op: &M2Rnn<'_>, pass: Pass) -> Result<Self> {
+    /// `parts_bytes` gives the size of the pass's parts for whole sequences, from the number of bands.
+    fn new(
+        gpu: &Gpu,
+        stream: &Stream,
+        op: &M2Rnn<'_>,
+        pass: Pass,
+        parts_bytes: impl Fn(usize) -> usize,
+    ) -> Result<Self> {
         let (shape, limits, dtype) = (op.shape()?, &gpu.limits, op.q.dtype());
         let plan = Plan::choose(limits, &shape, dtype).ok_or_else(|| {
             stream.unsupported(format_args!("a value size of {}; the most is {}", shape.value, Kernel::THREADS))
         })?;
-        let is_plain = matches!(plan, Plan::Plain { .. });
-        let plain_weight = is_plain.then(|| both_ways(stream, op.weight, pass == Pass::Backward)).transpose()?;
+        let (bands, threads, shared_bytes) =
+            (shape.key.div_ceil(plan.rows()), plan.threads(limits), plan.shared_bytes(limits, dtype, pass));
+        // The registers that each kernel needs allow this many threads.
+        let resident_threads = match (plan, pass) {
+            (Plan::Tiles { wide, .. }, Pass::Forward) => 768 / wide,
+            (Plan::Tiles { wide, .. }, Pass::Backward) => 512 / wide,
+            (Plan::Plain { held: 5.., .. }, Pass::Backward) => 256,
+            (Plan::Plain { .. }, _) => 512,
+        };
+        let resident = (resident_threads / threads).min(limits.resident_blocks(shared_bytes)).max(1);
+        let (chains, is_plain) = (shape.sequences * shape.heads * bands, matches!(plan, Plan::Plain { .. }));
+        let least = match parts_bytes(bands) as f64 / (PARTS_BYTES_PER_PROCESSOR * limits.processors) as f64 {
+            ..=1.0 => 1,
+            excess => (2.0 * excess).ceil() as usize,
+        };
+        let segments = least..=Segment::most(shape.tokens, shape.sequences);
+        let schedule = if is_plain {
+            Schedule::whole(chains)
+        } else {
+            Schedule::new(chains, limits.processors, resident, op.cu_seqlens.is_none(), segments)
+        };
         Ok(Self {
             shape,
             plan,
-            bands: shape.key.div_ceil(plan.rows()),
-            threads: plan.threads(limits),
-            shared_bytes: plan.shared_bytes(limits, dtype, pass),
+            bands,
+            threads,
+            shared_bytes,
+            resident,
             sequences: Sequences::new(gpu, stream, shape.sequences, op.q.shape()[1], op.cu_seqlens)?,
-            plain_weight,
+            schedule,
+            carried: (schedule.segments > 1).then(|| Tensor::empty(stream, DType::F32, &shape.state())).transpose()?,
+            plain_weight: is_plain.then(|| both_ways(stream, op.weight, pass == Pass::Backward)).transpose()?,
         })
     }
 
-    fn inputs(&self, op: &M2Rnn<'_>, checkpoints: &dyn Operand) -> Inputs {
+    fn inputs(&self, op: &M2Rnn<'_>, checkpoints: &dyn Operand, items: &Range<usize>) -> Inputs {
         let M2RnnShape { heads, key, value, .. } = self.shape;
         Inputs {
             sequences: self.sequences.argument(),
@@ -152,107 +202,101 @@ impl Setup {
             key,
             value,
             bands: self.bands,
+            first_item: items.start,
+            items: items.len(),
+            segments: self.schedule.segments,
+            carried: AnyFloats::of(&self.carried.as_ref().map(Tensor::view)),
         }
     }
 
-    fn blocks(&self) -> usize {
-        self.shape.sequences * self.shape.heads * self.bands
-    }
-
-    /// Whether the tile kernels may be `REGULAR`, given the pass's other per-token tensors.
-    fn is_regular(&self, op: &M2Rnn<'_>, checkpoints: &dyn Operand, others: &[View<'_>]) -> bool {
-        let M2RnnShape { key, value, .. } = self.shape;
-        let whole_tiles = key.is_multiple_of(TILE) && value >= TILE && value.is_power_of_two();
-        whole_tiles
-            && checkpoints.pointer().is_multiple_of(16)
-            && are_regular([op.q, op.k, op.v].into_iter().chain(others.iter().copied()), self.shape.heads * self.bands)
-    }
-
-    /// Sizes the block, with few enough registers that `resident_threads` fit on a multiprocessor.
-    fn sized(&self, kernel: Kernel, resident_threads: usize) -> Kernel {
-        kernel
-            .with_threads(self.threads)
-            .with_shared_bytes(self.shared_bytes)
-            .with_resident_blocks((resident_threads / self.threads).max(1))
+    /// One of the two kernels, given the types of any results that it is specialised on, and the pass's other
+    /// per-token tensors.
+    fn kernel(
+        &self,
+        [tiles, plain]: [&'static str; 2],
+        results: &[Parameter],
+        op: &M2Rnn<'_>,
+        checkpoints: &dyn Operand,
+        others: &[View<'_>],
+    ) -> Kernel {
+        let (M2RnnShape { heads, key, value, .. }, dtype) = (self.shape, op.q.dtype());
+        let kernel = match self.plan {
+            Plan::Tiles { wide, .. } => {
+                Kernel::new("m2rnn_tiles.cu", tiles, [wide.into(), dtype.into()].iter().chain(results)).with_regular(
+                    key.is_multiple_of(TILE)
+                        && value == wide * TILE
+                        && checkpoints.pointer().is_multiple_of(16)
+                        && are_regular(
+                            [op.q, op.k, op.v].into_iter().chain(others.iter().copied()),
+                            heads * self.bands,
+                        ),
+                )
+            }
+            Plan::Plain { columns, held } => kernel!("m2rnn_plain.cu", plain, columns, held, dtype),
+        };
+        kernel.with_threads(self.threads).with_shared_bytes(self.shared_bytes).with_resident_blocks(self.resident)
     }
 }
 
 impl M2RnnKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<M2RnnForward<'_>>) -> Result<()> {
-        let (op, dtype) = (&call.op, call.op.q.dtype());
-        let setup = Setup::new(self, stream, op, Pass::Forward)?;
+        let (op, setup) = (&call.op, Setup::new(self, stream, &call.op, Pass::Forward, |_| 0)?);
         let y = Summed::new(stream, call.y.view(), setup.shape.heads * setup.bands)?;
-        let kernel = match setup.plan {
-            Plan::Tiles { wide, .. } => {
-                let kernel = kernel!("m2rnn_tiles.cu", "m2rnn_tiles_forward", wide, dtype);
-                setup.sized(kernel.with_regular(setup.is_regular(op, &call.checkpoints, &[call.y.view()])), 768 / wide)
-            }
-            Plan::Plain { columns, held } => {
-                setup.sized(kernel!("m2rnn_plain.cu", "m2rnn_plain_forward", columns, held, dtype), 512)
-            }
-        };
+        let kernel =
+            setup.kernel(["m2rnn_tiles_forward", "m2rnn_plain_forward"], &[], op, &call.checkpoints, &[call.y.view()]);
         let (state, final_state) = (AnyFloats::of(&op.state), AnyFloats::of(&call.final_state));
-        self.launch(
-            kernel,
-            setup.blocks(),
-            &ForwardArguments { inputs: setup.inputs(op, &call.checkpoints), y: y.argument(), state, final_state },
-        )?;
+        for (items, _) in setup.schedule.launches() {
+            let inputs = setup.inputs(op, &call.checkpoints, &items);
+            self.launch(kernel, items.len(), &ForwardArguments { inputs, y: y.argument(), state, final_state })?;
+        }
         setup.sequences.finish(self, y)
     }
 
     fn backward(&self, stream: &Stream, call: Checked<M2RnnBackward<'_>>) -> Result<()> {
-        let (op, dtype) = (&call.op, call.op.q.dtype());
-        let setup = Setup::new(self, stream, op, Pass::Backward)?;
-        let M2RnnShape { sequences, tokens, heads, value, .. } = setup.shape;
-        let rows = [(call.dq.view(), heads), (call.dk.view(), heads), (call.dv.view(), heads * setup.bands)];
-        let mut segments = 1;
-        let (kernel, blocks, parts_per_band, history_per_step) = match setup.plan {
-            Plan::Tiles { waves, wide } => {
-                let parts_bytes: usize =
-                    rows.iter().map(|(result, entries)| Summed::parts_bytes(result, *entries)).sum();
-                segments = parts_bytes
-                    .div_ceil(PARTS_BYTES_PER_PROCESSOR * self.limits.processors)
-                    .clamp(1, Segment::most(tokens, sequences));
-                let regular = setup.is_regular(op, &call.checkpoints, &[call.dy, rows[0].0, rows[1].0, rows[2].0]);
-                let kernel = kernel!("m2rnn_tiles.cu", "m2rnn_tiles_backward", wide, dtype).with_regular(regular);
-                (setup.sized(kernel, 384 / wide), setup.blocks(), waves.div_ceil(wide), 0)
-            }
-            Plan::Plain { columns, held } => {
-                // Each block has its own history, so there are no more than fill the device.
-                let (kernel, resident) = (
-                    kernel!("m2rnn_plain.cu", "m2rnn_plain_backward", columns, held, dtype),
-                    if held > 4 { 1 } else { 2 },
-                );
-                (
-                    setup.sized(kernel, resident * setup.threads),
-                    setup.blocks().min(resident * self.limits.processors),
-                    1,
-                    setup.threads * held,
-                )
-            }
+        let (op, M2RnnShape { sequences, tokens, heads, value, .. }) = (&call.op, call.op.shape()?);
+        let [dq, dk, dv] = [call.dq.view(), call.dk.view(), call.dv.view()];
+        let rows = |bands: usize| [(dq, heads), (dk, heads), (dv, heads * bands)];
+        let parts_bytes =
+            |bands| rows(bands).iter().map(|(result, entries)| Summed::parts_bytes(result, *entries)).sum();
+        let setup = Setup::new(self, stream, op, Pass::Backward, parts_bytes)?;
+        let keys = [dq, dk].map(|result| if result.shape()[2] == heads { result.dtype() } else { DType::F32 }.into());
+        let kernel = setup.kernel(
+            ["m2rnn_tiles_backward", "m2rnn_plain_backward"],
+            &keys,
+            op,
+            &call.checkpoints,
+            &[call.dy, dq, dk, dv],
+        );
+        let (chains, segments) = (sequences * heads * setup.bands, setup.schedule.segments);
+        let (most_blocks, parts_per_band, history_per_step) = match setup.plan {
+            Plan::Tiles { waves, wide } => (chains, waves.div_ceil(wide), 0),
+            // Each block has its own history, so there are no more than fill the device.
+            Plan::Plain { held, .. } => (chains.min(setup.resident * self.limits.processors), 1, setup.threads * held),
         };
+        let segment = Segment::first_of(segments, tokens, sequences);
         let [dq, dk, dv] =
-            rows.map(|(result, entries)| Summed::in_segments(stream, result, entries, segments, sequences));
+            rows(setup.bands).map(|(result, entries)| Summed::in_segments(stream, result, entries, segment));
         let (rows, dforget) = ([dq?, dk?, dv?], Summed::new(stream, call.dforget.view(), heads * setup.bands)?);
-        let history = Tensor::empty(stream, DType::F32, &[blocks, M2RnnShape::CHECKPOINT_INTERVAL, history_per_step])?;
-        let dweight_parts = Tensor::empty(stream, DType::F32, &[setup.blocks() * parts_per_band, value * value])?;
-        let carried = (segments > 1).then(|| Tensor::empty(stream, DType::F32, &setup.shape.state())).transpose()?;
-        let carried = carried.as_ref().map(Tensor::view);
-        for index in (0..segments).rev() {
-            let segment = Segment { index, count: segments };
+        let history =
+            Tensor::empty(stream, DType::F32, &[most_blocks, M2RnnShape::CHECKPOINT_INTERVAL, history_per_step])?;
+        let dweight_parts = Tensor::empty(stream, DType::F32, &[chains * parts_per_band, value * value])?;
+        for (items, completed) in setup.schedule.launches() {
             let arguments = BackwardArguments {
-                inputs: setup.inputs(op, &call.checkpoints),
+                inputs: setup.inputs(op, &call.checkpoints, &items),
                 dy: Tokens::of(&call.dy, heads),
                 gradients: [&rows[0], &rows[1], &rows[2], &dforget].map(Summed::argument),
-                dfinal_state: AnyFloats::of(if index + 1 == segments { &call.dfinal_state } else { &carried }),
-                dstate: if index == 0 { AnyFloats::of(&call.dstate) } else { AnyFloats::of(&carried) },
+                dfinal_state: AnyFloats::of(&call.dfinal_state),
+                dstate: AnyFloats::of(&call.dstate),
                 dweight_parts: dweight_parts.view().address(),
                 history: history.view().address(),
-                segment,
+                odd_start: segment.odd_start(),
                 limit: op.gradient_clipping.map_or(f32::INFINITY, f32::abs),
             };
-            self.launch(kernel, blocks, &arguments)?;
-            rows.iter().try_for_each(|gradient| setup.sequences.finish_segment(self, gradient, segment))?;
+            self.launch(kernel, items.len().min(most_blocks), &arguments)?;
+            let Some(turn) = completed else { continue };
+            rows.iter().try_for_each(|gradient| {
+                setup.sequences.finish_segment(self, gradient, segment.at(segments - 1 - turn))
+            })?;
         }
         call.dweight
             .get()

@@ -79,7 +79,8 @@ impl Product<'_> {
         // A group's sum starts at any step, which keeps the alignment only where steps are whole rows apart.
         let starts_within_rows = grouping == Some(Grouping::Sum) && (!a.transposed || b.transposed);
         let is_aligned = |matrix: &Matrix| {
-            (matrix.address | ((matrix.stride | matrix.batch_stride) * dtype.size()) as u64).is_multiple_of(16)
+            u32::try_from(matrix.stride).is_ok()
+                && (matrix.address | ((matrix.stride | matrix.batch_stride) * dtype.size()) as u64).is_multiple_of(16)
         };
         let aligned = !starts_within_rows && matrices[..2].iter().all(is_aligned);
 

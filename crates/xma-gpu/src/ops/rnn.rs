@@ -111,9 +111,8 @@ impl<const GATES: usize> Scan<'_, GATES> {
         // A chunk should last as long as a fetch, but no block should have to wait for another's shared memory.
         let longest = (32 / (GATES * wide.min(2) * (1 + usize::from(backward)))).max(8);
         let resident = (groups * self.shape.heads).div_ceil(gpu.limits.processors);
-        let fits = |steps: usize| {
-            (shared_bytes(steps) + 1024) * if steps > 4 { resident } else { 1 } <= gpu.limits.shared_bytes
-        };
+        let fits =
+            |steps: usize| gpu.limits.resident_blocks(shared_bytes(steps)) >= if steps > 4 { resident } else { 1 };
         let steps: usize = [32, 16, 8, 4].into_iter().find(|&steps| steps <= longest && fits(steps))?;
         let leaves_sides = GATES * wide > 12;
         let kernel = match backward {

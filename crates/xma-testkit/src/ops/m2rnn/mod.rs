@@ -173,6 +173,11 @@ fn size_cases(cases: &mut Cases) {
     cases.medium("long, with shared keys", clipped(packed(BF16, 1300, &offsets, shared(13), [64, 2])));
     let offsets = offsets.map(|offset| 9.0 * offset);
     cases.medium("longer, with shared keys", clipped(packed(BF16, 11_700, &offsets, shared(48), [64, 1])));
+    // These leave the last round of blocks nearly empty, so the chains take turns: in the simulator, and on an H100.
+    for heads in [7, 400] {
+        let light = stateless(dense(BF16, 1, 2048, [heads; 5], [1, 1]));
+        cases.medium(format!("long, with {heads} heads"), light);
+    }
     cases.medium("many sequences", dense(F32, PAST_GRID_LIMIT, 1, shared(1), [2, 3]));
     cases.medium("many heads", dense(BF16, 1, 2, shared(PAST_GRID_LIMIT), [2, 3]));
     let offsets: Vec<_> = (0..=PAST_GRID_LIMIT).map(|sequence| (sequence / 64) as f64).collect();

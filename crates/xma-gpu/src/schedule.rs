@@ -1,0 +1,71 @@
+//! Cutting long chains of steps into segments, and the segments into launches.
+
+use std::ops::{Range, RangeInclusive};
+
+/// Segments that it takes for a rotation to even out the load.
+const ROTATING_SEGMENTS: usize = 8;
+
+/// Item `turn · chains + chain` is one segment of one chain. A launch has no two items of the same chain.
+///
+/// A device with room for 528 chains takes as long over 672 as over 1056. So each launch takes just enough chains to
+/// fill it, starting with those that the last one left out.
+#[derive(Clone, Copy)]
+pub(crate) struct Schedule {
+    chains: usize,
+    per_launch: usize,
+    pub segments: usize,
+}
+
+impl Schedule {
+    pub fn whole(chains: usize) -> Self {
+        Self { chains, per_launch: chains, segments: 1 }
+    }
+
+    /// `resident` chains fit on each of the `processors`. Only chains that are `equally_long` gain by a rotation.
+    pub fn new(
+        chains: usize,
+        processors: usize,
+        resident: usize,
+        equally_long: bool,
+        segments: RangeInclusive<usize>,
+    ) -> Self {
+        let (least, most) = segments.into_inner();
+        let round = if chains > resident * processors { resident * processors } else { processors };
+        // With few chains on a processor, one more only fills their stalls.
+        let is_busy = chains >= resident.min(3) * processors;
+        let idles = chains.next_multiple_of(round) > chains + chains / 8;
+        match equally_long && is_busy && idles && most >= ROTATING_SEGMENTS {
+            true => Self { chains, per_launch: chains / round * round, segments: least.clamp(ROTATING_SEGMENTS, most) },
+            false => Self { segments: least.clamp(1, most), ..Self::whole(chains) },
+        }
+    }
+
+    /// Each launch's items, and the turn that it completes, if any.
+    pub fn launches(self) -> impl Iterator<Item = (Range<usize>, Option<usize>)> {
+        let all = self.chains * self.segments;
+        (0..all).step_by(self.per_launch).map(move |first| {
+            let (end, turn) = (all.min(first + self.per_launch), first / self.chains);
+            (first..end, (end / self.chains > turn).then_some(turn))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rotation_fills_the_device_and_completes_each_turn_once() {
+        let launches: Vec<_> = Schedule::new(672, 132, 4, true, 1..=16).launches().collect();
+        assert_eq!(launches.len(), 11);
+        assert!(launches[..10].iter().all(|(items, _)| items.len() == 528));
+        assert!(launches.iter().filter_map(|(_, turn)| *turn).eq(0..8));
+    }
+
+    #[test]
+    fn an_even_load_takes_one_launch() {
+        for chains in [7, 132, 500, 1056] {
+            assert!(Schedule::new(chains, 132, 4, true, 1..=16).launches().eq([(0..chains, Some(0))]));
+        }
+    }
+}
