@@ -10,6 +10,7 @@
 
 namespace xma {
 
+DEVICE int fresh_thread() { return threadIdx.x; }
 DEVICE int lane() { return threadIdx.x % WAVE; }
 DEVICE int wave() { return threadIdx.x / WAVE; }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __builtin_amdgcn_ds_bpermute((lane() ^ mask) * 4, value); }

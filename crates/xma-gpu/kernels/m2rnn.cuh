@@ -89,26 +89,31 @@ template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct align
     float forget[STEPS];
 };
 
-// Fetches a band's steps. `finish` is apart from `start` so that work can go between them while the loads are in flight.
+// Where a band's steps lie.
+template <class T> struct StepSource {
+    const T *q, *k, *v, *dy;
+    i64 forget_index, length;
+    int rows;
+
+    // Forward passes v for dy.
+    static DEVICE StepSource of(const M2RnnInputs& in, const Tokens& dy, const Band& band) {
+        const auto first = [&](const Tokens& tokens) { return tokens.first<T>(band.sequence, band.head); };
+        return {first(in.q) + band.first_row, first(in.k) + band.first_row, first(in.v), first(dy), in.forget.index(band.sequence, band.head), band.sequence.length, band.rows};
+    }
+};
+
+// Fetches them. `finish` is apart from `start` so that work can go between them while the loads are in flight.
 template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct StepFetcher {
     using Buffer = Steps<T, STEPS, ROWS, COLUMNS, BACKWARD>;
     const M2RnnInputs& in;
     const Tokens& dy_tokens;
-    const T *q, *k, *v, *dy;
-    i64 forget_index, length;
-    int rows, count = 0;
-    u32 forget_bits;
-
-    DEVICE StepFetcher(const M2RnnInputs& in, const Tokens& dy_tokens, const Band& band) : in(in), dy_tokens(dy_tokens) {
-        q = in.q.first<T>(band.sequence, band.head) + band.first_row;
-        k = in.k.first<T>(band.sequence, band.head) + band.first_row;
-        v = in.v.first<T>(band.sequence, band.head);
-        dy = BACKWARD ? dy_tokens.first<T>(band.sequence, band.head) : nullptr;
-        forget_index = in.forget.index(band.sequence, band.head), length = band.sequence.length, rows = band.rows;
-        forget_bits = 0;
-    }
+    const StepSource<T>& source;
+    int count = 0;
+    u32 forget_bits = 0;
 
     DEVICE void start(Buffer& to, i64 step) {
+        const auto [q, k, v, dy, forget_index, length, rows] = source;
+        const int mine = fresh_thread();
         count = lesser<i64>(STEPS, length - step);
         stage<STEPS, ROWS, Buffer::KEY_STRIDE>(to.q[0], q + step * in.q.token_stride, in.q.step(), count, rows);
         stage<STEPS, ROWS, Buffer::KEY_STRIDE>(to.k[0], k + step * in.k.token_stride, in.k.step(), count, rows);
@@ -117,10 +122,10 @@ template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct StepF
             stage<STEPS, COLUMNS, Buffer::VALUE_STRIDE>(to.dy[0], dy + step * dy_tokens.token_stride, dy_tokens.step(), count, in.value);
         }
         commit_copies();
-        if (thread() < count) {
+        if (mine < count) {
             // Left as stored: widening it here would wait for the load.
             const AnyFloats& forget = in.forget.data;
-            const i64 index = forget_index + step * in.forget.token_stride + thread() * in.forget.token_stride;
+            const i64 index = forget_index + (step + mine) * in.forget.token_stride;
             if (forget.dtype == AnyFloats::F32) forget_bits = ((const u32*)forget.address)[index];
             else forget_bits = ((const u16*)forget.address)[index];
         }
@@ -128,11 +133,11 @@ template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct StepF
 
     // Ends with a barrier.
     DEVICE void finish(Buffer& to) {
-        if (thread() < STEPS) {
+        if (const int mine = fresh_thread(); mine < STEPS) {
             const auto dtype = in.forget.data.dtype;
             const u16 low = forget_bits;
             const float forget = dtype == AnyFloats::F32 ? bit_cast<float>(forget_bits) : dtype == AnyFloats::F16 ? widen(f16{low}) : widen(bf16{low});
-            to.forget[thread()] = thread() < count ? forget : 1;
+            to.forget[mine] = mine < count ? forget : 1;
         }
         await_copies<0>();
         sync_block();

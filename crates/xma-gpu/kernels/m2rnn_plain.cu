@@ -104,7 +104,8 @@ template <int COLUMNS, int HELD, class T> DEVICE void m2rnn_plain_forward(const 
         const Band band(in, item, P::ROWS);
         const float* weight = weight_of(in, band);
         const i64 y_index = a.y.index(band.sequence, band.head_band);
-        Fetcher fetcher(in, in.v, band);
+        const auto source = StepSource<T>::of(in, in.v, band);
+        Fetcher fetcher = {in, in.v, source};
         typename P::Held h = P::load_state(a.state, band.state, in, band);
         shared.h.put(h);
         for (i64 step = 0; step < band.sequence.length; step++) {
@@ -138,7 +139,8 @@ template <int COLUMNS, int HELD, class T> DEVICE void m2rnn_plain_backward(const
         const float* weight = weight_of(in, band);
         const i64 dq_index = a.dq.index(sequence, band.head) + band.first_row, dk_index = a.dk.index(sequence, band.head) + band.first_row;
         const i64 dv_index = a.dv.index(sequence, band.head_band), dforget_index = a.dforget.index(sequence, band.head_band);
-        Fetcher fetcher(in, a.dy, band);
+        const auto source = StepSource<T>::of(in, a.dy, band);
+        Fetcher fetcher = {in, a.dy, source};
         Held g = P::load_state(a.dfinal_state, band.state, in, band);
 
         // Each entry of the band's dW has one owner, who adds to it in memory.

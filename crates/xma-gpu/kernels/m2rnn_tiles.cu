@@ -43,7 +43,10 @@ template <class T, int WIDE> struct Checkpoint {
         return (T*)band.checkpoint_at(in, step).address + (step & CHUNK ? band.rows * (int)in.value : 0);
     }
     static DEVICE bool is_whole_tiles(const M2RnnInputs& in) { return REGULAR || (in.key % TILE == 0 && in.value == WIDE * TILE); }
-    static DEVICE int lane_place(int j) { return ((wave() * WIDE + j) * WAVE + lane()) * PER_LANE; }
+    static DEVICE int lane_place(int j) {
+        const u32 mine = fresh_thread();
+        return ((mine / WAVE * WIDE + j) * WAVE + mine % WAVE) * PER_LANE;
+    }
 
     static DEVICE void save(const Sums (&h)[WIDE], T* to, const M2RnnInputs& in, const Band& band) {
         if (!is_whole_tiles(in)) each_element<WIDE>(in, band, [&](int j, int e, int place) { to[place] = narrow<T>(h[j].v[e]); });
@@ -132,9 +135,18 @@ template <int PARTS, int COLUMNS> struct RowSums {
     }
 };
 
+// What a block needs once in a chunk waits in shared memory, which leaves the registers to the steps.
+template <class T> struct alignas(16) Job {
+    Band band;
+    StepSource<T> source;
+    // The segment's steps, and the band's index in each result.
+    i64 begin, end, results[4];
+};
+
 template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardArguments& a) {
     using Fetcher = StepFetcher<T, CHUNK, BAND_ROWS, WIDE * TILE, false>;
     struct Shared {
+        Job<T> job;
         SharedWeight<T, WIDE> weight;
         typename Fetcher::Buffer steps[2];
         RowSums<WAVES, WIDE * TILE> y[2];
@@ -144,10 +156,16 @@ template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardA
     const M2RnnInputs& in = a.in;
 
     FOR_EACH_BAND(item, in) {
-        const Band band(in, item, BAND_ROWS);
-        const Segment segment = {band.turn, in.segments};
-        const i64 begin = segment.first(band.sequence), end = segment.end(band.sequence), y_index = a.y.index(band.sequence, band.head_band);
-        Fetcher fetcher(in, in.v, band);
+        if (thread() == 0) {
+            const Band band(in, item, BAND_ROWS);
+            const Segment segment = {band.turn, in.segments};
+            const Sequence& s = band.sequence;
+            shared.job = {band, StepSource<T>::of(in, in.v, band), segment.first(s), segment.end(s), {a.y.index(s, band.head_band)}};
+        }
+        sync_block();
+        const Band& band = shared.job.band;
+        const i64 begin = shared.job.begin, &end = shared.job.end, &y_index = shared.job.results[0];
+        Fetcher fetcher = {in, in.v, shared.job.source};
         if (begin < end) fetcher.start(shared.steps[0], begin);
         State<T, WIDE> state;
         load_state(state.h, band.starts_from(in, a.state), in, band);
@@ -195,6 +213,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
     using Buffer = typename Fetcher::Buffer;
 
     struct Shared {
+        Job<T> job;
         SharedWeight<T, WIDE> weight;
         Buffer steps[2];
         RowSums<TEAMS, WIDE * TILE> dv;
@@ -206,16 +225,21 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
     static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
 
     const M2RnnBackwardArguments& a;
-    const Band& band;
     Shared& shared = *shared_memory<Shared>();
+    const Band& band = shared.job.band;
     Sums g[WIDE];
     WeightGradient<WIDE> dweight[HOLDS_DWEIGHT ? OWNED : 1];
-    const Segment segment = {a.in.segments - 1 - band.turn, a.in.segments, a.odd_start};
-    bool flushed = band.turn > 0;
+    bool flushed;
 
-    // A result of the inputs' type is the caller's own tensor, and one of f32 holds this segment's parts.
-    DEVICE i64 index_in(const Tokens& result, i64 entry) const {
-        return result.index(result.data.dtype == AnyFloats::F32 ? segment.in_buffer(band.sequence, band.sequence_index) : band.sequence, entry);
+    DEVICE Job<T> job(i64 item) const {
+        const Band band(a.in, item, BAND_ROWS);
+        const Segment segment = {a.in.segments - 1 - band.turn, a.in.segments, a.odd_start};
+        const Sequence &s = band.sequence, in_parts = segment.in_buffer(s, band.sequence_index);
+        // A result of the inputs' type is the caller's own tensor, and one of f32 holds parts.
+        const auto index = [&](const Tokens& result, i64 entry) { return result.index(result.data.dtype == AnyFloats::F32 ? in_parts : s, entry); };
+        const i64 dq = index(a.dq, band.head) + band.first_row, dk = index(a.dk, band.head) + band.first_row;
+        const i64 dv = index(a.dv, band.head_band), dforget = a.dforget.index(s, band.head_band);
+        return {band, StepSource<T>::of(a.in, a.dy, band), segment.first(s), segment.end(s), {dq, dk, dv, dforget}};
     }
 
     DEVICE void park_g() { if (PARKS) UNROLL for (int j = 0; j < WIDE; j++) shared.g[PARKS ? j : 0][thread()] = g[j]; }
@@ -336,27 +360,28 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
     template <class OUT> DEVICE void write_keys(const Tokens& out, i64 index, const Columns& sums, int count) const {
         const int rows = band.rows - wave() * TILE;
         each_entry(sums, [&](int row, int t, float sum) {
-            if (t < count && (REGULAR ? 0 : row) < rows) ((OUT*)out.data.address + index + t * out.step())[row] = narrow<OUT>(sum);
+            if (t < count && (REGULAR ? 0 : row) < rows) ((OUT*)out.data.address + index + t * out.step())[wave() * TILE + row] = narrow<OUT>(sum);
         });
     }
 
     DEVICE void write_dforget(i64 index, int count) const {
         constexpr int SHARERS = THREADS / CHUNK, EACH = CHUNK / 2;
-        const int t = thread() / SHARERS;
-        const Floats<EACH> shares = load_floats<EACH, true>(&shared.dforget[t][thread() % SHARERS * EACH], EACH);
+        const int mine = fresh_thread(), t = mine / SHARERS;
+        const Floats<EACH> shares = load_floats<EACH, true>(&shared.dforget[t][mine % SHARERS * EACH], EACH);
         float total = 0;
         UNROLL for (int i = 0; i < EACH; i++) total += shares.v[i];
         total = sum_over<SHARERS>(total);
-        if (thread() % SHARERS == 0 && t < count) a.dforget.data.set(index + t * a.dforget.token_stride, total);
+        if (mine % SHARERS == 0 && t < count) a.dforget.data.set(index + t * a.dforget.token_stride, total);
     }
 
-    DEVICE void run() {
+    DEVICE void run(i64 item) {
         const M2RnnInputs& in = a.in;
-        const i64 begin = segment.first(band.sequence), end = segment.end(band.sequence), last = begin + (ceil_div<i64>(end - begin, CHUNK) - 1) * CHUNK;
-        const i64 dq_index = index_in(a.dq, band.head) + band.first_row + wave() * TILE, dv_index = index_in(a.dv, band.head_band);
-        const i64 dk_index = index_in(a.dk, band.head) + band.first_row + wave() * TILE;
-        const i64 dforget_index = a.dforget.index(band.sequence, band.head_band);
-        Fetcher fetcher(in, a.dy, band);
+        if (thread() == 0) shared.job = job(item);
+        sync_block();
+        const i64 &begin = shared.job.begin, &end = shared.job.end, last = begin + (ceil_div<i64>(end - begin, CHUNK) - 1) * CHUNK;
+        const auto& [dq_index, dk_index, dv_index, dforget_index] = shared.job.results;
+        Fetcher fetcher = {in, a.dy, shared.job.source};
+        flushed = band.turn > 0;
         Checkpoint<T, WIDE> checkpoint;
         const auto fetch_checkpoint = [&](i64 step) { if (step >= begin) checkpoint.fetch(checkpoint.before(step, in, band), in, band); };
         const auto buffer = [&](i64 step) -> Buffer& { return shared.steps[(step & CHUNK) != 0]; };
@@ -397,10 +422,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
 };
 
 template <int WIDE, class T, class DQ, class DK> DEVICE void m2rnn_tiles_backward(const M2RnnBackwardArguments& a) {
-    FOR_EACH_BAND(item, a.in) {
-        const Band band(a.in, item, BAND_ROWS);
-        Backward<WIDE, T, DQ, DK>{a, band}.run();
-    }
+    FOR_EACH_BAND(item, a.in) Backward<WIDE, T, DQ, DK>{a}.run(item);
 }
 
 }  // namespace xma

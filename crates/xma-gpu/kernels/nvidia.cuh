@@ -14,6 +14,7 @@
 
 namespace xma {
 
+using ptx::fresh_thread;
 DEVICE int lane() { return threadIdx.x % WAVE; }
 DEVICE int wave() { return THREADS == WAVE ? 0 : ptx::opaque(threadIdx.x / WAVE); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return ptx::shuffle_xor(value, mask); }

@@ -2,6 +2,7 @@
 // lanes that run together. All lanes of a wave must reach a shuffle, a ballot or a tile operation together.
 //
 //   lane, wave, shuffle_xor, ballot, sync_wave
+//   fresh_thread                    thread(), but what follows from it is not kept in registers across a loop
 //   fast_exp2, fast_reciprocal      good to f32
 //   rough_tanh                      good to 16 bits
 //   clamp_magnitude(x, limit)       keeps NaN

@@ -10,6 +10,13 @@ DEVICE void sync_warp() { __syncwarp(); }
 // Hides which bits are zero. Knowing that, the compiler turns sums into ors, which do not fold into addresses.
 DEVICE int opaque(int x) { asm("" : "+r"(x)); return x; }
 
+DEVICE int fresh_thread() {
+    u32 index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    __builtin_assume(index < THREADS);
+    return index;
+}
+
 DEVICE float ex2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float rcp(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float tanh(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }

@@ -201,19 +201,22 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
     struct Shared {
         Chunk chunks[2];
         SharedWeight<T, WIDE> weights[HELD ? 1 : GATES];
+        // Each thread's place in each tensor, which it needs once in a chunk.
+        i64 indices[2 * GATES + 2][THREADS];
     };
     static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
     Shared& shared = *shared_memory<Shared>();
 
     FOR_EACH_BLOCK(item, ceil_div<i64>(a.sequences.count, SEQUENCES) * a.heads) {
         const Batch batch(a, item);
-        const Batch::Mover y = batch.mover(a.y), dy = batch.mover(a.dy);
-        Batch::Mover inputs[GATES], results[GATES];
+        enum { X = 0, DX = GATES, Y = 2 * GATES, DY };
+        const auto mover = [&](const Tokens& tokens, int which) { return Batch::Mover{&tokens, shared.indices[which][thread()]}; };
+        shared.indices[Y][thread()] = batch.mover(a.y).index, shared.indices[DY][thread()] = batch.mover(a.dy).index;
         WeightColumn<T, false, HELD> weights[GATES];
         WeightColumn<T, true> back[GATES];
         WeightGradient<WIDE> dweight[GATES];
         UNROLL for (int gate = 0; gate < GATES; gate++) {
-            inputs[gate] = batch.mover(a.gates[gate].x), results[gate] = batch.mover(a.gates[gate].dx);
+            shared.indices[X + gate][thread()] = batch.mover(a.gates[gate].x).index, shared.indices[DX + gate][thread()] = batch.mover(a.gates[gate].dx).index;
             const SharedWeight<T, WIDE>& weight = batch.fetch_weight(shared.weights[HELD ? 0 : gate], gate);
             weights[gate].take(weight), back[gate].take(weight);
         }
@@ -285,14 +288,14 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
             await_copies<0>();
             sync_block();
             if (start + STEPS < end) UNROLL for (int gate = 0; gate < GATES; gate++) {
-                batch.write(other.x[gate], results[gate], start + STEPS);
+                batch.write(other.x[gate], mover(a.gates[gate].dx, DX + gate), start + STEPS);
                 if (!LEAVES_SIDES || !a.gates[gate].slopes.data.address) continue;
                 batch.write(other.x[gate], batch.mover(a.gates[gate].slopes), start + STEPS);
                 batch.write(other.input_of(gate), batch.mover(a.gates[gate].inputs), start + STEPS);
             }
             if (start > 0) {
-                UNROLL for (int gate = 0; gate < GATES; gate++) batch.fetch(other.x[gate], inputs[gate], start - STEPS);
-                batch.fetch(other.dy, dy, start - STEPS), batch.fetch(other.before, y, start - STEPS, 1);
+                UNROLL for (int gate = 0; gate < GATES; gate++) batch.fetch(other.x[gate], mover(a.gates[gate].x, X + gate), start - STEPS);
+                batch.fetch(other.dy, mover(a.dy, DY), start - STEPS), batch.fetch(other.before, mover(a.y, Y), start - STEPS, 1);
             }
             commit_copies();
             if (start < 0 || start == end) continue;
@@ -312,7 +315,7 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
 
             if constexpr (!LEAVES_SIDES) {
                 sync_wave();
-                UNROLL_BY(WIDE == 1 ? STEPS / 2 : 1) for (int t = 0; t < STEPS; t += 2) {
+                UNROLL_BY(WIDE <= 4 ? 4 : 1) for (int t = 0; t < STEPS; t += 2) {
                     Operand<T> input[WIDE];
                     UNROLL for (int gate = 0; gate < GATES; gate++) {
                         const Operand<T> dx = load_operand<LEFT, true>(chunk.x[gate].tile(t), STRIDE);

@@ -8,9 +8,10 @@ namespace xma {
 template <int ROWS, int COLUMNS, int N, class Body> DEVICE void each_piece(Body body) {
     constexpr int ACROSS = COLUMNS / N, TURNS = ceil_div(ROWS * ACROSS, THREADS);
     static_assert(THREADS % ACROSS == 0, "a thread keeps its column");
+    const u32 mine = fresh_thread();
     UNROLL_BY(REGULAR ? TURNS : 1) for (int turn = 0; turn < TURNS; turn++) {
-        const int row = turn * (THREADS / ACROSS) + (u32)thread() / ACROSS;
-        if (ROWS * ACROSS % THREADS == 0 || row < ROWS) body(row, (int)((u32)thread() % ACROSS * N));
+        const int row = turn * (THREADS / ACROSS) + mine / ACROSS;
+        if (ROWS * ACROSS % THREADS == 0 || row < ROWS) body(row, (int)(mine % ACROSS * N));
     }
 }
 
@@ -54,7 +55,7 @@ DEVICE void stage(T* block, const T* source, Stride source_stride, int rows, int
 template <int ROWS, int COLUMNS, int STRIDE, class T, class Stride>
 DEVICE void write_block(const AnyFloats& to, i64 index, Stride to_stride, const T* block, int rows, int columns) {
     constexpr int N = 16 / sizeof(T), DOWN = THREADS * N / COLUMNS;
-    const int row = thread() / (COLUMNS / N), column = thread() % (COLUMNS / N) * N;
+    const int mine = fresh_thread(), row = mine / (COLUMNS / N), column = mine % (COLUMNS / N) * N;
     write_pieces<ceil_div(ROWS, DOWN)>(to, index + (row * to_stride + column), DOWN * to_stride, block + row * STRIDE + column, DOWN * STRIDE,
                                        ceil_div(rows - row, DOWN), columns - column);
 }

@@ -39,6 +39,11 @@ impl RowPlan {
         }
     }
 
+    /// Packs for a thread to hold: few, unless that takes a block so large that its barriers stall the multiprocessor.
+    pub fn usual_held(x: &View<'_>) -> usize {
+        if Extent::of(x).width * x.dtype().size() <= 2 * 16 * Kernel::THREADS { 2 } else { 4 }
+    }
+
     /// For a kernel that reads each row only once.
     pub fn streaming(x: &View<'_>, operands: &[&dyn Operand], held: usize) -> Self {
         let pack = pack_of(operands);

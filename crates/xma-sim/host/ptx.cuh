@@ -10,6 +10,7 @@ inline u32 shuffle_xor(u32 value, int mask) { return sim_exchange(value)[(sim_la
 inline u32 ballot(bool vote) { return sim_ballot(vote); }
 inline void sync_warp() { sim_ballot(false); }
 
+inline int fresh_thread() { return threadIdx.x; }
 inline int opaque(int x) { return x; }
 
 inline float ex2(float x) { return sim_flush(__builtin_exp2f(x)); }

@@ -45,7 +45,7 @@ impl Arguments {
 
 fn kernel_of(gpu: &Gpu, plan: &RowPlan, name: &'static str, op: &CrossEntropy<'_>, dx: Option<DType>) -> Kernel {
     let kind = Logits::new(op.options.multiplier, op.options.softcap).kind();
-    plan.kernel(gpu, FILE, name, &[kind.into(), op.x.dtype().into(), dx.into()], 1024)
+    plan.kernel(gpu, FILE, name, &[kind.into(), op.x.dtype().into(), dx.into()], if plan.held > 4 { 768 } else { 1024 })
 }
 
 impl CrossEntropyKernels for Gpu {
@@ -57,7 +57,7 @@ impl CrossEntropyKernels for Gpu {
     }
 
     fn one_pass(&self, stream: &Stream, call: Checked<LossOnePass<'_>>) -> Result<()> {
-        let (op, plan) = (&call.op, RowPlan::holding(self, &call.op.x, &[&call.op.x, &call.dx], 4));
+        let (op, plan) = (&call.op, RowPlan::holding(self, &call.op.x, &[&call.op.x, &call.dx], 8));
         let (losses, weight, gradient_scale) = (call.losses.address(), call.weight.address(), call.gradient_scale);
         let arguments = Arguments { losses, weight, gradient_scale, ..Arguments::new(self, stream, op, &call.dx) };
         self.launch(kernel_of(self, &plan, "loss_rows", op, call.dx.element()), plan.groups(self), &arguments)

@@ -12,6 +12,9 @@ use crate::sequences::{
 
 const TILE: usize = 16;
 
+/// The size of the tile kernels' `Job`.
+const JOB_BYTES: usize = 208;
+
 /// Backward runs in segments, so that the parts of its sums over heads take about this much for each multiprocessor.
 const PARTS_BYTES_PER_PROCESSOR: usize = 2 << 20;
 
@@ -104,7 +107,7 @@ impl Plan {
             Self::Tiles { waves, wide } => {
                 let (chunk, columns) = (16, wide * TILE);
                 let (inputs, sums) =
-                    (columns * (columns + 8) * 2 + 2 * steps(chunk, columns), chunk * (columns + 4) * 4);
+                    (JOB_BYTES + columns * (columns + 8) * 2 + 2 * steps(chunk, columns), chunk * (columns + 4) * 4);
                 let history = chunk * (2 * self.threads(limits) + 2 * self.rows() * columns);
                 // g and dW, or a placeholder for each.
                 let [g, dweight] = [wide >= 4, wide == 4 && waves == 4]
@@ -158,7 +161,7 @@ impl Setup {
             (shape.key.div_ceil(plan.rows()), plan.threads(limits), plan.shared_bytes(limits, dtype, pass));
         // The registers that each kernel needs allow this many threads.
         let resident_threads = match (plan, pass) {
-            (Plan::Tiles { wide, .. }, Pass::Forward) => 768 / wide,
+            (Plan::Tiles { wide, .. }, Pass::Forward) => 640 / wide,
             (Plan::Tiles { wide, .. }, Pass::Backward) => 512 / wide,
             (Plan::Plain { held: 5.., .. }, Pass::Backward) => 256,
             (Plan::Plain { .. }, _) => 512,

@@ -48,7 +48,12 @@ impl RmsNormKernels for Gpu {
     fn forward(&self, _: &Stream, call: Checked<RmsNormForward<'_>>) -> Result<()> {
         let (op, inputs) = (&call.op, Inputs::new(&call.op, &call.rstd, false));
         let operands: [&dyn Operand; 5] = [&op.x, &op.residual, &op.weight, &call.y, &call.sum];
-        let plan = RowPlan::holding(self, &op.x, &operands, if op.residual.is_some() { 2 } else { 4 });
+        let plan = RowPlan::holding(
+            self,
+            &op.x,
+            &operands,
+            if op.residual.is_some() { 2 } else { RowPlan::usual_held(&op.x) },
+        );
         let kernel =
             plan.kernel(self, "rmsnorm.cu", "rmsnorm_forward", &operands.map(|operand| operand.element().into()), 1280);
         self.launch(
@@ -59,14 +64,16 @@ impl RmsNormKernels for Gpu {
     }
 
     fn backward(&self, stream: &Stream, call: Checked<RmsNormBackward<'_>>) -> Result<()> {
-        const RESIDENT_THREADS: usize = 1024;
         const MOST_ROWS_EACH: usize = 512;
         let (op, inputs) = (&call.op, Inputs::new(&call.op, &call.rstd, call.x_is_sum));
         let operands: [&dyn Operand; 7] =
             [&op.x, &op.residual, &op.weight, &call.dy, &call.dsum, &call.dx, &call.dresidual];
-        let plan = RowPlan::holding(self, &op.x, &operands, 2);
-        let resident_threads =
-            if op.residual.is_some() || call.dsum.is_some() { RESIDENT_THREADS * 3 / 4 } else { RESIDENT_THREADS };
+        let plan = RowPlan::holding(self, &op.x, &operands, if Extent::of(&op.x).width <= 256 { 1 } else { 2 });
+        let resident_threads = if op.residual.is_some() || call.dsum.is_some() || (plan.held > 1 && plan.cluster == 1) {
+            768
+        } else {
+            1024
+        };
         let kernel = plan.kernel(
             self,
             "rmsnorm.cu",

@@ -106,14 +106,15 @@ impl<const GATES: usize> Scan<'_, GATES> {
         let shared_bytes = |steps: usize| {
             let strip = steps * SEQUENCES * (wide * TILE + 8) * 2;
             let weights = wide * TILE * (wide * TILE + 8) * 2 * if backward && GATES * wide > 8 { GATES } else { 1 };
-            weights + 2 * strip * if backward { GATES + 2 } else { GATES }
+            let indices = (2 * GATES + 2) * wide * gpu.wave() * 8;
+            weights + if backward { 2 * strip * (GATES + 2) + indices } else { 2 * strip * GATES }
         };
         // A chunk should last as long as a fetch, but no block should have to wait for another's shared memory.
-        let longest = (32 / (GATES * wide.min(2) * (1 + usize::from(backward)))).max(8);
+        let longest = if backward && GATES * wide > 4 { 8 } else { 16 };
         let resident = (groups * self.shape.heads).div_ceil(gpu.limits.processors);
         let fits =
             |steps: usize| gpu.limits.resident_blocks(shared_bytes(steps)) >= if steps > 4 { resident } else { 1 };
-        let steps: usize = [32, 16, 8, 4].into_iter().find(|&steps| steps <= longest && fits(steps))?;
+        let steps: usize = [16, 8, 4].into_iter().find(|&steps| steps <= longest && fits(steps))?;
         let leaves_sides = GATES * wide > 12;
         let kernel = match backward {
             true => kernel!("rnn_tiles.cu", "rnn_tiles_backward", GATES, steps, leaves_sides, dtype),

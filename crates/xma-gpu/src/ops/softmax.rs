@@ -12,8 +12,10 @@ struct Arguments {
 /// Backward passes y as `x`, and dx as `out`.
 fn launch(gpu: &Gpu, x: View<'_>, dy: Option<View<'_>>, out: View<'_>, multiplier: f32) -> Result<()> {
     let operands: [&dyn Operand; 3] = [&x, &dy, &out];
-    let (plan, [x, dy, out]) =
-        (RowPlan::holding(gpu, &x, &operands, 4), operands.map(|operand| operand.element().into()));
+    let (plan, [x, dy, out]) = (
+        RowPlan::holding(gpu, &x, &operands, RowPlan::usual_held(&x)),
+        operands.map(|operand| operand.element().into()),
+    );
     let logits = Logits::new(multiplier, None);
     let kernel = match operands[1].get() {
         None => plan.kernel(gpu, "softmax.cu", "softmax_forward", &[logits.kind().into(), x, out], 1536),
