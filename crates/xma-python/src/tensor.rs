@@ -38,12 +38,14 @@ pub struct TorchTensor {
 }
 
 fn dtype_of(tensor: &Bound<'_, PyAny>) -> PyResult<Result<DType, String>> {
-    const NAMES: [(&str, DType); 6] = [
+    const NAMES: [(&str, DType); 7] = [
         ("bfloat16", DType::BF16),
         ("float32", DType::F32),
         ("float16", DType::F16),
         ("int64", DType::I64),
         ("int32", DType::I32),
+        // XMA's counts, and offsets made from them. A value past 2³¹ is out of range under either name.
+        ("uint32", DType::I32),
         ("uint8", DType::U8),
     ];
     static KNOWN: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
@@ -83,7 +85,7 @@ impl TorchTensor {
     fn borrow(&self, queue: &Queue, op: &'static str, name: &'static str) -> Result<(Buffer, DType)> {
         let refuse = |given: String, expected: &str| Error::invalid_argument(op, name, given, expected);
         let dtype = (self.dtype.clone()).map_err(|dtype| {
-            refuse(format!("dtype {dtype}"), "float32, float16 or bfloat16, or int32 or int64 for indices")
+            refuse(format!("dtype {dtype}"), "float32, float16 or bfloat16, or int32, uint32 or int64 for indices")
         })?;
         if self.place != queue.place {
             return Err(refuse(format!("device {}", self.place), &format!("{}, as the first tensor has", queue.place)));

@@ -127,6 +127,7 @@ def test_kernel_backends(name):
 
 def test_the_accelerator_and_the_seed():
     assert xma_rs.Accelerator.get_kernel_backend().verify_accelerator() and not KernelBackend.nki.verify_accelerator()
+    assert KernelBackend.triton.get_compatible_accelerator() is xma_rs.Accelerator.get_accelerator()
     draws = []
     for seed in 3, 3, 4:
         xma_rs.set_seed(seed)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import reference
 import torch
-from calls import TOLERANCES, assert_near, assert_same_bits, results, seeds_for
+from calls import CALLS, TOLERANCES, assert_near, assert_same_bits, results, seeds_for
 from safetensors import safe_open
 
 from xma_rs import functional, layers
@@ -133,6 +133,14 @@ def test_inputs_and_incoming_gradients_are_left_alone(call, device):
     before = [t.clone() for t in inputs + seeds]
     results(call, inputs, seeds)
     assert_same_bits(inputs + seeds, before)
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "pack_sequence", "gru-packed", "experts"])
+def test_indices_may_be_uint32(name, device):
+    call = CALLS[name]
+    inputs = call.inputs(device)
+    unsigned = [t if t.is_floating_point() else t.to(torch.uint32) for t in inputs]
+    assert_same_bits(results(call, unsigned), results(call, inputs))
 
 
 def test_eps_none_is_that_of_float32(device):

@@ -5,6 +5,9 @@ import itertools
 import pytest
 import torch
 from calls import CALLS, LOSS_OPTIONS, TOLERANCES, OurOps, assert_near, assert_same_bits
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from xma_rs import functional, optimizers
 
@@ -116,3 +119,20 @@ def test_sgd_follows_pytorchs(momentum, dampening, nesterov, maximize, lazy, dev
             optimizer.step()
     assert_near(list(ours.values()), theirs, torch.float32)
     assert group.step == 3 and len(group.momentum_buffers) == (0 if not momentum else 2 if lazy else 3)
+
+
+def test_sgd_updates_this_processs_shard():
+    """One process plays the first of two. Nothing is sent."""
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        mesh, local = init_device_mesh("cpu", (2,)), torch.ones(3, 4)
+        weight = torch.nn.Parameter(DTensor.from_local(local, mesh, [Shard(0)]))
+        weight.grad = DTensor.from_local(local * 2, mesh, [Shard(0)])
+        optimizer = optimizers.SGD([optimizers.SGDParamsGroup({"weight": weight}, 0.25, 0.5, 0.0, 0.0, False, False)])
+        optimizer.step()
+        optimizer.step()
+        assert_same_bits(weight.detach().to_local(), torch.full((3, 4), 1 - 0.25 * 2 - 0.25 * 3))
+        with pytest.raises(ValueError, match="placements"):
+            optimizers.sgd([weight], [local], [None], 0.1, 0.0, 0.0, 0.0, False, False, 1)
+    finally:
+        torch.distributed.destroy_process_group()

@@ -27,6 +27,10 @@ class KernelBackend(Enum):
         """Whether ops accept this value."""
         return self in _SERVED
 
+    def get_compatible_accelerator(self) -> "Accelerator | None":
+        """The kind of device that this machine has, if ops accept this value."""
+        return Accelerator.get_accelerator() if self.verify_accelerator() else None
+
 
 _SERVED = (KernelBackend.cuda, KernelBackend.rocm, KernelBackend.torch, KernelBackend.triton)
 
