@@ -95,7 +95,7 @@ template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class DX> DE
             logits.add(rest, u);
         });
         const float top = fmaxf(rest.largest, label.chosen);
-        rest = logits.over_row(row, {top, rest.sum * logits.term(rest.largest, top)});
+        rest = row.reduce(Exponentials{top, rest.sum * logits.term(rest.largest, top)}, logits.merger());
         if (a.smoothing > 0) mean = row.sum(mean);
 
         if (row.leads()) {

@@ -36,11 +36,12 @@ struct Logits {
         total = {largest, total.sum * term(total.largest, largest) + terms};
     }
 
-    template <class R> DEVICE Exponentials over_row(const R& row, Exponentials mine) const {
-        return row.reduce(mine, [&](Exponentials a, Exponentials b) {
+    // Combines two sums, in a reduction.
+    DEVICE auto merger() const {
+        return [this](Exponentials a, Exponentials b) {
             const Exponentials high = a.largest > b.largest ? a : b, low = a.largest > b.largest ? b : a;
             return Exponentials{high.largest, fmaf(low.sum, term(low.largest, high.largest), high.sum)};
-        });
+        };
     }
 };
 

@@ -166,13 +166,13 @@ template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardA
         const Band& band = shared.job.band;
         const i64 begin = shared.job.begin, &end = shared.job.end, &y_index = shared.job.results[0];
         Fetcher fetcher = {in, in.v, shared.job.source};
-        if (begin < end) fetcher.start(shared.steps[0], begin);
+        if (begin < end) fetcher.start(shared.steps[(begin & CHUNK) != 0], begin);
         State<T, WIDE> state;
         load_state(state.h, band.starts_from(in, a.state), in, band);
         state.round();
         shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), in.value);
         const Weight<T, WIDE, false> weight(shared.weight);
-        fetcher.finish(shared.steps[0]);
+        fetcher.finish(shared.steps[(begin & CHUNK) != 0]);
 
         for (i64 start = begin; start < end; start += CHUNK) {
             const int side = (start & CHUNK) != 0, count = lesser<i64>(CHUNK, end - start);

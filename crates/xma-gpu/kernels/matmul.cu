@@ -150,7 +150,7 @@ DEVICE void matmul_tiles(const MatmulArguments& a) {
         for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns, auto fetch) {
             UNROLL for (int step = 0; step < DEPTH; step += TILE) {
                 // Copies hold up their wave, so the two waves on each matrix core make them at different times.
-                if (step % (DEPTH / 2) == 0 && step == (WAVES > 4 && wave() >= 4 ? DEPTH / 2 : 0)) fetch();
+                if (step % (DEPTH - TILE) == 0 && step == (WAVES > 4 && wave() >= 4 ? DEPTH - TILE : 0)) fetch();
                 Operand<T> x[TILES], w[TILES];
                 UNROLL for (int i = 0; i < TILES; i++) {
                     x[i] = load_operand<LEFT, !A_DEEP>(rows.at(top + i * TILE, step), A::STRIDE);

@@ -2,7 +2,7 @@
 //
 // With normed = sum · rstd and g = dy · (weight + weight_offset), backward sets
 //   dresidual = rstd · (g − normed · mean(g · normed)) + dsum,  dx = multiplier · dresidual
-// and leaves each group of threads' share of dweight = Σ dy · normed in a row of `dweight_parts`.
+// and leaves each block's share of dweight = Σ dy · normed in a row of `dweight_parts`.
 #include "rows.cuh"
 
 namespace xma {
@@ -37,13 +37,23 @@ template <int N, class X, class RESIDUAL> struct StoredSum {
     }
 };
 
-template <class W, int N, class At> DEVICE Floats<N> weighted(Floats<N> x, const RmsNormInputs& in, const At& at) {
-    if constexpr (present<W>) {
-        const Floats<N> weight = widen(at.load((const W*)in.weight));
-        UNROLL for (int i = 0; i < N; i++) x.v[i] *= weight.v[i] + in.weight_offset;
+// A few packs of the weight are HELD, so that nothing waits for them after the reduction. More are read where they are used.
+template <class W, int N, int SLOTS, bool HELD> struct Weights {
+    const RmsNormInputs& in;
+    Pack<W, N> held[SLOTS];
+
+    template <class At> DEVICE void fetch(int slot, const At& at) {
+        if constexpr (present<W> && HELD) held[slot] = at.load((const W*)in.weight);
     }
-    return x;
-}
+
+    template <class At> DEVICE Floats<N> times(Floats<N> x, int slot, const At& at) const {
+        if constexpr (present<W>) {
+            const Floats<N> weight = widen(HELD ? held[slot] : at.load((const W*)in.weight));
+            UNROLL for (int i = 0; i < N; i++) x.v[i] *= weight.v[i] + in.weight_offset;
+        }
+        return x;
+    }
+};
 
 struct RmsNormForwardArguments { RmsNormInputs in; Rows y, sum; };
 
@@ -55,7 +65,8 @@ DEVICE void rmsnorm_forward(const RmsNormForwardArguments& a) {
         const X* x = in.x.row<X>(row.index);
         const RESIDUAL* residual = in.residual.row<RESIDUAL>(row.index);
         StoredSum<N, X, RESIDUAL> held[HELD];
-        const auto fetch = [&](int slot, auto at) { held[slot].fetch(at, x, residual); };
+        Weights<W, N, HELD, FITS && HELD <= 2> weights = {in};
+        const auto fetch = [&](int slot, auto at) { held[slot].fetch(at, x, residual), weights.fetch(slot, at); };
         const auto mean_square = [&](bool first, float scale) {
             float total = 0;
             row.sweep(first, fetch, [&](int slot, auto) {
@@ -80,7 +91,7 @@ DEVICE void rmsnorm_forward(const RmsNormForwardArguments& a) {
             Floats<N> sum = held[slot].get(in.multiplier);
             if constexpr (present<SUM>) at.store(sum_row, sum);
             UNROLL for (int i = 0; i < N; i++) sum.v[i] *= rstd;
-            at.store(y, weighted<W>(sum, in, at));
+            at.store(y, weights.times(sum, slot, at));
         });
     });
 }
@@ -88,7 +99,7 @@ DEVICE void rmsnorm_forward(const RmsNormForwardArguments& a) {
 struct RmsNormBackwardArguments {
     RmsNormInputs in;
     Rows dy, dsum, dx, dresidual;
-    // [seat, width]
+    // [block or cluster, width]
     float* dweight_parts;
 };
 
@@ -98,10 +109,12 @@ DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
     const RmsNormInputs& in = a.in;
     const bool sums_dweight = present<W> && a.dweight_parts;
     const R all_columns = {0, (typename R::Index)in.extent.width, 0};
-    float* dweight_part = a.dweight_parts + R::seat() * in.extent.width;
+    float* dweight_part = a.dweight_parts + blockIdx.x / CLUSTER * in.extent.width;
     Floats<N> dweight[HELD] = {};
     const auto store_dweight = [&] { all_columns.sweep(false, [](int, auto) {}, [&](int slot, auto at) { at.store(dweight_part, dweight[slot]); }); };
     if (!FITS && sums_dweight) store_dweight();
+    Weights<W, N, HELD, FITS && HELD == 1> weights = {in};
+    all_columns.each(0, [&](int slot, auto at) { weights.fetch(slot, at); });
 
     // A thread keeps its columns from row to row, so packs are not aligned to each row.
     R::template for_each<none>(in.extent, in.x, [&](const R& row) {
@@ -120,7 +133,7 @@ DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
             row.sweep(first, fetch, [&](int slot, auto at) {
                 Floats<N> normed = held[slot].sum.get(in.x_multiplier);
                 UNROLL for (int i = 0; i < N; i++) normed.v[i] *= rstd;
-                body(slot, at, normed, weighted<W>(widen(held[slot].dy), in, at));
+                body(slot, at, normed, weights.times(widen(held[slot].dy), slot, at));
             });
         };
 
@@ -147,7 +160,19 @@ DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
             at.store(dx, g);
         });
     });
-    if (FITS && sums_dweight) store_dweight();
+    if (!FITS || !sums_dweight) return;
+    if constexpr (R::ROWS > 1) {
+        // The threads of the first row add up those of all.
+        static_assert(sizeof(Floats<N>) * HELD * THREADS <= SHARED_BYTES, "the host has not asked for enough shared memory");
+        Floats<N>* shares = shared_memory<Floats<N>>();
+        UNROLL for (int slot = 0; slot < HELD; slot++) shares[slot * THREADS + thread()] = dweight[slot];
+        sync_block();
+        if (thread() >= LANES) return;
+        NO_UNROLL for (int other = thread() + LANES; other < THREADS; other += LANES) UNROLL for (int slot = 0; slot < HELD; slot++) {
+            UNROLL for (int i = 0; i < N; i++) dweight[slot].v[i] += shares[slot * THREADS + other].v[i];
+        }
+    }
+    store_dweight();
 }
 
 }  // namespace xma

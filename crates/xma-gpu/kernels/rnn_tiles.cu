@@ -190,7 +190,8 @@ struct Slopes { Sums dy, candidate, f, r, forget, reset; };
 
 // LEAVES_SIDES is for heads whose weights' gradients do not fit in registers.
 template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tiles_backward(const RnnArguments& a) {
-    constexpr bool HELD = GATES * WIDE <= 8;
+    // Gradients that would crowd the weights out of the registers wait in shared memory between chunks.
+    constexpr bool HELD = !LEAVES_SIDES, PARKS = !LEAVES_SIDES && GATES * WIDE > 6;
     constexpr int PAIRS_AT_ONCE = lesser(STEPS / 2, (GATES == 1 ? 2 : 1) * (WIDE == 1 ? 2 : 1));
     struct Chunk {
         // `before` is the y before each step. The reset gate's product with it takes the place of dy.
@@ -201,6 +202,7 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
     struct Shared {
         Chunk chunks[2];
         SharedWeight<T, WIDE> weights[HELD ? 1 : GATES];
+        Sums parked[PARKS ? GATES * WIDE : 1][PARKS ? THREADS : 1];
         // Each thread's place in each tensor, which it needs once in a chunk.
         i64 indices[2 * GATES + 2][THREADS];
     };
@@ -221,11 +223,17 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
             weights[gate].take(weight), back[gate].take(weight);
         }
         Sums g = batch.load_state(a.dfinal_state);
+        const auto with_dweight = [&](int gate, auto body) {
+            if constexpr (PARKS) UNROLL for (int i = 0; i < WIDE; i++) dweight[gate].tiles[i] = shared.parked[gate * WIDE + i][thread()];
+            body(dweight[gate]);
+            if constexpr (PARKS) UNROLL for (int i = 0; i < WIDE; i++) shared.parked[gate * WIDE + i][thread()] = dweight[gate].tiles[i];
+        };
+        if constexpr (PARKS) for (int i = 0; i < GATES * WIDE; i++) shared.parked[i][thread()] = {};
         bool flushed = false;
         const auto flush = [&] {
             UNROLL for (int gate = 0; gate < GATES; gate++) {
                 float* parts = a.gates[gate].dweight_parts;
-                if (!LEAVES_SIDES && parts) dweight[gate].flush(parts + batch.part * a.size * a.size, a.size, wave(), flushed);
+                if (!LEAVES_SIDES && parts) with_dweight(gate, [&](auto& sums) { sums.flush(parts + batch.part * a.size * a.size, a.size, wave(), flushed); });
             }
             flushed = true;
         };
@@ -315,16 +323,12 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
 
             if constexpr (!LEAVES_SIDES) {
                 sync_wave();
-                UNROLL_BY(WIDE <= 4 ? 4 : 1) for (int t = 0; t < STEPS; t += 2) {
-                    Operand<T> input[WIDE];
-                    UNROLL for (int gate = 0; gate < GATES; gate++) {
+                UNROLL for (int gate = 0; gate < GATES; gate++) with_dweight(gate, [&](auto& sums) {
+                    UNROLL_BY(4) for (int t = 0; t < STEPS; t += 2) {
                         const Operand<T> dx = load_operand<LEFT, true>(chunk.x[gate].tile(t), STRIDE);
-                        UNROLL for (int i = 0; i < WIDE; i++) {
-                            if (gate != RESET) input[i] = load_operand<RIGHT, true>(chunk.input_of(gate).tile(t, i), STRIDE);
-                            multiply_add(dweight[gate].tiles[i], dx, input[i]);
-                        }
+                        UNROLL for (int i = 0; i < WIDE; i++) multiply_add(sums.tiles[i], dx, load_operand<RIGHT, true>(chunk.input_of(gate).tile(t, i), STRIDE));
                     }
-                }
+                });
                 if (start % FLUSH_INTERVAL == 0 && start > 0) flush();
             }
         }

@@ -96,7 +96,7 @@ template <class X, class OUT> DEVICE void router_loss(const RouterLossArguments&
         OUT* out = a.out.row<OUT>(token);
         Exponentials total = {-LARGEST, 0};
         for (i64 expert = lane(); expert < a.extent.width; expert += WAVE) plain.add(total, Floats<1>{widen(logits[expert])});
-        total = plain.over_row<Row<1, WAVE, 1, true>>(total);
+        total = reduce<WAVE>(total, plain.merger(), (Exponentials*)nullptr);
         const auto probability = [&](i64 expert) { return plain.term(widen(logits[expert]), total.largest) / total.sum; };
         float load = 0;
         for (i64 expert = lane(); expert < a.extent.width; expert += WAVE) load += a.counts[expert] * probability(expert);

@@ -46,8 +46,6 @@ template <int N_, int LANES, int HELD_, bool FITS_> struct Row {
     Cluster* cluster;
 
     static DEVICE int sharer() { return blockIdx.x % CLUSTER * LANES + thread() % LANES; }
-    // Which of the grid's rows at a time this thread works on.
-    static DEVICE i64 seat() { return (i64)(blockIdx.x / CLUSTER) * ROWS + thread() / LANES; }
     DEVICE bool leads() const { return width > 0 && sharer() == 0; }
 
     // Calls body(row) for this thread's rows. Packs are aligned for the tensor `x`, if there is one.

@@ -26,7 +26,7 @@ struct Sequences {
 
 // One of `count` even shares of each sequence's steps.
 struct Segment {
-    static constexpr int GRAIN = 64;
+    static constexpr int GRAIN = 16;
     i64 index, count;
     // From the buffer of the even segments to that of the odd ones, in tokens.
     i64 odd_start;

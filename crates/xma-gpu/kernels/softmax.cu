@@ -17,7 +17,7 @@ template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class Y> DEV
 
         Exponentials total = {-LARGEST, 0};
         row.sweep(true, fetch, [&](int slot, auto at) { a.logits.add(total, a.logits.u<KIND>(held[slot], at)); });
-        total = a.logits.over_row(row, total);
+        total = row.reduce(total, a.logits.merger());
         const float share = total.sum == 0 ? 0 : 1 / total.sum;
         row.sweep(false, fetch, [&](int slot, auto at) {
             Floats<N> u = a.logits.u<KIND>(held[slot], at);

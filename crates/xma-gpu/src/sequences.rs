@@ -37,7 +37,7 @@ pub(crate) struct Segment {
 
 impl Segment {
     pub const WHOLE: Self = Self { index: 0, count: 1, odd_start: 0 };
-    const GRAIN: usize = 64;
+    const GRAIN: usize = 16;
 
     /// The first of `count`.
     pub fn first_of(count: usize, tokens: usize, sequences: usize) -> Self {
@@ -53,9 +53,9 @@ impl Segment {
         self.odd_start
     }
 
-    /// The most segments that leave an average sequence a few grains in each.
+    /// The most segments that leave each a run of steps worth a launch.
     pub fn most(tokens: usize, sequences: usize) -> usize {
-        (tokens / (sequences * 4 * Self::GRAIN)).max(1)
+        (tokens / (sequences * 256)).max(1)
     }
 }
 

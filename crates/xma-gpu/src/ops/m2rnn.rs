@@ -161,7 +161,7 @@ impl Setup {
             (shape.key.div_ceil(plan.rows()), plan.threads(limits), plan.shared_bytes(limits, dtype, pass));
         // The registers that each kernel needs allow this many threads.
         let resident_threads = match (plan, pass) {
-            (Plan::Tiles { wide, .. }, Pass::Forward) => 640 / wide,
+            (Plan::Tiles { wide, .. }, Pass::Forward) => 768 / wide,
             (Plan::Tiles { wide, .. }, Pass::Backward) => 512 / wide,
             (Plan::Plain { held: 5.., .. }, Pass::Backward) => 256,
             (Plan::Plain { .. }, _) => 512,

@@ -35,7 +35,7 @@ struct Blocking {
 impl Blocking {
     /// Fastest first. The last of each list fits any device.
     const TILES: &[Self] = &[
-        Self { side: 128, height: 256, depth: 64, stages: 4 },
+        Self { side: 128, height: 256, depth: 64, stages: 3 },
         Self { side: 128, height: 128, depth: 64, stages: 3 },
         Self { side: 128, height: 128, depth: 32, stages: 3 },
         Self { side: 64, height: 64, depth: 32, stages: 4 },

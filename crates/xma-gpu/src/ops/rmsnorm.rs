@@ -82,6 +82,9 @@ impl RmsNormKernels for Gpu {
             resident_threads,
         );
 
+        let shares_bytes = if plan.rows_at_once(self) > 1 { 4 * plan.pack * plan.held * plan.threads(self) } else { 0 };
+        let kernel = kernel.with_shared_bytes(kernel.shared_bytes().max(shares_bytes));
+
         // Each block sums dweight over its rows, so the grid is only what fills the device, unless that makes a long sum.
         // A cluster must lie within one group of multiprocessors, which leaves some places empty.
         let places = self.limits.processors * (resident_threads / plan.threads(self)).max(1);
@@ -90,7 +93,7 @@ impl RmsNormKernels for Gpu {
         let mut seats = 0;
         if call.dweight.is_some() {
             groups = groups.min(filling * groups.div_ceil(filling * MOST_ROWS_EACH));
-            seats = groups * plan.rows_at_once(self);
+            seats = groups;
         }
         let parts = Tensor::empty(stream, DType::F32, &[seats, plan.extent.width])?;
         let rows = [3, 4, 5, 6].map(|operand| Rows::of(operands[operand]));
