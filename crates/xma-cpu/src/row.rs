@@ -140,11 +140,13 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Asks for memory some way on. The processor's own guesses stop at the end of each page.
+    /// Asks for a line now and then, two pages on. The processor's own guesses stop at the end of each page, and this
+    /// starts them early on the next.
     #[inline(always)]
     pub fn prefetch_ahead(self, at: At) {
-        const BYTES: usize = 2048;
-        if let Some(dtype) = at.whole {
+        const BYTES: usize = 8192;
+        const EVERY: usize = 16 * LANES;
+        if let Some(dtype) = at.whole.filter(|_| at.index.is_multiple_of(EVERY)) {
             simd::prefetch(self.address + at.index * Self { dtype, ..self }.float_size() + BYTES);
         }
     }

@@ -1,5 +1,10 @@
 use super::prelude::*;
-use super::runs::move_bits;
+use super::runs::{move_bits, move_past_cache};
+
+/// Tokens of this many bytes in all would not stay in the cache beside their source.
+const PAST_CACHE: usize = 16 << 20;
+/// Shorter rows do not pay for a fence each.
+const LONG_ROW: usize = 4096;
 
 /// The rows of `[batch, length, width]`, or of `[tokens, width]` as a batch of one.
 struct Tokens {
@@ -30,24 +35,26 @@ impl PackSequenceKernels for Cpu {
             (sequences.checked(self, PackSequence::fault(stream)), [padded, packed].map(Tokens::new));
         let (rows, zero) = (parallel::GRAIN.div_ceil(width).min(length), 0u64);
         let (pieces, zeros) = (length.div_ceil(rows), (&raw const zero as usize, 0));
+        let (unused, bytes) = (sequences.unused().0, width * size);
+        let is_large = bytes >= LONG_ROW && unused.start * bytes >= PAST_CACHE;
         parallel::items(batch * pieces, rows * width, |item| {
             let (sequence, tokens) = (item / pieces, sequences.range(item / pieces));
             let first = if padding_side == PaddingSide::Left { length - tokens.len() } else { 0 };
             for row in piece(item % pieces, rows, length) {
-                let own = (padded.at(sequence, row), 1);
-                let token =
-                    (first..first + tokens.len()).contains(&row).then(|| (packed.at(0, tokens.start + row - first), 1));
+                let is_token = (first..first + tokens.len()).contains(&row);
+                let (own, token) =
+                    (padded.at(sequence, row), is_token.then(|| packed.at(0, tokens.start + row - first)));
                 // SAFETY: both rows are in their views, and no other item has the one that is written.
                 unsafe {
-                    match token {
-                        _ if unpacks => move_bits(size, width, token.unwrap_or(zeros), own),
-                        Some(token) => move_bits(size, width, own, token),
+                    match token.map(|token| if unpacks { (token, own) } else { (own, token) }) {
+                        Some((from, to)) if is_large => move_past_cache(bytes, from, to),
+                        Some((from, to)) => move_bits(size, width, (from, 1), (to, 1)),
+                        None if unpacks => move_bits(size, width, zeros, (own, 1)),
                         None => {}
                     }
                 }
             }
         });
-        let unused = sequences.unused().0;
         parallel::items(if unpacks { 0 } else { unused.len() }, width, |row| {
             // SAFETY: each item has its own row of the packed view.
             unsafe { move_bits(size, width, zeros, (packed.at(0, unused.start + row), 1)) };

@@ -81,3 +81,43 @@ pub unsafe fn move_bits(size: usize, len: usize, source: (usize, usize), target:
         }
     }
 }
+
+/// Copies bytes without first reading the target into the cache, which pays when far more is written than that holds.
+///
+/// # Safety
+/// As for [`move_bits`].
+pub unsafe fn move_past_cache(bytes: usize, source: usize, target: usize) {
+    const LINE: usize = 64;
+    let start = if cfg!(target_arch = "x86_64") { (target.next_multiple_of(LINE) - target).min(bytes) } else { bytes };
+    let end = bytes - (bytes - start) % LINE;
+    // SAFETY: the caller's promise. The streamed lines are aligned, and are fenced before anything else can read them.
+    unsafe {
+        move_bits(1, start, (source, 1), (target, 1));
+        move_bits(1, bytes - end, (source + end, 1), (target + end, 1));
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+            for at in (start..end).step_by(size_of::<__m128i>()) {
+                _mm_stream_si128((target + at) as _, _mm_loadu_si128((source + at) as _));
+            }
+            _mm_sfence();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_past_the_cache_takes_any_alignment_and_length() {
+        let source: Vec<u8> = (1..=255).collect();
+        for (start, len) in (0..65).flat_map(|start| (0..200).map(move |len| (start, len))) {
+            let (mut target, mut expected) = (vec![0; 300], vec![0; 300]);
+            // SAFETY: both have the bytes.
+            unsafe { move_past_cache(len, source[3..].as_ptr() as usize, target[start..].as_mut_ptr() as usize) };
+            expected[start..][..len].copy_from_slice(&source[3..][..len]);
+            assert_eq!(target, expected);
+        }
+    }
+}

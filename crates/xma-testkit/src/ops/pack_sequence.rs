@@ -100,6 +100,7 @@ fn common_cases(cases: &mut Cases, op: &'static str) {
     late_fall[PAST_GRID_LIMIT - 1] = 5.0;
     let late_fall = case(op, BF16, [2, 43_700], &late_fall, &[8]);
     cases.medium("a bad offset among many", late_fall.demand(Demand::Fault("cu_seqlens")));
+    cases.medium("more than a cache holds", case(op, F32, [3000, 4200], &[0., 1200., 4199.], &[1025]));
     cases.medium("long sequences", case(op, F32, [70_000, 100_001], &[0., 70_000., 100_000.], &[3]));
     cases.wrong_shapes(&usual(BF16), if op == PACKS { "y cu_seqlens" } else { "x cu_seqlens" });
     cases.small("y of another dtype", usual(BF16).typed("y", F16).refused_for("y"));
