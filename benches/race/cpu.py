@@ -98,8 +98,6 @@ def least_ms(steps: Sequence[Step], rounds: int) -> list[float]:
     least = [math.inf] * len(steps)
     for _ in range(rounds):
         for index, step in enumerate(steps):
-            # OpenMP's threads spin for a while after their work, which would slow whoever is next.
-            time.sleep(0.02)
             start = time.perf_counter()
             step()
             least[index] = min(least[index], 1e3 * (time.perf_counter() - start))
@@ -164,6 +162,7 @@ def main() -> None:
     chosen = all_cases(arguments.prefixes)
     if not chosen or arguments.rounds < 1:
         parser.error(f"nothing to run; the ops are {', '.join(dict.fromkeys(case.op for case in all_cases([])))}")
+    # For a system on which we cannot share PyTorch's threads.
     os.environ["RAYON_NUM_THREADS"] = str(torch.get_num_threads())
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads on each side\n")
     columns = f"ms | ms at {GROWTH}× | growth" if arguments.growth else "ours, ms | peer, ms | speed-up"

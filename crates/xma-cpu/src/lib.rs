@@ -4,7 +4,7 @@
 //!
 //! | variable | effect |
 //! |---|---|
-//! | `RAYON_NUM_THREADS` | The number of threads. One for each core by default. |
+//! | `RAYON_NUM_THREADS` | The number of threads. One for each core by default. See also [`use_team`]. |
 //! | `XMA_CPU_SIMD` | `avx512`, `avx2`, `neon` or `scalar`, in place of the best that the processor has. |
 
 #[macro_use]
@@ -19,7 +19,9 @@ mod ops;
 mod parallel;
 mod row;
 mod sum;
+mod team;
 
+pub use team::{Team, use_team};
 use xma_core::backend::DeviceInfo;
 use xma_core::{Result, Stream};
 
@@ -29,14 +31,14 @@ const NAME: &str = "cpu";
 /// refuses to start threads.
 pub fn open() -> Result<Stream> {
     simd::InstructionSet::chosen()?;
-    parallel::threads()?;
+    team::start()?;
     Ok(Stream::new(backend::Cpu::new(device())))
 }
 
 /// The processor, with the instruction set and the number of threads in use.
 pub fn device() -> DeviceInfo {
     let simd = simd::InstructionSet::chosen().map_or("invalid XMA_CPU_SIMD", simd::InstructionSet::name);
-    let threads = parallel::threads().unwrap_or(0);
+    let threads = team::start().map_or(0, |()| team::size());
     let plural = if threads == 1 { "" } else { "s" };
     let name = product_name().unwrap_or_else(|| format!("{} processor", std::env::consts::ARCH));
     DeviceInfo::new(NAME, 0, name, format!("{simd}, {threads} thread{plural}"))

@@ -1,36 +1,24 @@
 //! How work is shared between threads. Which thread takes a task never changes what the task computes.
 
 use std::ops::Range;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use xma_core::{DType, Error, Result, Stream, Tensor, View, ViewMut};
+use xma_core::{DType, Result, Stream, Tensor, View, ViewMut};
 
 use crate::row::{self, Row, RowMut, Rows, RowsMut};
 use crate::simd::LANES;
+use crate::team;
 
 /// Elements of simple work that are worth a task.
 pub const GRAIN: usize = 1 << 14;
 
-/// The number of threads. The first call starts them, since rayon would panic if it failed to do so by itself.
-pub fn threads() -> Result<usize> {
-    static STARTED: LazyLock<Result<()>> = LazyLock::new(|| match rayon::ThreadPoolBuilder::new().build_global() {
-        // An error with no source says only that the program has started the pool already.
-        Err(error) if std::error::Error::source(&error).is_some() => {
-            Err(Error::unavailable(crate::NAME, format!("cannot start threads: {error}")))
-        }
-        _ => Ok(()),
-    });
-    STARTED.clone().map(|()| rayon::current_num_threads())
-}
-
-/// Calls `work(worker, task)` once for each task. The caller works too, which hides the time that others take to wake.
+/// Calls `work(worker, task)` once for each task. No two calls at once have the same worker.
 fn share(workers: usize, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) {
     if workers <= 1 {
         return (0..tasks).for_each(|task| work(0, task));
     }
-    let next = AtomicUsize::new(0);
-    let drain = &|worker| {
+    let (next, arrived) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let drain = |worker| {
         // Neighbouring tasks are claimed together while many are left, so that each thread streams through memory.
         let claim = |first: usize| first + ((tasks - first) / (2 * workers)).max(1);
         let advance = |first| (first < tasks).then(|| claim(first));
@@ -38,14 +26,16 @@ fn share(workers: usize, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) {
             (first..claim(first)).for_each(|task| work(worker, task));
         }
     };
-    rayon::in_place_scope(|scope| {
-        (1..workers).for_each(|worker| scope.spawn(move |_| drain(worker)));
-        drain(0);
+    team::current().run(workers, &|| match arrived.fetch_add(1, Ordering::Relaxed) {
+        worker if worker < workers => drain(worker),
+        _ => {}
     });
+    // Nothing is left, unless the team made no call.
+    drain(0);
 }
 
 fn workers(tasks: usize) -> usize {
-    if tasks <= 1 { tasks } else { rayon::current_num_threads().min(tasks) }
+    if tasks <= 1 { tasks } else { team::size().min(tasks) }
 }
 
 /// Calls `work` once for each task.

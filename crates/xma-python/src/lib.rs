@@ -3,6 +3,8 @@
 //! The Python side allocates every output, and no output overlaps another argument. Tensors are read through their
 //! Python attributes, so nothing here links against libtorch.
 
+#[cfg(target_os = "linux")]
+mod openmp;
 mod ops;
 mod pages;
 mod queue;

@@ -53,7 +53,11 @@ fn borrow_stream(backend: &str, index: usize, raw_stream: u64) -> Result<Stream>
         #[cfg(feature = "rocm")]
         // SAFETY: as above.
         "rocm" => unsafe { xma::rocm::borrow_stream(index, raw_stream) },
-        "cpu" => xma::open("cpu"),
+        "cpu" => {
+            #[cfg(target_os = "linux")]
+            crate::openmp::share_threads();
+            xma::open("cpu")
+        }
         _ => Err(Error::unavailable("the device", format!("this wheel was built without the {backend} backend"))),
     }
 }

@@ -32,6 +32,12 @@ mod functional;
 pub mod layers;
 pub mod optim;
 
+/// Working beside another library that has threads.
+#[cfg(feature = "cpu")]
+pub mod cpu {
+    pub use xma_cpu::{Team, use_team};
+}
+
 /// Working beside another library that uses CUDA.
 #[cfg(feature = "cuda")]
 pub mod cuda {

@@ -13,7 +13,7 @@ impl ContinuousCountKernels for Cpu {
         let (x, mut counts) = (Row::of(call.op.x), RowMut::of(call.counts));
         // Each table has one more entry, for the values outside the bins.
         let (entries, tables) = (counts.len() + 1, if counts.len() <= FEW_BINS { TABLES } else { 1 });
-        let parts = (x.len() / entries.max(parallel::GRAIN)).clamp(1, rayon::current_num_threads());
+        let parts = (x.len() / entries.max(parallel::GRAIN)).clamp(1, crate::team::size());
         let (size, room) = (x.len().div_ceil(parts), padded(tables * entries));
         let mut partial = Tensor::zeros(stream, DType::I64, &[parts, room])?;
         let targets = RowsMut::new(partial.view_mut());

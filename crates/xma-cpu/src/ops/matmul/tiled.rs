@@ -24,7 +24,7 @@ const MOST_COLUMNS: usize = 256;
 /// Even rectangles, and enough of them for every thread if there is the work.
 pub fn task_size(batch: usize, m: usize, k: usize, n: usize) -> [usize; 2] {
     const LEAST_PRODUCTS: usize = 1 << 20;
-    let threads = rayon::current_num_threads();
+    let threads = crate::team::size();
     // Sums that outlast a block of `b` share the cache with it.
     let most_rows = if k > DEPTH { MOST_ROWS / 2 } else { MOST_ROWS };
     let (mut down, mut across) = (m.div_ceil(most_rows), n.div_ceil(MOST_COLUMNS));
