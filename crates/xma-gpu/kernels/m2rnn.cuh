@@ -41,6 +41,7 @@ struct M2RnnBackwardArguments {
     AnyFloats dfinal_state, dstate;
     // [head, sequence, band, part, value, value]
     float* dweight_parts;
+    // Each block's own scratch.
     float* history;
     // The f32 parts of dq, dk and dv hold two segments.
     i64 odd_start;

@@ -206,9 +206,9 @@ template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardA
 template <int WIDE, class T, class DQ, class DK> struct Backward {
     // For the last phase, a TEAM of waves pools its rows and shares out the columns.
     static constexpr int TEAM = lesser(WAVES, WIDE), TEAMS = WAVES / TEAM, OWNED = WIDE / TEAM;
-    static constexpr bool HOLDS_DWEIGHT = OWNED * WIDE <= 4;
     // A wide state's g and dW wait in shared memory for their phases, which leaves the others room to overlap their work.
-    static constexpr bool PARKS = WIDE >= 4, PARKS_DWEIGHT = PARKS && HOLDS_DWEIGHT;
+    // A dW that is too large for that waits in `history`.
+    static constexpr bool PARKS = WIDE >= 4, DWEIGHT_IS_NEAR = OWNED * WIDE <= 4;
     using Fetcher = StepFetcher<T, CHUNK, BAND_ROWS, WIDE * TILE, true>;
     using Buffer = typename Fetcher::Buffer;
 
@@ -220,7 +220,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
         alignas(16) float dforget[CHUNK][THREADS / 2];
         // The state before each step; and h W + k vᵀ, which the walk replaces by its gradient p.
         Stash<T, GROUP * WAVES * WIDE> h, p;
-        Sums g[PARKS ? WIDE : 1][PARKS ? THREADS : 1], dweight[PARKS_DWEIGHT ? WIDE : 1][PARKS_DWEIGHT ? THREADS : 1];
+        Sums g[PARKS ? WIDE : 1][PARKS ? THREADS : 1], dweight[PARKS && DWEIGHT_IS_NEAR ? WIDE * THREADS : 1];
     };
     static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
 
@@ -228,7 +228,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
     Shared& shared = *shared_memory<Shared>();
     const Band& band = shared.job.band;
     Sums g[WIDE];
-    WeightGradient<WIDE> dweight[HOLDS_DWEIGHT ? OWNED : 1];
+    WeightGradient<WIDE> dweight[PARKS ? 1 : OWNED];
     bool flushed;
 
     DEVICE Job<T> job(i64 item) const {
@@ -317,29 +317,28 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
         sync_team();
     }
 
-    DEVICE void flush_column(WeightGradient<WIDE>& column, int own) {
-        float* part = a.dweight_parts + (band.head_sequence_band * TEAMS + wave() / TEAM) * a.in.value * a.in.value;
-        column.flush(part, a.in.value, wave() % TEAM * OWNED + own, flushed);
+    // Calls body(j, sums) for each of this wave's tile columns of dW.
+    template <bool READS = true, class Body> DEVICE void each_owned(Body body) {
+        UNROLL_BY(PARKS ? 1 : OWNED) for (int own = 0; own < OWNED; own++) {
+            WeightGradient<WIDE>& column = dweight[PARKS ? 0 : own];
+            Sums* parked = (DWEIGHT_IS_NEAR ? shared.dweight : (Sums*)a.history + ((i64)blockIdx.x * OWNED + own) * WIDE * THREADS) + thread();
+            if (PARKS && READS) UNROLL for (int i = 0; i < WIDE; i++) column.tiles[i] = parked[i * THREADS];
+            body(wave() % TEAM * OWNED + own, column);
+            if (PARKS) UNROLL for (int i = 0; i < WIDE; i++) parked[i * THREADS] = column.tiles[i];
+        }
     }
 
-    DEVICE void park_dweight() { if (PARKS_DWEIGHT) UNROLL for (int i = 0; i < WIDE; i++) shared.dweight[PARKS_DWEIGHT ? i : 0][thread()] = dweight[0].tiles[i]; }
-    DEVICE void unpark_dweight() { if (PARKS_DWEIGHT) UNROLL for (int i = 0; i < WIDE; i++) dweight[0].tiles[i] = shared.dweight[PARKS_DWEIGHT ? i : 0][thread()]; }
-
     DEVICE void flush() {
-        unpark_dweight();
-        if (HOLDS_DWEIGHT || !flushed) UNROLL_BY(HOLDS_DWEIGHT ? OWNED : 1) for (int own = 0; own < OWNED; own++) flush_column(dweight[HOLDS_DWEIGHT ? own : 0], own);
-        park_dweight();
+        float* part = a.dweight_parts + (band.head_sequence_band * TEAMS + wave() / TEAM) * a.in.value * a.in.value;
+        each_owned([&](int j, WeightGradient<WIDE>& column) { column.flush(part, a.in.value, j, flushed); });
         flushed = true;
     }
 
     DEVICE void sum_over_rows(const Buffer& steps, int first) {
         const int leader = wave() / TEAM * TEAM;
-        unpark_dweight();
         Vectors<T> k[TEAM];
         UNROLL for (int member = 0; member < TEAM; member++) k[member] = load_vectors(Place<T>(steps.k[first], (leader + member) * TILE), steps.KEY_STRIDE);
-        UNROLL_BY(HOLDS_DWEIGHT ? OWNED : 1) for (int own = 0; own < OWNED; own++) {
-            const int j = wave() % TEAM * OWNED + own;
-            WeightGradient<WIDE>& column = dweight[HOLDS_DWEIGHT ? own : 0];
+        each_owned([&](int j, WeightGradient<WIDE>& column) {
             Columns dv = {};
             UNROLL_BY(WIDE <= 2 ? GROUP : 2) for (int t = 0; t < GROUP; t++) {
                 Columns all = {};
@@ -351,10 +350,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
                 keep_column(dv, all, t);
             }
             shared.dv.put(wave() / TEAM, first, j, dv);
-            if (!HOLDS_DWEIGHT) flush_column(column, own);
-        }
-        park_dweight();
-        if (!HOLDS_DWEIGHT) flushed = true;
+        });
     }
 
     template <class OUT> DEVICE void write_keys(const Tokens& out, i64 index, const Columns& sums, int count) const {
@@ -389,7 +385,8 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
         if (last >= begin) fetcher.start(buffer(last), last);
         fetch_checkpoint(last);
         load_state(g, band.starts_from(in, a.dfinal_state), in, band);
-        park_g(), park_dweight();
+        park_g();
+        each_owned<false>([](int, WeightGradient<WIDE>& column) { column = {}; });
         shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), in.value);
         fetcher.finish(buffer(last));
         for (i64 start = last; start >= begin; start -= CHUNK) {

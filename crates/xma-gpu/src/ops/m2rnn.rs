@@ -271,17 +271,20 @@ impl M2RnnKernels for Gpu {
             &[call.dy, dq, dk, dv],
         );
         let (chains, segments) = (sequences * heads * setup.bands, setup.schedule.segments);
-        let (most_blocks, parts_per_band, history_per_step) = match setup.plan {
-            Plan::Tiles { waves, wide } => (chains, waves.div_ceil(wide), 0),
-            // Each block has its own history, so there are no more than fill the device.
-            Plan::Plain { held, .. } => (chains.min(setup.resident * self.limits.processors), 1, setup.threads * held),
+        let (parts_per_band, history_per_block) = match setup.plan {
+            Plan::Tiles { waves, wide } => {
+                (waves.div_ceil(wide), if wide >= 4 && wide > waves { (wide * TILE).pow(2) } else { 0 })
+            }
+            Plan::Plain { held, .. } => (1, M2RnnShape::CHECKPOINT_INTERVAL * setup.threads * held),
         };
+        // Where each block has scratch, there are no more than fill the device.
+        let most_blocks =
+            if history_per_block > 0 { chains.min(setup.resident * self.limits.processors) } else { chains };
         let segment = Segment::first_of(segments, tokens, sequences);
         let [dq, dk, dv] =
             rows(setup.bands).map(|(result, entries)| Summed::in_segments(stream, result, entries, segment));
         let (rows, dforget) = ([dq?, dk?, dv?], Summed::new(stream, call.dforget.view(), heads * setup.bands)?);
-        let history =
-            Tensor::empty(stream, DType::F32, &[most_blocks, M2RnnShape::CHECKPOINT_INTERVAL, history_per_step])?;
+        let history = Tensor::empty(stream, DType::F32, &[most_blocks, history_per_block])?;
         let dweight_parts = Tensor::empty(stream, DType::F32, &[chains * parts_per_band, value * value])?;
         for (items, completed) in setup.schedule.launches() {
             let arguments = BackwardArguments {

@@ -48,7 +48,8 @@ def rmsnorm(
     `eps=None` is float32's epsilon. `memory_efficient` has no effect: backward needs only four bytes a row.
     """
     check_backend("rmsnorm", kernel_backend)
-    y: Tensor = _rmsnorm.rmsnorm(x, weight, _EPSILON if eps is None else eps, 1.0, weight_offset)[0]
+    options = _EPSILON if eps is None else eps, 1.0, weight_offset
+    y: Tensor = _rmsnorm.rmsnorm(x, weight, needs_gradients(x, weight), *options)[0]
     return y
 
 
@@ -70,7 +71,7 @@ def fused_residual_add_rmsnorm(
     check_backend("fused_residual_add_rmsnorm", kernel_backend)
     options = _EPSILON if eps is None else eps, 1.0 if multiplier is None else multiplier, weight_offset
     if residual is None:
-        return _rmsnorm.rmsnorm(x, weight, *options)[0], None
+        return _rmsnorm.rmsnorm(x, weight, needs_gradients(x, weight), *options)[0], None
     y, total, _ = _rmsnorm.fused_residual_add_rmsnorm(x, residual, weight, *options)
     return y, total
 

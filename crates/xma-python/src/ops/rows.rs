@@ -3,7 +3,7 @@
 use super::prelude::*;
 
 passes! {
-    fn rmsnorm(x: Tensor, residual: Optional, weight: Optional) -> (y: Tensor, sum: Optional, rstd: Tensor)
+    fn rmsnorm(x: Tensor, residual: Optional, weight: Optional) -> (y: Tensor, sum: Optional, rstd: Optional)
     with (eps: f32, multiplier: f32, weight_offset: f32)
     as if residual.is_some() { "fused_residual_add_rmsnorm" } else { "rmsnorm" }, |stream| {
         let op = ops::RmsNorm::new(x, eps).residual(residual).weight(weight);

@@ -7,11 +7,13 @@ from ._define import Context, Launch, define, differentiate, like, or_nothing
 _OPTIONS = "float eps, float multiplier, float weight_offset"
 
 
-@define(f"(Tensor x, Tensor? weight, {_OPTIONS}) -> (Tensor, Tensor)")
-def rmsnorm(launch: Launch, x: Tensor, weight: Tensor | None, *options: float) -> tuple[Tensor, Tensor]:
-    y, rstd = like(x), x.new_empty(x.shape[:-1], dtype=torch.float32)
+@define(f"(Tensor x, Tensor? weight, bool saves_rstd, {_OPTIONS}) -> (Tensor, Tensor)")
+def rmsnorm(
+    launch: Launch, x: Tensor, weight: Tensor | None, saves_rstd: bool, *options: float
+) -> tuple[Tensor, Tensor]:
+    y, rstd = like(x), x.new_empty(x.shape[:-1], dtype=torch.float32) if saves_rstd else None
     launch(_native.rmsnorm, x, None, weight, y, None, rstd, *options)
-    return y, rstd
+    return y, or_nothing(rstd, x)
 
 
 @define(f"(Tensor x, Tensor residual, Tensor? weight, {_OPTIONS}) -> (Tensor, Tensor, Tensor)")
@@ -47,7 +49,7 @@ def rmsnorm_backward(
 
 
 def _save(ctx: Context, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, *ctx.options = inputs
+    x, weight, _, *ctx.options = inputs
     ctx.save_for_backward(x, weight, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
@@ -55,10 +57,10 @@ def _save(ctx: Context, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor
 
 def _backward(ctx: Context, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if dy is None:
-        return (None,) * 5
+        return (None,) * 6
     needs_dweight = ctx.needs_input_grad[1]
     dx, _, dweight = rmsnorm_backward(*ctx.saved_tensors, dy, None, None, needs_dweight, *ctx.options, False)
-    return dx, dweight if needs_dweight else None, None, None, None
+    return dx, dweight if needs_dweight else None, None, None, None, None
 
 
 def _save_fused(ctx: Context, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
