@@ -11,6 +11,7 @@
 namespace xma {
 
 DEVICE int fresh_thread() { return threadIdx.x; }
+DEVICE int opaque(int x) { return x; }
 DEVICE int lane() { return threadIdx.x % WAVE; }
 DEVICE int wave() { return threadIdx.x / WAVE; }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __builtin_amdgcn_ds_bpermute((lane() ^ mask) * 4, value); }
@@ -118,34 +119,37 @@ template <class T> DEVICE Operand<T> transposed(const Operand<T>& a) {
     return to_operand<T>(flipped);
 }
 
-template <Side, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(Place<T> tile, int stride) {
-    if constexpr (!TRANSPOSED) return *(const Operand<T>*)(tile.get() + lane() % 16 * stride + first_operand_column());
-    Operand<T> a;
-    const T* column = tile.get() + first_operand_column() * stride + lane() % 16;
-    UNROLL for (int j = 0; j < OPERAND_ELEMENTS / 2; j++) {
-        a.r[j] = column[2 * j * stride].bits | (u32)column[(2 * j + 1) * stride].bits << 16;
+// Calls body(first register, place) for this lane's runs of a row, of up to 16 bytes each.
+using Run = Words<lesser(OPERAND_ELEMENTS / 2, 4)>;
+template <class Tile, class Body> DEVICE void each_run(const Tile& tile, int row, Body body) {
+    UNROLL for (int i = 0; i < OPERAND_ELEMENTS; i += 8) {
+        const int column = first_operand_column() + i;
+        body(i / 2, *(Run*)(tile.piece(row, column / 8) + column % 8).get());
     }
+}
+
+template <class Tile> DEVICE Operand<typename Tile::Element> load_row(const Tile& tile, int row) {
+    Operand<typename Tile::Element> a;
+    each_run(tile, row, [&](int first, const Run& run) { __builtin_memcpy(a.r + first, &run, sizeof(Run)); });
     return a;
 }
 
-template <class T> DEVICE void store_operand(Place<T> tile, int stride, const Operand<T>& a) {
-    if (WAVE == 64 || lane() < 16) *(Operand<T>*)(tile.get() + lane() % 16 * stride + first_operand_column()) = a;
+template <Side, bool TRANSPOSED, class Tile> DEVICE Operand<typename Tile::Element> load_operand(const Tile& tile) {
+    if constexpr (!TRANSPOSED) return load_row(tile, lane() % 16);
+    Operand<typename Tile::Element> a;
+    const auto element = [&](int i) -> u32 { return tile.piece(first_operand_column() + i, lane() / 8 % 2).get()[lane() % 8].bits; };
+    UNROLL for (int j = 0; j < OPERAND_ELEMENTS / 2; j++) a.r[j] = element(2 * j) | element(2 * j + 1) << 16;
+    return a;
 }
 
-template <class T, int TILES> DEVICE void stash(Stash<T, TILES>& to, int tile, const Operand<T>& a) {
-    store_operand(Place<T>(to.v, tile * TILE * TILE), TILE, a);
+template <class Tile, class T> DEVICE void store_operand(const Tile& tile, const Operand<T>& a) {
+    if (WAVE == 64 || lane() < 16) each_run(tile, lane() % 16, [&](int first, Run& run) { __builtin_memcpy(&run, a.r + first, sizeof(Run)); });
 }
 
-template <Side SIDE, bool TRANSPOSED, class T, int TILES> DEVICE Operand<T> unstash(const Stash<T, TILES>& from, int tile) {
-    return load_operand<SIDE, TRANSPOSED>(Place<T>(from.v, tile * TILE * TILE), TILE);
-}
+template <class Tile> DEVICE Operand<typename Tile::Element> load_half(const Tile& tile) { return load_row(tile, lane() % 8); }
 
-template <class T> DEVICE Operand<T> load_half(Place<T> rows, int stride) {
-    return *(const Operand<T>*)(rows.get() + lane() % 8 * stride + first_operand_column());
-}
-
-template <class T> DEVICE void store_half(Place<T> rows, int stride, const Operand<T>& a) {
-    if (lane() % 16 < 8) store_operand(rows, stride, a);
+template <class Tile, class T> DEVICE void store_half(const Tile& tile, const Operand<T>& a) {
+    if (lane() % 16 < 8) store_operand(tile, a);
 }
 
 DEVICE Sums half_of(Sums s, int which) {
@@ -161,7 +165,7 @@ DEVICE Sums twinned(const Sums& s) { return s; }
 template <class T> struct Vectors { Operand<T> rows; };
 struct Columns { Sums sums; };
 
-template <class T> DEVICE Vectors<T> load_vectors(Place<T> rows, int stride) { return {load_half(rows, stride)}; }
+template <class Tile> DEVICE Vectors<typename Tile::Element> load_vectors(const Tile& tile) { return {load_half(tile)}; }
 
 template <class T> DEVICE void multiply_add(Columns& c, const Operand<T>& a, const Vectors<T>& b) { multiply_add(c.sums, a, b.rows); }
 
@@ -176,7 +180,7 @@ template <class Body> DEVICE void each_entry(const Columns& c, Body body) {
 // They stay in shared memory until they are used.
 template <class T> struct Factors { const T* rows; int stride; };
 
-template <class T> DEVICE Factors<T> load_factors(Place<T> rows, int stride) { return {rows.get(), stride}; }
+template <class Tile> DEVICE Factors<typename Tile::Element> load_factors(const Tile& tile) { return {tile.corner.get(), tile.stride}; }
 
 template <class T> DEVICE void add_outer_product(Sums& c, const Factors<T>& left, const Factors<T>& right, int t) {
     UNROLL for (int i = 0; i < PER_LANE; i++) {

@@ -28,6 +28,7 @@ template <class T, int ROWS, int COLUMNS> struct Block {
     alignas(16) T v[ROWS * STRIDE];
 
     DEVICE Place<T> at(int row, int column) const { return {v, row * STRIDE + column}; }
+    DEVICE Strided<T> tile(int top, int left) const { return {at(top, left), STRIDE}; }
 
     DEVICE void fetch(const Tokens& tokens, const T* first, i64 start, int rows, int columns) {
         stage<ROWS, COLUMNS, STRIDE>(v, first + start * tokens.token_stride, tokens.step(), rows, columns);

@@ -82,10 +82,10 @@ template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE void l
             for (int run = wave(); OUTPUTS && run < RUNS; run += WAVES) {
                 Sums scores = {};
                 UNROLL for (int i = 0; i < DEEP; i++) {
-                    const Operand<T> left = load_operand<LEFT, false>(now.a.at(run * TILE, i * TILE), now.a.STRIDE);
-                    multiply_add(scores, left, load_operand<RIGHT, false>(now.b.at(run * TILE, i * TILE), now.b.STRIDE));
+                    const Operand<T> left = load_operand<LEFT, false>(now.a.tile(run * TILE, i * TILE));
+                    multiply_add(scores, left, load_operand<RIGHT, false>(now.b.tile(run * TILE, i * TILE)));
                 }
-                stash(shared.scores, run, to_operand<T>(masked(scores, a, 0, 0)));
+                store_operand(shared.scores[run], to_operand<T>(masked(scores, a, 0, 0)));
             }
 
             const auto run_at = [&](int place) { return a.reverse ? RUNS - 1 - place : place; };
@@ -93,15 +93,15 @@ template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE void l
             Operand<T> c[RUNS];
             UNROLL for (int place = 0; place < RUNS; place++) {
                 const int top = run_at(place) * TILE;
-                c[place] = load_operand<LEFT, true>(now.c.at(top, wave() * TILE), now.c.STRIDE);
+                c[place] = load_operand<LEFT, true>(now.c.tile(top, wave() * TILE));
                 const float scale = OUTPUTS ? scale_into_range<T>(state) : 1;
                 UNROLL for (int i = 0; i < DEEP; i++) {
                     Sums scaled = state[i];
                     UNROLL for (int e = 0; e < PER_LANE; e++) scaled.v[e] *= scale;
-                    if (OUTPUTS) multiply_add(y[place], load_operand<LEFT, false>(now.a.at(top, i * TILE), now.a.STRIDE), to_operand<T>(scaled));
+                    if (OUTPUTS) multiply_add(y[place], load_operand<LEFT, false>(now.a.tile(top, i * TILE)), to_operand<T>(scaled));
                     // Summed apart, since the matrix cores round toward zero and the state's sum is a long one.
                     Sums added = {};
-                    multiply_add(added, c[place], load_operand<RIGHT, true>(now.b.at(top, i * TILE), now.b.STRIDE));
+                    multiply_add(added, c[place], load_operand<RIGHT, true>(now.b.tile(top, i * TILE)));
                     UNROLL for (int e = 0; e < PER_LANE; e++) state[i].v[e] = fmaf(a.in_scale, added.v[e], state[i].v[e]);
                 }
                 UNROLL for (int e = 0; e < PER_LANE; e++) y[place].v[e] *= same<T, f16> ? a.out_scale * fast_reciprocal(scale) : a.out_scale;
@@ -109,8 +109,8 @@ template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE void l
             if (!OUTPUTS) continue;
             sync_block();
             UNROLL for (int place = 0; place < RUNS; place++) {
-                multiply_add(y[place], unstash<LEFT, false>(shared.scores, run_at(place)), c[place]);
-                store_operand(now.c.at(run_at(place) * TILE, wave() * TILE), now.c.STRIDE, to_operand<T>(y[place]));
+                multiply_add(y[place], load_operand<LEFT, false>(shared.scores[run_at(place)]), c[place]);
+                store_operand(now.c.tile(run_at(place) * TILE, wave() * TILE), to_operand<T>(y[place]));
             }
         }
 

@@ -85,8 +85,8 @@ template <class T, int WIDE> struct Group {
     const float* forget;
 
     template <class Buffer> DEVICE Group(const Buffer& steps, const T* keys, const T* values, int first) : forget(steps.forget + first) {
-        left = load_factors(Place<T>(keys, wave() * TILE), Buffer::KEY_STRIDE);
-        UNROLL for (int j = 0; j < WIDE; j++) right[j] = load_factors(Place<T>(values, j * TILE), Buffer::VALUE_STRIDE);
+        left = load_factors(Strided<T>{{keys, wave() * TILE}, Buffer::KEY_STRIDE});
+        UNROLL for (int j = 0; j < WIDE; j++) right[j] = load_factors(Strided<T>{{values, j * TILE}, Buffer::VALUE_STRIDE});
     }
 };
 
@@ -181,7 +181,7 @@ template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardA
             if (in.checkpoints) Checkpoint<T, WIDE>::save(state.h, Checkpoint<T, WIDE>::before(start, in, band), in, band);
             NO_UNROLL for (int first = 0; first < count; first += GROUP) {
                 const Group<T, WIDE> group(steps, steps.k[first], steps.v[first], first);
-                const Vectors<T> q = load_vectors(Place<T>(steps.q[first], wave() * TILE), steps.KEY_STRIDE);
+                const Vectors<T> q = load_vectors(Strided<T>{{steps.q[first], wave() * TILE}, steps.KEY_STRIDE});
                 Columns y[WIDE] = {};
                 FOR_EACH_STEP(t) {
                     state.advance(weight, group, t, [](int, const Sums&) {});
@@ -261,8 +261,8 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
         const Group<T, WIDE> group(steps, steps.k[first], steps.v[first], first);
         sync_team();
         FOR_EACH_STEP(t) {
-            UNROLL for (int j = 0; j < WIDE; j++) stash(shared.h, slot(t, wave(), j), state.rounded[j]);
-            state.advance(weight, group, t, [&](int j, const Sums& sums) { stash(shared.p, slot(t, wave(), j), to_operand<T>(sums)); });
+            UNROLL for (int j = 0; j < WIDE; j++) store_operand(shared.h[slot(t, wave(), j)], state.rounded[j]);
+            state.advance(weight, group, t, [&](int j, const Sums& sums) { store_operand(shared.p[slot(t, wave(), j)], to_operand<T>(sums)); });
         }
         UNROLL for (int j = 0; j < WIDE; j++) last[j] = state.rounded[j];
         sync_wave();
@@ -274,13 +274,13 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
         const Group<T, WIDE> group(steps, steps.q[first], steps.dy[first], first);
         Vectors<T> v[WIDE], dy[WIDE];
         UNROLL for (int j = 0; j < WIDE; j++) {
-            v[j] = load_vectors(Place<T>(steps.v[first], j * TILE), steps.VALUE_STRIDE), dy[j] = load_vectors(Place<T>(steps.dy[first], j * TILE), steps.VALUE_STRIDE);
+            v[j] = load_vectors(Strided<T>{{steps.v[first], j * TILE}, steps.VALUE_STRIDE}), dy[j] = load_vectors(Strided<T>{{steps.dy[first], j * TILE}, steps.VALUE_STRIDE});
             if (PARKS) g[j] = shared.g[PARKS ? j : 0][thread()];
         }
 
         // The compiler will not move a load from shared memory above a store, so each tile is loaded a turn ahead.
         struct Recorded { Operand<T> before, sums; };
-        const auto recorded = [&](int t, int j) { return Recorded{unstash<LEFT, false>(shared.h, slot(t, wave(), j)), unstash<LEFT, false>(shared.p, slot(t, wave(), j))}; };
+        const auto recorded = [&](int t, int j) { return Recorded{load_operand<LEFT, false>(shared.h[slot(t, wave(), j)]), load_operand<LEFT, false>(shared.p[slot(t, wave(), j)])}; };
         Recorded next = recorded(GROUP - 1, 0);
         float next_f = group.forget[GROUP - 1];
         FOR_EACH_STEP(back) {
@@ -305,7 +305,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
                     g[j].v[e] = whole * f;
                 }
                 p[j] = to_operand<T>(sums);
-                stash(shared.p, slot(t, wave(), j), p[j]);
+                store_operand(shared.p[slot(t, wave(), j)], p[j]);
                 multiply_add(all_dk, p[j], v[j]);
             }
             weight.apply(g, p);
@@ -337,15 +337,15 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
     DEVICE void sum_over_rows(const Buffer& steps, int first) {
         const int leader = wave() / TEAM * TEAM;
         Vectors<T> k[TEAM];
-        UNROLL for (int member = 0; member < TEAM; member++) k[member] = load_vectors(Place<T>(steps.k[first], (leader + member) * TILE), steps.KEY_STRIDE);
+        UNROLL for (int member = 0; member < TEAM; member++) k[member] = load_vectors(Strided<T>{{steps.k[first], (leader + member) * TILE}, steps.KEY_STRIDE});
         each_owned([&](int j, WeightGradient<WIDE>& column) {
             Columns dv = {};
             UNROLL_BY(WIDE <= 2 ? GROUP : 2) for (int t = 0; t < GROUP; t++) {
                 Columns all = {};
                 UNROLL for (int member = 0; member < TEAM; member++) {
-                    const Operand<T> p = unstash<LEFT, true>(shared.p, slot(t, leader + member, j));
+                    const Operand<T> p = load_operand<LEFT, true>(shared.p[slot(t, leader + member, j)]);
                     multiply_add(all, p, k[member]);
-                    UNROLL for (int i = 0; i < WIDE; i++) multiply_add(column.tiles[i], p, unstash<RIGHT, true>(shared.h, slot(t, leader + member, i)));
+                    UNROLL for (int i = 0; i < WIDE; i++) multiply_add(column.tiles[i], p, load_operand<RIGHT, true>(shared.h[slot(t, leader + member, i)]));
                 }
                 keep_column(dv, all, t);
             }

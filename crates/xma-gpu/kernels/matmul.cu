@@ -45,17 +45,23 @@ template <int HEIGHT, int SIDE, class Body> DEVICE void for_each_square(const Ma
 }
 
 // SIDE rows of a, or columns of b, by DEPTH steps of the sum, in shared memory as they lie in global memory. With
-// DEEP, the summed axis is the dense one. Rows are padded by 16 bytes, which spreads them over the banks.
+// DEEP, the summed axis is the dense one.
 template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
-    static constexpr int ROWS = DEEP ? SIDE : DEPTH, COLUMNS = DEEP ? DEPTH : SIDE, STRIDE = COLUMNS + 16 / sizeof(T);
-    alignas(16) T v[ROWS * STRIDE];
+    static constexpr int ROWS = DEEP ? SIDE : DEPTH, COLUMNS = DEEP ? DEPTH : SIDE, STRIDE = COLUMNS + (in_pairs<T> ? 0 : 4);
+    // f32 is read an element at a time, from rows with gaps.
+    struct Padded {
+        alignas(16) T v[ROWS * STRIDE];
+        DEVICE Place<T> at(int row, int column) const { return {v, row * STRIDE + column}; }
+    };
+    typename Choice<in_pairs<T>, Swizzled<T, ROWS, COLUMNS>, Padded>::Type block;
 
-    DEVICE Place<T> at(int line, int step) const { return {v, DEEP ? line * STRIDE + step : step * STRIDE + line}; }
+    DEVICE float element(int line, int step) const { return *block.at(DEEP ? line : step, DEEP ? step : line).get(); }
+    template <Side WHICH> DEVICE Operand<T> operand(int line, int step) const { return load_operand<WHICH, !DEEP>(block.tile(DEEP ? line : step, DEEP ? step : line)); }
 
     // Walks along the summed axis, one panel at a time.
     struct Source {
         static constexpr int N = 16 / sizeof(T), ACROSS = COLUMNS / N, DOWN = THREADS / ACROSS;
-        static_assert(THREADS % ACROSS == 0 && ROWS % DOWN == 0, "the threads must tile a panel");
+        static_assert(THREADS % ACROSS == 0 && ROWS % DOWN == 0 && DOWN % 8 == 0, "the threads must tile a panel");
         const T* corner;
         const i64& stride;
         int lines;
@@ -74,10 +80,13 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
         DEVICE void begin_next(Panel& panel, i64 steps_left) {
             const u32 row = (u32)thread() / ACROSS, column = (u32)thread() % ACROSS * N;
             is_whole = ALIGNED && lines == SIDE && steps_left >= DEPTH;
-            from = corner + row * stride + column, to = Place<T>(panel.v, row * STRIDE + column);
+            from = corner + row * stride + column, to = panel.block.at(row, column);
             if (!is_whole && steps_left > 0) {
                 const int depth = lesser<i64>(steps_left, DEPTH);
-                stage<ROWS, COLUMNS, STRIDE>(panel.v, corner, stride, DEEP ? lines : depth, DEEP ? depth : lines);
+                each_piece<ROWS, COLUMNS, N>([&](int row, int column) {
+                    const int count = row < (DEEP ? lines : depth) ? (DEEP ? depth : lines) - column : 0;
+                    stage_piece(panel.block.at(row, column), corner + row * stride + column, count);
+                });
             }
             corner += DEEP ? DEPTH : DEPTH * stride;
         }
@@ -153,8 +162,8 @@ DEVICE void matmul_tiles(const MatmulArguments& a) {
                 if (step % (DEPTH - TILE) == 0 && step == (WAVES > 4 && wave() >= 4 ? DEPTH - TILE : 0)) fetch();
                 Operand<T> x[TILES], w[TILES];
                 UNROLL for (int i = 0; i < TILES; i++) {
-                    x[i] = load_operand<LEFT, !A_DEEP>(rows.at(top + i * TILE, step), A::STRIDE);
-                    w[i] = load_operand<RIGHT, !B_DEEP>(columns.at(left + i * TILE, step), B::STRIDE);
+                    x[i] = rows.template operand<LEFT>(top + i * TILE, step);
+                    w[i] = columns.template operand<RIGHT>(left + i * TILE, step);
                 }
                 UNROLL for (int i = 0; i < TILES; i++) UNROLL for (int j = 0; j < TILES; j++) multiply_add(sums[i][j], x[i], w[j]);
             }
@@ -182,7 +191,7 @@ DEVICE void matmul_plain(const MatmulArguments& a) {
             fetch();
             _Pragma("unroll 8") for (int step = 0; step < DEPTH; step++) {
                 UNROLL for (int i = 0; i < EACH; i++) UNROLL for (int j = 0; j < EACH; j++) {
-                    recent[i][j] = fmaf(*rows.at(top + 16 * i, step).get(), *columns.at(left + 16 * j, step).get(), recent[i][j]);
+                    recent[i][j] = fmaf(rows.element(top + 16 * i, step), columns.element(left + 16 * j, step), recent[i][j]);
                 }
             }
             UNROLL for (int i = 0; i < EACH; i++) UNROLL for (int j = 0; j < EACH; j++) {

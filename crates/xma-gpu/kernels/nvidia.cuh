@@ -14,7 +14,7 @@
 
 namespace xma {
 
-using ptx::fresh_thread;
+using ptx::fresh_thread, ptx::opaque;
 DEVICE int lane() { return threadIdx.x % WAVE; }
 DEVICE int wave() { return THREADS == WAVE ? 0 : ptx::opaque(threadIdx.x / WAVE); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return ptx::shuffle_xor(value, mask); }
@@ -66,44 +66,37 @@ template <class T> DEVICE Operand<T> transposed(const Operand<T>& a) {
     return {{ptx::movmatrix(a.r[0]), ptx::movmatrix(a.r[2]), ptx::movmatrix(a.r[1]), ptx::movmatrix(a.r[3])}};
 }
 
-// Columns 8 to 15 lie `across` elements after the first eight.
-template <Side SIDE, bool TRANSPOSED, class T> DEVICE Operand<T> load_operand(Place<T> tile, int stride, int across = 8) {
+template <Side SIDE, bool TRANSPOSED, class Tile> DEVICE Operand<typename Tile::Element> load_operand(const Tile& tile) {
     // Each eight lanes name the rows of one quarter. The right side of an mma takes its registers in another order.
     const int first = lane() / 8 % 2, second = lane() / 16;
     const bool down_first = (SIDE == LEFT) != TRANSPOSED;
-    const Place<T> row = tile + ptx::opaque((lane() % 8 + (down_first ? first : second) * 8) * stride + (down_first ? second : first) * across);
-    Operand<T> a;
+    const auto row = tile.piece(lane() % 8 + (down_first ? first : second) * 8, down_first ? second : first);
+    Operand<typename Tile::Element> a;
     u32 &r1 = a.r[SIDE == LEFT ? 1 : 2], &r2 = a.r[SIDE == LEFT ? 2 : 1];
     if constexpr (TRANSPOSED) ptx::ldmatrix_x4_trans(a.r[0], r1, r2, a.r[3], row);
     else ptx::ldmatrix_x4(a.r[0], r1, r2, a.r[3], row);
     return a;
 }
 
-template <class T> DEVICE void store_operand(Place<T> tile, int stride, const Operand<T>& a, int across = 8) {
+template <class Tile> DEVICE void store_quarter(const Tile& tile, int quarter, u32 pair) {
+    *(u32*)(tile.piece(tile_row(2 * quarter), quarter / 2) + tile_column(0)).get() = pair;
+}
+
+template <class Tile, class T> DEVICE void store_operand(const Tile& tile, const Operand<T>& a) {
 #if __CUDA_ARCH__ >= 900
-    ptx::stmatrix_x4(tile + ptx::opaque(lane() % 16 * stride + lane() / 16 * across), a.r);
+    ptx::stmatrix_x4(tile.piece(lane() % 16, lane() / 16), a.r);
 #else
-    UNROLL for (int j = 0; j < 4; j++) *(u32*)(tile + tile_row(2 * j) * stride + tile_column(0) + j / 2 * across).get() = a.r[j];
+    UNROLL for (int j = 0; j < 4; j++) store_quarter(tile, j, a.r[j]);
 #endif
 }
 
-template <class T, int TILES> DEVICE void stash(Stash<T, TILES>& to, int tile, const Operand<T>& a) {
-    store_operand(Place<T>(to.v, tile * TILE * TILE), 8, a, 8 * TILE);
-}
-
-template <Side SIDE, bool TRANSPOSED, class T, int TILES> DEVICE Operand<T> unstash(const Stash<T, TILES>& from, int tile) {
-    return load_operand<SIDE, TRANSPOSED>(Place<T>(from.v, tile * TILE * TILE), 8, 8 * TILE);
-}
-
-template <class T> DEVICE Operand<T> load_half(Place<T> rows, int stride) {
-    Operand<T> a;
-    ptx::ldmatrix_x4(a.r[0], a.r[1], a.r[2], a.r[3], rows + ptx::opaque(lane() % 8 * stride + lane() / 16 * 8));
+template <class Tile> DEVICE Operand<typename Tile::Element> load_half(const Tile& tile) {
+    Operand<typename Tile::Element> a;
+    ptx::ldmatrix_x4(a.r[0], a.r[1], a.r[2], a.r[3], tile.piece(lane() % 8, lane() / 16));
     return a;
 }
 
-template <class T> DEVICE void store_half(Place<T> rows, int stride, const Operand<T>& a) {
-    UNROLL for (int j = 0; j < 4; j += 2) *(u32*)(rows + tile_row(0) * stride + tile_column(2 * j)).get() = a.r[j];
-}
+template <class Tile, class T> DEVICE void store_half(const Tile& tile, const Operand<T>& a) { store_quarter(tile, 0, a.r[0]), store_quarter(tile, 2, a.r[2]); }
 
 DEVICE Sums half_of(const Sums& s, int which) {
     Sums half;
@@ -116,9 +109,9 @@ DEVICE Sums twinned(const Sums& s) { return half_of(s, 0); }
 template <class T> struct Vectors { u32 r[2]; };
 struct Columns { float v[4]; };
 
-template <class T> DEVICE Vectors<T> load_vectors(Place<T> rows, int stride) {
-    Vectors<T> b;
-    ptx::ldmatrix_x2(b.r[0], b.r[1], rows + ptx::opaque(lane() % 8 * stride + lane() / 8 % 2 * 8));
+template <class Tile> DEVICE Vectors<typename Tile::Element> load_vectors(const Tile& tile) {
+    Vectors<typename Tile::Element> b;
+    ptx::ldmatrix_x2(b.r[0], b.r[1], tile.piece(lane() % 8, lane() / 8 % 2));
     return b;
 }
 
@@ -138,9 +131,9 @@ template <class Body> DEVICE void each_entry(const Columns& c, Body body) {
 // The vectors lie along a product's summed axis.
 template <class T> struct Factors { u32 r[2]; };
 
-template <class T> DEVICE Factors<T> load_factors(Place<T> rows, int stride) {
-    Factors<T> f;
-    ptx::ldmatrix_x2_trans(f.r[0], f.r[1], rows + ptx::opaque(lane() % 8 * stride + lane() / 8 % 2 * 8));
+template <class Tile> DEVICE Factors<typename Tile::Element> load_factors(const Tile& tile) {
+    Factors<typename Tile::Element> f;
+    ptx::ldmatrix_x2_trans(f.r[0], f.r[1], tile.piece(lane() % 8, lane() / 8 % 2));
     return f;
 }
 

@@ -3,6 +3,7 @@
 //
 //   lane, wave, shuffle_xor, ballot, sync_wave
 //   fresh_thread                    thread(), but what follows from it is not kept in registers across a loop
+//   opaque(x)                       x, kept apart from the constants that are added to it
 //   fast_exp2, fast_reciprocal      good to f32
 //   rough_tanh                      good to 16 bits
 //   clamp_magnitude(x, limit)       keeps NaN
@@ -14,13 +15,12 @@
 //   Sums, Operand<T>                a 16 x 16 tile in f32, or in 16 bits with its summed axis along the rows
 //   multiply_add(c, a, b)           c += a bᵀ
 //   to_operand, to_sums, transposed
-//   load_operand, store_operand     at a Place in shared memory, whose rows start on 16 bytes
-//   stash, unstash                  tiles in shared memory, in a layout that needs no padding
+//   load_operand, store_operand     in shared memory; shared_tiles.cuh has the layouts
 //
 //   load_half, store_half           8 rows, which a tile holds in both its halves
 //   half_of(sums, which)            that half in both; `twinned` tells the compiler that they are equal already
 //
-//   Vectors<T>, Factors<T>          8 vectors of 16 values, from 8 rows of shared memory
+//   Vectors<T>, Factors<T>          8 vectors of 16 values, from 8 rows of a Strided tile
 //   multiply_add(Columns&, a, b)    adds a times each of the vectors; keep_column and each_entry read the result
 //   add_outer_product(c, l, r, t)   adds l rᵀ, for vector t of each of the factors
 #pragma once
@@ -46,7 +46,7 @@ template <class T> DEVICE float widen_half(u32 pair, bool high) {
 #include "nvidia.cuh"
 #endif
 
-extern __shared__ __attribute__((aligned(16))) unsigned char xma_shared_memory[];
+extern __shared__ __attribute__((aligned(128))) unsigned char xma_shared_memory[];
 
 namespace xma {
 

@@ -113,7 +113,7 @@ DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
     Floats<N> dweight[HELD] = {};
     const auto store_dweight = [&] { all_columns.sweep(false, [](int, auto) {}, [&](int slot, auto at) { at.store(dweight_part, dweight[slot]); }); };
     if (!FITS && sums_dweight) store_dweight();
-    Weights<W, N, HELD, FITS && HELD == 1> weights = {in};
+    Weights<W, N, HELD, FITS && (R::ROWS > 1)> weights = {in};
     all_columns.each(0, [&](int slot, auto at) { weights.fetch(slot, at); });
 
     // A thread keeps its columns from row to row, so packs are not aligned to each row.

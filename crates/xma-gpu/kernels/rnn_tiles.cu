@@ -9,28 +9,28 @@
 
 namespace xma {
 
-constexpr int SEQUENCES = 8, WIDE = WAVES, STRIDE = WIDE * TILE + 8;
+constexpr int SEQUENCES = 8, WIDE = WAVES, COLUMNS = WIDE * TILE;
 
 // A chunk of one per-token tensor.
 template <class T, int STEPS> struct Strip {
-    alignas(16) T v[STEPS * SEQUENCES * STRIDE];
+    Swizzled<T, STEPS * SEQUENCES, COLUMNS> rows;
 
-    DEVICE Place<T> tile(int t, int j = wave()) const { return {v, t * SEQUENCES * STRIDE + j * TILE}; }
+    DEVICE auto tile(int t, int j = wave()) const { return rows.tile(t * SEQUENCES, j * TILE); }
 
     // Stores this wave's columns of step t, and returns all the columns. A lone wave stores only what it is to KEEP.
     template <bool KEEP = true> DEVICE void share(int t, const Sums& mine, Operand<T> (&row)[WIDE]) {
         row[0] = to_operand<T>(twinned(mine));
-        if (KEEP || WIDE > 1) store_half(tile(t), STRIDE, row[0]);
+        if (KEEP || WIDE > 1) store_half(tile(t), row[0]);
         if constexpr (WIDE > 1) {
             sync_block();
-            UNROLL for (int j = 0; j < WIDE; j++) row[j] = load_half(tile(t, j), STRIDE);
+            UNROLL for (int j = 0; j < WIDE; j++) row[j] = load_half(tile(t, j));
         }
     }
 };
 
 // A block's work. A thread moves one piece of one sequence's rows, and computes on another sequence's.
 struct Batch {
-    static constexpr int ACROSS = WIDE * TILE / 8, STEPS_AT_ONCE = THREADS / (SEQUENCES * ACROSS);
+    static constexpr int ACROSS = COLUMNS / 8, STEPS_AT_ONCE = THREADS / (SEQUENCES * ACROSS);
     const RnnArguments& a;
     i64 head, part, longest = 0, state_index, length;
     bool exists;
@@ -44,7 +44,7 @@ struct Batch {
         for (int row = 0; row < SEQUENCES; row++) longest = greater(longest, sequence(first + row).length);
         exists = index < a.sequences.count, length = sequence(index).length, state_index = (index * a.heads + head) * a.size;
         moved = sequence(first + thread() / ACROSS % SEQUENCES);
-        column = thread() % ACROSS * 8, first_step = thread() / (ACROSS * SEQUENCES), place = thread() / ACROSS * STRIDE + column;
+        column = thread() % ACROSS * 8, first_step = thread() / (ACROSS * SEQUENCES), place = Swizzled<u16, SEQUENCES, COLUMNS>::index(thread() / ACROSS, thread() % ACROSS);
     }
 
     template <class T> DEVICE const SharedWeight<T, WIDE>& fetch_weight(SharedWeight<T, WIDE>& to, int gate) const {
@@ -55,7 +55,7 @@ struct Batch {
     DEVICE Sums load_state(const AnyFloats& from) const {
         Sums state = {};
         UNROLL for (int e = 0; e < PER_LANE; e++) {
-            const int at = wave() * TILE + tile_column(e);
+            const int at = fresh_thread() / WAVE * TILE + tile_column(e);
             if (from.address && exists && at < a.size) state.v[e] = from.get(state_index + at);
         }
         return twinned(state);
@@ -63,7 +63,7 @@ struct Batch {
 
     DEVICE void store_state(const Sums& state) const {
         UNROLL for (int e = 0; e < PER_LANE; e++) {
-            const int at = wave() * TILE + tile_column(e);
+            const int at = fresh_thread() / WAVE * TILE + tile_column(e);
             if (a.new_state.address && exists && at < a.size && tile_row(e) < SEQUENCES) a.new_state.set(state_index + at, state.v[e]);
         }
     }
@@ -85,14 +85,14 @@ struct Batch {
         const T* row = (const T*)from.tokens->data.address + from.index + (start - lag) * from.tokens->token_stride;
         UNROLL_BY(REGULAR ? STEPS : 1) for (int t = 0; t < STEPS; t += STEPS_AT_ONCE) {
             const bool inside = t < count && (t > 0 || start + first_step >= lag);
-            stage_piece(Place<T>(to.v, place + t * SEQUENCES * STRIDE), row + t * from.tokens->step(), inside ? (int)a.size - column : 0);
+            stage_piece(Place<T>(to.rows.v, opaque(place) + t * SEQUENCES * COLUMNS), row + t * from.tokens->step(), inside ? (int)a.size - column : 0);
         }
     }
 
     template <class T, int STEPS> DEVICE void write(const Strip<T, STEPS>& from, const Mover& to, i64 start) const {
         const int count = steps_within<STEPS>(moved.length, start) - first_step;
-        write_pieces<STEPS / STEPS_AT_ONCE>(to.tokens->data, to.index + start * to.tokens->token_stride, STEPS_AT_ONCE * to.tokens->step(), from.v + place,
-                                            STEPS_AT_ONCE * SEQUENCES * STRIDE, ceil_div(count, STEPS_AT_ONCE), (int)a.size - column);
+        write_pieces<STEPS / STEPS_AT_ONCE>(to.tokens->data, to.index + start * to.tokens->token_stride, STEPS_AT_ONCE * to.tokens->step(), from.rows.v + place,
+                                            STEPS_AT_ONCE * SEQUENCES * COLUMNS, ceil_div(count, STEPS_AT_ONCE), (int)a.size - column);
     }
 };
 
@@ -157,7 +157,7 @@ template <int GATES, int STEPS, class T> DEVICE void rnn_tiles_forward(const Rnn
             const int count = batch.steps_within<STEPS>(batch.longest, start), mine = batch.steps_within<STEPS>(batch.length, start);
             // The compiler will not move a load from shared memory above a store, so each step is loaded a turn ahead.
             Operand<T> next[GATES];
-            const auto load_step = [&](int t) { UNROLL for (int gate = 0; gate < GATES; gate++) next[gate] = load_half(x[gate].tile(t), STRIDE); };
+            const auto load_step = [&](int t) { UNROLL for (int gate = 0; gate < GATES; gate++) next[gate] = load_half(x[gate].tile(t)); };
             load_step(0);
             constexpr int AT_ONCE = GATES == 1 ? 4 : 2;
             NO_UNROLL for (int first = 0; first < count; first += AT_ONCE) UNROLL for (int i = 0; i < AT_ONCE; i++) {
@@ -212,7 +212,7 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
     FOR_EACH_BLOCK(item, ceil_div<i64>(a.sequences.count, SEQUENCES) * a.heads) {
         const Batch batch(a, item);
         enum { X = 0, DX = GATES, Y = 2 * GATES, DY };
-        const auto mover = [&](const Tokens& tokens, int which) { return Batch::Mover{&tokens, shared.indices[which][thread()]}; };
+        const auto mover = [&](const Tokens& tokens, int which) { return Batch::Mover{&tokens, shared.indices[which][fresh_thread()]}; };
         shared.indices[Y][thread()] = batch.mover(a.y).index, shared.indices[DY][thread()] = batch.mover(a.dy).index;
         WeightColumn<T, false, HELD> weights[GATES];
         WeightColumn<T, true> back[GATES];
@@ -224,9 +224,10 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
         }
         Sums g = batch.load_state(a.dfinal_state);
         const auto with_dweight = [&](int gate, auto body) {
-            if constexpr (PARKS) UNROLL for (int i = 0; i < WIDE; i++) dweight[gate].tiles[i] = shared.parked[gate * WIDE + i][thread()];
+            const int mine = fresh_thread();
+            if constexpr (PARKS) UNROLL for (int i = 0; i < WIDE; i++) dweight[gate].tiles[i] = shared.parked[gate * WIDE + i][mine];
             body(dweight[gate]);
-            if constexpr (PARKS) UNROLL for (int i = 0; i < WIDE; i++) shared.parked[gate * WIDE + i][thread()] = dweight[gate].tiles[i];
+            if constexpr (PARKS) UNROLL for (int i = 0; i < WIDE; i++) shared.parked[gate * WIDE + i][mine] = dweight[gate].tiles[i];
         };
         if constexpr (PARKS) for (int i = 0; i < GATES * WIDE; i++) shared.parked[i][thread()] = {};
         bool flushed = false;
@@ -240,8 +241,8 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
 
         const auto recompute = [&](Chunk& chunk, int t, int mine) {
             Operand<T> row[WIDE];
-            const auto load_row = [&](Strip<T, STEPS>& strip) { UNROLL for (int j = 0; j < WIDE; j++) row[j] = load_operand<LEFT, false>(strip.tile(t, j), STRIDE); };
-            const auto own = [&](Strip<T, STEPS>& strip) { return to_sums(load_operand<LEFT, false>(strip.tile(t), STRIDE)); };
+            const auto load_row = [&](Strip<T, STEPS>& strip) { UNROLL for (int j = 0; j < WIDE; j++) row[j] = load_operand<LEFT, false>(strip.tile(t, j)); };
+            const auto own = [&](Strip<T, STEPS>& strip) { return to_sums(load_operand<LEFT, false>(strip.tile(t))); };
             const auto is_live = [&](int e) { return t + tile_row(e) / SEQUENCES < mine; };
             Slopes slopes = {own(chunk.dy)};
             Sums h = {}, forget = {};
@@ -254,7 +255,7 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
                     slopes.r.v[e] = r.value, slopes.reset.v[e] = h.v[e] * r.slope;
                 }
                 row[0] = to_operand<T>(elementwise([&](int e) { return slopes.r.v[e] * h.v[e]; }));
-                store_operand(chunk.dy.tile(t), STRIDE, row[0]);
+                store_operand(chunk.dy.tile(t), row[0]);
                 if constexpr (WIDE > 1) sync_block(), load_row(chunk.dy);
             }
             const Sums z = weights[CANDIDATE].after(row, own(chunk.x[CANDIDATE]));
@@ -275,11 +276,11 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
             Operand<T> row[WIDE], other[WIDE];
             if constexpr (GATES == 3) {
                 other[0] = to_operand<T>(twinned(times(whole, half_of(slopes.forget, which))));
-                store_half(chunk.x[FORGET].tile(t), STRIDE, other[0]);
+                store_half(chunk.x[FORGET].tile(t), other[0]);
             }
             chunk.x[CANDIDATE].share(t, times(whole, candidate), row);
             if constexpr (GATES == 3) {
-                if constexpr (WIDE > 1) UNROLL for (int j = 0; j < WIDE; j++) other[j] = load_half(chunk.x[FORGET].tile(t, j), STRIDE);
+                if constexpr (WIDE > 1) UNROLL for (int j = 0; j < WIDE; j++) other[j] = load_half(chunk.x[FORGET].tile(t, j));
                 const Sums u = back[CANDIDATE].after(row, {}), r = half_of(slopes.r, which), kept = back[FORGET].after(other, times(whole, f));
                 chunk.x[RESET].share(t, times(u, half_of(slopes.reset, which)), row);
                 g = twinned(back[RESET].after(row, elementwise([&](int e) { return fmaf(u.v[e], r.v[e], kept.v[e]); })));
@@ -309,7 +310,7 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
             if (start < 0 || start == end) continue;
             if (start == 0) {
                 const Sums initial = batch.load_state(a.state);
-                store_half(chunk.before.tile(0), STRIDE, to_operand<T>(batch.length > 0 ? initial : Sums{}));
+                store_half(chunk.before.tile(0), to_operand<T>(batch.length > 0 ? initial : Sums{}));
                 sync_block();
             }
 
@@ -323,12 +324,19 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
 
             if constexpr (!LEAVES_SIDES) {
                 sync_wave();
-                UNROLL for (int gate = 0; gate < GATES; gate++) with_dweight(gate, [&](auto& sums) {
+                // Gates `first` to `last` multiply the same input.
+                const auto add_products = [&](int first, int last) {
                     UNROLL_BY(4) for (int t = 0; t < STEPS; t += 2) {
-                        const Operand<T> dx = load_operand<LEFT, true>(chunk.x[gate].tile(t), STRIDE);
-                        UNROLL for (int i = 0; i < WIDE; i++) multiply_add(sums.tiles[i], dx, load_operand<RIGHT, true>(chunk.input_of(gate).tile(t, i), STRIDE));
+                        Operand<T> input[WIDE];
+                        UNROLL for (int i = 0; i < WIDE; i++) input[i] = load_operand<RIGHT, true>(chunk.input_of(first).tile(t, i));
+                        UNROLL for (int gate = first; gate <= last; gate++) {
+                            const Operand<T> dx = load_operand<LEFT, true>(chunk.x[gate].tile(t));
+                            UNROLL for (int i = 0; i < WIDE; i++) multiply_add(dweight[gate].tiles[i], dx, input[i]);
+                        }
                     }
-                });
+                };
+                with_dweight(CANDIDATE, [&](auto&) { add_products(CANDIDATE, CANDIDATE); });
+                if constexpr (GATES == 3) with_dweight(FORGET, [&](auto&) { with_dweight(RESET, [&](auto&) { add_products(FORGET, RESET); }); });
                 if (start % FLUSH_INTERVAL == 0 && start > 0) flush();
             }
         }

@@ -1,6 +1,7 @@
 // A recurrence's square weight and its gradient, as the matrix cores take them.
 #pragma once
 #include "memory.cuh"
+#include "shared_tiles.cuh"
 
 namespace xma {
 
@@ -22,8 +23,8 @@ template <class T, int WIDE> struct SharedWeight {
 
     // The right side of x W, or with `back` of x Wᵀ, that takes tile `from` of x to tile `to` of the product.
     DEVICE Operand<T> tile(int from, int to, bool back) const {
-        if (back) return load_operand<RIGHT, false>(Place<T>(v, (to * STRIDE + from) * TILE), STRIDE);
-        return load_operand<RIGHT, true>(Place<T>(v, (from * STRIDE + to) * TILE), STRIDE);
+        if (back) return load_operand<RIGHT, false>(Strided<T>{{v, (to * STRIDE + from) * TILE}, STRIDE});
+        return load_operand<RIGHT, true>(Strided<T>{{v, (from * STRIDE + to) * TILE}, STRIDE});
     }
 };
 

@@ -1,6 +1,7 @@
 // Moving blocks of rows between global and shared memory.
 #pragma once
 #include "memory.cuh"
+#include "shared_tiles.cuh"
 
 namespace xma {
 

@@ -53,8 +53,6 @@ constexpr int TILE = 16;
 constexpr int PER_LANE = TILE * TILE / WAVE;
 struct alignas(16) Sums { float v[PER_LANE]; };
 
-template <class T, int TILES> struct alignas(16) Stash { T v[TILES * TILE * TILE]; };
-
 // An element of an array in shared memory. The index is kept apart, so that its constant terms go into the instruction.
 // As a pointer, each distinct address in a loop would cost a register.
 template <class T> struct Place {

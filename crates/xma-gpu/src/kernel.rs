@@ -52,6 +52,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "sequences.cu",
     "sequences.cuh",
     "sgd.cu",
+    "shared_tiles.cuh",
     "softmax.cu",
     "sort_by_expert.cu",
     "square_weight.cuh",

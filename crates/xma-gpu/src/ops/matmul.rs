@@ -42,9 +42,11 @@ impl Blocking {
     ];
     const PLAIN: &[Self] = &[Self { side: 64, height: 64, depth: 32, stages: 2 }];
 
-    /// The padded panels, whose space half the f32 square takes over at the end.
+    /// The panels, whose space half the f32 square takes over at the end.
     fn shared_bytes(self, dtype: DType) -> usize {
-        let panel = |lines: usize| lines * self.depth * dtype.size() + 16 * lines.max(self.depth);
+        let panel = |lines: usize| {
+            lines * self.depth * dtype.size() + if dtype == DType::F32 { 16 * lines.max(self.depth) } else { 0 }
+        };
         (self.stages * (panel(self.height) + panel(self.side))).max(self.side / 2 * (self.side + 8) * 4)
     }
 }

@@ -68,11 +68,12 @@ impl RmsNormKernels for Gpu {
         let (op, inputs) = (&call.op, Inputs::new(&call.op, &call.rstd, call.x_is_sum));
         let operands: [&dyn Operand; 7] =
             [&op.x, &op.residual, &op.weight, &call.dy, &call.dsum, &call.dx, &call.dresidual];
-        let plan = RowPlan::holding(self, &op.x, &operands, if Extent::of(&op.x).width <= 256 { 1 } else { 2 });
-        let resident_threads = if op.residual.is_some() || call.dsum.is_some() || (plan.held > 1 && plan.cluster == 1) {
-            768
-        } else {
-            1024
+        let plan = RowPlan::holding(self, &op.x, &operands, 2);
+        // More threads than these only scatter the accesses to memory.
+        let resident_threads = match (plan.rows_at_once(self), plan.cluster) {
+            (2.., _) => 512,
+            (_, 2..) if op.residual.is_none() && call.dsum.is_none() => 1024,
+            _ => 768,
         };
         let kernel = plan.kernel(
             self,

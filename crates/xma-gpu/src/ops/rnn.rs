@@ -98,25 +98,27 @@ impl<const GATES: usize> Scan<'_, GATES> {
     }
 
     fn tiles_plan(&self, gpu: &Gpu, backward: bool, others: &[View<'_>]) -> Option<Plan> {
-        let (wide, groups, dtype) =
-            (self.shape.size.div_ceil(TILE), self.shape.sequences.div_ceil(SEQUENCES), others[0].dtype());
+        let (wide, groups, dtype) = (
+            self.shape.size.div_ceil(TILE).next_power_of_two(),
+            self.shape.sequences.div_ceil(SEQUENCES),
+            others[0].dtype(),
+        );
         if dtype == DType::F32 || wide > 8 {
             return None;
         }
         let leaves_sides = GATES * wide > 12;
         let shared_bytes = |steps: usize| {
-            let strip = steps * SEQUENCES * (wide * TILE + 8) * 2;
+            let strip = steps * SEQUENCES * wide * TILE * 2;
             let weights = wide * TILE * (wide * TILE + 8) * 2 * if backward && leaves_sides { GATES } else { 1 };
             let parked = if !leaves_sides && GATES * wide > 6 { GATES * (wide * TILE).pow(2) * 4 } else { 32 };
             let indices = (2 * GATES + 2) * wide * gpu.wave() * 8;
             weights + if backward { 2 * strip * (GATES + 2) + parked + indices } else { 2 * strip * GATES }
         };
-        // A chunk should last as long as a fetch, but no block should have to wait for another's shared memory.
-        let longest = if backward && GATES * wide > 4 { 8 } else { 16 };
+        // Long chunks hide the fetches, but no block should have to wait for another's shared memory.
         let resident = (groups * self.shape.heads).div_ceil(gpu.limits.processors);
         let fits =
             |steps: usize| gpu.limits.resident_blocks(shared_bytes(steps)) >= if steps > 4 { resident } else { 1 };
-        let steps: usize = [16, 8, 4].into_iter().find(|&steps| steps <= longest && fits(steps))?;
+        let steps: usize = [16, 8, 4].into_iter().find(|&steps| fits(steps))?;
         let kernel = match backward {
             true => kernel!("rnn_tiles.cu", "rnn_tiles_backward", GATES, steps, leaves_sides, dtype),
             false => kernel!("rnn_tiles.cu", "rnn_tiles_forward", GATES, steps, dtype),
