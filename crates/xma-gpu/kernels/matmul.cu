@@ -1,4 +1,4 @@
-// y = scale · a b + bias, or y += that, with f32 sums. A block makes one SIDE x SIDE square of y, or two above each other.
+// y = scale · a b + bias, or y += that, with f32 sums. A block makes one SIDE x SIDE square of y.
 #include "staging.cuh"
 
 namespace xma {
@@ -22,21 +22,21 @@ struct MatmulArguments {
 struct Square { i64 batch, row, column, m, first_step, k; };
 
 // Blocks that run together take a patch of squares, so that they share rows and columns in the cache.
-template <int HEIGHT, int SIDE, class Body> DEVICE void for_each_square(const MatmulArguments& a, Body body) {
+template <int SIDE, class Body> DEVICE void for_each_square(const MatmulArguments& a, Body body) {
     constexpr i64 BAND = 8;
-    // Group g has the rows of squares from offsets[g] / HEIGHT + g on, which is enough for any length.
+    // Group g has the rows of squares from offsets[g] / SIDE + g on, which is enough for any length.
     const bool by_rows = a.grouping == GROUPED_ROWS;
-    const i64 down = by_rows ? a.m / HEIGHT + a.batch : ceil_div<i64>(a.m, HEIGHT), across = ceil_div<i64>(a.n, SIDE);
+    const i64 down = by_rows ? a.m / SIDE + a.batch : ceil_div<i64>(a.m, SIDE), across = ceil_div<i64>(a.n, SIDE);
     FOR_EACH_BLOCK(item, (by_rows ? 1 : a.batch) * down * across) {
         const i64 batch = divide(item, down * across), place = item - batch * down * across;
         const i64 top = divide(place, BAND * across) * BAND, height = lesser(BAND, down - top), within = place - top * across;
         const i64 column = divide(within, height);
         const i64 line = top + within - column * height;
-        Square square = {batch, line * HEIGHT, column * SIDE, a.m, 0, a.k};
+        Square square = {batch, line * SIDE, column * SIDE, a.m, 0, a.k};
         if (by_rows) {
-            const auto first_line = [&](i64 group) { return a.offsets[group] / HEIGHT + group; };
+            const auto first_line = [&](i64 group) { return a.offsets[group] / SIDE + group; };
             square.batch = entry_at(line, a.batch, first_line);
-            square.row = a.offsets[square.batch] + (line - first_line(square.batch)) * HEIGHT, square.m = a.offsets[square.batch + 1];
+            square.row = a.offsets[square.batch] + (line - first_line(square.batch)) * SIDE, square.m = a.offsets[square.batch + 1];
         } else if (a.grouping == GROUPED_SUM) {
             square.first_step = a.offsets[batch], square.k = a.offsets[batch + 1] - square.first_step;
         }
@@ -65,10 +65,6 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
         const T* corner;
         const i64& stride;
         int lines;
-        // This thread's first piece, and where it goes.
-        const T* from;
-        Place<T> to = {nullptr};
-        bool is_whole;
 
         DEVICE Source(const Matrix& matrix, const Square& square, i64 line, i64 all_lines) : stride(matrix.stride) {
             corner = (const T*)matrix.address + square.batch * matrix.batch_stride;
@@ -76,12 +72,15 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
             lines = lesser<i64>(all_lines - line, SIDE);
         }
 
-        // A panel at an edge is fetched at once. A whole one is left to `fetch_whole`.
-        DEVICE void begin_next(Panel& panel, i64 steps_left) {
-            const u32 row = (u32)thread() / ACROSS, column = (u32)thread() % ACROSS * N;
-            is_whole = ALIGNED && lines == SIDE && steps_left >= DEPTH;
-            from = corner + row * stride + column, to = panel.block.at(row, column);
-            if (!is_whole && steps_left > 0) {
+        DEVICE void fetch_next(Panel& panel, i64 steps_left) {
+            if (ALIGNED && lines == SIDE && steps_left >= DEPTH) {
+                const u32 row = (u32)thread() / ACROSS, column = (u32)thread() % ACROSS * N;
+                const char* from = (const char*)(corner + row * stride + column);
+                UNROLL for (int turn = 0; turn < ROWS / DOWN; turn++) {
+                    // ALIGNED also promises a stride that fits in 32 bits.
+                    start_copy(panel.block.at(row, column) + turn * DOWN * STRIDE, from + (u64)(turn * DOWN * sizeof(T)) * (u32)stride);
+                }
+            } else {
                 const int depth = lesser<i64>(steps_left, DEPTH);
                 each_piece<ROWS, COLUMNS, N>([&](int row, int column) {
                     const int count = row < (DEEP ? lines : depth) ? (DEEP ? depth : lines) - column : 0;
@@ -90,19 +89,10 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
             }
             corner += DEEP ? DEPTH : DEPTH * stride;
         }
-
-        DEVICE void fetch_whole() {
-            if (!is_whole) return;
-            UNROLL for (int turn = 0; turn < ROWS / DOWN; turn++) {
-                // ALIGNED also promises a stride that fits in 32 bits.
-                start_copy(to + turn * DOWN * STRIDE, (const char*)from + (u64)(turn * DOWN * sizeof(T)) * (u32)stride);
-            }
-        }
     };
 };
 
-// Calls body(panel of a, panel of b, fetch) along the summed axis, with the next STAGES − 1 pairs on their way. The body
-// calls fetch() once.
+// Calls body(panel of a, panel of b) along the summed axis, with the next STAGES − 1 pairs on their way.
 template <class A, class B, int DEPTH, int STAGES, class Body>
 DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Body body) {
     struct Stage { A a; B b; };
@@ -115,23 +105,21 @@ DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Body 
     for (i64 unfetched = square.k; unfetched > (1 - STAGES) * DEPTH; unfetched -= DEPTH) {
         await_copies<STAGES - 2>();
         sync_block();
-        rows.begin_next(stages[filling].a, unfetched), columns.begin_next(stages[filling].b, unfetched);
-        const auto fetch = [&] { rows.fetch_whole(), columns.fetch_whole(); };
-        filling = filling == STAGES - 1 ? 0 : filling + 1;
-        if (square.k - unfetched >= (STAGES - 1) * DEPTH) body(stages[filling].a, stages[filling].b, fetch);
-        else fetch();
+        if (unfetched > 0) rows.fetch_next(stages[filling].a, unfetched), columns.fetch_next(stages[filling].b, unfetched);
         commit_copies();
+        filling = filling == STAGES - 1 ? 0 : filling + 1;
+        if (square.k - unfetched >= (STAGES - 1) * DEPTH) body(stages[filling].a, stages[filling].b);
     }
     sync_block();
 }
 
 // The square passes through shared memory in f32, half its rows at a time, so that whole rows are stored together.
 // fill(half, put) calls put(row in the half, column, sum) for this thread's sums in that half.
-template <int HEIGHT, int SIDE, class Y, class Fill> DEVICE void write_square(const MatmulArguments& a, const Square& square, Fill fill) {
+template <int SIDE, class Y, class Fill> DEVICE void write_square(const MatmulArguments& a, const Square& square, Fill fill) {
     constexpr int N = 16 / sizeof(Y), ACROSS = SIDE / N, STRIDE = SIDE + 8;
     static_assert(SIDE / 2 * STRIDE * sizeof(float) <= SHARED_BYTES, "the host has not asked for enough shared memory");
     float* sums = shared_memory<float>();
-    NO_UNROLL for (int half = 0; half < 2 * HEIGHT / SIDE; half++) {
+    NO_UNROLL for (int half = 0; half < 2; half++) {
         fill(half, [&](int row, int column, float sum) { sums[row * STRIDE + column] = sum; });
         sync_block();
         for (int piece = thread(); piece < SIDE / 2 * ACROSS; piece += THREADS) {
@@ -147,19 +135,17 @@ template <int HEIGHT, int SIDE, class Y, class Fill> DEVICE void write_square(co
     }
 }
 
-// 16-bit operands on the matrix cores. Four waves each take a quarter of a square.
+// 16-bit operands on the matrix cores. Four waves each take a quarter of the square.
 template <int SIDE, int DEPTH, int STAGES, bool A_DEEP, bool B_DEEP, bool ALIGNED, class T, class Y>
 DEVICE void matmul_tiles(const MatmulArguments& a) {
-    constexpr int TILES = SIDE / 2 / TILE, HEIGHT = WAVES / 4 * SIDE;
-    using A = Panel<T, HEIGHT, DEPTH, A_DEEP, ALIGNED>;
+    constexpr int TILES = SIDE / 2 / TILE;
+    using A = Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED>;
     using B = Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED>;
     const int top = wave() / 2 * (SIDE / 2), left = wave() % 2 * (SIDE / 2);
-    for_each_square<HEIGHT, SIDE>(a, [&](const Square& square) {
+    for_each_square<SIDE>(a, [&](const Square& square) {
         Sums sums[TILES][TILES] = {};
-        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns, auto fetch) {
+        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns) {
             UNROLL for (int step = 0; step < DEPTH; step += TILE) {
-                // Copies hold up their wave, so the two waves on each matrix core make them at different times.
-                if (step % (DEPTH - TILE) == 0 && step == (WAVES > 4 && wave() >= 4 ? DEPTH - TILE : 0)) fetch();
                 Operand<T> x[TILES], w[TILES];
                 UNROLL for (int i = 0; i < TILES; i++) {
                     x[i] = rows.template operand<LEFT>(top + i * TILE, step);
@@ -168,7 +154,7 @@ DEVICE void matmul_tiles(const MatmulArguments& a) {
                 UNROLL for (int i = 0; i < TILES; i++) UNROLL for (int j = 0; j < TILES; j++) multiply_add(sums[i][j], x[i], w[j]);
             }
         });
-        write_square<HEIGHT, SIDE, Y>(a, square, [&](int half, auto put) {
+        write_square<SIDE, Y>(a, square, [&](int half, auto put) {
             if (half != wave() / 2) return;
             UNROLL for (int i = 0; i < TILES; i++) UNROLL for (int j = 0; j < TILES; j++) UNROLL for (int e = 0; e < PER_LANE; e++) {
                 put(i * TILE + tile_row(e), left + j * TILE + tile_column(e), sums[i][j].v[e]);
@@ -184,11 +170,10 @@ DEVICE void matmul_plain(const MatmulArguments& a) {
     using A = Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED>;
     using B = Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED>;
     const int top = thread() / 16, left = thread() % 16;
-    for_each_square<SIDE, SIDE>(a, [&](const Square& square) {
+    for_each_square<SIDE>(a, [&](const Square& square) {
         // Each panel's sum starts from what rounding has lost so far, so that a long sum keeps f32's accuracy.
         float sums[EACH][EACH] = {}, recent[EACH][EACH] = {};
-        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns, auto fetch) {
-            fetch();
+        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns) {
             _Pragma("unroll 8") for (int step = 0; step < DEPTH; step++) {
                 UNROLL for (int i = 0; i < EACH; i++) UNROLL for (int j = 0; j < EACH; j++) {
                     recent[i][j] = fmaf(rows.element(top + 16 * i, step), columns.element(left + 16 * j, step), recent[i][j]);
@@ -200,7 +185,7 @@ DEVICE void matmul_plain(const MatmulArguments& a) {
                 sums[i][j] = next;
             }
         });
-        write_square<SIDE, SIDE, Y>(a, square, [&](int half, auto put) {
+        write_square<SIDE, Y>(a, square, [&](int half, auto put) {
             UNROLL for (int i = 0; i < EACH; i++) UNROLL for (int j = 0; j < EACH; j++) {
                 if (i / (EACH / 2) == half) put(top + 16 * (i % (EACH / 2)), left + 16 * j, sums[i][j]);
             }

@@ -159,6 +159,7 @@ template <int GATES, int STEPS, class T> DEVICE void rnn_tiles_forward(const Rnn
             Operand<T> next[GATES];
             const auto load_step = [&](int t) { UNROLL for (int gate = 0; gate < GATES; gate++) next[gate] = load_half(x[gate].tile(t)); };
             load_step(0);
+            sync_wave();
             constexpr int AT_ONCE = GATES == 1 ? 4 : 2;
             NO_UNROLL for (int first = 0; first < count; first += AT_ONCE) UNROLL for (int i = 0; i < AT_ONCE; i++) {
                 const int t = first + i;
@@ -177,6 +178,7 @@ template <int GATES, int STEPS, class T> DEVICE void rnn_tiles_forward(const Rnn
                     const Sums z = weights[CANDIDATE].after(row, sums[CANDIDATE]);
                     h = twinned(elementwise([&](int e) { return rough_tanh(z.v[e]); }));
                 }
+                if (WIDE == 1) sync_wave();
                 x[CANDIDATE].share(t, h, row);
                 last = twinned(elementwise([&](int e) { return t < mine ? h.v[e] : last.v[e]; }));
             }

@@ -26,8 +26,6 @@ struct Arguments {
 #[derive(Clone, Copy)]
 struct Blocking {
     side: usize,
-    /// `side`, or twice that, which saves a quarter of the traffic from the cache.
-    height: usize,
     depth: usize,
     stages: usize,
 }
@@ -35,19 +33,17 @@ struct Blocking {
 impl Blocking {
     /// Fastest first. The last of each list fits any device.
     const TILES: &[Self] = &[
-        Self { side: 128, height: 256, depth: 64, stages: 3 },
-        Self { side: 128, height: 128, depth: 64, stages: 3 },
-        Self { side: 128, height: 128, depth: 32, stages: 3 },
-        Self { side: 64, height: 64, depth: 32, stages: 4 },
+        Self { side: 128, depth: 64, stages: 3 },
+        Self { side: 128, depth: 32, stages: 3 },
+        Self { side: 64, depth: 32, stages: 4 },
     ];
-    const PLAIN: &[Self] = &[Self { side: 64, height: 64, depth: 32, stages: 2 }];
+    const PLAIN: &[Self] = &[Self { side: 64, depth: 32, stages: 2 }];
 
     /// The panels, whose space half the f32 square takes over at the end.
     fn shared_bytes(self, dtype: DType) -> usize {
-        let panel = |lines: usize| {
-            lines * self.depth * dtype.size() + if dtype == DType::F32 { 16 * lines.max(self.depth) } else { 0 }
-        };
-        (self.stages * (panel(self.height) + panel(self.side))).max(self.side / 2 * (self.side + 8) * 4)
+        let panel = self.side * self.depth * dtype.size()
+            + if dtype == DType::F32 { 16 * self.side.max(self.depth) } else { 0 };
+        (2 * self.stages * panel).max(self.side / 2 * (self.side + 8) * 4)
     }
 }
 
@@ -89,12 +85,9 @@ impl Product<'_> {
         };
         let aligned = !starts_within_rows && matrices[..2].iter().all(is_aligned);
 
-        let squares = |Blocking { side, height, .. }| {
-            let down = if grouping == Some(Grouping::Rows) {
-                y.rows / height + batch
-            } else {
-                batch * y.rows.div_ceil(height)
-            };
+        let squares = |side: usize| {
+            let down =
+                if grouping == Some(Grouping::Rows) { y.rows / side + batch } else { batch * y.rows.div_ceil(side) };
             down * y.columns.div_ceil(side)
         };
         let (name, threads, choices) = match dtype {
@@ -102,12 +95,9 @@ impl Product<'_> {
             _ => ("matmul_tiles", 4 * gpu.wave(), Blocking::TILES),
         };
         let suits = |blocking: &&Blocking| {
-            blocking.shared_bytes(dtype) <= gpu.limits.shared_bytes
-                && squares(**blocking) >= gpu.limits.processors
-                && (blocking.height == blocking.side
-                    || y.rows >= blocking.height * if grouping == Some(Grouping::Rows) { 4 * batch } else { 1 })
+            blocking.shared_bytes(dtype) <= gpu.limits.shared_bytes && squares(blocking.side) >= gpu.limits.processors
         };
-        let blocking @ Blocking { side, height, depth, stages } =
+        let blocking @ Blocking { side, depth, stages } =
             *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1]);
         let kernel = kernel!(
             "matmul.cu",
@@ -134,11 +124,8 @@ impl Product<'_> {
             add: (self.write == Write::Add).into(),
         };
         gpu.launch(
-            kernel
-                .with_threads(threads * height / side)
-                .with_resident_blocks(2 * side / height)
-                .with_shared_bytes(blocking.shared_bytes(dtype)),
-            squares(blocking),
+            kernel.with_threads(threads).with_resident_blocks(2).with_shared_bytes(blocking.shared_bytes(dtype)),
+            squares(side),
             &arguments,
         )
     }
