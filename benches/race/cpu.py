@@ -40,6 +40,8 @@ ROW_OPS += ("continuous_count", "pack_sequence")
 RECURRENCES = ("rnn", "gru", "m2rnn", "linear_attention")
 # Upstream's backward takes time and memory that grow with the square of the length, so a short one favours it.
 LENGTH = 32
+# Short steps get more rounds, since one disturbance can span several.
+LEAST_SECONDS = 1.0
 
 ROW_MEAN_TARGET = 1.5
 ROW_LEAST_TARGET = 0.9
@@ -95,8 +97,9 @@ def all_cases(prefixes: Sequence[str]) -> list[Case]:
 
 
 def least_ms(steps: Sequence[Step], rounds: int) -> list[float]:
-    least = [math.inf] * len(steps)
-    for _ in range(rounds):
+    least, end = [math.inf] * len(steps), time.perf_counter() + LEAST_SECONDS
+    while rounds > 0 or time.perf_counter() < end:
+        rounds -= 1
         for index, step in enumerate(steps):
             start = time.perf_counter()
             step()
@@ -156,7 +159,7 @@ def verdicts(rows: Sequence[float], recurrences: Sequence[float], growth: Sequen
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prefixes", nargs="*", metavar="PREFIX", help="only the cases whose names start with one")
-    parser.add_argument("--rounds", type=int, default=7, help="runs of each contestant")
+    parser.add_argument("--rounds", type=int, default=5, help="the fewest runs of each contestant")
     parser.add_argument("--growth", action="store_true", help=f"time ours alone, at 1 and {GROWTH} times the rows")
     arguments = parser.parse_args()
     chosen = all_cases(arguments.prefixes)

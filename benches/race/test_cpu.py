@@ -10,6 +10,7 @@ from verify import WrongResult
 def restored_afterwards(monkeypatch):
     for name in "DEVICE", "DTYPE":
         monkeypatch.setattr(cases, name, getattr(cases, name))
+    monkeypatch.setattr(cpu, "LEAST_SECONDS", 0)
 
 
 def test_a_cut_keeps_the_widths():

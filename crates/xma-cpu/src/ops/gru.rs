@@ -18,7 +18,7 @@ impl Cell<3> for Gated {
         weights.add::<R>(CANDIDATE, reset, x);
         for at in steps(0..state.len()) {
             let (keep, take) = Vector::<R>::load(forget, at).sigmoid_and_complement();
-            keep.mul_add(Vector::load(state, at), take * Vector::load(x, at).tanh()).store(state, at);
+            keep.mul_add(Vector::load(state, at), take * Vector::load(x, at).quick_tanh()).store(state, at);
         }
     }
 
@@ -37,7 +37,7 @@ impl Cell<3> for Gated {
             let ((keep, take), sum) = (Vector::<R>::load(forget, at).sigmoid_and_complement(), Vector::load(x, at));
             let dnext = Vector::load(dstate, at);
             (dnext * take * sum.tanh_slope()).store(x, at);
-            (dnext * take * keep * (Vector::load(before, at) - sum.tanh())).store(forget, at);
+            (dnext * take * keep * (Vector::load(before, at) - sum.quick_tanh())).store(forget, at);
             (dnext * keep).store(dstate, at);
             Vector::<R>::zero().store(whole, at);
         }

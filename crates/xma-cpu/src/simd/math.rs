@@ -63,6 +63,18 @@ impl<R: Register> Vector<R> {
         exp_minus_one / (exp_minus_one + 2.0)
     }
 
+    /// [`tanh`](Self::tanh) in two thirds of the time, for recurrences. Near ±1 its error is a few times larger, which a
+    /// large cap on logits would magnify.
+    #[inline(always)]
+    pub fn quick_tanh(self) -> Self {
+        // Minimises the largest relative error up to 9, as polynomials in x². By 10 the ratio has passed 1.
+        const ABOVE: [f32; 5] = [1.341_979_2e-8, 2.066_124_2e-5, 0.003_498_994_7, 0.133_839_79, 1.0];
+        const BELOW: [f32; 5] = [7.804_717_4e-7, 0.000_329_103_6, 0.025_890_201, 0.467_173, 1.0];
+        let x = self.within(10.0);
+        let square = x * x;
+        (x * square.polynomial(ABOVE) / square.polynomial(BELOW)).within(1.0)
+    }
+
     /// `sigmoid(x)` and `1 − sigmoid(x)`, neither made by cancellation.
     #[inline(always)]
     pub fn sigmoid_and_complement(self) -> (Self, Self) {
@@ -99,11 +111,12 @@ mod tests {
     use super::*;
 
     #[inline(always)]
-    fn exp_and_tanh<R: Register>(x: f32) -> [f32; 2] {
-        let mut lanes = [0.0; 2 * LANES];
+    fn exp_and_tanh<R: Register>(x: f32) -> [f32; 3] {
+        let mut lanes = [0.0; 3 * LANES];
         Vector::<R>::splat(-x.abs()).exp_of_negative().store(&mut lanes, 0);
         Vector::<R>::splat(x).tanh().store(&mut lanes, LANES);
-        [lanes[0], lanes[LANES]]
+        Vector::<R>::splat(x).quick_tanh().store(&mut lanes, 2 * LANES);
+        [lanes[0], lanes[LANES], lanes[2 * LANES]]
     }
 
     #[inline(always)]
@@ -123,12 +136,13 @@ mod tests {
     fn exp_and_tanh_are_accurate_at_every_magnitude() {
         for magnitude in (0..=f32::INFINITY.to_bits()).step_by(1 << 15).map(f32::from_bits) {
             for x in [magnitude, -magnitude] {
-                let exact = [(-f64::from(magnitude)).exp(), f64::from(x).tanh()];
+                let exact = [(-f64::from(magnitude)).exp(), f64::from(x).tanh(), f64::from(x).tanh()];
                 for (value, exact) in vectorized!(exp_and_tanh(x)).into_iter().zip(exact) {
                     assert!((f64::from(value) - exact).abs() <= 1e-6 * exact.abs() + 2e-45, "{x}: {value}, {exact}");
                 }
             }
         }
+        assert_eq!(vectorized!(exp_and_tanh(-10.0))[1..], [-1.0; 2]);
         assert!(vectorized!(exp_and_tanh(f32::NAN)).iter().all(|value| value.is_nan()));
     }
 }

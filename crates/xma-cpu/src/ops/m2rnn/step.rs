@@ -147,7 +147,7 @@ impl Scan<'_> {
                 let state = Strided { values: old, down: width, across: 1 };
                 let sums = accumulate(sums, state, &self.weight[left..], width, self.sizes.value);
                 for (row, [sum]) in sums.iter().enumerate() {
-                    let (at, activation) = (row * width + left, sum.tanh());
+                    let (at, activation) = (row * width + left, sum.quick_tanh());
                     Vector::load(old, at).mul_add(forget, activation * (1.0 - forget)).store(new, at);
                     if let Some(z) = &mut z {
                         activation.store(z, top * width + at);
@@ -166,14 +166,8 @@ fn forward<R: Register>(scan: Scan<'_>, state: &mut [f32], spare: &mut [f32], y:
     let rows = BLOCK.min(scan.sizes.key - scan.first);
     for step in 0..scan.steps {
         scan.advance::<R>(step, old, new, None);
-        let q = &scan.keys(scan.inputs.q, step)[..rows];
-        for left in steps(0..width) {
-            let mut sum = Vector::<R>::zero();
-            for (row, &q) in q.iter().enumerate() {
-                sum = Vector::load(new, row * width + left).mul_add(q, sum);
-            }
-            sum.add_to(y, step * width + left);
-        }
+        let q = scan.keys(scan.inputs.q, step);
+        add_product::<R>(&mut y[step * width..][..width], Strided::rows(q, BLOCK), new, width, rows);
         (old, new) = (new, old);
     }
     if scan.steps % 2 == 1 {

@@ -171,7 +171,7 @@ impl Cell<1> for Plain {
     fn step<R: Register>(weights: Weights<'_, 1>, [x]: [&mut [f32]; 1], state: &mut [f32]) {
         weights.add::<R>(0, state, x);
         for at in steps(0..state.len()) {
-            Vector::<R>::load(x, at).tanh().store(state, at);
+            Vector::<R>::load(x, at).quick_tanh().store(state, at);
         }
     }
 
