@@ -48,7 +48,7 @@ template <class T, int STRIP> struct Strip {
         const i64 strips = ceil_div<i64>(scan.width, STRIP), pair = divide(item, strips), index = divide(pair, scan.heads);
         const i64 head = pair - index * scan.heads, first_column = (item - pair * strips) * STRIP;
         s = scan.sequences[index], columns = lesser<i64>(STRIP, scan.width - first_column);
-        state_index = pair * scan.depth * scan.width + first_column * scan.column_stride, y_index = scan.y.index(s, head) + first_column;
+        state_index = pair * scan.depth * scan.width + first_column * scan.column_stride, y_index = scan.y.data.address ? scan.y.index(s, head) + first_column : 0;
         a = scan.a.first<T>(s, head), b = scan.b.first<T>(s, head), c = scan.c.first<T>(s, head) + first_column;
     }
 };

@@ -19,7 +19,7 @@ template <class T, int DEEP> DEVICE float scale_into_range(const Sums (&state)[D
     return bit_cast<float>((2 * 127 + 14 - exponent) << 23);
 }
 
-template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE void linear_scan_tiles(const ScanArguments& a) {
+template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE auto scan(const ScanArguments& a) {
     constexpr int STRIP = WAVES * TILE, RUNS = CHUNK / TILE, DEEP = DEPTH / TILE;
     // y takes the place of c.
     struct Stage {
@@ -44,15 +44,13 @@ template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE void l
         const auto start_of = [&](i64 turn) { return begin + (a.reverse ? chunks - 1 - turn : turn) * CHUNK; };
 
         Sums state[DEEP] = {};
-        const auto each_element = [&](const AnyFloats& tensor, auto body) {
-            tensor.with([&](auto* data) {
-                UNROLL for (int i = 0; i < DEEP; i++) UNROLL for (int e = 0; e < PER_LANE; e++) {
-                    const int row = i * TILE + tile_column(e), column = wave() * TILE + tile_row(e);
-                    if (row < (int)a.depth && column < strip.columns) body(state[i].v[e], data + strip.state_index + (row * (int)a.row_stride + column * (int)a.column_stride));
-                }
-            });
+        const auto each_element = [&](auto body) {
+            UNROLL for (int i = 0; i < DEEP; i++) UNROLL for (int e = 0; e < PER_LANE; e++) {
+                const int row = i * TILE + tile_column(e), column = wave() * TILE + tile_row(e);
+                if (row < (int)a.depth && column < strip.columns) body(state[i].v[e], row * (int)a.row_stride + column * (int)a.column_stride);
+            }
         };
-        if (OUTPUTS && a.state.address) each_element(a.state, [](float& element, auto* stored) { element = widen(*stored); });
+        if (OUTPUTS && a.state.address) each_element([&, first = a.state + strip.state_index](float& element, int place) { element = first.get(place); });
         for (i64 other = item - earlier_segments; OUTPUTS && other < item; other++) UNROLL for (int i = 0; i < DEEP; i++) {
             const Sums added = a.additions[(other * DEEP + i) * THREADS + thread()];
             UNROLL for (int e = 0; e < PER_LANE; e++) state[i].v[e] += added.v[e];
@@ -115,8 +113,14 @@ template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE void l
         }
 
         if (!OUTPUTS) UNROLL for (int i = 0; i < DEEP; i++) a.additions[(item * DEEP + i) * THREADS + thread()] = state[i];
-        if (OUTPUTS && is_last && a.final_state.address) each_element(a.final_state, [](float element, auto* stored) { AnyFloats::put(stored, element); });
+        if (OUTPUTS && is_last && a.final_state.address) each_element([&, last = a.final_state + strip.state_index](float element, int place) { last.set(place, element); });
     }
+}
+
+// Both launches are one kernel, so that a longer sequence compiles nothing.
+template <int CHUNK, int STAGES, int DEPTH, class T> DEVICE void linear_scan_tiles(const ScanArguments& a) {
+    if (a.y.data.address) scan<CHUNK, STAGES, DEPTH, true, T>(a);
+    else scan<CHUNK, STAGES, DEPTH, false, T>(a);
 }
 
 }  // namespace xma

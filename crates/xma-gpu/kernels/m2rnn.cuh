@@ -125,21 +125,13 @@ template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct StepF
         commit_copies();
         if (mine < count) {
             // Left as stored: widening it here would wait for the load.
-            const AnyFloats& forget = in.forget.data;
-            const i64 index = forget_index + (step + mine) * in.forget.token_stride;
-            if (forget.dtype == AnyFloats::F32) forget_bits = ((const u32*)forget.address)[index];
-            else forget_bits = ((const u16*)forget.address)[index];
+            forget_bits = in.forget.data.bits(forget_index + (step + mine) * in.forget.token_stride);
         }
     }
 
     // Ends with a barrier.
     DEVICE void finish(Buffer& to) {
-        if (const int mine = fresh_thread(); mine < STEPS) {
-            const auto dtype = in.forget.data.dtype;
-            const u16 low = forget_bits;
-            const float forget = dtype == AnyFloats::F32 ? bit_cast<float>(forget_bits) : dtype == AnyFloats::F16 ? widen(f16{low}) : widen(bf16{low});
-            to.forget[mine] = mine < count ? forget : 1;
-        }
+        if (const int mine = fresh_thread(); mine < STEPS) to.forget[mine] = mine < count ? in.forget.data.value(forget_bits) : 1;
         await_copies<0>();
         sync_block();
     }

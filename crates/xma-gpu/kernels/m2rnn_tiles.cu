@@ -16,21 +16,24 @@ constexpr int GROUP = 8, CHUNK = 2 * GROUP, BAND_ROWS = WAVES * TILE;
 
 // Calls body(tile, element, place in the band) for this lane's elements of the state.
 template <int WIDE, class Body> DEVICE void each_element(const M2RnnInputs& in, const Band& band, Body body) {
+    const int rows = band.rows, columns = REGULAR ? WIDE * TILE : in.value;
     UNROLL for (int j = 0; j < WIDE; j++) UNROLL for (int e = 0; e < PER_LANE; e++) {
         const int row = wave() * TILE + tile_row(e), column = j * TILE + tile_column(e);
-        if (row < band.rows && column < (int)in.value) body(j, e, row * (int)in.value + column);
+        if (row < rows && column < columns) body(j, e, row * columns + column);
     }
 }
 
 template <int WIDE> DEVICE void load_state(Sums (&h)[WIDE], const AnyFloats& from, const M2RnnInputs& in, const Band& band) {
     UNROLL for (int j = 0; j < WIDE; j++) h[j] = {};
     if (!from.address) return;
-    from.with([&](auto* data) { each_element<WIDE>(in, band, [&](int j, int e, int place) { h[j].v[e] = widen((data + band.state)[place]); }); });
+    const AnyFloats mine = from + band.state;
+    each_element<WIDE>(in, band, [&](int j, int e, int place) { h[j].v[e] = mine.get(place); });
 }
 
 template <int WIDE> DEVICE void store_state(const Sums (&h)[WIDE], const AnyFloats& to, const M2RnnInputs& in, const Band& band) {
     if (!to.address) return;
-    to.with([&](auto* data) { each_element<WIDE>(in, band, [&](int j, int e, int place) { AnyFloats::put(data + band.state + place, h[j].v[e]); }); });
+    const AnyFloats mine = to + band.state;
+    each_element<WIDE>(in, band, [&](int j, int e, int place) { mine.set(place, h[j].v[e]); });
 }
 
 // The state before a chunk, in 16 bits as the products take it. Two fill the room of one f32 checkpoint. A state of
@@ -170,7 +173,7 @@ template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardA
         State<T, WIDE> state;
         load_state(state.h, band.starts_from(in, a.state), in, band);
         state.round();
-        shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), in.value);
+        shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), REGULAR ? WIDE * TILE : in.value);
         const Weight<T, WIDE, false> weight(shared.weight);
         fetcher.finish(shared.steps[(begin & CHUNK) != 0]);
 
@@ -330,7 +333,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
 
     DEVICE void flush() {
         float* part = a.dweight_parts + (band.head_sequence_band * TEAMS + wave() / TEAM) * a.in.value * a.in.value;
-        each_owned([&](int j, WeightGradient<WIDE>& column) { column.flush(part, a.in.value, j, flushed); });
+        each_owned([&](int j, WeightGradient<WIDE>& column) { column.flush(part, REGULAR ? WIDE * TILE : a.in.value, j, flushed); });
         flushed = true;
     }
 
@@ -387,7 +390,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
         load_state(g, band.starts_from(in, a.dfinal_state), in, band);
         park_g();
         each_owned<false>([](int, WeightGradient<WIDE>& column) { column = {}; });
-        shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), in.value);
+        shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), REGULAR ? WIDE * TILE : in.value);
         fetcher.finish(buffer(last));
         for (i64 start = last; start >= begin; start -= CHUNK) {
             const int count = lesser<i64>(CHUNK, end - start);

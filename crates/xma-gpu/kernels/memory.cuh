@@ -99,9 +99,16 @@ struct AnyFloats {
     }
     // For a tensor that is known to be of T or f32.
     template <class T, class Body> DEVICE void with_either(Body body) const { dtype == F32 ? body((float*)address) : body((T*)address); }
-    DEVICE float get(i64 index) const { return with([&](auto* data) { return widen(data[index]); }); }
-    template <class T> static DEVICE void put(T* at, float x) { *at = narrow<T>(x); }
-    DEVICE void set(i64 index, float x) const { with([&](auto* data) { put(data + index, x); }); }
+    DEVICE AnyFloats operator+(i64 elements) const { return {address + elements * (dtype == F32 ? 4 : 2), dtype}; }
+
+    // These take no branch, so that unrolled uses stay short and their loads overlap.
+    template <class Index> DEVICE u32 bits(Index index) const { return dtype == F32 ? ((const u32*)address)[index] : ((const u16*)address)[index]; }
+    DEVICE float value(u32 bits) const { return dtype == F16 ? widen(f16{(u16)bits}) : bit_cast<float>(bits << (dtype == BF16 ? 16 : 0)); }
+    template <class Index> DEVICE float get(Index index) const { return value(bits(index)); }
+    template <class Index> DEVICE void set(Index index, float x) const {
+        if (dtype == F32) ((float*)address)[index] = x;
+        else ((u16*)address)[index] = dtype == F16 ? round_pair<f16>(x, 0) : round_pair<bf16>(x, 0);
+    }
     DEVICE void write(i64 index, float x, bool add) const { set(index, add ? get(index) + x : x); }
     template <int N> DEVICE Floats<N> load(i64 index, i64 end) const {
         return with([&](auto* data) { return load_floats<N>(data + index, end); });

@@ -56,7 +56,7 @@ struct Batch {
         Sums state = {};
         UNROLL for (int e = 0; e < PER_LANE; e++) {
             const int at = fresh_thread() / WAVE * TILE + tile_column(e);
-            if (from.address && exists && at < a.size) state.v[e] = from.get(state_index + at);
+            if (from.address && exists && at < a.size) state.v[e] = (from + state_index).get(at);
         }
         return twinned(state);
     }
@@ -64,7 +64,7 @@ struct Batch {
     DEVICE void store_state(const Sums& state) const {
         UNROLL for (int e = 0; e < PER_LANE; e++) {
             const int at = fresh_thread() / WAVE * TILE + tile_column(e);
-            if (a.new_state.address && exists && at < a.size && tile_row(e) < SEQUENCES) a.new_state.set(state_index + at, state.v[e]);
+            if (a.new_state.address && exists && at < a.size && tile_row(e) < SEQUENCES) (a.new_state + state_index).set(at, state.v[e]);
         }
     }
 
@@ -291,7 +291,7 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
             }
         };
 
-        // The first turn only fetches, and the last only writes.
+        // The first turn only fetches, and the last only writes and flushes.
         const i64 end = ceil_div<i64>(batch.longest, STEPS) * STEPS;
         int side = 0;
         for (i64 start = end; start >= -STEPS; start -= STEPS, side ^= 1) {
@@ -309,6 +309,7 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
                 batch.fetch(other.dy, mover(a.dy, DY), start - STEPS), batch.fetch(other.before, mover(a.y, Y), start - STEPS, 1);
             }
             commit_copies();
+            if ((start + STEPS) % FLUSH_INTERVAL == 0) flush();
             if (start < 0 || start == end) continue;
             if (start == 0) {
                 const Sums initial = batch.load_state(a.state);
@@ -339,10 +340,8 @@ template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tile
                 };
                 with_dweight(CANDIDATE, [&](auto&) { add_products(CANDIDATE, CANDIDATE); });
                 if constexpr (GATES == 3) with_dweight(FORGET, [&](auto&) { with_dweight(RESET, [&](auto&) { add_products(FORGET, RESET); }); });
-                if (start % FLUSH_INTERVAL == 0 && start > 0) flush();
             }
         }
-        flush();
         batch.store_state(g);
     }
 }

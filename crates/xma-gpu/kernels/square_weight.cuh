@@ -12,12 +12,11 @@ template <class T, int WIDE> struct SharedWeight {
     // Square number `entry` of the weight, padded with zeros. Begins and ends with a barrier.
     DEVICE void fetch(const AnyFloats& weight, i64 entry, int size) {
         sync_block();
-        weight.with([&](auto* data) {
-            UNROLL_BY(4) for (int place = thread(); place < COLUMNS * COLUMNS; place += THREADS) {
-                const int row = place / COLUMNS, column = place % COLUMNS;
-                v[row * STRIDE + column] = narrow<T>(row < size && column < size ? widen((data + entry * size * size)[row * size + column]) : 0);
-            }
-        });
+        const AnyFloats square = weight + entry * size * size;
+        UNROLL_BY(4) for (u32 place = thread(); place < COLUMNS * COLUMNS; place += THREADS) {
+            const int row = place / COLUMNS, column = place % COLUMNS;
+            v[row * STRIDE + column] = narrow<T>(row < size && column < size ? square.get(row * size + column) : 0);
+        }
         sync_block();
     }
 

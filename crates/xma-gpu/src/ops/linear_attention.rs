@@ -69,14 +69,12 @@ impl Plan {
         stages.map_or(inputs + block(chunk, chunk) + block(depth, strip), |stages| stages * inputs + chunk * TILE * 2)
     }
 
-    fn kernel(self, gpu: &Gpu, dtype: DType, outputs: bool, regular: bool) -> Kernel {
+    fn kernel(self, gpu: &Gpu, dtype: DType, regular: bool) -> Kernel {
         let Self { depth, strip, chunk, stages } = self;
         let kernel = match stages {
-            Some(stages) => {
-                kernel!("linear_attention_tiles.cu", "linear_scan_tiles", chunk, stages, depth, outputs, dtype)
-                    .with_threads(strip / TILE * gpu.wave())
-                    .with_regular(regular)
-            }
+            Some(stages) => kernel!("linear_attention_tiles.cu", "linear_scan_tiles", chunk, stages, depth, dtype)
+                .with_threads(strip / TILE * gpu.wave())
+                .with_regular(regular),
             None => {
                 kernel!("linear_attention_plain.cu", "linear_scan_plain", chunk, depth, strip).with_resident_blocks(2)
             }
@@ -123,11 +121,11 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
             in_scale,
             out_scale,
         };
-        let regular = are_regular(scan.inputs.into_iter().chain([scan.y]), shape.heads);
+        let kernel = plan.kernel(gpu, dtype, are_regular(scan.inputs.into_iter().chain([scan.y]), shape.heads));
         if segments > 1 {
-            gpu.launch(plan.kernel(gpu, dtype, false, regular), strips * segments, &arguments)?;
+            gpu.launch(kernel, strips * segments, &Arguments { y: Tokens::default(), ..arguments })?;
         }
-        gpu.launch(plan.kernel(gpu, dtype, true, regular), strips * segments, &arguments)?;
+        gpu.launch(kernel, strips * segments, &arguments)?;
         sequences.finish(gpu, y)
     })
 }

@@ -175,7 +175,9 @@ fn size_cases(cases: &mut Cases) {
     cases.medium("longer, with shared keys", clipped(packed(BF16, 11_700, &offsets, shared(48), [64, 1])));
     // These leave the last round of blocks nearly empty, so the chains take turns: in the simulator, and on an H100.
     for heads in [7, 400] {
-        let light = stateless(dense(BF16, 1, 2048, [heads; 5], [1, 1]));
+        // Positive, since rows of one element would cancel now and then.
+        let light =
+            stateless(dense(BF16, 1, 2048, [heads; 5], [1, 1])).drawn("q k v weight dy", Values::Uniform(0.25, 1.0));
         cases.medium(format!("long, with {heads} heads"), light);
     }
     cases.medium("many sequences", dense(F32, PAST_GRID_LIMIT, 1, shared(1), [2, 3]));
