@@ -23,3 +23,11 @@ jobs:
       # A fixed release, since a newer clippy brings new warnings.
       - run: rustup toolchain install 1.95.0 --profile minimal --component clippy,rustfmt && rustup default 1.95.0
       - run: .ci/run
+
+  metal:
+    runs-on: macos-15
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
+      - run: cargo xtask matrix --backend wgpu --size small -- --require-support

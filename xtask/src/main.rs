@@ -2,6 +2,7 @@
 
 mod bench;
 mod kernels;
+mod lavapipe;
 mod matrix;
 mod rocm;
 mod shell;

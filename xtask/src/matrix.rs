@@ -1,6 +1,7 @@
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Output};
 
+use crate::lavapipe::Lavapipe;
 use crate::rocm::{Rocm, SIMULATED, StandIn};
 use crate::shell::{Run, backend_feature, build_executable, cargo, command, publish};
 use crate::test::NO_DEVICE;
@@ -8,7 +9,7 @@ use crate::{Result, support};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The device: cpu, cuda, cuda:1 and so on. Without an AMD GPU, rocm is simulated
+    /// The device: cpu, cuda, cuda:1 and so on. Without a GPU, rocm is simulated and wgpu runs on lavapipe
     #[arg(long, default_value = "cpu")]
     backend: String,
     /// The largest cases to run: small, medium or huge [default: medium, or small in the simulator]
@@ -41,7 +42,7 @@ pub fn run(arguments: &Arguments) -> Result {
         suite
     };
     if rocm.is_some() {
-        let probe = suite().args(["--size", "small", "--op", "stream"]).output()?;
+        let probe = probe(suite())?;
         if probe.status.code() == Some(NO_DEVICE) {
             println!(
                 "No AMD GPU, so this runs in the simulator. {}",
@@ -51,7 +52,22 @@ pub fn run(arguments: &Arguments) -> Result {
         }
         println!("This runs on an AMD GPU.");
     }
-    run_suite(arguments, &mut suite(), "medium", arguments.record.clone())
+    let mut chosen = suite();
+    if arguments.backend.starts_with("wgpu") && probe(suite())?.status.code() == Some(NO_DEVICE) {
+        println!("No adapter, so this runs on lavapipe.");
+        Lavapipe::fetch()?.select(&mut chosen);
+        if arguments.record.is_some() {
+            let note =
+                "Run on Vulkan in software. The shaders are translated for Metal and DX12, but have not run there.";
+            chosen.args(["--label", "wgpu, lavapipe", "--note", note]);
+        }
+    }
+    run_suite(arguments, &mut chosen, "medium", arguments.record.clone())
+}
+
+/// A run short enough to ask whether the device is there.
+fn probe(mut suite: Command) -> std::io::Result<Output> {
+    suite.args(["--size", "small", "--op", "stream"]).output()
 }
 
 /// Runs at each wave width, with a record for each.

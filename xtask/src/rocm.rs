@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::shell::{Run, cargo, target};
+use crate::shell::{Run, add_library_folder, cargo, target};
 use crate::{Result, tools};
 
 /// The backend's two wave widths.
@@ -29,9 +29,7 @@ impl Rocm {
     }
 
     pub fn for_running<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        let others = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-        let folders = std::env::split_paths(&others).filter(|folder| folder.is_absolute()).chain([self.0.join("lib")]);
-        self.for_building(command).env("LD_LIBRARY_PATH", std::env::join_paths(folders).unwrap_or_default())
+        add_library_folder(self.for_building(command), self.0.join("lib"))
     }
 }
 

@@ -32,6 +32,12 @@ pub fn cargo(arguments: &[&str]) -> Command {
     cargo
 }
 
+pub fn add_library_folder(command: &mut Command, folder: PathBuf) -> &mut Command {
+    let others = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&others).filter(|folder| folder.is_absolute()).chain([folder]);
+    command.env("LD_LIBRARY_PATH", std::env::join_paths(folders).unwrap_or_default())
+}
+
 pub trait Run {
     /// Fails unless the program succeeds.
     fn run(&mut self) -> Result;

@@ -2,12 +2,14 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
+use crate::lavapipe::Lavapipe;
 use crate::rocm::{Rocm, SIMULATED, StandIn};
 use crate::shell::{Run, build_executable, cargo, command, root, target};
 use crate::{Result, kernels, support, tools, wheel};
 
 /// Every cargo command here selects the same packages and features, so that nothing is built twice.
-const WORKSPACE: &[&str] = &["--workspace", "--exclude", "xma-python", "--features", "xma-testkit/cli,xma/cuda"];
+const WORKSPACE: &[&str] =
+    &["--workspace", "--exclude", "xma-python", "--features", "xma-testkit/cli,xma/cuda,xma/wgpu"];
 
 /// The suite's exit code when the device cannot be opened.
 pub const NO_DEVICE: i32 = 3;
@@ -76,6 +78,7 @@ pub fn run(arguments: &Arguments) -> Result {
     }
     steps.step("conformance, cuda", || conformance(&mut command(&suite), "cuda"));
     gpu_steps(&mut steps);
+    wgpu_steps(&mut steps, &suite);
     rocm_steps(&mut steps);
     steps.step("support matrix is current", || support::run(&support::Arguments { check: true }).into());
     python_steps(&mut steps);
@@ -90,7 +93,7 @@ fn instruction_sets() -> &'static [&'static str] {
     }
 }
 
-/// One of xma-sim's examples, as the last build of the workspace left it.
+/// An example, as the last build of the workspace left it.
 fn example(name: &str) -> PathBuf {
     target().join("debug/examples").join(name)
 }
@@ -106,6 +109,25 @@ fn gpu_steps(steps: &mut Steps) {
     }
     steps.with_tool("an unknown AMD target is refused", tools::hip, |_| {
         kernels::check_unknown_target(&example("compile_kernels"))
+    });
+}
+
+/// The suite's runs leave every shader that they compiled, which is then translated.
+fn wgpu_steps(steps: &mut Steps, suite: &Path) {
+    let shaders = target().join("wgpu-shaders");
+    _ = std::fs::remove_dir_all(&shaders);
+    for (baseline, with) in [("0", "subgroups"), ("1", "no features and the default limits")] {
+        steps.with_tool(&format!("conformance, wgpu on lavapipe with {with}"), Lavapipe::fetch, |lavapipe| {
+            let mut suite = command(suite);
+            lavapipe.select(&mut suite).env("XMA_WGPU_BASELINE", baseline).env("XMA_WGPU_SAVE_SHADERS", &shaders);
+            suite.args(["--backend", "wgpu", "--require-support", "--size", "small"]).run()
+        });
+    }
+    steps.with_tool("errors and shared devices, wgpu on lavapipe", Lavapipe::fetch, |lavapipe| {
+        lavapipe.select(&mut command(example("check_device"))).run()
+    });
+    steps.with_tool("shaders translate to MSL and HLSL", tools::lavapipe, |_| {
+        command(example("translate")).arg(&shaders).run()
     });
 }
 

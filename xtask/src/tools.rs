@@ -18,6 +18,8 @@ pub enum Tool {
     Nvrtc,
     /// The root of a HIP runtime and hipRTC, for HIP_PATH
     Hip,
+    /// The root of Mesa's software Vulkan driver, and a Vulkan loader
+    Lavapipe,
 }
 
 impl Tool {
@@ -27,6 +29,7 @@ impl Tool {
             Self::Maturin => maturin(),
             Self::Nvrtc => nvrtc(),
             Self::Hip => hip(),
+            Self::Lavapipe => lavapipe(),
         }
     }
 }
@@ -86,6 +89,15 @@ pub fn hip() -> Result<PathBuf> {
         std::fs::create_dir_all(folder.join("include/hip"))?;
         Ok(std::fs::write(folder.join(HIP_HEADER), "#error \"install ROCm for its headers\"\n")?)
     })
+}
+
+/// A root with Mesa's software Vulkan driver, and the loader.
+pub fn lavapipe() -> Result<PathBuf> {
+    const PACKAGES: &[&str] = &["mesa-lavapipe=26.2", "libvulkan-loader=1.4"];
+    if !cfg!(target_os = "linux") {
+        return Err("lavapipe is fetched only on Linux".into());
+    }
+    fetched("lavapipe", PACKAGES, |folder| conda_create(folder, PACKAGES))
 }
 
 /// The simulator's compiler, which must know `_Float16`.

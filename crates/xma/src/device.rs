@@ -16,13 +16,18 @@ pub struct BackendStatus {
 struct Entry {
     devices: fn() -> Result<Vec<DeviceInfo>>,
     open: fn(usize) -> Result<Stream>,
+    /// What `auto` tries.
+    open_unasked: fn() -> Result<Stream>,
 }
 
 /// The entry of a backend whose feature is on.
 macro_rules! built_in {
-    ($feature:literal, $devices:expr, $open:expr) => {{
+    ($feature:literal, $devices:expr, $open:expr) => {
+        built_in!($feature, $devices, $open, || $open(0))
+    };
+    ($feature:literal, $devices:expr, $open:expr, $open_unasked:expr) => {{
         #[cfg(feature = $feature)]
-        let entry = Some(Entry { devices: $devices, open: $open });
+        let entry = Some(Entry { devices: $devices, open: $open, open_unasked: $open_unasked });
         #[cfg(not(feature = $feature))]
         let entry = None;
         ($feature, entry)
@@ -33,6 +38,7 @@ macro_rules! built_in {
 const BACKENDS: &[(&str, Option<Entry>)] = &[
     built_in!("cuda", xma_cuda::devices, xma_cuda::open),
     built_in!("rocm", xma_rocm::devices, xma_rocm::open),
+    built_in!("wgpu", xma_wgpu::devices, xma_wgpu::open, xma_wgpu::open_hardware),
     built_in!("cpu", || Ok(vec![xma_cpu::device()]), open_cpu),
 ];
 
@@ -55,7 +61,8 @@ pub fn backends() -> Vec<BackendStatus> {
     BACKENDS.iter().map(status).collect()
 }
 
-/// Opens a new stream on a device: `cpu`, `cuda`, `cuda:1`, `rocm`, or `auto` for the best one that works.
+/// Opens a new stream on a device: `cpu`, `cuda`, `cuda:1`, `rocm`, `wgpu`, or `auto` for the best one that works.
+/// `auto` never chooses a GPU that is emulated in software.
 pub fn open(device: &str) -> Result<Stream> {
     if device == "auto" {
         return open_best();
@@ -74,7 +81,7 @@ pub fn open(device: &str) -> Result<Stream> {
 fn open_best() -> Result<Stream> {
     let mut reasons = Vec::new();
     for &(name, built) in BACKENDS {
-        match entry(name, built).and_then(|entry| (entry.open)(0)) {
+        match entry(name, built).and_then(|entry| (entry.open_unasked)()) {
             Ok(stream) => return Ok(stream),
             Err(error) => reasons.push(error.to_string()),
         }

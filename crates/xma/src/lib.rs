@@ -24,8 +24,8 @@
 //! # }
 //! ```
 //!
-//! Cargo features choose the backends that are built in: `cpu` (the default), `cuda` and `rocm`. `safetensors`, also
-//! on by default, saves and loads layers.
+//! Cargo features choose the backends that are built in: `cpu` (the default), `cuda`, `rocm` and `wgpu`.
+//! `safetensors`, also on by default, saves and loads layers.
 
 mod device;
 mod functional;
@@ -48,6 +48,12 @@ pub mod cuda {
 #[cfg(feature = "rocm")]
 pub mod rocm {
     pub use xma_rocm::borrow_stream;
+}
+
+/// Working beside an application that uses wgpu.
+#[cfg(feature = "wgpu")]
+pub mod wgpu {
+    pub use xma_wgpu::Shared;
 }
 
 pub use device::{BackendStatus, backends, open};

@@ -1,0 +1,133 @@
+//! Checks, on the first adapter, what the conformance suite cannot: an application's own device and buffers, and that
+//! limits, cut loops and a lost device are errors.
+
+use std::error::Error;
+use std::task::{Context, Poll, Waker};
+
+use xma_core::ops::{CopyInto, Embedding, Fill, LinearAttention, Softmax};
+use xma_core::{DType, Tensor, Write, bf16};
+use xma_wgpu::Shared;
+use xma_wgpu::wgpu::{self, BufferUsages};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+
+fn ready<T>(future: impl Future<Output = T>) -> Result<T> {
+    match std::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(value) => Ok(value),
+        Poll::Pending => Err("wgpu did not answer at once".into()),
+    }
+}
+
+#[track_caller]
+fn assert_names<T>(outcome: xma_core::Result<T>, cause: &str) {
+    let message = outcome.err().map(|error| error.to_string()).unwrap_or_default();
+    assert!(message.contains(cause), "expected an error that names {cause:?}; got {message:?}");
+}
+
+fn main() -> Result {
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle());
+    let adapter = ready(instance.request_adapter(&Default::default()))??;
+    let required_limits = wgpu::Limits { max_storage_buffer_binding_size: 16 << 20, ..Default::default() };
+    let (device, queue) =
+        ready(adapter.request_device(&wgpu::DeviceDescriptor { required_limits, ..Default::default() }))??;
+    let shared = Shared::new(device.clone(), queue.clone())?;
+    borrowed_buffers(&shared, &device, &queue)?;
+    ragged_writes(&shared)?;
+    limits(&shared)?;
+    long_scan(&shared)?;
+    frequent_id(&shared)?;
+    if adapter.get_info().device_type == wgpu::DeviceType::Cpu {
+        assert_names(xma_wgpu::open_hardware(), "runs in software");
+        cut_loop()?;
+    }
+    let mut tensor = Tensor::full(shared.stream(), DType::F32, &[4], 1.0)?;
+    device.destroy();
+    assert_names(tensor.to_f32_vec(), "lost");
+    assert_names(Fill::new(tensor.view_mut(), 2.0).run(shared.stream()).and(shared.stream().synchronize()), "lost");
+    println!("{}: all checks passed", shared.stream().device().name);
+    Ok(())
+}
+
+fn borrowed_buffers(shared: &Shared, device: &wgpu::Device, queue: &wgpu::Queue) -> Result {
+    let buffer = |usage| {
+        device.create_buffer(&wgpu::BufferDescriptor { label: None, size: 8, usage, mapped_at_creation: false })
+    };
+    let own = buffer(BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST);
+    let readable = buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST);
+    queue.write_buffer(&own, 0, bytemuck::cast_slice(&[1f32, 2.0]));
+    let mut sum = shared.borrow(&own, DType::F32, &[2])?;
+    let copy = sum.view().to_tensor()?;
+    CopyInto::new(copy.view(), sum.view_mut()).scale(10.0).write(Write::Add).run(shared.stream())?;
+    shared.submit()?;
+
+    let mut encoder = device.create_command_encoder(&Default::default());
+    encoder.copy_buffer_to_buffer(&own, 0, &readable, 0, 8);
+    queue.submit([encoder.finish()]);
+    readable.map_async(wgpu::MapMode::Read, .., drop);
+    device.poll(wgpu::PollType::wait_indefinitely())?;
+    assert_eq!(bytemuck::pod_read_unaligned::<[f32; 2]>(&readable.get_mapped_range(..)?), [11.0, 22.0]);
+    assert_eq!(copy.to_f32_vec()?, [1.0, 2.0]);
+
+    assert_names(shared.borrow(&own, DType::F32, &[3]), "8 bytes");
+    assert_names(shared.borrow(&readable, DType::F32, &[2]), "STORAGE");
+    Ok(())
+}
+
+fn ragged_writes(shared: &Shared) -> Result {
+    let mut tensor = Tensor::full(shared.stream(), DType::BF16, &[7], 9.0)?;
+    tensor.view_mut().narrow(0, 1, 4)?.write(&[1.0, 2.0, 3.0, 4.0].map(bf16::from_f32))?;
+    assert_eq!(tensor.to_f32_vec()?, [9.0, 1.0, 2.0, 3.0, 4.0, 9.0, 9.0]);
+    assert_eq!(tensor.view().narrow(0, 3, 3)?.to_f32_vec()?, [3.0, 4.0, 9.0]);
+    Ok(())
+}
+
+fn limits(shared: &Shared) -> Result {
+    let stream = shared.stream();
+    assert_names(Tensor::empty(stream, DType::U8, &[1 << 30]), "max_buffer_size is 268435456");
+    let mut large = Tensor::empty(stream, DType::F32, &[5 << 20])?;
+    assert_names(Fill::new(large.view_mut(), 1.0).run(stream), "max_storage_buffer_binding_size is 16777216");
+    // Only the part that a view spans is bound.
+    Fill::new(large.view_mut().narrow(0, (5 << 20) - 3, 3)?, 7.0).run(stream)?;
+    assert_eq!(large.view().narrow(0, (5 << 20) - 3, 3)?.to_f32_vec()?, [7.0; 3]);
+
+    // More workgroups than one dimension of a dispatch holds.
+    let (x, mut y) =
+        (Tensor::zeros(stream, DType::F32, &[66_001, 1])?, Tensor::zeros(stream, DType::F32, &[66_001, 1])?);
+    Softmax::new(x.view()).forward(y.view_mut()).run(stream)?;
+    assert!(y.to_f32_vec()?.iter().all(|&value| value == 1.0));
+    Ok(())
+}
+
+fn long_scan(shared: &Shared) -> Result {
+    let (stream, shape) = (shared.stream(), [1, 70_000, 1, 1]);
+    let (ones, mut y) = (Tensor::full(stream, DType::F32, &shape, 1.0)?, Tensor::zeros(stream, DType::F32, &shape)?);
+    LinearAttention::new(ones.view(), ones.view(), ones.view()).forward(y.view_mut()).run(stream)?;
+    assert_eq!(y.to_f32_vec()?.last(), Some(&70_000.0));
+    Ok(())
+}
+
+fn frequent_id(shared: &Shared) -> Result {
+    let stream = shared.stream();
+    let (table, mut dtable) =
+        (Tensor::zeros(stream, DType::F32, &[2, 1])?, Tensor::zeros(stream, DType::F32, &[2, 1])?);
+    let (ids, dy) =
+        (Tensor::full(stream, DType::I32, &[70_000], 1.0)?, Tensor::full(stream, DType::F32, &[70_000, 1], 1.0)?);
+    Embedding::new(table.view(), ids.view()).backward(dy.view(), dtable.view_mut(), Write::Set).run(stream)?;
+    assert_eq!(dtable.to_f32_vec()?, [0.0, 70_000.0]);
+    Ok(())
+}
+
+/// The row is so wide that each thread's loops pass lavapipe's limit. A right result would do as well as the error.
+fn cut_loop() -> Result {
+    let (stream, width) = (&xma_wgpu::open(0)?, 1 << 23);
+    let (x, mut y) = (Tensor::zeros(stream, DType::F32, &[width])?, Tensor::zeros(stream, DType::F32, &[width])?);
+    match Softmax::new(x.view())
+        .forward(y.view_mut())
+        .run(stream)
+        .and_then(|()| y.view().select(0, width - 1)?.to_f32_vec())
+    {
+        Ok(last) => assert_eq!(last, [1.0 / width as f32]),
+        refused => assert_names(refused, "loop short"),
+    }
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Translates the shaders that a run saved in a folder to MSL and HLSL, and fails if the run left a kernel out.
+//!
+//! A run saves them when `XMA_WGPU_SAVE_SHADERS` names the folder.
+
+use std::collections::BTreeSet;
+use std::error::Error;
+use std::path::Path;
+
+use naga::back::{hlsl, msl};
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+
+/// The name, without its extension, and the text of each WGSL file.
+fn shaders_in(folder: &Path) -> Result<Vec<(String, String)>> {
+    let mut shaders = Vec::new();
+    for entry in folder.read_dir().map_err(|error| format!("{}: {error}", folder.display()))? {
+        let entry = entry?;
+        if let Some(name) = entry.file_name().to_string_lossy().strip_suffix(".wgsl") {
+            shaders.push((name.to_owned(), std::fs::read_to_string(entry.path())?));
+        }
+    }
+    Ok(shaders)
+}
+
+fn translate(source: &str) -> Result {
+    let module = naga::front::wgsl::parse_str(source)?;
+    let capabilities = Capabilities::SUBGROUP;
+    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
+
+    let options = msl::Options { lang_version: (2, 4), ..Default::default() };
+    let (_, written) = msl::write_string(&module, &info, &options, &Default::default())?;
+    written.entry_point_names.into_iter().try_for_each(|entry| entry.map(drop))?;
+
+    let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() };
+    let written = hlsl::Writer::new(String::new(), &options, &Default::default()).write(&module, &info, None)?;
+    Ok(written.entry_point_names.into_iter().try_for_each(|entry| entry.map(drop))?)
+}
+
+fn main() -> Result {
+    let folder = std::env::args_os().nth(1).ok_or("usage: translate FOLDER")?;
+    let mut missing = BTreeSet::new();
+    for (file, source) in shaders_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("shaders"))? {
+        let kernels = source.lines().filter_map(|line| line.strip_prefix("fn ")?.strip_suffix("(group: u32) {"));
+        missing.extend(kernels.map(|kernel| format!("{file}.{kernel}")));
+    }
+    let (kernels, shaders) = (missing.len(), shaders_in(folder.as_ref())?);
+    for (name, source) in &shaders {
+        translate(source).map_err(|error| format!("{name}: {error}"))?;
+        missing.remove(name.rsplit_once('.').map_or("", |(kernel, _hash)| kernel));
+    }
+    if !missing.is_empty() {
+        return Err(format!("the run never compiled {missing:?}").into());
+    }
+    println!("{} variants of {kernels} kernels translate to MSL and HLSL", shaders.len());
+    Ok(())
+}

@@ -1,0 +1,42 @@
+// Where a tensor's elements are, and how 16-bit ones are packed in words. No kernel needs the f16 extension.
+
+// Three axes, of which the outer one needs no size. `readers` heads share each entry of the inner one.
+struct Place {
+    offset: u32, format: u32, inner: u32, middle: u32,
+    inner_stride: u32, middle_stride: u32, outer_stride: u32, readers: u32,
+}
+
+// The format is the bytes of an element, and 16 more for bf16.
+fn size_of(place: Place) -> u32 { return place.format % 16u; }
+fn is_bf16(place: Place) -> bool { return place.format > 16u; }
+
+// An index that is negative or too large for any tensor.
+const OUT_OF_RANGE = 0xffffffffu;
+
+fn row_start(place: Place, row: u32) -> u32 {
+    let rest = row / place.inner;
+    return row % place.inner * place.inner_stride + rest % place.middle * place.middle_stride + rest / place.middle * place.outer_stride;
+}
+
+// Of the low 16 bits.
+fn widen(bits: u32, brain_float: bool) -> f32 {
+    return select(unpack2x16float(bits).x, bitcast<f32>(bits << 16u), brain_float);
+}
+
+// To nearest, ties to even. pack2x16float promises neither that nor infinities.
+fn narrow(value: f32, brain_float: bool) -> u32 {
+    let bits = bitcast<u32>(value);
+    let size = bits & 0x7fffffffu;
+    let normal = min((size - 0x38000000u + 0xfffu + ((size >> 13u) & 1u)) >> 13u, 0x7c00u);
+    let subnormal = bitcast<u32>(bitcast<f32>(size) + 0.5) - 0x3f000000u;
+    let as_f16 = select(normal, subnormal, size < 0x38800000u);
+    let as_bf16 = (size + 0x7fffu + ((size >> 16u) & 1u)) >> 16u;
+    return select(select(as_f16, as_bf16, brain_float), 0x7fffu, is_nan(value)) | ((bits >> 16u) & 0x8000u);
+}
+
+fn first_of(values: vec4f, count: u32) -> vec4f { return select(vec4f(), values, vec4u(0u, 1u, 2u, 3u) < vec4u(count)); }
+
+fn absent_load(word: u32) -> u32 { return 0u; }
+fn absent_store(word: u32, bits: u32) {}
+fn absent_merge(word: u32, bits: u32, mask: u32) {}
+fn absent_max(word: u32, bits: u32) {}

@@ -1,0 +1,42 @@
+// How a kernel starts, finds its share of the work, and reports a bad value.
+
+@group(0) @binding(0) var<uniform> args: Arguments;
+
+// This thread's place in its workgroup.
+var<private> lane: u32;
+
+@compute @workgroup_size(THREADS) fn main(
+    @builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u,
+) {
+    enter(thread, id.y * grid.x + id.x);
+}
+
+fn enter(thread: u32, group: u32) {
+    lane = thread;
+    if group >= args.groups { return; }
+    kernel(group);
+    // After 65535 turns in all, lavapipe leaves every loop at its first turn. No compiler can foresee this one's.
+    if flags_given {
+        var left = args.groups | 4u;
+        while left != 0u { left >>= 1u; }
+        if left != 0u { flags_raise(1u, 1u); }
+    }
+}
+
+fn raise() { flags_raise(0u, args.fault); }
+
+fn item_of(group: u32) -> u32 { return group * THREADS + lane; }
+
+// Two neighbours in a row, so that 16-bit results are stored a word at a time. `left` elements of the row remain, and 0
+// means that this thread has no work.
+struct Pair { row: u32, column: u32, left: u32 }
+
+fn pair_of(group: u32) -> Pair {
+    let item = item_of(group);
+    let pairs = (args.width + 1u) / 2u;
+    let column = item % pairs * 2u;
+    return Pair(item / pairs, column, select(0u, args.width - column, item < args.items));
+}
+
+// The second column of a pair, or the first again at the end of an odd row.
+fn beside(column: u32) -> u32 { return min(column + 1u, args.width - 1u); }

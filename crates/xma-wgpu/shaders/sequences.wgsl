@@ -1,0 +1,42 @@
+// The small passes around a recurrence: checking offsets, adding up partial results, and filling unused tokens.
+
+// One workgroup. Sets `checked` to the offsets, all 0 if any is bad, and then to whether any was.
+fn check_offsets(group: u32) {
+    var bad = 0u;
+    for (var i = lane; i <= args.sequences; i += THREADS) {
+        let offset = given_index(i);
+        let before = given_index(max(i, 1u) - 1u);
+        bad |= u32(offset > select(args.tokens, 0u, i == 0u) || offset < before || offset - before > args.longest);
+    }
+    bad = max_key_over(bad);
+    for (var i = lane; i <= args.sequences; i += THREADS) { checked_set_bits(i, select(given_index(i), 0u, bad != 0u)); }
+    if lane == 0u {
+        checked_set_bits(args.sequences + 1u, bad);
+        if bad != 0u { raise(); }
+    }
+}
+
+// Sets each row of the segment to the sum of its args.count parts, in order.
+fn sum_parts(group: u32) {
+    let p = pair_of(group);
+    if p.left == 0u { return; }
+    let slot = p.row / args.y.inner;
+    var s: Sequence;
+    var step = args.first_step + slot % args.steps;
+    if args.slots_are_tokens != 0u {
+        s = owner_of(slot);
+        step = slot - s.start;
+    } else {
+        s = sequence_at(slot / args.steps);
+    }
+    if step < args.first_step || step >= segment_end(s) { return; }
+    var sums = vec2f();
+    for (var part = 0u; part < args.count; part++) { sums += parts_get2((p.row * args.count + part) * args.width + p.column, p.left); }
+    y_set2(y_token(s.start + step, p.row % args.y.inner) + p.column, p.left, sums);
+}
+
+fn fill_tail(group: u32) {
+    let p = pair_of(group);
+    if p.left == 0u || p.row / args.y.inner < offsets_bits(args.sequences) { return; }
+    y_set2(y_row(p.row) + p.column, p.left, vec2f(select(0.0, not_a_number(), offsets_bits(args.sequences + 1u) != 0u)));
+}

@@ -1,0 +1,87 @@
+//! Finding adapters, and opening a device on one.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use wgpu::DeviceType;
+use xma_core::backend::DeviceInfo;
+use xma_core::{Error, Result, Stream};
+
+use crate::backend::Wgpu;
+use crate::device::{Device, wait_for};
+use crate::{NAME, lock};
+
+/// Best first, so a software adapter is number 0 only where there is no other.
+static ADAPTERS: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
+    let (backends, flags) = (wgpu::Backends::PRIMARY, wgpu::InstanceFlags::empty());
+    let settings =
+        wgpu::InstanceDescriptor { backends, flags, ..wgpu::InstanceDescriptor::new_without_display_handle() };
+    let mut adapters = wait_for(wgpu::Instance::new(settings.with_env()).enumerate_adapters(backends));
+    adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu | DeviceType::Other => 2,
+        DeviceType::Cpu => 3,
+    });
+    adapters
+});
+
+/// The streams of an adapter share a device, and so its compiled shaders.
+static OPENED: Mutex<BTreeMap<usize, Arc<Device>>> = Mutex::new(BTreeMap::new());
+
+fn adapters() -> Result<&'static [wgpu::Adapter]> {
+    match ADAPTERS.as_slice() {
+        [] => Err(Error::unavailable(NAME, "no Metal, Vulkan or DX12 adapter was found")),
+        adapters => Ok(adapters),
+    }
+}
+
+pub(crate) fn describe(index: usize, adapter: &wgpu::AdapterInfo) -> DeviceInfo {
+    let software = if adapter.device_type == DeviceType::Cpu { " in software" } else { "" };
+    let driver = format!("{:?}{software}, {} {}", adapter.backend, adapter.driver, adapter.driver_info);
+    DeviceInfo::new(NAME, index, &adapter.name, driver.trim_end_matches([' ', ',']))
+}
+
+/// Every adapter, with those that run in software last.
+pub fn devices() -> Result<Vec<DeviceInfo>> {
+    Ok(adapters()?.iter().enumerate().map(|(index, adapter)| describe(index, &adapter.get_info())).collect())
+}
+
+/// Opens a new stream on one of [`devices`].
+pub fn open(index: usize) -> Result<Stream> {
+    let adapters = adapters()?;
+    let adapter = adapters.get(index).ok_or_else(|| {
+        Error::unavailable(NAME, format!("there is no device {index}; the last is wgpu:{}", adapters.len() - 1))
+    })?;
+    let mut opened = lock(&OPENED);
+    let device = match opened.get(&index).filter(|device| device.check().is_ok()) {
+        Some(device) => Arc::clone(device),
+        None => Arc::new(request(index, adapter)?),
+    };
+    opened.insert(index, Arc::clone(&device));
+    Ok(Stream::new(Wgpu::new(device)?))
+}
+
+/// Opens the best adapter, unless it runs in software: the CPU backend is faster than that.
+pub fn open_hardware() -> Result<Stream> {
+    match adapters()?[0].get_info() {
+        best if best.device_type == DeviceType::Cpu => {
+            Err(Error::unavailable(NAME, format!("{} runs in software, and is only opened by name", best.name)))
+        }
+        _ => open(0),
+    }
+}
+
+fn request(index: usize, adapter: &wgpu::Adapter) -> Result<Device> {
+    let mut settings = wgpu::DeviceDescriptor { label: Some("xma"), ..Default::default() };
+    if std::env::var_os("XMA_WGPU_BASELINE").is_none_or(|value| value != "1") {
+        settings.required_features = adapter.features() & wgpu::Features::SUBGROUP;
+        settings.required_limits = adapter.limits();
+    }
+    let (device, queue) =
+        wait_for(adapter.request_device(&settings)).map_err(|error| Error::unavailable(NAME, error))?;
+    let device = Device::new(index, device, queue)?;
+    let lost = Arc::clone(&device.lost);
+    device.raw.set_device_lost_callback(move |reason, message| _ = lost.set(format!("{reason:?} {message}")));
+    Ok(device)
+}

@@ -1,0 +1,108 @@
+use std::sync::{Arc, Mutex};
+
+use xma_core::backend::*;
+use xma_core::{Error, Result};
+
+use crate::device::Device;
+use crate::lock;
+use crate::memory::{Memory, Pool};
+use crate::operand::Operand;
+use crate::queue::Queue;
+
+pub(crate) struct Wgpu {
+    pub device: Arc<Device>,
+    pub queue: Arc<Mutex<Queue>>,
+    pool: Arc<Pool>,
+}
+
+impl Wgpu {
+    pub fn new(device: Arc<Device>) -> Result<Self> {
+        Ok(Self { queue: Arc::new(Mutex::new(Queue::new(Arc::clone(&device))?)), device, pool: Arc::default() })
+    }
+}
+
+/// Accessors that return the backend itself.
+macro_rules! supported {
+    ($($op:ident: $kernels:ident,)*) => {
+        $(fn $op(&self) -> Option<&dyn $kernels> {
+            Some(self)
+        })*
+    };
+}
+
+// SAFETY: the kernels bounds-check every index that they read from a tensor, and wgpu keeps a buffer alive for the work
+// that uses it.
+unsafe impl Backend for Wgpu {
+    fn device(&self) -> &DeviceInfo {
+        &self.device.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Storage>> {
+        let memory = match self.pool.allocate(&self.device, bytes) {
+            Err(Error::OutOfMemory { .. }) => {
+                self.pool.release();
+                self.synchronize().and_then(|()| self.pool.allocate(&self.device, bytes))
+            }
+            other => other,
+        };
+        Ok(Arc::new(memory?))
+    }
+
+    unsafe fn write(&self, storage: &dyn Storage, offset: usize, bytes: &[u8]) -> Result<()> {
+        // wgpu writes whole words, so a kernel merges the ragged ends with their neighbours.
+        let (head, rest) = bytes.split_at((offset.next_multiple_of(4) - offset).min(bytes.len()));
+        let (words, tail) = rest.split_at(rest.len() / 4 * 4);
+        if !words.is_empty() {
+            lock(&self.queue).write(Memory::buffer_of(storage)?, offset + head.len(), words)?;
+        }
+        for (start, ragged) in [(offset, head), (offset + bytes.len() - tail.len(), tail)] {
+            let bits = ragged.iter().rev().fold(0, |bits, &byte| bits << 8 | usize::from(byte));
+            let launch = self.kernel("copy", "set_bytes").writes("y", Operand::bytes(storage, start, ragged.len()));
+            launch.count("bytes", bits).run_items(ragged.len())?;
+        }
+        Ok(())
+    }
+
+    unsafe fn read(&self, storage: &dyn Storage, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        lock(&self.queue).read(Memory::buffer_of(storage)?, offset, bytes)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        lock(&self.queue).synchronize()
+    }
+
+    fn take_fault(&self) -> Option<Fault> {
+        lock(&self.queue).take_fault()
+    }
+
+    supported! {
+        activation: ActivationKernels,
+        adamw: AdamWKernels,
+        add: AddKernels,
+        causal_conv1d: CausalConv1dKernels,
+        clip: ClipKernels,
+        combine_tokens: CombineTokensKernels,
+        continuous_count: ContinuousCountKernels,
+        copy: CopyKernels,
+        cross_entropy: CrossEntropyKernels,
+        dispatch_tokens: DispatchTokensKernels,
+        embedding: EmbeddingKernels,
+        fill: FillKernels,
+        grouped_linear: GroupedLinearKernels,
+        gru: GruKernels,
+        linear_attention: LinearAttentionKernels,
+        m2rnn: M2RnnKernels,
+        matmul: MatmulKernels,
+        p_norm: PNormKernels,
+        pack_sequence: PackSequenceKernels,
+        rmsnorm: RmsNormKernels,
+        rnn: RnnKernels,
+        route: RouteKernels,
+        router_loss: RouterLossKernels,
+        sgd: SgdKernels,
+        softmax: SoftmaxKernels,
+        sort_by_expert: SortByExpertKernels,
+        sum_rows: SumRowsKernels,
+        swiglu: SwigluKernels,
+    }
+}

@@ -1,0 +1,154 @@
+//! A wgpu device whose failures are errors, and the shaders compiled for it.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Context, Poll, Waker};
+
+use wgpu::ErrorFilter;
+use xma_core::backend::DeviceInfo;
+use xma_core::{Error, Result};
+
+use crate::link::{Access, Variant};
+use crate::{NAME, adapters, lock};
+
+pub(crate) struct Device {
+    pub raw: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub info: DeviceInfo,
+    pub limits: wgpu::Limits,
+    pub is_software: bool,
+    /// Why the device was lost, once it is.
+    pub lost: Arc<OnceLock<String>>,
+    pipelines: Mutex<HashMap<Variant, Pipeline>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Pipeline {
+    pub raw: wgpu::ComputePipeline,
+    pub bindings: wgpu::BindGroupLayout,
+}
+
+/// Outside a browser, wgpu's futures are ready at once.
+pub(crate) fn wait_for<T>(future: impl Future<Output = T>) -> T {
+    let mut future = std::pin::pin!(future);
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(value) => return value,
+            Poll::Pending => std::thread::yield_now(),
+        }
+    }
+}
+
+impl Device {
+    pub fn new(index: usize, raw: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
+        let (limits, adapter) = (raw.limits(), raw.adapter_info());
+        let needs = [
+            ("storage buffers", limits.max_storage_buffers_per_shader_stage, 8),
+            ("threads in a workgroup", limits.max_compute_invocations_per_workgroup, 256),
+            ("bytes of workgroup memory", limits.max_compute_workgroup_storage_size, 16384),
+        ];
+        if let Some((what, has, needed)) = needs.into_iter().find(|(_, has, needed)| has < needed) {
+            return Err(Error::unavailable(NAME, format!("{} allows {has} {what}; {needed} are needed", adapter.name)));
+        }
+        let (info, is_software) = (adapters::describe(index, &adapter), adapter.device_type == wgpu::DeviceType::Cpu);
+        Ok(Self { raw, queue, info, limits, is_software, lost: Arc::default(), pipelines: Mutex::default() })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.lost.get().map_or(Ok(()), |why| Err(Error::device(NAME, format!("the device was lost: {}", why.trim()))))
+    }
+
+    /// Makes calls to wgpu, which would otherwise panic on an error.
+    pub fn attempt<T>(&self, what: &str, calls: impl FnOnce() -> T) -> Result<T> {
+        self.attempt_or(calls, |error| Error::device(NAME, format!("{what} failed: {error}")))
+    }
+
+    pub fn attempt_or<T>(&self, calls: impl FnOnce() -> T, explain: impl FnOnce(wgpu::Error) -> Error) -> Result<T> {
+        let filters = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory];
+        let scopes = filters.map(|filter| self.raw.push_error_scope(filter));
+        let value = calls();
+        let error = scopes.into_iter().rev().fold(None, |found, scope| found.or(wait_for(scope.pop())));
+        self.check()?;
+        error.map_or(Ok(value), |error| Err(explain(error)))
+    }
+
+    /// Runs the callbacks of finished work. No error scope covers this call: wgpu panics if the driver fails in it.
+    pub fn poll(&self, how: wgpu::PollType) -> Result<()> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.raw.poll(how)));
+        if outcome.is_err() {
+            _ = self.lost.set("the driver failed while work was awaited".into());
+        }
+        self.check()?;
+        outcome.ok().transpose().map(drop).map_err(|error| Error::device(NAME, format!("waiting failed: {error}")))
+    }
+
+    pub fn buffer(&self, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+        let settings = wgpu::BufferDescriptor { label: Some("xma"), size, usage, mapped_at_creation: false };
+        self.attempt_or(
+            || self.raw.create_buffer(&settings),
+            |error| match error {
+                wgpu::Error::OutOfMemory { .. } => Error::out_of_memory(NAME, size as usize),
+                other => Error::device(NAME, format!("making a buffer failed: {other}")),
+            },
+        )
+    }
+
+    pub fn pipeline(&self, variant: Variant) -> Result<Pipeline> {
+        if let Some(pipeline) = lock(&self.pipelines).get(&variant) {
+            return Ok(pipeline.clone());
+        }
+        let name = format!("{}.{}", variant.kernel.file, variant.kernel.function);
+        let source = variant.link(self.raw.features().contains(wgpu::Features::SUBGROUP));
+        save(&name, &source)?;
+        let pipeline = self.attempt(&format!("compiling {name}"), || self.compile(&name, &source, &variant.buffers))?;
+        lock(&self.pipelines).insert(variant, pipeline.clone());
+        Ok(pipeline)
+    }
+
+    fn compile(&self, name: &str, source: &str, buffers: &[Access]) -> Pipeline {
+        let label = Some(name);
+        let storage =
+            buffers.iter().map(|&access| wgpu::BufferBindingType::Storage { read_only: access == Access::Read });
+        let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            count: None,
+        };
+        let entries: Vec<_> =
+            [wgpu::BufferBindingType::Uniform].into_iter().chain(storage).zip(0..).map(entry).collect();
+        let bindings = self.raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
+        let layout =
+            wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&bindings)], immediate_size: 0 };
+        let shader = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
+        // The counters that wgpu adds keep loops from being unrolled, which lavapipe takes seconds to compile.
+        let force_loop_bounding = self.is_software;
+        let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding, ..wgpu::ShaderRuntimeChecks::checked() };
+        // SAFETY: every loop of the kernels ends.
+        let module = unsafe { self.raw.create_shader_module_trusted(shader, checks) };
+        let raw = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&self.raw.create_pipeline_layout(&layout)),
+            module: &module,
+            entry_point: None,
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &[],
+                zero_initialize_workgroup_memory: false,
+            },
+            cache: None,
+        });
+        Pipeline { raw, bindings }
+    }
+}
+
+/// Keeps a copy of a shader, if the environment names a folder for that.
+fn save(name: &str, source: &str) -> Result<()> {
+    let Some(folder) = std::env::var_os("XMA_WGPU_SAVE_SHADERS") else { return Ok(()) };
+    let mut hasher = DefaultHasher::new();
+    source.hash(&mut hasher);
+    let path = std::path::Path::new(&folder).join(format!("{name}.{:016x}.wgsl", hasher.finish()));
+    let saved = std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(&path, source));
+    saved.map_err(|error| Error::device(NAME, format!("cannot write {}: {error}", path.display())))
+}

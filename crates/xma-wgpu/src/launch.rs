@@ -1,0 +1,233 @@
+//! One dispatch of a kernel: its tensors and numbers by name, and how they are bound.
+
+use std::num::NonZero;
+use std::ops::Range;
+
+use xma_core::backend::Fault;
+use xma_core::{Error, Result, View, Write};
+
+use crate::backend::Wgpu;
+use crate::link::{Access, Kernel, Variant};
+use crate::memory::Memory;
+use crate::operand::Operand;
+use crate::{NAME, lock};
+
+/// The threads of a workgroup, unless a launch sets another number.
+pub(crate) const THREADS: usize = 256;
+
+/// The turns of loops that a plan gives a thread in one dispatch. It keeps a dispatch far shorter than a watchdog
+/// allows, and under the 65535 turns after which lavapipe leaves every loop.
+pub(crate) const LOOP_BUDGET: usize = 30_000;
+
+/// Indices are 32 bits wide, and a kernel may add two.
+const MOST_ELEMENTS: usize = 1 << 31;
+
+#[derive(Clone)]
+#[must_use]
+pub(crate) struct Launch<'a> {
+    gpu: &'a Wgpu,
+    kernel: Kernel,
+    threads: usize,
+    constants: Vec<(&'static str, usize)>,
+    tensors: Vec<(&'static str, Operand<'a>, Access)>,
+    numbers: Vec<(&'static str, &'static str)>,
+    values: Vec<usize>,
+    fault: Option<Fault>,
+}
+
+/// The bytes of a buffer that a dispatch uses. Tensors in one buffer share a binding, since a buffer cannot be bound
+/// both read-only and writable.
+struct Binding<'a> {
+    buffer: &'a wgpu::Buffer,
+    bytes: Range<usize>,
+    access: Access,
+}
+
+impl Wgpu {
+    pub fn kernel(&self, file: &'static str, function: &'static str) -> Launch<'_> {
+        let (kernel, constants, tensors) = (Kernel { file, function }, Vec::new(), Vec::new());
+        Launch {
+            gpu: self,
+            kernel,
+            threads: THREADS,
+            constants,
+            tensors,
+            numbers: Vec::new(),
+            values: Vec::new(),
+            fault: None,
+        }
+    }
+}
+
+impl<'a> Launch<'a> {
+    pub fn reads(self, name: &'static str, tensor: impl Into<Operand<'a>>) -> Self {
+        self.tensor(name, tensor.into(), Access::Read)
+    }
+
+    /// The kernel may read it too.
+    pub fn writes(self, name: &'static str, tensor: impl Into<Operand<'a>>) -> Self {
+        let tensor = tensor.into();
+        self.tensor(name, tensor, if tensor.element_size < 4 { Access::Atomic } else { Access::Write })
+    }
+
+    pub fn tensor(mut self, name: &'static str, tensor: Operand<'a>, access: Access) -> Self {
+        self.tensors.push((name, tensor, access));
+        self
+    }
+
+    fn number(mut self, name: &'static str, ty: &'static str, values: &[usize]) -> Self {
+        self.numbers.push((name, ty));
+        self.values.extend(values);
+        self
+    }
+
+    pub fn count(self, name: &'static str, value: usize) -> Self {
+        self.number(name, "u32", &[value])
+    }
+
+    pub fn flag(self, name: &'static str, value: bool) -> Self {
+        self.count(name, value.into())
+    }
+
+    pub fn float(self, name: &'static str, value: f32) -> Self {
+        self.number(name, "f32", &[value.to_bits() as usize])
+    }
+
+    /// 64 bits, as `args.low` and `args.high`.
+    pub fn long(self, bits: u64) -> Self {
+        self.count("low", bits as u32 as usize).count("high", (bits >> 32) as usize)
+    }
+
+    /// It must come before the other numbers, to be aligned.
+    pub fn table(self, name: &'static str, rows: &[[usize; 4]; 9]) -> Self {
+        self.number(name, "array<vec4u, 9>", rows.as_flattened())
+    }
+
+    pub fn adds(self, write: Write) -> Self {
+        self.flag("add", write == Write::Add)
+    }
+
+    pub fn constant(mut self, name: &'static str, value: usize) -> Self {
+        self.constants.push((name, value));
+        self
+    }
+
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// What the kernel's `raise` reports.
+    pub fn fault(self, fault: Fault) -> Self {
+        Self { fault: Some(fault), ..self }
+    }
+
+    /// Gives each of `args.items` a thread.
+    pub fn run_items(self, items: usize) -> Result<()> {
+        let groups = items.div_ceil(self.threads);
+        self.count("items", items).run(groups)
+    }
+
+    /// Gives a thread to each pair of neighbours in rows of `args.width`.
+    pub fn run_pairs(self, rows: usize, width: usize) -> Result<()> {
+        self.count("width", width).run_items(rows * width.div_ceil(2))
+    }
+
+    /// Gives a workgroup to each row of `args.width`.
+    pub fn run_rows(self, rows: usize, width: usize) -> Result<()> {
+        self.threads(if width <= 256 { 32 } else { THREADS }).count("width", width).run(rows)
+    }
+
+    pub fn run_pairs_of(self, shaped: View<'_>) -> Result<()> {
+        let (rows, width) = rows_and_width(shaped);
+        self.run_pairs(rows, width)
+    }
+
+    pub fn run_rows_of(self, shaped: View<'_>) -> Result<()> {
+        let (rows, width) = rows_and_width(shaped);
+        self.run_rows(rows, width)
+    }
+
+    pub fn run(self, groups: usize) -> Result<()> {
+        if groups == 0 {
+            return Ok(());
+        }
+        let (gpu, device, threads) = (self.gpu, &self.gpu.device, self.threads);
+        let code = self.fault.map_or(0, |fault| lock(&gpu.queue).code_of(fault));
+        let launch = self.count("groups", groups).count("fault", code as usize).constant("THREADS", threads);
+        let (bindings, places) = launch.bind()?;
+
+        let mut arguments = Vec::new();
+        for ((_, tensor, _), place) in launch.tensors.iter().zip(&places) {
+            arguments.extend(tensor.place(place.map_or(0, |place| bindings[place].bytes.start)));
+        }
+        for &value in &launch.values {
+            arguments
+                .push(value.try_into().map_err(|_| launch.past_limit(format!("a size of {value}, past 32 bits")))?);
+        }
+
+        // On a software adapter, every kernel with a binding to spare reports a loop that was cut short.
+        let has_room = bindings.len() < device.limits.max_storage_buffers_per_shader_stage as usize;
+        let has_flags = code != 0 || (device.is_software && has_room);
+        let tensors = launch.tensors.iter().zip(places).map(|((name, tensor, access), place)| {
+            // Scratch is read often and has one dtype. The dtype of what is only read is not worth a kernel of its own.
+            let is_fixed = *access != Access::Read || place.is_none_or(|place| bindings[place].access != Access::Read);
+            (*name, is_fixed.then_some(tensor.element_size), place)
+        });
+        let pipeline = device.pipeline(Variant {
+            kernel: launch.kernel,
+            tensors: tensors.collect(),
+            constants: launch.constants,
+            numbers: launch.numbers,
+            buffers: bindings.iter().map(|binding| binding.access).chain(has_flags.then_some(Access::Atomic)).collect(),
+            has_flags,
+        })?;
+        let buffers = bindings.iter().map(|Binding { buffer, bytes, .. }| wgpu::BufferBinding {
+            buffer,
+            offset: bytes.start as u64,
+            size: NonZero::new(bytes.len() as u64),
+        });
+        let down = groups.div_ceil(device.limits.max_compute_workgroups_per_dimension as usize);
+        let grid = [groups.div_ceil(down) as u32, down as u32];
+        lock(&gpu.queue).dispatch(pipeline, &arguments, &buffers.collect::<Vec<_>>(), has_flags, grid)
+    }
+
+    /// The bindings, and which of them holds each tensor.
+    fn bind(&self) -> Result<(Vec<Binding<'a>>, Vec<Option<usize>>)> {
+        let limits = &self.gpu.device.limits;
+        let alignment = limits.min_storage_buffer_offset_alignment.max(8) as usize;
+        let (mut bindings, mut places) = (Vec::<Binding<'a>>::new(), Vec::new());
+        for &(name, tensor, access) in &self.tensors {
+            let Some(storage) = tensor.storage else {
+                places.push(None);
+                continue;
+            };
+            let (buffer, bytes) =
+                (Memory::buffer_of(storage)?, tensor.start / alignment * alignment..tensor.end.next_multiple_of(4));
+            let place = bindings.iter().position(|binding| binding.buffer == buffer).unwrap_or_else(|| {
+                bindings.push(Binding { buffer, bytes: bytes.clone(), access });
+                bindings.len() - 1
+            });
+            let binding = &mut bindings[place];
+            binding.bytes = binding.bytes.start.min(bytes.start)..binding.bytes.end.max(bytes.end);
+            binding.access = binding.access.max(access);
+            let (size, limit) = (binding.bytes.len(), limits.max_storage_buffer_binding_size);
+            if size as u64 > limit {
+                return Err(self.past_limit(format!(
+                    "`{name}` across {size} bytes: the device's max_storage_buffer_binding_size is {limit}"
+                )));
+            } else if tensor.elements.max(size / tensor.element_size) > MOST_ELEMENTS {
+                return Err(self.past_limit(format!("`{name}` with more than 2^31 elements")));
+            }
+            places.push(Some(place));
+        }
+        Ok((bindings, places))
+    }
+
+    fn past_limit(&self, what: String) -> Error {
+        Error::unsupported(self.kernel.file, NAME, what)
+    }
+}
+
+pub(crate) fn rows_and_width(view: View<'_>) -> (usize, usize) {
+    view.shape().split_last().map_or((1, 1), |(&width, leading)| (leading.iter().product(), width))
+}

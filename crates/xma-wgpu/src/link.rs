@@ -1,0 +1,150 @@
+//! Makes one WGSL module of a kernel and of the parts of the prelude that it uses.
+//!
+//! WGSL has no includes, no generics, and no way to hand a buffer to a function. So a launch declares what its kernel
+//! may name: each tensor `x` gets its own copy of prelude/tensor.wgsl, such as `x_get`, and each number is a field of
+//! `args`. Only the declarations that the kernel reaches are kept, so the kernels of one file can differ in both.
+
+use std::collections::{BTreeMap, HashMap};
+
+const PRELUDE: &[&str] = &[
+    include_str!("../shaders/prelude/activations.wgsl"),
+    include_str!("../shaders/prelude/bands.wgsl"),
+    include_str!("../shaders/prelude/elements.wgsl"),
+    include_str!("../shaders/prelude/entry.wgsl"),
+    include_str!("../shaders/prelude/math.wgsl"),
+    include_str!("../shaders/prelude/sequences.wgsl"),
+];
+const REDUCE_IN_SUBGROUPS: &str = include_str!("../shaders/prelude/reduce_in_subgroups.wgsl");
+const REDUCE_IN_MEMORY: &str = include_str!("../shaders/prelude/reduce_in_memory.wgsl");
+const TENSOR: &str = include_str!("../shaders/prelude/tensor.wgsl");
+const BUFFERS: &str = include_str!("../shaders/prelude/buffers.wgsl");
+
+/// A function of a file in shaders/ that does the work of one workgroup.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Kernel {
+    pub file: &'static str,
+    pub function: &'static str,
+}
+
+macro_rules! sources {
+    ($($file:literal)*) => { &[$(($file, include_str!(concat!("../shaders/", $file, ".wgsl")))),*] };
+}
+
+const SOURCES: &[(&str, &str)] = sources!(
+    "causal_conv1d" "clip" "continuous_count" "copy" "cross_entropy" "dispatch_tokens" "elementwise" "embedding"
+    "linear_attention" "m2rnn" "matmul" "optimizers" "p_norm" "pack_sequence" "rmsnorm" "rnn" "route" "sequences"
+    "softmax" "sort_by_expert" "sum_rows"
+);
+
+/// How a kernel uses a buffer. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Access {
+    Read,
+    Write,
+    /// For elements that share a word, and for counters.
+    Atomic,
+}
+
+/// All that a compiled kernel depends on.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct Variant {
+    pub kernel: Kernel,
+    pub constants: Vec<(&'static str, usize)>,
+    /// The name, the bytes of an element if they are fixed, and the place among `buffers`.
+    pub tensors: Vec<(&'static str, Option<usize>, Option<usize>)>,
+    /// The name and the WGSL type.
+    pub numbers: Vec<(&'static str, &'static str)>,
+    pub buffers: Vec<Access>,
+    /// Whether the last buffer holds the flags.
+    pub has_flags: bool,
+}
+
+impl Variant {
+    pub fn link(&self, has_subgroups: bool) -> String {
+        let own = SOURCES.iter().filter(|(file, _)| *file == self.kernel.file).map(|(_, source)| *source);
+        let (reduce, declared) = (if has_subgroups { REDUCE_IN_SUBGROUPS } else { REDUCE_IN_MEMORY }, self.declare());
+        let sources = PRELUDE.iter().copied().chain([reduce, &declared]).chain(own);
+        let known: HashMap<_, _> = sources.flat_map(declarations).collect();
+        let mut kept = BTreeMap::new();
+        keep("kernel", &known, &mut kept);
+        keep(if kept.contains_key("subgroup") { "main_with_subgroups" } else { "main" }, &known, &mut kept);
+        kept.into_values().collect::<Vec<_>>().join("\n")
+    }
+
+    /// What the launch declares.
+    fn declare(&self) -> String {
+        let places = self.tensors.iter().map(|&(name, ..)| (name, "Place"));
+        let fields: String =
+            places.chain(self.numbers.iter().copied()).map(|(name, ty)| format!("{name}: {ty}, ")).collect();
+        let mut parts = vec![format!("struct Arguments {{ {fields}}}")];
+        parts.push(format!("fn kernel(group: u32) {{ {}(group); }}", self.kernel.function));
+        parts.extend(self.constants.iter().map(|(name, value)| format!("const {name} = {value}u;")));
+
+        let binding = |buffer: usize| (buffer + 1).to_string();
+        let prefix = |buffer: Option<usize>| match buffer.map(|buffer| (self.buffers[buffer], binding(buffer))) {
+            None => "absent".into(),
+            Some((Access::Read, binding)) => format!("read{binding}"),
+            Some((Access::Write, binding)) => format!("write{binding}"),
+            Some((Access::Atomic, binding)) => format!("atomic{binding}"),
+        };
+        parts.extend((0..self.buffers.len()).map(|buffer| BUFFERS.replace("BINDING", &binding(buffer))));
+        let flags = ("flags", Some(4), self.buffers.len().checked_sub(1).filter(|_| self.has_flags));
+        for &(name, size, buffer) in self.tensors.iter().chain([&flags]) {
+            let size = size.map_or(format!("size_of(args.{name})"), |size| format!("{size}u"));
+            let tensor = TENSOR.replace("NAME", name).replace("SIZE", &size).replace("BUFFER", &prefix(buffer));
+            parts.push(tensor.replace("GIVEN", &buffer.is_some().to_string()));
+        }
+        parts.join("\n")
+    }
+}
+
+fn is_in_name(character: char) -> bool {
+    character.is_ascii_alphanumeric() || character == '_'
+}
+
+/// The name and the text of each declaration. One starts at the left margin, and has its name on that line.
+fn declarations(source: &str) -> Vec<(&str, &str)> {
+    let (mut starts, mut start) = (Vec::new(), 0);
+    for line in source.split_inclusive('\n') {
+        if line.starts_with(|first: char| first.is_ascii_alphabetic() || first == '@' || first == '/') {
+            let before_name = ["//", "fn ", "const ", "struct ", "> "].iter().find_map(|mark| line.split_once(mark));
+            let name = before_name
+                .filter(|_| !line.starts_with('/'))
+                .and_then(|(_, rest)| rest.split(|c| !is_in_name(c)).next());
+            starts.push((name, start));
+        }
+        start += line.len();
+    }
+    let ends = starts.iter().skip(1).map(|&(_, start)| start).chain([source.len()]);
+    starts.iter().zip(ends).filter_map(|(&(name, start), end)| Some((name?, &source[start..end]))).collect()
+}
+
+/// Keeps a declaration and all that it names. An unknown name is left for the compiler to report.
+fn keep<'a>(name: &'a str, known: &HashMap<&'a str, &'a str>, kept: &mut BTreeMap<&'a str, &'a str>) {
+    let Some(&text) = known.get(name) else { return };
+    if kept.insert(name, text).is_some() {
+        return;
+    }
+    for code in text.lines().filter_map(|line| line.split("//").next()) {
+        for word in code.split_inclusive(|c| !is_in_name(c)) {
+            let used = word.trim_end_matches(|c| !is_in_name(c));
+            // A variable or a field may have the name of a function.
+            if known.get(used).is_some_and(|text| !text.starts_with("fn ") || word.ends_with('(')) {
+                keep(used, known, kept);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_a_kernel_reaches_is_kept() {
+        let source = "// fn a\nfn a() {\n    let c = b(); // d()\n}\nfn b() -> u32 { return e; }\nfn c() {}\nfn d() {}\nvar<private> e: u32;";
+        let mut kept = BTreeMap::new();
+        keep("a", &declarations(source).into_iter().collect(), &mut kept);
+        assert_eq!(kept.into_keys().collect::<Vec<_>>(), ["a", "b", "e"]);
+    }
+}

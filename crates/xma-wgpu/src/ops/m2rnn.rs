@@ -1,0 +1,134 @@
+use super::bands::{Bands, gradient_limit};
+use super::prelude::*;
+
+const INTERVAL: usize = M2RnnShape::CHECKPOINT_INTERVAL;
+/// The widest state whose backward pass takes a whole interval in one dispatch.
+const WIDEST: usize = 512;
+
+struct Plan<'a> {
+    gpu: &'a Wgpu,
+    op: M2Rnn<'a>,
+    shape: M2RnnShape,
+    sequences: Sequences,
+    bands: Bands,
+    /// The bands of a head.
+    count: usize,
+    /// The steps of a dispatch: whole intervals.
+    steps: usize,
+}
+
+impl<'a> Plan<'a> {
+    fn new(gpu: &'a Wgpu, stream: &Stream, op: M2Rnn<'a>) -> Result<Self> {
+        let shape = op.shape()?;
+        let bands = Bands::new(stream, shape.key, shape.value, WIDEST, 1)?;
+        let turns_of_a_step = 12 * bands.quads + bands.rows + 32;
+        let steps = (LOOP_BUDGET / turns_of_a_step / INTERVAL).max(1) * INTERVAL;
+        let sequences = Sequences::new(gpu, stream, op.q, op.cu_seqlens)?;
+        Ok(Self { gpu, op, shape, sequences, bands, count: shape.key.div_ceil(bands.rows), steps })
+    }
+
+    fn groups(&self) -> usize {
+        self.sequences.count * self.shape.heads * self.count
+    }
+
+    fn state_shape(&self) -> [usize; 4] {
+        [self.sequences.count, self.shape.heads, self.shape.key, self.shape.value]
+    }
+
+    /// For `width` numbers from each head at each step of a segment.
+    fn parts_shape(&self, width: usize) -> [usize; 3] {
+        [self.sequences.slots(self.steps), self.shape.heads, width]
+    }
+
+    /// Lays the weights out, and starts `carry` from `state`.
+    fn begin(
+        &self,
+        kernel: &'static str,
+        weights: View<'a>,
+        carry: View<'a>,
+        state: Option<View<'a>>,
+    ) -> Result<Launch<'a>> {
+        let (gpu, op, input) = (self.gpu, &self.op, |x| Operand::tokens(x, self.shape.heads));
+        self.bands.lay_out(gpu, &[op.weight], weights)?;
+        gpu.assign(state, carry)?;
+        Ok((self.bands.describe(gpu, gpu.kernel("m2rnn", kernel), weights).constant("INTERVAL", INTERVAL))
+            .reads("q", input(op.q))
+            .reads("k", input(op.k))
+            .reads("v", input(op.v))
+            .reads("forget", input(op.forget))
+            .writes("carry", carry)
+            .count("key", self.shape.key)
+            .count("value", self.shape.value)
+            .count("bands", self.count))
+    }
+
+    /// Runs the segments, and after each sums the parts of the results.
+    fn scan(&self, launch: Launch<'_>, is_reverse: bool, results: &[(View<'_>, View<'_>)]) -> Result<()> {
+        let mut segments: Vec<_> = self.sequences.segments(self.steps).collect();
+        if is_reverse {
+            segments.reverse();
+        }
+        for segment in segments {
+            self.sequences.describe_segment(launch.clone(), segment).run(self.groups())?;
+            results
+                .iter()
+                .try_for_each(|&(parts, result)| self.sequences.sum_parts(self.gpu, segment, parts, result))?;
+        }
+        results.iter().try_for_each(|&(_, result)| self.sequences.fill_tail(self.gpu, result))
+    }
+}
+
+impl M2RnnKernels for Wgpu {
+    fn forward(&self, stream: &Stream, call: Checked<M2RnnForward<'_>>) -> Result<()> {
+        let plan = Plan::new(self, stream, call.op)?;
+        let M2RnnShape { heads, value, .. } = plan.shape;
+        let scratch = Scratch::new(
+            stream,
+            [&plan.bands.weights_shape(heads), &plan.state_shape(), &plan.parts_shape(plan.count * value)],
+        )?;
+        let [weights, carry, parts] = scratch.views()?;
+        let launch = plan.begin("forward", weights, carry, call.op.state)?;
+        plan.scan(
+            launch.writes("checkpoints", &call.checkpoints).writes("y_parts", parts),
+            false,
+            &[(parts, call.y.view())],
+        )?;
+        self.assign(carry, view_of(&call.final_state))
+    }
+
+    fn backward(&self, stream: &Stream, call: Checked<M2RnnBackward<'_>>) -> Result<()> {
+        let plan = Plan::new(self, stream, call.op)?;
+        let (M2RnnShape { heads, key, value, .. }, bands) = (plan.shape, plan.bands);
+        let shares = (bands.rows / (4 * bands.quads)).max(1);
+        let of_rows = plan.parts_shape(key);
+        let shapes: [&[usize]; 8] = [
+            &bands.weights_shape(heads),
+            &plan.state_shape(),
+            &[plan.groups(), INTERVAL.min(plan.sequences.longest), 4 * bands.threads()],
+            &of_rows,
+            &of_rows,
+            &of_rows,
+            &plan.parts_shape(plan.count * value),
+            &[if call.dweight.is_some() { plan.groups() * shares } else { 0 }, value * value],
+        ];
+        let scratch = Scratch::new(stream, shapes)?;
+        let [weights, carry, history, dq, dk, dforget, dv, dweight] = scratch.views()?;
+        self.zero(dweight)?;
+        let launch = (plan.begin("backward", weights, carry, call.dfinal_state)?.constant("SHARES", shares))
+            .reads("dy", Operand::strided(call.dy))
+            .reads("checkpoints", call.checkpoints)
+            .writes("history", history)
+            .writes("dq_parts", dq)
+            .writes("dk_parts", dk)
+            .writes("dv_parts", dv)
+            .writes("dforget_parts", dforget)
+            .writes("dweight_parts", dweight)
+            .float("limit", gradient_limit(call.op.gradient_clipping));
+        let results = [(dq, &call.dq), (dk, &call.dk), (dv, &call.dv), (dforget, &call.dforget)];
+        plan.scan(launch, true, &results.map(|(parts, result)| (parts, result.view())))?;
+        if let Some(sum) = view_of(&call.dweight) {
+            self.add_up(stream, dweight, sum, call.dweight_write)?;
+        }
+        self.assign(carry, view_of(&call.dstate))
+    }
+}

@@ -1,0 +1,162 @@
+//! `rnn` and `gru`, which is an RNN with two more gates.
+
+use super::bands::{Bands, gradient_limit};
+use super::matmul::Product;
+use super::prelude::*;
+
+struct Cell<'a> {
+    shape: RnnShape,
+    /// Of the candidate, and then of a GRU's forget and reset gates.
+    inputs: Vec<View<'a>>,
+    weights: Vec<View<'a>>,
+    state: Option<View<'a>>,
+    cu_seqlens: Option<View<'a>>,
+    clipping: Option<f32>,
+}
+
+/// A gate's dx, its dweight, and how that is written.
+type GateGradients<'a> = (View<'a>, Option<View<'a>>, Write);
+
+impl<'a> Cell<'a> {
+    fn of_rnn(op: &Rnn<'a>) -> Result<Self> {
+        let (inputs, weights) = (vec![op.x], vec![op.weight]);
+        Ok(Self {
+            shape: op.shape()?,
+            inputs,
+            weights,
+            state: op.state,
+            cu_seqlens: op.cu_seqlens,
+            clipping: op.gradient_clipping,
+        })
+    }
+
+    fn of_gru(op: &Gru<'a>) -> Result<Self> {
+        let (inputs, weights) =
+            (vec![op.x, op.forget_x, op.reset_x], vec![op.weight, op.forget_weight, op.reset_weight]);
+        Ok(Self {
+            shape: op.shape()?,
+            inputs,
+            weights,
+            state: op.state,
+            cu_seqlens: op.cu_seqlens,
+            clipping: op.gradient_clipping,
+        })
+    }
+
+    /// The plan, the sequences, and the steps of a dispatch.
+    fn plan(&self, gpu: &Wgpu, stream: &Stream) -> Result<(Bands, Sequences, usize)> {
+        let bands = Bands::new(stream, 1, self.shape.size, 4 * THREADS, self.weights.len())?;
+        let steps = LOOP_BUDGET / (2 * self.weights.len() * bands.quads + 8);
+        Ok((bands, Sequences::new(gpu, stream, self.inputs[0], self.cu_seqlens)?, steps))
+    }
+
+    fn describe(&self, launch: Launch<'a>) -> Launch<'a> {
+        let input =
+            |gate: usize| self.inputs.get(gate).map(|&x| Operand::tokens(x, self.shape.heads)).unwrap_or_default();
+        launch
+            .reads("x", input(0))
+            .reads("forget_x", input(1))
+            .reads("reset_x", input(2))
+            .count("size", self.shape.size)
+    }
+
+    fn forward(&self, gpu: &Wgpu, stream: &Stream, y: View<'_>, final_state: Option<View<'_>>) -> Result<()> {
+        let (RnnShape { heads, size, .. }, (bands, sequences, steps)) = (self.shape, self.plan(gpu, stream)?);
+        let scratch = Scratch::new(stream, [&bands.weights_shape(heads), &[sequences.count, heads, size]])?;
+        let [weights, carry] = scratch.views()?;
+        bands.lay_out(gpu, &self.weights, weights)?;
+        gpu.assign(self.state, carry)?;
+        let launch = self.describe(bands.describe(gpu, gpu.kernel("rnn", "forward"), weights));
+        let launch = launch.writes("y", Operand::strided(y)).writes("carry", carry);
+        for segment in sequences.segments(steps) {
+            sequences.describe_segment(launch.clone(), segment).run(sequences.count * heads)?;
+        }
+        sequences.fill_tail(gpu, y)?;
+        gpu.assign(carry, final_state)
+    }
+
+    fn backward(
+        &self,
+        gpu: &Wgpu,
+        stream: &Stream,
+        [y, dy]: [View<'_>; 2],
+        [dfinal_state, dstate]: [Option<View<'_>>; 2],
+        gates: &[GateGradients<'_>],
+    ) -> Result<()> {
+        let (RnnShape { tokens, heads, size, .. }, (bands, sequences, steps)) = (self.shape, self.plan(gpu, stream)?);
+        let (state, per_token) = ([sequences.count, heads, size], |planes| [planes, tokens, heads, size]);
+        let shapes: [&[usize]; 5] =
+            [&bands.weights_shape(heads), &state, &state, &per_token(gates.len()), &per_token(gates.len().min(2))];
+        let scratch = Scratch::new(stream, shapes)?;
+        let [weights, initial, carry, slopes, factors] = scratch.views()?;
+        bands.lay_out(gpu, &self.weights, weights)?;
+        gpu.assign(self.state, initial)?;
+        gpu.assign(dfinal_state, carry)?;
+        if self.cu_seqlens.is_some() {
+            // The products below run over the tokens that no sequence has too.
+            gpu.zero(slopes).and_then(|()| gpu.zero(factors))?;
+        }
+        let launch = (self.describe(bands.describe(gpu, gpu.kernel("rnn", "backward"), weights)))
+            .reads("y", Operand::strided(y))
+            .reads("dy", Operand::strided(dy))
+            .reads("initial", initial)
+            .writes("carry", carry)
+            .writes("slopes", slopes)
+            .writes("factors", factors)
+            .count("tokens", tokens)
+            .float("limit", gradient_limit(self.clipping));
+        for segment in sequences.segments(steps).rev() {
+            sequences.describe_segment(launch.clone(), segment).run(sequences.count * heads)?;
+        }
+        for (gate, &(dx, dweight, write)) in gates.iter().enumerate() {
+            let slopes = slopes.select(0, gate)?;
+            sequences.sum_parts(gpu, sequences.whole(), slopes, dx)?;
+            sequences.fill_tail(gpu, dx)?;
+            let Some(dweight) = dweight else { continue };
+            let (factors, of_heads) =
+                (factors.select(0, gate.min(1))?, Tensor::empty(stream, DType::F32, &[heads, size, size])?);
+            Product::new(factors.transpose(0, 1)?.transpose(1, 2)?, slopes.transpose(0, 1)?, of_heads.view())
+                .run(gpu, stream)?;
+            gpu.add_up(stream, of_heads.view().reshape(&[heads, size * size])?, dweight, write)?;
+        }
+        gpu.assign(carry, dstate)
+    }
+}
+
+impl RnnKernels for Wgpu {
+    fn forward(&self, stream: &Stream, call: Checked<RnnForward<'_>>) -> Result<()> {
+        Cell::of_rnn(&call.op)?.forward(self, stream, call.y.view(), view_of(&call.final_state))
+    }
+
+    fn backward(&self, stream: &Stream, call: Checked<RnnBackward<'_>>) -> Result<()> {
+        let gates = [(call.dx.view(), view_of(&call.dweight), call.dweight_write)];
+        Cell::of_rnn(&call.op)?.backward(
+            self,
+            stream,
+            [call.y, call.dy],
+            [call.dfinal_state, view_of(&call.dstate)],
+            &gates,
+        )
+    }
+}
+
+impl GruKernels for Wgpu {
+    fn forward(&self, stream: &Stream, call: Checked<GruForward<'_>>) -> Result<()> {
+        Cell::of_gru(&call.op)?.forward(self, stream, call.y.view(), view_of(&call.final_state))
+    }
+
+    fn backward(&self, stream: &Stream, call: Checked<GruBackward<'_>>) -> Result<()> {
+        let gates = [
+            (call.dx.view(), view_of(&call.dweight), call.dweight_write),
+            (call.dforget_x.view(), view_of(&call.dforget_weight), call.dforget_weight_write),
+            (call.dreset_x.view(), view_of(&call.dreset_weight), call.dreset_weight_write),
+        ];
+        Cell::of_gru(&call.op)?.backward(
+            self,
+            stream,
+            [call.y, call.dy],
+            [call.dfinal_state, view_of(&call.dstate)],
+            &gates,
+        )
+    }
+}

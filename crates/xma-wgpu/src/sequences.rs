@@ -1,0 +1,106 @@
+//! The sequences of a recurrence, or the rows of each expert. Mirrors prelude/sequences.wgsl.
+
+use xma_core::backend::{Fault, offsets_fault};
+use xma_core::{DType, Result, Stream, Tensor, View};
+
+use crate::backend::Wgpu;
+use crate::launch::Launch;
+use crate::operand::Operand;
+
+pub(crate) struct Sequences {
+    /// As `check_offsets` left them.
+    offsets: Tensor,
+    /// If not, each entry of the batch is one sequence. The offsets are then bound unread, so one kernel serves both.
+    is_packed: bool,
+    pub count: usize,
+    pub longest: usize,
+    pub tokens: usize,
+}
+
+/// The steps of every sequence that one dispatch takes.
+#[derive(Clone, Copy)]
+pub(crate) struct Segment {
+    first: usize,
+    steps: usize,
+}
+
+impl Sequences {
+    /// `x` is `[batch, length, ...]`.
+    pub fn new(gpu: &Wgpu, stream: &Stream, x: View<'_>, cu_seqlens: Option<View<'_>>) -> Result<Self> {
+        let (batch, length) = (x.shape()[0], x.shape()[1]);
+        match cu_seqlens {
+            Some(offsets) => Self::checked(gpu, stream, offsets, length, length, offsets_fault(stream)),
+            None => Ok(Self {
+                offsets: Tensor::empty(stream, DType::I32, &[1])?,
+                is_packed: false,
+                count: batch,
+                longest: length,
+                tokens: batch * length,
+            }),
+        }
+    }
+
+    pub fn checked(
+        gpu: &Wgpu,
+        stream: &Stream,
+        given: View<'_>,
+        tokens: usize,
+        longest: usize,
+        fault: Fault,
+    ) -> Result<Self> {
+        let offsets = Tensor::empty(stream, DType::I32, &[given.len() + 1])?;
+        let sequences = Self { offsets, is_packed: true, count: given.len() - 1, longest, tokens };
+        let launch =
+            gpu.kernel("sequences", "check_offsets").reads("given", given).writes("checked", sequences.offsets.view());
+        launch
+            .count("sequences", sequences.count)
+            .count("longest", longest)
+            .count("tokens", tokens)
+            .fault(fault)
+            .run(1)?;
+        Ok(sequences)
+    }
+
+    pub fn describe<'a>(&'a self, launch: Launch<'a>) -> Launch<'a> {
+        launch
+            .reads("offsets", self.offsets.view())
+            .flag("is_packed", self.is_packed)
+            .count("sequences", self.count)
+            .count("longest", self.longest)
+    }
+
+    pub fn segments(&self, steps: usize) -> impl DoubleEndedIterator<Item = Segment> {
+        (0..self.longest).step_by(steps).map(move |first| Segment { first, steps })
+    }
+
+    pub fn whole(&self) -> Segment {
+        Segment { first: 0, steps: self.longest }
+    }
+
+    /// The entries of a buffer that holds one segment of each sequence.
+    pub fn slots(&self, steps: usize) -> usize {
+        self.tokens.min(self.count * steps)
+    }
+
+    pub fn describe_segment<'a>(&'a self, launch: Launch<'a>, Segment { first, steps }: Segment) -> Launch<'a> {
+        let launch = self.describe(launch).count("first_step", first).count("steps", steps);
+        launch.flag("slots_are_tokens", self.slots(steps) == self.tokens)
+    }
+
+    /// Sets a segment of `y`, `[batch, length, heads, width]`, from f32 `parts`, `[slots, heads, parts, width]`.
+    pub fn sum_parts(&self, gpu: &Wgpu, segment: Segment, parts: View<'_>, y: View<'_>) -> Result<()> {
+        let (heads, width) = (y.shape()[2], y.shape().get(3).copied().unwrap_or(1));
+        let rows = self.slots(segment.steps) * heads;
+        let launch = gpu.kernel("sequences", "sum_parts").reads("parts", parts).writes("y", Operand::strided(y));
+        self.describe_segment(launch, segment).count("count", parts.len() / (rows * width)).run_pairs(rows, width)
+    }
+
+    /// Sets the tokens of `y`, `[batch, length, heads, width]`, that no sequence has: to NaN after bad offsets, or to 0.
+    pub fn fill_tail(&self, gpu: &Wgpu, y: View<'_>) -> Result<()> {
+        if !self.is_packed {
+            return Ok(());
+        }
+        let launch = self.describe(gpu.kernel("sequences", "fill_tail")).writes("y", Operand::strided(y));
+        launch.run_pairs(self.tokens * y.shape()[2], y.shape().get(3).copied().unwrap_or(1))
+    }
+}
