@@ -72,9 +72,11 @@ pub fn run(arguments: &Arguments) -> Result {
     steps.step("Rust tests", || {
         cargo(&["test", "--no-fail-fast"]).args(WORKSPACE).env("XMA_CACHE_DIR", tools::simulator_cache()).run().into()
     });
+    // The medium cases take minutes, so only the best instruction set gets them.
+    steps.step("conformance, cpu", || conformance(&mut command(&suite), "cpu"));
     for &set in instruction_sets() {
-        let name = format!("conformance, cpu with {set}");
-        steps.step(&name, || conformance(command(&suite).env("XMA_CPU_SIMD", set), "cpu"));
+        let name = format!("small conformance, cpu with {set}");
+        steps.step(&name, || conformance(command(&suite).env("XMA_CPU_SIMD", set).arg("--size=small"), "cpu"));
     }
     steps.step("conformance, cuda", || conformance(&mut command(&suite), "cuda"));
     gpu_steps(&mut steps);
