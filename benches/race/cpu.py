@@ -1,6 +1,6 @@
 """Time `xma_rs` on the CPU, beside PyTorch's eager row ops and upstream's PyTorch recurrences.
 
-    python3 cpu.py [--rounds N] [--growth] [PREFIX ...]
+    python3 cpu.py [--rounds N] [--growth] [--one-thread] [PREFIX ...]
 
 The cases are the GPU race's, with fewer rows or shorter sequences. Contestants take turns, and a figure is the least
 time of its rounds. Prints Markdown tables, and exits 1 if a target is missed.
@@ -97,13 +97,15 @@ def all_cases(prefixes: Sequence[str]) -> list[Case]:
 
 
 def least_ms(steps: Sequence[Step], rounds: int) -> list[float]:
+    # One thread's own processor time leaves out the time that other programs take.
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     least, end = [math.inf] * len(steps), time.perf_counter() + LEAST_SECONDS
     while rounds > 0 or time.perf_counter() < end:
         rounds -= 1
         for index, step in enumerate(steps):
-            start = time.perf_counter()
+            start = clock()
             step()
-            least[index] = min(least[index], 1e3 * (time.perf_counter() - start))
+            least[index] = min(least[index], 1e3 * (clock() - start))
     return least
 
 
@@ -161,13 +163,16 @@ def main() -> None:
     parser.add_argument("prefixes", nargs="*", metavar="PREFIX", help="only the cases whose names start with one")
     parser.add_argument("--rounds", type=int, default=5, help="the fewest runs of each contestant")
     parser.add_argument("--growth", action="store_true", help=f"time ours alone, at 1 and {GROWTH} times the rows")
+    parser.add_argument("--one-thread", action="store_true", help="for a busy machine: counts processor time")
     arguments = parser.parse_args()
+    if arguments.one_thread:
+        torch.set_num_threads(1)
     chosen = all_cases(arguments.prefixes)
     if not chosen or arguments.rounds < 1:
         parser.error(f"nothing to run; the ops are {', '.join(dict.fromkeys(case.op for case in all_cases([])))}")
     # For a system on which we cannot share PyTorch's threads.
     os.environ["RAYON_NUM_THREADS"] = str(torch.get_num_threads())
-    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads on each side\n")
+    print(f"PyTorch {torch.__version__}, threads on each side: {torch.get_num_threads()}\n")
     columns = f"ms | ms at {GROWTH}× | growth" if arguments.growth else "ours, ms | peer, ms | speed-up"
     print(f"| op | sizes | dtype | pass | {columns} |\n| --- | --- | --- | --- | ---: | ---: | ---: |")
     rows: list[float] = []
