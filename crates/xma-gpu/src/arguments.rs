@@ -112,7 +112,9 @@ impl<const N: usize> Elementwise<N> {
         let pack = if views().any(|view| view.len() > shaped.len()) { widest / 2 } else { widest };
         let (extent, regular) = if views().all(|view| view.is_contiguous()) {
             let aligned = views().all(|view| view.address().is_multiple_of(16));
-            (Extent { rows: 1, width: shaped.len() }, aligned && shaped.len().is_multiple_of(pack))
+            // The width decides, so that a new number of rows compiles nothing. A fill loads nothing, and gains nothing.
+            let is_whole = views().count() > 1 && shaped.shape().last().is_some_and(|width| width.is_multiple_of(pack));
+            (Extent { rows: 1, width: shaped.len() }, aligned && is_whole)
         } else {
             (Extent::of(shaped), is_regular(&operands, widest))
         };

@@ -94,8 +94,9 @@ impl Product<'_> {
             DType::F32 => ("matmul_plain", 256, Blocking::PLAIN),
             _ => ("matmul_tiles", 4 * gpu.wave(), Blocking::TILES),
         };
+        // The rows are often tokens, and a new number of those must compile nothing.
         let suits = |blocking: &&Blocking| {
-            blocking.shared_bytes(dtype) <= gpu.limits.shared_bytes && squares(blocking.side) >= gpu.limits.processors
+            blocking.shared_bytes(dtype) <= gpu.limits.shared_bytes && y.columns >= 2 * blocking.side
         };
         let blocking @ Blocking { side, depth, stages } =
             *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1]);

@@ -43,10 +43,11 @@ pub(super) fn sum_parts_of_rows(gpu: &Gpu, x: View<'_>, parts: Parts<'_>, y: Vie
 /// Writes the sum of the rows of `x` to `y`. Many rows are summed in parts, and then the parts.
 pub(super) fn sum_rows(gpu: &Gpu, stream: &Stream, x: View<'_>, y: View<'_>, write: Write) -> Result<()> {
     let Extent { rows, width } = Extent::of(&x);
-    if rows <= ROWS_PER_PART {
+    // Other types always take both steps, so that more rows compile nothing.
+    if rows <= ROWS_PER_PART && x.dtype() == DType::F32 {
         return sum_parts_of_rows(gpu, x, Parts::Even, y, write);
     }
-    let parts = Tensor::empty(stream, DType::F32, &[rows.div_ceil(ROWS_PER_PART), width])?;
+    let parts = Tensor::empty(stream, DType::F32, &[rows.div_ceil(ROWS_PER_PART).max(1), width])?;
     sum_parts_of_rows(gpu, x, Parts::Even, parts.view(), Write::Set)?;
     sum_rows(gpu, stream, parts.view(), y, write)
 }
