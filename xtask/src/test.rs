@@ -107,7 +107,13 @@ fn gpu_steps(steps: &mut Steps) {
     });
     for targets in [kernels::NVIDIA, kernels::AMD] {
         let name = format!("kernels compile for {}", targets.join(", "));
-        steps.with_tool(&name, || kernels::compile(&example("compile_kernels"), targets), |mut check| check.run());
+        // hipRTC takes minutes over all the specialisations, which `cargo xtask kernels` compiles.
+        let fewer = (targets == kernels::AMD).then_some("--one-each");
+        steps.with_tool(
+            &name,
+            || kernels::compile(&example("compile_kernels"), targets),
+            |mut check| check.args(fewer).run(),
+        );
     }
     steps.with_tool("an unknown AMD target is refused", tools::hip, |_| {
         kernels::check_unknown_target(&example("compile_kernels"))
@@ -153,6 +159,8 @@ fn rocm_steps(steps: &mut Steps) {
                 rocm.for_running(command);
                 gfx.iter().for_each(|gfx| _ = stand_in.simulate(command, gfx));
             }
+            // Simulated NVIDIA has run every small case at 32 lanes, so this needs only to try each op's kernels.
+            suite.args((gfx == Some("gfx1100")).then_some("--case=dense"));
             match (conformance(suite.args(gfx.map(|_| "--size=small")), "rocm"), gfx) {
                 (Outcome::Passed, _) => on_device(driver.arg("rocm")),
                 (Outcome::NeedsHardware(why), Some(_)) => Outcome::Failed(why),

@@ -1,10 +1,11 @@
 //! Compiles every kernel for real targets, with no GPU, and reports registers and spills. `cargo xtask kernels` runs it.
 //!
 //! Arguments are targets (`sm_80`, `gfx942`), `--only PART` for the kernels whose names contain it, and `--save DIR` to
-//! keep the machine code for a disassembler.
+//! keep the machine code for a disassembler. `--one-each` takes only the first specialisation of each kernel.
 
 mod workload;
 
+use std::collections::HashSet;
 use std::error::Error;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -63,11 +64,17 @@ fn check_coverage(kernels: &[Kernel]) -> Result<(), String> {
 }
 
 /// The numbers of kernels that compiled and that did not.
-fn compile_all(target: &str, only: &str, save: Option<&PathBuf>) -> Result<(usize, usize), Box<dyn Error>> {
+fn compile_all(
+    target: &str,
+    only: &str,
+    one_each: bool,
+    save: Option<&PathBuf>,
+) -> Result<(usize, usize), Box<dyn Error>> {
     let (limits, compile) = compiler_for(target)?;
     let mut kernels = Simulator::kernels_of(limits, workload::run)?;
     check_coverage(&kernels)?;
-    kernels.retain(|kernel| kernel.to_string().contains(only));
+    let mut names = HashSet::new();
+    kernels.retain(|kernel| kernel.to_string().contains(only) && (names.insert(kernel.name()) || !one_each));
     let report = |place: usize, kernel: &Kernel| -> Result<(), Box<dyn Error>> {
         let Compiled { code, log } = compile(kernel)?;
         let (registers, spilled) = resources(&log).ok_or_else(|| format!("no resource report for {kernel}:\n{log}"))?;
@@ -98,16 +105,18 @@ fn compile_all(target: &str, only: &str, save: Option<&PathBuf>) -> Result<(usiz
 
 fn main() -> ExitCode {
     let (mut arguments, mut targets, mut only, mut save) = (std::env::args().skip(1), Vec::new(), String::new(), None);
+    let mut one_each = false;
     while let Some(argument) = arguments.next() {
         match &*argument {
             "--only" => only = arguments.next().unwrap_or_default(),
+            "--one-each" => one_each = true,
             "--save" => save = arguments.next().map(PathBuf::from),
             _ => targets.push(argument),
         }
     }
     let (mut passed, mut failed) = (0, 0);
     for target in targets {
-        let counts = compile_all(&target, &only, save.as_ref()).unwrap_or_else(|error| {
+        let counts = compile_all(&target, &only, one_each, save.as_ref()).unwrap_or_else(|error| {
             eprintln!("{target}: {error}");
             (0, 1)
         });
