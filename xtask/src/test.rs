@@ -159,8 +159,6 @@ fn rocm_steps(steps: &mut Steps) {
                 rocm.for_running(command);
                 gfx.iter().for_each(|gfx| _ = stand_in.simulate(command, gfx));
             }
-            // Simulated NVIDIA has run every small case at 32 lanes, so this needs only to try each op's kernels.
-            suite.args((gfx == Some("gfx1100")).then_some("--case=dense"));
             match (conformance(suite.args(gfx.map(|_| "--size=small")), "rocm"), gfx) {
                 (Outcome::Passed, _) => on_device(driver.arg("rocm")),
                 (Outcome::NeedsHardware(why), Some(_)) => Outcome::Failed(why),
