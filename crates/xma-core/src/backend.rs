@@ -89,6 +89,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
+    /// The kernels of `attention`.
+    fn attention(&self) -> Option<&dyn AttentionKernels> {
+        None
+    }
+
     /// The kernels of `causal_conv1d`.
     fn causal_conv1d(&self) -> Option<&dyn CausalConv1dKernels> {
         None

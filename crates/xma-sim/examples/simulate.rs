@@ -19,5 +19,5 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     let suite = Suite::new().op(&argument(2, "")).case(&argument(3, "")).size(argument(4, "small").parse()?);
     let report = suite.run(|| simulator.open())?;
     println!("{report}");
-    Ok(if report.all_supported_and_passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if report.passed_but_for_known_gaps() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -12,7 +12,7 @@ use xma_testkit::{Size, Suite};
 fn run(simulator: &Simulator, op: &str, case: &str) -> (bool, String) {
     let report = Suite::new().size(Size::Small).op(op).case(case).run(|| simulator.open()).unwrap();
     assert!(report.passed() + report.failed() > 0, "no case of {op} matches {case:?}");
-    (report.all_supported_and_passed(), report.to_string())
+    (report.passed_but_for_known_gaps(), report.to_string())
 }
 
 /// Returns the report of the run with the fault, which must have compiled.

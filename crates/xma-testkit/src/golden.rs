@@ -57,6 +57,7 @@ fn read(bytes: &[u8], mut case: Case) -> Result<Case, Box<dyn std::error::Error>
         case = match value {
             Value::String(name) => case.choose(&option, &name),
             Value::Null => case.choose(&option, "none"),
+            Value::Bool(is_on) => case.when(is_on, |case| case.enable(&option)),
             number => case.set(&option, number.as_f64().ok_or("an option that is no name or number")?),
         };
     }

@@ -16,6 +16,7 @@ mod cases;
 mod check;
 mod compare;
 mod encoding;
+mod gaps;
 mod given;
 mod golden;
 mod layout;

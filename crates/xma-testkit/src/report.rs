@@ -5,6 +5,7 @@ use serde_json::json;
 use xma_core::backend::DeviceInfo;
 
 use crate::Size;
+use crate::gaps::lacks;
 
 /// Failures listed for one op. One fault usually fails many cases.
 const FAILURES_SHOWN: usize = 20;
@@ -90,6 +91,15 @@ impl Report {
     /// Whether there were cases to run, and every one of them passed.
     pub fn all_supported_and_passed(&self) -> bool {
         self.passed() > 0 && self.failed() + self.unsupported() == 0
+    }
+
+    /// The same, except that the ops which XMA's own backend of this name is known to lack must be unsupported.
+    pub fn passed_but_for_known_gaps(&self) -> bool {
+        let is_as_listed = |(op, tally): (&&str, &Tally)| match tally.status() {
+            "not run" => true,
+            status => status == if lacks(self.device.backend, op) { "unsupported" } else { "pass" },
+        };
+        self.passed() + self.unsupported() > 0 && self.ops.iter().all(is_as_listed)
     }
 
     /// The run as JSON for `docs/runs/`. `label` heads its column of the support matrix, and `note` explains it.

@@ -229,6 +229,30 @@ pub fn causal_conv1d(stream: &Stream, op: CausalConv1d<'_>) -> Result<RecurrentO
     Ok(out)
 }
 
+/// The results of [`attention`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct AttentionOutput {
+    /// The attended values.
+    pub y: Tensor,
+    /// Each query's log-sum-exp, in f32, which backward needs.
+    pub lse: Tensor,
+}
+
+impl AttentionOutput {
+    pub(crate) fn empty(stream: &Stream, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let lse = Tensor::empty(stream, DType::F32, &shape[..shape.len() - 1])?;
+        Ok(Self { y: Tensor::empty(stream, dtype, shape)?, lse })
+    }
+}
+
+/// Runs [`Attention`].
+pub fn attention(stream: &Stream, op: Attention<'_>) -> Result<AttentionOutput> {
+    let mut out = AttentionOutput::empty(stream, op.q.dtype(), &op.output_shape()?)?;
+    op.forward(out.y.view_mut()).lse(out.lse.view_mut()).run(stream)?;
+    Ok(out)
+}
+
 /// The results of [`route`].
 #[derive(Debug)]
 #[non_exhaustive]

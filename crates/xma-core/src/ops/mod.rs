@@ -38,6 +38,7 @@ macro_rules! setters {
 mod activation;
 mod adamw;
 mod add;
+mod attention;
 mod causal_conv1d;
 mod clip;
 mod combine_tokens;
@@ -73,6 +74,7 @@ mod swiglu_packed;
 pub use activation::{Activate, ActivateBackward, ActivateForward, Activation};
 pub use adamw::{AdamW, AdamWParameter, AdamWStep};
 pub use add::{Add, AddForward};
+pub use attention::{Attention, AttentionBackward, AttentionForward, AttentionShape};
 pub use causal_conv1d::{CausalConv1d, CausalConv1dBackward, CausalConv1dForward, CausalConv1dShape};
 pub use clip::{Clip, ClipApply, GlobalNorm, GlobalNormForward};
 pub use combine_tokens::{CombineTokens, CombineTokensBackward, CombineTokensForward};
@@ -111,6 +113,7 @@ pub(crate) mod kernels {
     pub use super::activation::ActivationKernels;
     pub use super::adamw::{AdamWCoefficients, AdamWKernels};
     pub use super::add::AddKernels;
+    pub use super::attention::{AttentionKernels, attention_offsets_faults};
     pub use super::causal_conv1d::CausalConv1dKernels;
     pub use super::clip::ClipKernels;
     pub use super::combine_tokens::CombineTokensKernels;

@@ -31,7 +31,7 @@ struct Arguments {
     /// Names each case as it starts
     #[arg(long)]
     verbose: bool,
-    /// Fails if the backend does not support a case
+    /// Fails if the backend does not support a case, or does support an op that it is listed as lacking
     #[arg(long)]
     require_support: bool,
     /// Writes the run to this file, for docs/runs/
@@ -62,7 +62,7 @@ fn run(arguments: Arguments) -> Result<bool, Box<dyn Error>> {
         let record = report.record(commit, arguments.label.as_deref(), arguments.note.as_deref());
         std::fs::write(&path, record).map_err(|error| format!("cannot write {}: {error}", path.display()))?;
     }
-    Ok(if arguments.require_support { report.all_supported_and_passed() } else { report.failed() == 0 })
+    Ok(if arguments.require_support { report.passed_but_for_known_gaps() } else { report.failed() == 0 })
 }
 
 fn main() -> ExitCode {

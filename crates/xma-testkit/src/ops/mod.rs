@@ -3,6 +3,7 @@
 mod activation;
 mod adamw;
 mod add;
+mod attention;
 mod causal_conv1d;
 mod clip;
 mod combine_tokens;
@@ -63,6 +64,7 @@ pub(crate) struct Op {
 /// The slowest come first, so that the threads finish together.
 const ALL: &[Op] = &[
     m2rnn::OP,
+    attention::OP,
     gru::OP,
     rnn::OP,
     linear_attention::OP,
