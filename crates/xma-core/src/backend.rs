@@ -184,6 +184,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
+    /// The kernels of `rope`.
+    fn rope(&self) -> Option<&dyn RopeKernels> {
+        None
+    }
+
     /// The kernels of `route`.
     fn route(&self) -> Option<&dyn RouteKernels> {
         None

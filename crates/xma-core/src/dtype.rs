@@ -3,7 +3,7 @@ use std::str::FromStr;
 
 use half::{bf16, f16};
 
-use crate::Error;
+use crate::{Error, f8e4m3};
 
 /// How a tensor's elements are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -21,15 +21,17 @@ pub enum DType {
     I64,
     /// A byte.
     U8,
+    /// An 8-bit float, [`f8e4m3`]. It is for storage: only ops that name it compute with it.
+    F8E4M3,
 }
 
 impl DType {
-    const ALL: [Self; 6] = [Self::F32, Self::F16, Self::BF16, Self::I32, Self::I64, Self::U8];
+    const ALL: [Self; 7] = [Self::F32, Self::F16, Self::BF16, Self::I32, Self::I64, Self::U8, Self::F8E4M3];
 
     /// Bytes per element.
     pub const fn size(self) -> usize {
         match self {
-            Self::U8 => 1,
+            Self::U8 | Self::F8E4M3 => 1,
             Self::F16 | Self::BF16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -55,6 +57,7 @@ impl DType {
             Self::I32 => "i32",
             Self::I64 => "i64",
             Self::U8 => "u8",
+            Self::F8E4M3 => "f8e4m3",
         }
     }
 }
@@ -92,4 +95,4 @@ macro_rules! elements {
     )*};
 }
 
-elements!(f32 => F32, f16 => F16, bf16 => BF16, i32 => I32, i64 => I64, u8 => U8);
+elements!(f32 => F32, f16 => F16, bf16 => BF16, i32 => I32, i64 => I64, u8 => U8, f8e4m3 => F8E4M3);

@@ -50,7 +50,8 @@ impl Tensor {
             DType::F32 => Self::from_slice(stream, shape, values),
             DType::F16 => Self::from_slice(stream, shape, &converted(values, f16::from_f32)?),
             DType::BF16 => Self::from_slice(stream, shape, &converted(values, bf16::from_f32)?),
-            _ => Err(Error::invalid_argument("tensor", "dtype", format!("value {dtype}"), "f32, f16 or bf16")),
+            DType::F8E4M3 => Self::from_slice(stream, shape, &converted(values, crate::f8e4m3::from_f32)?),
+            _ => Err(Error::invalid_argument("tensor", "dtype", format!("value {dtype}"), "f32, f16, bf16 or f8e4m3")),
         }
     }
 

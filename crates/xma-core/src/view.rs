@@ -161,11 +161,11 @@ impl<'a> View<'a> {
 
     /// Like [`to_vec`](Self::to_vec) for any float dtype, widened to f32.
     pub fn to_f32_vec(&self) -> Result<Vec<f32>> {
-        crate::check::Check("to_f32_vec").float("view", *self)?;
         match self.dtype {
             DType::F16 => crate::tensor::converted(&self.to_vec::<f16>()?, f16::to_f32),
             DType::BF16 => crate::tensor::converted(&self.to_vec::<bf16>()?, bf16::to_f32),
-            _ => self.to_vec(),
+            DType::F8E4M3 => crate::tensor::converted(&self.to_vec()?, crate::f8e4m3::to_f32),
+            _ => crate::check::Check("to_f32_vec").float("view", *self).and_then(|()| self.to_vec()),
         }
     }
 

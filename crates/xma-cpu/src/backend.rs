@@ -84,6 +84,7 @@ unsafe impl Backend for Cpu {
         pack_sequence: PackSequenceKernels,
         rmsnorm: RmsNormKernels,
         rnn: RnnKernels,
+        rope: RopeKernels,
         route: RouteKernels,
         router_loss: RouterLossKernels,
         sgd: SgdKernels,

@@ -65,6 +65,7 @@ template <class T, int N> DEVICE Floats<N> widen(const Pack<T, N>& pack) {
     Floats<N> x;
     UNROLL for (int i = 0; i < N; i++) {
         if constexpr (in_pairs<T>) x.v[i] = widen_half<T>(pack.v[i / 2], i % 2);
+        else if constexpr (same<T, f8e4m3>) x.v[i] = widen_half<f16>(f8_pair_to_f16(bit_cast<Pack<u16, N / 2>>(pack).v[i / 2]), i % 2);
         else x.v[i] = pack.v[i];
     }
     return x;
@@ -73,7 +74,11 @@ template <class T, int N> DEVICE Floats<N> widen(const Pack<T, N>& pack) {
 template <class T, int N> DEVICE Pack<T, N> narrow(const Floats<N>& x) {
     Pack<T, N> pack;
     if constexpr (in_pairs<T>) UNROLL for (int i = 0; i < N / 2; i++) pack.v[i] = round_pair<T>(x.v[2 * i], x.v[2 * i + 1]);
-    else UNROLL for (int i = 0; i < N; i++) pack.v[i] = x.v[i];
+    else if constexpr (same<T, f8e4m3>) {
+        Pack<u16, N / 2> pairs;
+        UNROLL for (int i = 0; i < N / 2; i++) pairs.v[i] = round_f8_pair(x.v[2 * i], x.v[2 * i + 1]);
+        pack = bit_cast<Pack<T, N>>(pairs);
+    } else UNROLL for (int i = 0; i < N; i++) pack.v[i] = x.v[i];
     return pack;
 }
 

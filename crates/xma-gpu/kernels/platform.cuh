@@ -45,6 +45,7 @@ template <class T> DEVICE float widen_half(u32 pair, bool high) {
 #else
 #include "nvidia.cuh"
 #endif
+#include "fp8.cuh"
 
 extern __shared__ __attribute__((aligned(128))) unsigned char xma_shared_memory[];
 
@@ -64,6 +65,7 @@ template <class T> DEVICE T* shared_memory() { return (T*)xma_shared_memory; }
 
 template <class T> DEVICE T narrow(float x) {
     if constexpr (same<T, float>) return x;
+    else if constexpr (same<T, f8e4m3>) return T{(u8)round_f8_pair(x, 0)};
     else return T{(u16)round_pair<T>(x, 0)};
 }
 

@@ -49,6 +49,19 @@ DEVICE u32 round_pair(bf16, float low, float high) {
     return pair;
 }
 
+// Both from sm_89 on.
+DEVICE u32 round_f8_pair(float low, float high) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+DEVICE u32 f8_pair_to_f16(u16 pair) {
+    u32 wide;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+    return wide;
+}
+
 #define XMA_MMA(T, NAME)                                                                                          \
     DEVICE void mma_k16(T, float* c, const u32 (&a)[4], u32 b0, u32 b1) {                                         \
         asm("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, " \

@@ -18,6 +18,7 @@ using i64 = long long;
 using f32 = float;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+struct f8e4m3 { u8 bits; };
 
 // The element type of a tensor that was not given.
 struct none {};

@@ -173,6 +173,10 @@ unsafe impl Backend for Gpu {
         Some(self)
     }
 
+    fn rope(&self) -> Option<&dyn RopeKernels> {
+        Some(self)
+    }
+
     fn route(&self) -> Option<&dyn RouteKernels> {
         Some(self)
     }

@@ -38,7 +38,7 @@ pub struct TorchTensor {
 }
 
 fn dtype_of(tensor: &Bound<'_, PyAny>) -> PyResult<Result<DType, String>> {
-    const NAMES: [(&str, DType); 7] = [
+    const NAMES: [(&str, DType); 8] = [
         ("bfloat16", DType::BF16),
         ("float32", DType::F32),
         ("float16", DType::F16),
@@ -47,6 +47,7 @@ fn dtype_of(tensor: &Bound<'_, PyAny>) -> PyResult<Result<DType, String>> {
         // XMA's counts, and offsets made from them. A value past 2³¹ is out of range under either name.
         ("uint32", DType::I32),
         ("uint8", DType::U8),
+        ("float8_e4m3fn", DType::F8E4M3),
     ];
     static KNOWN: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
     let py = tensor.py();

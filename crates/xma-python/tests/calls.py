@@ -224,6 +224,12 @@ CALLS = {
         lambda x: reference.softmax(x, 0.75),
         sums_to_one=True,
     ),
+    "rope": Call(
+        lambda n: (torch.randn(2, n, 3, 24), torch.randint(5000, (n,))),
+        lambda x, positions: functional.rope(x, positions, 500.0, 16, True),
+        lambda x, positions: reference.rope(x, positions, 500.0, 16, True),
+        is_its_own_backward=True,
+    ),
     "p_norm": Call(
         lambda n: (torch.randn(2, n, 77),),
         lambda x: functional.p_norm(x, 0.75, 3),

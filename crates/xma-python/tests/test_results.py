@@ -40,6 +40,7 @@ GOLDEN_OPS = {
         "loss": functional.fused_linear_cross_entropy(logits_multiplier=multiplier, **arguments)
     },
     "softmax": lambda x, multiplier=None: {"y": functional.softmax(x, multiplier)},
+    "rope": lambda **arguments: {"y": functional.rope(**arguments)},
     "p_norm": lambda **arguments: {"y": functional.p_norm(**arguments)},
     "continuous_count": lambda **arguments: {"counts": functional.continuous_count(**arguments)},
     "pack_sequence": lambda x, cu_seqlens, **options: {
@@ -156,6 +157,12 @@ def test_a_float32_residual_stays_so(device):
     assert [t.dtype for t in found] == [torch.bfloat16, torch.float32, torch.bfloat16, torch.float32, torch.float32]
     assert_near([found[1]], [x.float() + residual], torch.float32)
     assert_near([found[2]], [found[3]], torch.bfloat16)
+
+
+def test_rope_takes_the_callers_frequencies(device):
+    x, positions = torch.randn(5, 2, 12, device=device), torch.arange(5, device=device)
+    found = functional.rope(x, positions, frequencies=4.0 ** -torch.arange(4.0, device=device))
+    assert_near([found], [reference.rope(x.cpu().double(), positions.cpu(), 256.0, 8)["y"]], torch.float32)
 
 
 def test_no_rows(device):

@@ -1,6 +1,6 @@
 //! Elements as bytes and as f64.
 
-use xma_core::{DType, bf16, f16};
+use xma_core::{DType, bf16, f8e4m3, f16};
 
 /// Bytes that are NaN in every float dtype and -1 in every index dtype.
 pub(crate) const POISON: u8 = 0xFF;
@@ -12,6 +12,7 @@ pub(crate) fn encode(dtype: DType, value: f64, bytes: &mut [u8]) {
         DType::F32 => bytes.copy_from_slice(&(value as f32).to_le_bytes()),
         DType::F16 => bytes.copy_from_slice(&f16::from_f32(value as f32).to_le_bytes()),
         DType::BF16 => bytes.copy_from_slice(&bf16::from_f32(value as f32).to_le_bytes()),
+        DType::F8E4M3 => bytes[0] = f8e4m3::from_f32(value as f32).to_bits(),
         _ => bytes.copy_from_slice(&(value as i64).to_le_bytes()[..dtype.size()]),
     }
 }
@@ -24,6 +25,7 @@ pub(crate) fn decode(dtype: DType, bytes: &[u8]) -> f64 {
         (DType::I32, &[a, b, c, d]) => i32::from_le_bytes([a, b, c, d]).into(),
         (DType::I64, &[a, b, c, d, e, f, g, h]) => i64::from_le_bytes([a, b, c, d, e, f, g, h]) as f64,
         (DType::U8, &[byte]) => byte.into(),
+        (DType::F8E4M3, &[byte]) => f8e4m3::from_bits(byte).to_f32().into(),
         _ => panic!("{} bytes are not one {dtype}", bytes.len()),
     }
 }

@@ -44,6 +44,11 @@ pub fn embedding(stream: &Stream, op: Embedding<'_>) -> Result<Tensor> {
     filled(stream, op.table.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
 }
 
+/// Runs [`Rope`].
+pub fn rope(stream: &Stream, op: Rope<'_>) -> Result<Tensor> {
+    filled(stream, op.x.dtype(), op.x.shape(), |y| op.forward(y).run(stream))
+}
+
 /// Runs [`Matmul`].
 pub fn matmul(stream: &Stream, op: Matmul<'_>) -> Result<Tensor> {
     filled(stream, op.a.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))

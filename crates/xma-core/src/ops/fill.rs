@@ -36,6 +36,7 @@ impl<'a> Fill<'a> {
             DType::I32 => (self.value as i32).cast_unsigned().into(),
             DType::I64 => (self.value as i64).cast_unsigned(),
             DType::U8 => (self.value as u8).into(),
+            DType::F8E4M3 => crate::f8e4m3::from_f32(self.value as f32).to_bits().into(),
         }
     }
 
@@ -46,7 +47,7 @@ impl<'a> Fill<'a> {
             DType::I32 => f64::from(value as i32) == value,
             DType::I64 => value as i64 as f64 == value && value < i64::MAX as f64,
             DType::U8 => f64::from(value as u8) == value,
-            DType::F32 | DType::F16 | DType::BF16 => true,
+            DType::F32 | DType::F16 | DType::BF16 | DType::F8E4M3 => true,
         };
         CHECK.value("value", value, fits, "an integer that the dtype holds")?;
         let stream = &self.begin(CHECK.0, stream)?;

@@ -22,6 +22,7 @@ mod p_norm;
 mod pack_sequence;
 mod rmsnorm;
 mod rnn;
+mod rope;
 mod route;
 mod router_loss;
 mod runs;

@@ -18,6 +18,7 @@ mod p_norm;
 mod pack_sequence;
 mod rmsnorm;
 mod rnn;
+mod rope;
 mod route;
 mod sgd;
 mod softmax;

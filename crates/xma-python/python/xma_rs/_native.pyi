@@ -40,6 +40,7 @@ rmsnorm: _Pass
 rmsnorm_backward: _Pass
 rnn: _Pass
 rnn_backward: _Pass
+rope: _Pass
 route: _Pass
 route_backward: _Pass
 router_loss: _Pass

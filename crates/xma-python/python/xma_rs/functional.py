@@ -12,6 +12,7 @@ from ._ops import fused_linear_cross_entropy as _linear_loss
 from ._ops import p_norm as _p_norm
 from ._ops import pack_sequence as _pack
 from ._ops import rmsnorm as _rmsnorm
+from ._ops import rope as _rope
 from ._ops import softmax as _softmax
 from ._ops import swiglu as _swiglu
 from .accelerator import KernelBackend
@@ -25,6 +26,7 @@ __all__ = [
     "p_norm",
     "pack_sequence",
     "rmsnorm",
+    "rope",
     "softmax",
     "swiglu",
     "swiglu_packed",
@@ -199,6 +201,33 @@ def p_norm(
     if isinstance(p, str) and p != "inf":
         raise ValueError(f'p_norm: `p` has value "{p}"; expected a number above 0, or "inf"')
     y: Tensor = _p_norm.p_norm(x, float(p), 1.0 if multiplier is None else multiplier, output_dtype)
+    return y
+
+
+def rope(
+    x: Tensor,
+    positions: Tensor,
+    theta: float = 10000.0,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+    *,
+    frequencies: Tensor | None = None,
+) -> Tensor:
+    """Rotary position embedding of `x`, `[..., heads, dim]`, at integer `positions` that broadcast to `[...]`.
+
+    Pair `i` is elements `(i, i + rotary_dim / 2)`, or `(2i, 2i + 1)` if `interleaved`; the rest of a head is copied.
+    Float32 `frequencies`, one for each pair, take the place of `theta`, and get no gradient.
+    """
+    if rotary_dim is not None:
+        check_count("rope", "rotary_dim", rotary_dim)
+    if needs_gradients(frequencies):
+        raise ValueError("rope: `frequencies` has requires_grad; expected a constant")
+    tokens = x.shape[:-2]
+    if positions.ndim <= len(tokens) and all(
+        have in (1, need) for have, need in zip(positions.shape[::-1], tokens[::-1])
+    ):
+        positions = positions.expand(tokens)
+    y: Tensor = _rope.rope(x, positions, frequencies, float(theta), rotary_dim, interleaved, False)
     return y
 
 

@@ -44,6 +44,13 @@ passes! {
         ops::Softmax::new(y).multiplier(multiplier).backward(dy, y, dx).run(stream)
     }
 
+    fn rope(x: Tensor, positions: Tensor, frequencies: Optional) -> (y: Tensor)
+    with (theta: f64, rotary_dim: Option<usize>, interleaved: bool, backward: bool) as "rope", |stream| {
+        let rotary = ops::Rotary::new(positions).theta(theta).frequencies(frequencies).rotary_dim(rotary_dim);
+        let op = ops::Rope::new(x, rotary.interleaved(interleaved));
+        if backward { op.backward(x, y).run(stream) } else { op.forward(y).run(stream) }
+    }
+
     fn p_norm(x: Tensor) -> (y: Tensor) with (p: f32, multiplier: f32) as "p_norm", |stream| {
         ops::PNorm::new(x, p).multiplier(multiplier).forward(y).run(stream)
     }

@@ -56,6 +56,8 @@ fn elementwise(stream: &Stream) -> Result<()> {
     Swiglu::new(a.view(), b.view()).backward(a.view(), y.view_mut(), z.view_mut()).run(stream)?;
     SwigluPacked::new(a.view()).forward(half.view_mut()).run(stream)?;
     SwigluPacked::new(a.view()).backward(half.view(), y.view_mut()).run(stream)?;
+    let heads = [4096, 32, 128];
+    Rope::new(a.view().reshape(&heads)?, Rotary::new(ids.view())).forward(y.view_mut().reshape(&heads)?).run(stream)?;
     Embedding::new(a.view(), ids.view()).forward(y.view_mut()).run(stream)?;
     Embedding::new(a.view(), ids.view()).backward(b.view(), wide.view_mut(), Write::Set).run(stream)
 }

@@ -27,6 +27,7 @@ mod pack_sequence;
 mod pieces;
 mod rmsnorm;
 mod rnn;
+mod rope;
 mod route;
 mod router_loss;
 mod sequences;
@@ -83,6 +84,7 @@ const ALL: &[Op] = &[
     swiglu_packed::OP,
     activation::OP,
     embedding::OP,
+    rope::OP,
     route::OP,
     router_loss::OP,
     sort_by_expert::OP,
