@@ -69,6 +69,10 @@ DEVICE int tile_row(int) { return lane() % 16; }
 DEVICE int tile_column(int i) { return WAVE == 64 ? lane() / 16 * 4 + i : 2 * i + lane() / 16; }
 DEVICE int first_operand_column() { return WAVE == 64 ? lane() / 16 * 4 : 0; }
 
+constexpr int LANE_ROWS = 1, ROW_MATES = WAVE - 16;
+DEVICE constexpr int which_row(int) { return 0; }
+DEVICE int lane_row(int) { return tile_row(0); }
+
 template <class T> DEVICE void multiply_add(Sums& c, const Operand<T>& a, const Operand<T>& b) {
     typedef float Floats __attribute__((vector_size(4 * PER_LANE)));
     typedef _Float16 Halves __attribute__((vector_size(2 * OPERAND_ELEMENTS)));

@@ -45,6 +45,10 @@ template <class T> struct alignas(16) Operand { u32 r[4]; };
 DEVICE int tile_row(int i) { return lane() / 4 + i / 2 % 2 * 8; }
 DEVICE int tile_column(int i) { return lane() % 4 * 2 + i % 2 + i / 4 * 8; }
 
+constexpr int LANE_ROWS = 2, ROW_MATES = 3;
+DEVICE constexpr int which_row(int i) { return i / 2 % 2; }
+DEVICE int lane_row(int which) { return tile_row(2 * which); }
+
 template <class T> DEVICE void multiply_add(Sums& c, const Operand<T>& a, const Operand<T>& b) {
     ptx::mma_k16(T{}, c.v, a.r, b.r[0], b.r[2]);
     ptx::mma_k16(T{}, c.v + 4, a.r, b.r[1], b.r[3]);

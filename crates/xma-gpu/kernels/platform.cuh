@@ -14,6 +14,8 @@
 //
 //   Sums, Operand<T>                a 16 x 16 tile in f32, or in 16 bits with its summed axis along the rows
 //   multiply_add(c, a, b)           c += a bᵀ
+//   LANE_ROWS, lane_row, which_row  the rows that a lane has sums of, and which of them each sum is in
+//   ROW_MATES                       the bits in which lanes that share a row differ
 //   to_operand, to_sums, transposed
 //   load_operand, store_operand     in shared memory; shared_tiles.cuh has the layouts
 //

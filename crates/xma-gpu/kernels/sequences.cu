@@ -12,16 +12,33 @@ struct OffsetsArguments {
     i64* checked;
 };
 
-// One block.
-template <class = void> DEVICE void check_offsets(const OffsetsArguments& a) {
+DEVICE u32 count_bad(const OffsetsArguments& run) {
     u32 bad = 0;
-    for (i64 i = thread(); i < a.count; i += THREADS) {
-        bad |= a.given[i] > a.tokens || (i == 0 ? a.given[i] != 0 : a.given[i] < a.given[i - 1] || (u64)a.given[i] - a.given[i - 1] > a.longest);
+    for (i64 i = thread(); i < run.count; i += THREADS) {
+        bad |= run.given[i] > run.tokens || (i == 0 ? run.given[i] != 0 : run.given[i] < run.given[i - 1] || (u64)run.given[i] - run.given[i - 1] > run.longest);
     }
     bad = sum_over<THREADS>(bad);
-    for (i64 i = thread(); i < a.count; i += THREADS) a.checked[i] = bad ? 0 : a.given[i];
-    if (thread() == 0) a.checked[a.count] = bad;
-    if (thread() == 0 && bad) a.fault.raise();
+    if (thread() == 0 && bad) run.fault.raise();
+    return bad;
+}
+
+DEVICE void publish(const OffsetsArguments& run, u32 bad) {
+    for (i64 i = thread(); i < run.count; i += THREADS) run.checked[i] = bad ? 0 : run.given[i];
+    if (thread() == 0) run.checked[run.count] = bad;
+}
+
+// One block.
+template <class = void> DEVICE void check_offsets(const OffsetsArguments& a) {
+    publish(a, count_bad(a));
+}
+
+struct PairArguments { OffsetsArguments runs[2]; };
+
+// One block. A bad offset in either list makes both bad.
+template <class = void> DEVICE void check_offset_pair(const PairArguments& a) {
+    u32 bad = count_bad(a.runs[0]);
+    bad |= count_bad(a.runs[1]);
+    publish(a.runs[0], bad), publish(a.runs[1], bad);
 }
 
 struct TokenRows {
@@ -80,14 +97,15 @@ struct TailArguments {
     TokenRows rows;
     // The last checked offset, and after it whether any was bad.
     const i64* end;
+    float filler;
 };
 
-// Sets the tokens past the last offset to 0, or to NaN after bad offsets.
+// Sets the tokens past the last offset to the filler, or to NaN after bad offsets.
 template <class = void> DEVICE void fill_tail(const TailArguments& a) {
     const i64 width = a.rows.width, first = a.end[0] * a.rows.heads;
     FOR_EACH_THREAD(index, (a.rows.tokens * a.rows.heads - first) * width) {
         const i64 row = divide(index, width);
-        a.rows.out.data.set(a.rows.index(first + row) + index - row * width, a.end[1] ? not_a_number() : 0);
+        a.rows.out.data.set(a.rows.index(first + row) + index - row * width, a.end[1] ? not_a_number() : a.filler);
     }
 }
 

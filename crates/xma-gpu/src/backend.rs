@@ -101,6 +101,10 @@ unsafe impl Backend for Gpu {
         Some(self)
     }
 
+    fn attention(&self) -> Option<&dyn AttentionKernels> {
+        Some(self)
+    }
+
     fn causal_conv1d(&self) -> Option<&dyn CausalConv1dKernels> {
         Some(self)
     }

@@ -26,6 +26,16 @@ pub(crate) struct Sequences {
     length: usize,
 }
 
+#[repr(C)]
+struct OffsetsArguments {
+    given: Indices,
+    count: usize,
+    tokens: usize,
+    longest: usize,
+    fault: FaultArgument,
+    checked: u64,
+}
+
 /// One of `count` even shares of each sequence's steps.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -150,7 +160,7 @@ impl Sequences {
     pub fn new(gpu: &Gpu, stream: &Stream, count: usize, length: usize, offsets: Option<View<'_>>) -> Result<Self> {
         match offsets {
             Some(offsets) => Self::checked(gpu, stream, offsets, length, length, offsets_fault(stream)),
-            None => Ok(Self { checked: None, count, length }),
+            None => Ok(Self::even(count, length)),
         }
     }
 
@@ -163,21 +173,42 @@ impl Sequences {
         longest: usize,
         fault: Fault,
     ) -> Result<Self> {
-        #[repr(C)]
-        struct Arguments {
-            given: Indices,
-            count: usize,
-            tokens: usize,
-            longest: usize,
-            fault: FaultArgument,
-            checked: u64,
-        }
+        let (sequences, arguments) = Self::unchecked(gpu, stream, offsets, [tokens, longest], fault)?;
+        gpu.launch(kernel!("sequences.cu", "check_offsets").with_reductions(), 1, &arguments).map(|()| sequences)
+    }
+
+    /// A batch whose entries are each one sequence.
+    pub fn even(count: usize, length: usize) -> Self {
+        Self { checked: None, count, length }
+    }
+
+    /// Two lists of runs that go together. If any offset of either is bad, all the runs of both are empty.
+    pub fn pair(
+        gpu: &Gpu,
+        stream: &Stream,
+        offsets: [View<'_>; 2],
+        tokens: [usize; 2],
+        faults: [Fault; 2],
+    ) -> Result<[Self; 2]> {
+        let [first, second] = [0, 1].map(|i| Self::unchecked(gpu, stream, offsets[i], [tokens[i]; 2], faults[i]));
+        let (first, second) = (first?, second?);
+        gpu.launch(kernel!("sequences.cu", "check_offset_pair").with_reductions(), 1, &[first.1, second.1])?;
+        Ok([first.0, second.0])
+    }
+
+    /// Runs that are ready once a kernel has checked them with these arguments.
+    fn unchecked(
+        gpu: &Gpu,
+        stream: &Stream,
+        offsets: View<'_>,
+        [tokens, longest]: [usize; 2],
+        fault: Fault,
+    ) -> Result<(Self, OffsetsArguments)> {
         let checked = Tensor::empty(stream, DType::I64, &[offsets.len() + 1])?;
         let (given, fault) = (Indices::of(&offsets), gpu.driver.faults().argument(fault));
         let arguments =
-            Arguments { given, count: offsets.len(), tokens, longest, fault, checked: checked.view().address() };
-        gpu.launch(kernel!("sequences.cu", "check_offsets").with_reductions(), 1, &arguments)?;
-        Ok(Self { checked: Some(checked), count: offsets.len() - 1, length: longest })
+            OffsetsArguments { given, count: offsets.len(), tokens, longest, fault, checked: checked.view().address() };
+        Ok((Self { checked: Some(checked), count: offsets.len() - 1, length: longest }, arguments))
     }
 
     pub fn argument(&self) -> SequencesArgument {
@@ -201,14 +232,20 @@ impl Sequences {
 
     /// Sets the tokens that belong to no sequence to zero, or to NaN after bad offsets.
     pub fn fill_tail(&self, gpu: &Gpu, result: &View<'_>) -> Result<()> {
+        self.fill_tail_with(gpu, result, 0.0)
+    }
+
+    pub fn fill_tail_with(&self, gpu: &Gpu, result: &View<'_>, filler: f32) -> Result<()> {
         #[repr(C)]
         struct Arguments {
             rows: TokenRows,
             end: u64,
+            filler: f32,
         }
 
         let Some(checked) = &self.checked else { return Ok(()) };
-        let arguments = Arguments { rows: TokenRows::of(result), end: checked.view().select(0, self.count)?.address() };
+        let arguments =
+            Arguments { rows: TokenRows::of(result), end: checked.view().select(0, self.count)?.address(), filler };
         // The tail is usually empty, so a small grid will do.
         let blocks = result.len().div_ceil(Kernel::THREADS).min(4 * gpu.limits.processors);
         gpu.launch(kernel!("sequences.cu", "fill_tail"), blocks, &arguments)

@@ -14,6 +14,7 @@ pub fn run(stream: &Stream) -> Result<()> {
     optimizer(stream)?;
     other_rows(stream)?;
     experts(stream)?;
+    [(BF16, 128), (F16, 256), (F32, 64)].into_iter().try_for_each(|(dtype, size)| attention(stream, dtype, size))?;
     for (dtype, size) in [(BF16, 16), (BF16, 64), (F16, 128), (F32, 256)] {
         recurrences(stream, dtype, size)?;
     }
@@ -39,6 +40,14 @@ pub fn run(stream: &Stream) -> Result<()> {
     [(BF16, 16), (F16, 32), (BF16, 64), (BF16, 128), (F32, 16), (BF16, 256)]
         .into_iter()
         .try_for_each(|(dtype, value)| m2rnn(stream, dtype, value))
+}
+
+fn attention(stream: &Stream, dtype: DType, size: usize) -> Result<()> {
+    let [x, mut y, mut dk, mut dv] = tensors(stream, dtype, &[8192, 8, size])?;
+    let ([mut lse], [offsets], x) = (tensors(stream, F32, &[8192, 8])?, tensors(stream, I64, &[9])?, x.view());
+    let op = Attention::new(x, x, x).cu_seqlens_q(offsets.view()).cu_seqlens_k(offsets.view()).causal(true);
+    op.forward(y.view_mut()).lse(lse.view_mut()).run(stream)?;
+    op.backward(x, lse.view(), x, y.view_mut(), dk.view_mut(), dv.view_mut()).run(stream)
 }
 
 fn elementwise(stream: &Stream) -> Result<()> {

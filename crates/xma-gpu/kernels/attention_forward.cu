@@ -1,0 +1,71 @@
+// y = softmax(scores) v, and lse = ln Σ exp(scores), with a running maximum and sum for each query. It sets both.
+#include "attention.cuh"
+
+namespace xma {
+
+struct AttentionForwardArguments {
+    Attention op;
+    Tokens y, lse;
+};
+
+template <int KEY, int VALUE, int DOWN, int CHUNK, int STAGES, class T> DEVICE void attention_forward(const AttentionForwardArguments& a) {
+    constexpr int COLUMNS = columns_for(greater(KEY, VALUE)), ACROSS = CHUNK / TILE;
+    struct Shared {
+        Own<T, DOWN, CHUNK, COLUMNS> q;
+        struct { Chunk<T, CHUNK, COLUMNS> k, v; } stages[STAGES];
+    };
+    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
+    Shared& shared = *shared_memory<Shared>();
+    const Attention& op = a.op;
+
+    using Queries = Work<DOWN, CHUNK, false>;
+    FOR_EACH_BLOCK(item, Queries::count(op)) {
+        const Queries work(op, item);
+        if (work.rows == 0) continue;
+        const auto q = [&] { return work.template own_rows<T>(op.q, op.key); };
+        Sums y[DOWN][VALUE / TILE] = {};
+        // The maximum starts finite, so that a row of −∞ makes no NaN. Each lane sums its own columns.
+        float largest[DOWN][LANE_ROWS], sum[DOWN][LANE_ROWS] = {};
+        EACH_TILE(m, r, DOWN, LANE_ROWS) largest[m][r] = -LARGEST;
+
+        const auto fetch = [&](int stage, const Turn& turn) {
+            shared.stages[stage].k.fetch(work.template passing_rows<T>(op.k, turn, op.key));
+            shared.stages[stage].v.fetch(work.template passing_rows<T>(op.v, turn, op.value));
+        };
+        work.template for_each_chunk<STAGES>(op, [&] { shared.q.fetch(q()); }, fetch, [&](int stage, const Turn& turn) {
+            const Meeting<T, DOWN, CHUNK> meeting(work, turn);
+            if (meeting.is_hidden) return;
+            Sums s[DOWN][ACROSS] = {};
+            shared.q.template compare<KEY>(s, q(), shared.stages[stage].k);
+            meeting.score(s, op, work.head, [](int, int, int, float) {});
+
+            float fade[DOWN][LANE_ROWS];
+            EACH_TILE(m, r, DOWN, LANE_ROWS) fade[m][r] = largest[m][r];
+            EACH_ENTRY(m, c, e, DOWN, ACROSS) largest[m][which_row(e)] = fmaxf(largest[m][which_row(e)], s[m][c].v[e]);
+            EACH_TILE(m, r, DOWN, LANE_ROWS) {
+                largest[m][r] = over_row(largest[m][r], [](float x, float y) { return fmaxf(x, y); });
+                fade[m][r] = fast_exp2(fade[m][r] - largest[m][r]);
+            }
+            float added[DOWN][LANE_ROWS] = {};
+            EACH_ENTRY(m, c, e, DOWN, ACROSS) added[m][which_row(e)] += s[m][c].v[e] = fast_exp2(s[m][c].v[e] - largest[m][which_row(e)]);
+            EACH_TILE(m, r, DOWN, LANE_ROWS) sum[m][r] = fmaf(sum[m][r], fade[m][r], added[m][r]);
+            EACH_ENTRY(m, i, e, DOWN, VALUE / TILE) y[m][i].v[e] *= fade[m][which_row(e)];
+            shared.q.gather(y, s, shared.stages[stage].v);
+        });
+
+        EACH_TILE(m, r, DOWN, LANE_ROWS) {
+            const float total = over_row(sum[m][r], [](float x, float y) { return x + y; });
+            const int row = (wave() * DOWN + m) * TILE + lane_row(r);
+            if (a.lse.data.address && row < work.rows && !(lane() & ROW_MATES)) {
+                a.lse.first<float>(work.own, work.head)[((i64)work.top + row) * a.lse.token_stride] = fmaf(largest[m][r], 1 / LOG2_E, logf(total));
+            }
+            sum[m][r] = total == 0 ? 0 : 1 / total;
+        }
+        EACH_ENTRY(m, i, e, DOWN, VALUE / TILE) y[m][i].v[e] *= sum[m][which_row(e)];
+        shared.q.write(work.template own_rows<T>(a.y, op.value), y);
+    }
+}
+
+}  // namespace xma
+
+#include "entry.cuh"
