@@ -1,5 +1,6 @@
 //! What is timed, in bf16 unless named. A GPU has the shapes of `race/cases.py`, and a CPU has fewer rows.
 
+mod attention;
 mod data;
 mod experts;
 mod recurrences;
@@ -82,6 +83,8 @@ pub fn all(on_gpu: bool, fewer: usize) -> Vec<Workload> {
             rows::cross_entropy([sized(8192, 256), 128_256], pass),
             rows::cross_entropy([sized(16384, 512), 50257], pass),
             rows::embedding([sized(65536, 8192), 4096], fixed(32768, 4096), pass),
+            attention::attention([fixed(4, 1), sized(4096, 1024), fixed(32, 8), fixed(8, 2), 128], pass),
+            attention::attention([fixed(8, 2), sized(2048, 512), fixed(32, 8), fixed(32, 8), 64], pass),
             recurrences::m2rnn([fixed(8, 2), sized(4096, 256), 84, 64, 16], true, pass),
             recurrences::m2rnn([1, sized(16384, 256), 132, 64, 16], true, pass),
             recurrences::m2rnn([fixed(8, 2), sized(4096, 128), 16, 64, 64], false, pass),

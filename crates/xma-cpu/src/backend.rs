@@ -66,6 +66,7 @@ unsafe impl Backend for Cpu {
         activation: ActivationKernels,
         adamw: AdamWKernels,
         add: AddKernels,
+        attention: AttentionKernels,
         causal_conv1d: CausalConv1dKernels,
         clip: ClipKernels,
         combine_tokens: CombineTokensKernels,

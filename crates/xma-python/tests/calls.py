@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import reference
 import torch
@@ -131,6 +132,20 @@ def _attention_inputs(*tokens, sequences):
     return q, k, v, state
 
 
+def _softmax_attention(draw, offsets=(), **options):
+    """`offsets` names the tensors that follow q, k and v."""
+
+    def run(function, q, k, v, *rest):
+        slopes = torch.arange(1, 5, device=q.device) / 16
+        return function(q, k, v, **dict(zip(offsets, rest)), alibi_slopes=slopes, **options)
+
+    return Call(draw, partial(run, functional.attention), partial(run, reference.attention), follows_autocast=True)
+
+
+def _qkv(queries, keys):
+    return torch.randn(*queries, 4, 16), torch.randn(*keys, 2, 16), torch.randn(*keys, 2, 24)
+
+
 def _convolution_inputs(*tokens, sequences):
     return torch.randn(*tokens, 24), torch.randn(24, 4) / 2, torch.randn(24), torch.randn(sequences, 24, 3)
 
@@ -254,6 +269,11 @@ CALLS = {
         "linear_attention", _attention_inputs, lambda *rest: layers.linear_attention(*rest, output_state=True), 0.5
     ),
     **_recurrence("causal_conv1d", _convolution_inputs, lambda *rest: layers.causal_conv1d(*rest, True), "silu"),
+    "attention": _softmax_attention(lambda n: _qkv((2, n), (2, n + 3)), causal=True, scale=0.5, window=7, softcap=4.0),
+    "attention-packed": _softmax_attention(
+        lambda n: (*_qkv((2 * n,), (n + 5,)), _offsets(0, 1, 1, 2 * n), _offsets(0, 3, 5, n + 5)),
+        ("cu_seqlens_q", "cu_seqlens_k"),
+    ),
     "route": Call(
         lambda n: (torch.randn(2, n, 6),),
         lambda logits: moe.route(logits, 3)[0],

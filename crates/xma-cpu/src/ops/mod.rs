@@ -3,6 +3,7 @@
 mod activation;
 mod adamw;
 mod add;
+mod attention;
 mod causal_conv1d;
 mod clip;
 mod combine_tokens;

@@ -37,6 +37,11 @@ impl<'a> Segments<'a> {
         Self { are_bad: self.are_bad || (0..self.count).any(|index| self.range(index).len() > longest), ..self }
     }
 
+    /// Counts the offsets as bad if those of `other` are.
+    pub fn along_with(self, other: Self) -> Self {
+        Self { are_bad: self.are_bad || other.are_bad, ..self }
+    }
+
     fn start(&self, index: usize) -> usize {
         match self.offsets {
             Some(_) if self.are_bad => 0,

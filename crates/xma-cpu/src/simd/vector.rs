@@ -93,11 +93,17 @@ impl<R: Register> Vector<R> {
         self.at_least(-limit).at_most(limit)
     }
 
+    /// Each lane's own number.
+    #[inline(always)]
+    pub fn indices() -> Self {
+        const INDICES: [f32; LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+        Self::load(&INDICES, 0)
+    }
+
     /// Replaces the lanes from `count` on.
     #[inline(always)]
     pub fn first(self, count: usize, filler: f32) -> Self {
-        const INDICES: [f32; LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-        if count >= LANES { self } else { Self::load(&INDICES, 0).if_less(count as f32, self, filler) }
+        if count >= LANES { self } else { Self::indices().if_less(count as f32, self, filler) }
     }
 
     #[inline(always)]

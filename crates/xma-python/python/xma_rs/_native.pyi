@@ -16,6 +16,8 @@ def m2rnn_checkpoint_len(tokens: int, sequences: int, heads: int, key: int, valu
 # Each takes a queue, then inputs, outputs and options as src/ops lists them.
 _Pass: TypeAlias = Callable[..., None]
 
+attention: _Pass
+attention_backward: _Pass
 causal_conv1d: _Pass
 causal_conv1d_backward: _Pass
 continuous_count: _Pass

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import autocast, check_backend, check_count, needs_gradients
+from ._ops import attention as _attention
 from ._ops import continuous_count as _count
 from ._ops import cross_entropy as _cross_entropy
 from ._ops import fused_linear_cross_entropy as _linear_loss
@@ -18,6 +19,8 @@ from ._ops import swiglu as _swiglu
 from .accelerator import KernelBackend
 
 __all__ = [
+    "attention",
+    "attention_and_lse",
     "continuous_count",
     "cross_entropy",
     "cross_entropy_and_gradient",
@@ -185,6 +188,68 @@ def softmax(
     check_backend("softmax", kernel_backend)
     y: Tensor = _softmax.softmax(x, 1.0 if logits_multiplier is None else logits_multiplier)
     return y
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    position_offsets: tuple[int, int] | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.T) @ v` for each head of `[batch, length, heads, size]`, without holding the scores.
+
+    `k` and `v` may have fewer heads than `q`, and another length. With offsets, tensors are `[tokens, heads, size]`.
+    The last query lines up with the last key, unless `position_offsets` places the first of each. A query sees only
+    keys fewer than `window` positions away, and gives zeros if it sees none. The slopes get no gradient.
+    """
+    options = causal, scale, window, softcap, position_offsets
+    return _attend(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, options, needs_gradients(q, k, v))[0]
+
+
+def attention_and_lse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    position_offsets: tuple[int, int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`attention`, and each query's log-sum-exp as float32 `[..., heads]`. Both are differentiable."""
+    options = causal, scale, window, softcap, position_offsets
+    return _attend(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, options, True)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    alibi_slopes: Tensor | None,
+    options: tuple[bool, float | None, int | None, float | None, tuple[int, int] | None],
+    needs_lse: bool,
+) -> tuple[Tensor, Tensor]:
+    _, _, window, _, offsets = options
+    if window is not None:
+        check_count("attention", "window", window, 1)
+    if offsets is not None and (len(offsets) != 2 or offsets[0] < 0 or offsets[1] < 0):
+        raise ValueError(f"attention: `position_offsets` has value {offsets}; expected two positions from 0 on")
+    y, lse = _attention.attention(*autocast(q, k, v), cu_seqlens_q, cu_seqlens_k, alibi_slopes, *options, needs_lse)
+    return y, lse
 
 
 def p_norm(

@@ -33,6 +33,7 @@ macro_rules! passes {
     )+};
 }
 
+mod attention;
 mod losses;
 mod moe;
 mod recurrences;
@@ -51,6 +52,7 @@ mod prelude {
 }
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    attention::add_passes(module)?;
     losses::add_passes(module)?;
     moe::add_passes(module)?;
     recurrences::add_passes(module)?;

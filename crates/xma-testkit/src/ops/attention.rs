@@ -86,6 +86,14 @@ fn allowing_lone_keys(case: Case) -> Case {
     case.cancelling("dq dk", 0.01)
 }
 
+/// The same holds for every query when a packed sequence's keys, or its values, are one token repeated.
+fn allow_repeated_keys(case: &mut Case) {
+    let is_repeated = |name| case.operand(name).is_some_and(|operand| operand.layout == Layout::Broadcast);
+    if case.operand("cu_seqlens_k").is_some() && (is_repeated("k") || is_repeated("v")) {
+        *case = case.clone().cancelling("dq dk", 0.25);
+    }
+}
+
 /// `heads` are those of q and of k, and `sizes` those of k and of v.
 fn over(dtype: DType, [queries, keys]: [&[usize]; 2], [heads, kv_heads]: [usize; 2], [key, value]: [usize; 2]) -> Case {
     let case = (Case::new("attention", dtype, Accuracy::OfInputs).variable("q", &[queries, &[heads, key]].concat()))
@@ -140,6 +148,7 @@ fn cases(cases: &mut Cases) {
     cases.small("v of another dtype", usual.clone().typed("v", F16).refused_for("v"));
     cases.small("lse in 16 bits", usual.typed("lse", BF16).refused_for("lse"));
     cases.properties(36, random_case);
+    cases.list.iter_mut().for_each(allow_repeated_keys);
     let tiled = Demand::Tiled(10_925, &["q", "k", "v", "y", "lse", "dy", "dq", "dk", "dv"]);
     cases.huge("past 2^31", dense(BF16, 3, [64, 64], [16, 16], 64).enable("causal").demand(tiled));
 }
@@ -239,7 +248,10 @@ fn size_cases(cases: &mut Cases) {
         cases.medium(format!("a batch with heads of {size}"), dense(BF16, 2, [256, 384], [4, 2], size));
     }
     for dtype in FLOATS {
-        cases.medium("many keys", dense(dtype, 1, [3, 70_000], [1, 1], 16).drawn("v", Values::Bell(1.0, 1.0)));
+        let many_keys = dense(dtype, 1, [3, 70_000], [1, 1], 16);
+        // A sum that stalls shows only when its terms lean one way, and then those of `dq` all but cancel.
+        cases.medium("many values near 1", many_keys.clone().drawn("v", Values::Bell(1.0, 1.0)).forward_alone());
+        cases.medium("many keys", many_keys);
         cases.medium("many queries", dense(dtype, 1, [70_000, 3], [1, 1], 16));
     }
     cases.medium("a long causal sequence", dense(BF16, 1, [2100, 2100], [1, 1], 64).enable("causal"));
