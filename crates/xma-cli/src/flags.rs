@@ -2,7 +2,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use xma::{DType, DeviceInfo};
-use xma_models::{MixerKind, Preset, Settings, Text};
+use xma_models::{Mixers, Preset, Settings, Text};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -47,9 +47,9 @@ pub struct TrainFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "In place of the preset's values")]
 struct Overrides {
-    /// rnn, gru, m2rnn or linear-attention [default: m2rnn]
+    /// rnn, gru, m2rnn, linear-attention or attention; or a pattern that repeats, as in m2rnn,attention [default: m2rnn]
     #[arg(long)]
-    mixer: Option<MixerKind>,
+    mixer: Option<Mixers>,
     /// Blocks, each a mixer and a SwiGLU MLP
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
@@ -59,13 +59,13 @@ struct Overrides {
     /// Heads of each mixer
     #[arg(long, value_name = "N")]
     heads: Option<usize>,
-    /// Heads of the queries and keys; it must divide --heads
+    /// Heads of the queries and keys, or of attention's keys and values; it must divide --heads
     #[arg(long, value_name = "N")]
     key_heads: Option<usize>,
-    /// Rows of a head's state; rnn and gru have one
+    /// Rows of a head's state, or the size of attention's keys; rnn and gru have one
     #[arg(long, value_name = "N")]
     key_size: Option<usize>,
-    /// Columns of a head's state
+    /// Columns of a head's state, or the size of attention's values
     #[arg(long, value_name = "N")]
     value_size: Option<usize>,
     /// Hidden width of each MLP, or of each expert
@@ -113,6 +113,9 @@ impl TrainFlags {
         let mut settings = inherited.copied().unwrap_or_else(|| preset.settings(device));
         apply!(self.overrides => settings.model; layers, width, heads, key_heads, key_size, value_size, mlp_width);
         apply!(self.overrides => settings.model; mixer, experts);
+        if self.overrides.layers.is_none() {
+            settings.model.layers = settings.model.layers.max(settings.model.mixer.pattern().len());
+        }
         let fitting = if settings.model.experts == 1 { 1 } else { settings.model.top_k };
         settings.model.top_k = self.overrides.top_k.unwrap_or(fitting);
         apply!(self.overrides => settings; batch, context, lr, weight_decay, dropout, input_noise, dtype);

@@ -72,7 +72,7 @@ fn the_built_in_text_trains_into_a_numbered_folder() {
 #[test]
 fn every_mixer_trains_and_resumes_with_and_without_experts() {
     let folder = Folder::new();
-    for (mixer, experts) in [("rnn", 0), ("gru", 1), ("m2rnn", 4), ("linear-attention", 0)] {
+    for (mixer, experts) in [("rnn", 0), ("gru", 1), ("m2rnn", 4), ("linear-attention", 0), ("attention", 0)] {
         let flags = format!("--data text --out {mixer} --mixer {mixer} --experts {experts} --steps 60 --lr 0.03");
         let stdout = succeeds(&mut folder.train(&flags));
         assert!(validation_loss(&stdout) < 1.0, "{mixer}: {stdout}");
@@ -82,6 +82,20 @@ fn every_mixer_trains_and_resumes_with_and_without_experts() {
         );
     }
     fails_with(&mut folder.train("--data text --out gru --resume --mixer rnn"), "`mixer` was \"gru\", not \"rnn\"");
+}
+
+#[test]
+fn a_hybrid_has_a_block_for_each_mixer() {
+    let folder = Folder::new();
+    let sizes = "--width 16 --heads 2 --mlp-width 16 --batch 2 --context 16 --steps 60 --lr 0.03";
+    let stdout =
+        succeeds(&mut folder.command(&format!("train --device cpu --data text --mixer m2rnn,m2rnn,attention {sizes}")));
+    assert!(validation_loss(&stdout) < 1.0, "{stdout}");
+    let saved = String::from_utf8_lossy(&folder.checkpoint("runs/1")).into_owned();
+    assert!(saved.contains("blocks.1.mixer.state_weight") && saved.contains("blocks.2.mixer.input_projection.weight"));
+    assert!(!saved.contains("blocks.2.mixer.state_weight"));
+    fails_with(&mut folder.train("--mixer m2rnn,attention"), "`layers` is 1; expected at least 2");
+    fails_with(&mut folder.train("--mixer m2rnn,,attention"), "`mixer` is \"\"; expected one of");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! One block of a [`Model`](crate::Model): a recurrent mixer and then an MLP, each after a normalisation.
+//! One block of a [`Model`](crate::Model): a mixer and then an MLP, each after a normalisation.
 
 use xma::layers::*;
 use xma::ops::Activation;
@@ -14,16 +14,27 @@ const CONVOLUTION_WIDTH: usize = 4;
 #[derive(Debug)]
 pub(crate) struct Block {
     pub mixer_norm: RmsNorm,
-    pub mixer: Box<dyn Mixer>,
+    pub mixer: TokenMixer,
     pub mlp_norm: RmsNorm,
     pub mlp: Mlp,
 }
 
 pub(crate) struct BlockContext {
     pub mixer_norm: RmsNormContext,
-    pub mixer: MixerContext,
+    pub mixer: TokenMixerContext,
     pub mlp_norm: RmsNormContext,
     pub mlp: MlpContext,
+}
+
+#[derive(Debug)]
+pub(crate) enum TokenMixer {
+    Recurrent(Box<dyn Mixer>),
+    Attention(Box<Attention>),
+}
+
+pub(crate) enum TokenMixerContext {
+    Recurrent(Box<MixerContext>),
+    Attention(Box<AttentionContext>),
 }
 
 #[derive(Debug)]
@@ -38,42 +49,98 @@ pub(crate) enum MlpContext {
 }
 
 impl Block {
-    pub fn new(initializer: &mut Initializer, size: ModelSize) -> Result<Self> {
+    pub fn new(initializer: &mut Initializer, size: ModelSize, index: usize) -> Result<Self> {
         Ok(Self {
             mixer_norm: RmsNorm::new(initializer, size.width, NORM_EPS)?,
-            mixer: mixer(initializer, size)?,
+            mixer: TokenMixer::new(initializer, size, size.mixer.of_block(index))?,
             mlp_norm: RmsNorm::new(initializer, size.width, NORM_EPS)?,
             mlp: Mlp::new(initializer, size)?,
         })
     }
 }
 
-fn mixer(initializer: &mut Initializer, size: ModelSize) -> Result<Box<dyn Mixer>> {
-    let ModelSize { width, heads, key_heads, key_size, value_size, .. } = size;
-    Ok(match size.mixer {
-        MixerKind::Rnn => {
-            let mut config = RnnConfig::new(width, heads, value_size);
-            config.bias = true;
-            Box::new(Rnn::new(initializer, config)?)
+impl TokenMixer {
+    fn new(initializer: &mut Initializer, size: ModelSize, kind: MixerKind) -> Result<Self> {
+        let ModelSize { width, heads, key_heads, key_size, value_size, .. } = size;
+        Ok(match kind {
+            MixerKind::Rnn => {
+                let mut config = RnnConfig::new(width, heads, value_size);
+                config.bias = true;
+                Self::Recurrent(Box::new(Rnn::new(initializer, config)?))
+            }
+            MixerKind::Gru => {
+                let mut config = GruConfig::new(width, heads, value_size);
+                config.bias = true;
+                Self::Recurrent(Box::new(Gru::new(initializer, config)?))
+            }
+            MixerKind::M2Rnn => {
+                let mut config = M2RnnConfig::new(width, heads, key_size, value_size);
+                (config.query_heads, config.key_heads, config.bias, config.sigmoid_forget) =
+                    (key_heads, key_heads, true, true);
+                Self::Recurrent(Box::new(M2Rnn::new(initializer, config)?))
+            }
+            MixerKind::LinearAttention => {
+                let mut config = LinearAttentionConfig::new(width, heads, key_size, value_size);
+                (config.query_heads, config.key_heads, config.bias) = (key_heads, key_heads, true);
+                config.convolution = Some(ConvolutionConfig::new(CONVOLUTION_WIDTH, Activation::Silu));
+                Self::Recurrent(Box::new(LinearAttention::new(initializer, config)?))
+            }
+            MixerKind::Attention => {
+                let mut config = AttentionConfig::new(width, heads, key_size);
+                (config.kv_heads, config.value_size) = (key_heads, value_size);
+                // Rope turns pairs, so an odd key's last element stays.
+                config.rotary.iter_mut().for_each(|rotary| rotary.rotary_dim = Some(key_size / 2 * 2));
+                config.rotary = config.rotary.filter(|_| key_size > 1);
+                Self::Attention(Attention::new(initializer, config)?.into())
+            }
+        })
+    }
+
+    /// Also returns the final state, if there is one. `positions` counts up from 0 to at least the length of `x`.
+    pub fn forward(
+        &self,
+        x: Tensor,
+        state: Option<Tensor>,
+        positions: &Tensor,
+    ) -> Result<(Tensor, Option<Tensor>, TokenMixerContext)> {
+        Ok(match self {
+            Self::Recurrent(mixer) => {
+                let (out, context) = mixer.forward(MixerInput::new(x).state(state))?;
+                (out.y, Some(out.final_state), TokenMixerContext::Recurrent(context.into()))
+            }
+            Self::Attention(attention) => {
+                let positions = positions.view().narrow(0, 0, x.shape()[1])?.broadcast_to(&x.shape()[..2])?;
+                let (y, context) = attention.forward(AttentionInput::new(x).positions(positions.to_tensor()?))?;
+                (y, None, TokenMixerContext::Attention(context.into()))
+            }
+        })
+    }
+
+    pub fn backward(&mut self, context: TokenMixerContext, dy: View<'_>) -> Result<Tensor> {
+        match (self, context) {
+            (Self::Recurrent(mixer), TokenMixerContext::Recurrent(context)) => {
+                Ok(mixer.backward(*context, dy, None, None)?.dx)
+            }
+            (Self::Attention(attention), TokenMixerContext::Attention(context)) => attention.backward(*context, dy),
+            _ => unreachable!("a model gives each mixer its own context"),
         }
-        MixerKind::Gru => {
-            let mut config = GruConfig::new(width, heads, value_size);
-            config.bias = true;
-            Box::new(Gru::new(initializer, config)?)
+    }
+}
+
+impl Module for TokenMixer {
+    fn parameters(&self) -> Vec<(String, &Parameter)> {
+        match self {
+            Self::Recurrent(mixer) => mixer.parameters(),
+            Self::Attention(attention) => attention.parameters(),
         }
-        MixerKind::M2Rnn => {
-            let mut config = M2RnnConfig::new(width, heads, key_size, value_size);
-            (config.query_heads, config.key_heads, config.bias, config.sigmoid_forget) =
-                (key_heads, key_heads, true, true);
-            Box::new(M2Rnn::new(initializer, config)?)
+    }
+
+    fn parameters_mut(&mut self) -> Vec<(String, &mut Parameter)> {
+        match self {
+            Self::Recurrent(mixer) => mixer.parameters_mut(),
+            Self::Attention(attention) => attention.parameters_mut(),
         }
-        MixerKind::LinearAttention => {
-            let mut config = LinearAttentionConfig::new(width, heads, key_size, value_size);
-            (config.query_heads, config.key_heads, config.bias) = (key_heads, key_heads, true);
-            config.convolution = Some(ConvolutionConfig::new(CONVOLUTION_WIDTH, Activation::Silu));
-            Box::new(LinearAttention::new(initializer, config)?)
-        }
-    })
+    }
 }
 
 impl Mlp {

@@ -1,4 +1,4 @@
-//! A byte-level recurrent language model, with training, checkpoints and sampling. It runs on any [`xma::Stream`].
+//! A byte-level language model, with training, checkpoints and sampling. It runs on any [`xma::Stream`].
 //!
 //! ```
 //! use xma_models::{Preset, Text, Trainer};
@@ -24,6 +24,7 @@ mod checkpoint;
 mod dropout;
 mod error;
 mod loss_log;
+mod mixers;
 mod model;
 mod sample;
 mod settings;
@@ -35,7 +36,8 @@ mod trainer;
 
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Result};
+pub use mixers::{MixerKind, Mixers};
 pub use model::Model;
-pub use settings::{MixerKind, ModelSize, Preset, Settings};
+pub use settings::{ModelSize, Preset, Settings};
 pub use text::Text;
 pub use trainer::Trainer;

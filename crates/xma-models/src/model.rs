@@ -9,7 +9,7 @@ use crate::text::Window;
 
 pub(crate) const VOCABULARY: usize = 256;
 
-/// A byte-level language model: an embedding, pre-normalised blocks of a recurrent mixer and an MLP, and a head.
+/// A byte-level language model: an embedding, pre-normalised blocks of a mixer and an MLP, and a head.
 #[derive(Debug)]
 pub struct Model {
     embedding: Embedding,
@@ -18,6 +18,8 @@ pub struct Model {
     head: Parameter,
     /// For a mixer whose state is not carried on, the most bytes that it has learnt to read at once.
     reach: Option<usize>,
+    /// From 0 to the context. They stay on the device, so that a step can be a graph.
+    positions: Tensor,
 }
 
 struct Context {
@@ -63,10 +65,11 @@ impl Model {
         embedding.parameters_mut().into_iter().for_each(|(_, table)| table.set_decays(false));
         Ok(Self {
             embedding,
-            blocks: (0..size.layers).map(|_| Block::new(initializer, size)).collect::<Result<_>>()?,
+            blocks: (0..size.layers).map(|index| Block::new(initializer, size, index)).collect::<Result<_>>()?,
             norm: RmsNorm::new(initializer, size.width, NORM_EPS)?,
             head: initializer.uniform(&[VOCABULARY, size.width], 0.25 / (size.width as f32).sqrt())?,
-            reach: size.state().is_none().then_some(settings.context),
+            reach: size.states().is_none().then_some(settings.context),
+            positions: Tensor::from_slice(stream, &[settings.context], &Vec::from_iter(0..settings.context as i32))?,
         })
     }
 
@@ -95,10 +98,10 @@ impl Model {
         for (index, block) in self.blocks.iter().enumerate() {
             let residual = blocks.last().map(|last| last.mlp_norm.sum());
             let (x, mixer_norm) = block.mixer_norm.forward(dropped(2 * index, branch)?.view(), residual)?;
-            let (mixed, mixer) = block.mixer.forward(MixerInput::new(x).state(earlier.next()))?;
-            state.extend(self.reach.is_none().then_some(mixed.final_state));
+            let (mixed, final_state, mixer) = block.mixer.forward(x, earlier.next(), &self.positions)?;
+            state.extend(final_state.filter(|_| self.reach.is_none()));
             let (x, mlp_norm) =
-                block.mlp_norm.forward(dropped(2 * index + 1, mixed.y)?.view(), Some(mixer_norm.sum()))?;
+                block.mlp_norm.forward(dropped(2 * index + 1, mixed)?.view(), Some(mixer_norm.sum()))?;
             let mlp;
             (branch, mlp) = block.mlp.forward(x)?;
             if masks.is_none() {
@@ -116,7 +119,7 @@ impl Model {
         for (index, (block, context)) in self.blocks.iter_mut().zip(context.blocks).enumerate().rev() {
             let dx = block.mlp.backward(context.mlp, masks.apply(2 * index + 2, after.dx)?.view(), drouter)?;
             after = block.mlp_norm.backward(context.mlp_norm, dx.view(), after.dresidual.as_ref().map(Tensor::view))?;
-            let dx = block.mixer.backward(context.mixer, masks.apply(2 * index + 1, after.dx)?.view(), None, None)?.dx;
+            let dx = block.mixer.backward(context.mixer, masks.apply(2 * index + 1, after.dx)?.view())?;
             after =
                 block.mixer_norm.backward(context.mixer_norm, dx.view(), after.dresidual.as_ref().map(Tensor::view))?;
         }

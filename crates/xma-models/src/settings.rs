@@ -3,47 +3,9 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use xma::{DType, DeviceInfo};
 
-use crate::{Error, Result, Text};
+use crate::{Error, MixerKind, Mixers, Result, Text};
 
-/// The recurrent layer in each block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum MixerKind {
-    /// [`xma::layers::Rnn`].
-    Rnn,
-    /// [`xma::layers::Gru`].
-    Gru,
-    /// [`xma::layers::M2Rnn`], with a sigmoid on its forget gate.
-    #[serde(rename = "m2rnn")]
-    M2Rnn,
-    /// [`xma::layers::LinearAttention`], with a convolution. Its state never decays, so each step starts from zero.
-    LinearAttention,
-}
-
-impl MixerKind {
-    pub(crate) const ALL: [Self; 4] = [Self::Rnn, Self::Gru, Self::M2Rnn, Self::LinearAttention];
-
-    /// The name that [`str::parse`] takes.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Rnn => "rnn",
-            Self::Gru => "gru",
-            Self::M2Rnn => "m2rnn",
-            Self::LinearAttention => "linear-attention",
-        }
-    }
-}
-
-impl FromStr for MixerKind {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        named("mixer", name, &Self::ALL, Self::name)
-    }
-}
-
-fn named<T: Copy>(setting: &'static str, given: &str, all: &[T], name: fn(T) -> &'static str) -> Result<T> {
+pub(crate) fn named<T: Copy>(setting: &'static str, given: &str, all: &[T], name: fn(T) -> &'static str) -> Result<T> {
     all.iter().copied().find(|&choice| name(choice) == given).ok_or_else(|| {
         let names: Vec<_> = all.iter().copied().map(name).collect();
         Error::Setting { name: setting, given: format!("{given:?}"), expected: format!("one of {}", names.join(", ")) }
@@ -55,19 +17,20 @@ fn named<T: Copy>(setting: &'static str, given: &str, all: &[T], name: fn(T) -> 
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ModelSize {
-    /// The kind of mixer.
-    pub mixer: MixerKind,
+    /// Each block's mixer. The state is carried from step to step only if all of them carry one.
+    pub mixer: Mixers,
     /// Blocks, each a mixer and a SwiGLU MLP.
     pub layers: usize,
     /// The width of the residual stream.
     pub width: usize,
     /// Heads of each mixer.
     pub heads: usize,
-    /// Heads of the queries and keys, which the mixer's heads share. RNN and GRU have none.
+    /// Heads of the queries and keys, which the mixer's heads share. RNN and GRU have none. For attention,
+    /// those of the keys and values.
     pub key_heads: usize,
-    /// Rows of a head's state. That of RNN and GRU has one, whatever this is.
+    /// Rows of a head's state. That of RNN and GRU has one, whatever this is. For attention, the size of a key.
     pub key_size: usize,
-    /// Columns of a head's state.
+    /// Columns of a head's state. For attention, the size of a value.
     pub value_size: usize,
     /// The hidden width of each MLP, or of each expert.
     pub mlp_width: usize,
@@ -128,6 +91,8 @@ impl ModelSize {
     fn validate(&self) -> Result<()> {
         let Self { layers, width, heads, key_heads, key_size, value_size, mlp_width, experts, top_k, .. } = *self;
         check_count("layers", layers, 1024)?;
+        let mixers = self.mixer.pattern().len();
+        Error::unless(layers >= mixers, "layers", layers, format_args!("at least {mixers}, one for each mixer"))?;
         let heads_and_sizes =
             [("heads", heads), ("key_heads", key_heads), ("key_size", key_size), ("value_size", value_size)];
         for (name, value) in [("width", width), ("mlp_width", mlp_width)].into_iter().chain(heads_and_sizes) {
@@ -138,13 +103,14 @@ impl ModelSize {
         Error::unless(heads % key_heads == 0, "key_heads", key_heads, format_args!("a divisor of `heads`, {heads}"))
     }
 
-    /// The state that a mixer carries from step to step for each sequence, if it carries one.
-    pub(crate) fn state(&self) -> Option<Vec<usize>> {
-        match self.mixer {
+    /// The state that each block carries from step to step for each sequence, if they all carry one.
+    pub(crate) fn states(&self) -> Option<Vec<Vec<usize>>> {
+        let state = |block| match self.mixer.of_block(block) {
             MixerKind::Rnn | MixerKind::Gru => Some(vec![self.heads, self.value_size]),
             MixerKind::M2Rnn => Some(vec![self.heads, self.key_size, self.value_size]),
-            MixerKind::LinearAttention => None,
-        }
+            MixerKind::LinearAttention | MixerKind::Attention => None,
+        };
+        (0..self.layers).map(state).collect()
     }
 }
 
@@ -203,7 +169,7 @@ impl Preset {
     pub fn settings(self, device: &DeviceInfo) -> Settings {
         let tiny = Settings {
             model: ModelSize {
-                mixer: MixerKind::M2Rnn,
+                mixer: MixerKind::M2Rnn.into(),
                 layers: 2,
                 width: 128,
                 heads: 8,

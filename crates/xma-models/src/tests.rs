@@ -24,11 +24,13 @@ fn settings() -> Settings {
     Settings { model, batch: 3, context: 36, steps: 12, lr: 0.02, dropout: 0.1, input_noise: 0.05, ..preset }
 }
 
-/// Each mixer, and experts.
+/// Experts, each mixer, and hybrids that do and do not carry a state.
 fn variants() -> Vec<Settings> {
-    let mixers = MixerKind::ALL.map(|mixer| ModelSize { mixer, ..settings().model });
+    let mixers = MixerKind::ALL.map(|mixer| ModelSize { mixer: mixer.into(), ..settings().model });
+    let hybrids =
+        ["gru,m2rnn", "m2rnn,attention"].map(|names| ModelSize { mixer: names.parse().unwrap(), ..settings().model });
     let experts = ModelSize { experts: 3, ..settings().model };
-    mixers.into_iter().chain([experts]).map(|model| Settings { model, ..settings() }).collect()
+    [experts].into_iter().chain(mixers).chain(hybrids).map(|model| Settings { model, ..settings() }).collect()
 }
 
 fn trained(settings: Settings, steps: usize) -> Trainer {
@@ -60,7 +62,7 @@ fn check_gradients(settings: Settings) {
     let loss = |model: &mut Model| {
         let window = text.training_window(&stream, &settings, 0, &Random::new(3), Random::new(4)).unwrap();
         let state = |shape: Vec<_>| Tensor::full(&stream, DType::F32, &[&[3], &shape[..]].concat(), 0.3).unwrap();
-        let mut states = (0..2).filter_map(|_| settings.model.state().map(state)).collect();
+        let mut states = settings.model.states().into_iter().flatten().map(state).collect();
         let loss = model.learn(window, &mut states, &masks, dlosses.view());
         loss.unwrap().to_vec::<f32>().unwrap()[0]
     };
@@ -196,7 +198,7 @@ fn a_replayed_graph_gives_the_bits_of_plain_steps() {
 
 #[test]
 fn the_routers_losses_reach_its_gradient() {
-    let (stream, settings) = (cpu(), variants()[4]);
+    let (stream, settings) = (cpu(), variants()[0]);
     let gate_gradient = |dlosses: [f32; 3]| {
         let mut model = Model::new(&stream, &settings).unwrap();
         let window = text().training_window(&stream, &settings, 0, &Random::new(3), Random::new(4)).unwrap();

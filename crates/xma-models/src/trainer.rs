@@ -85,11 +85,9 @@ impl Trainer {
         for (name, mut average) in trainer.optimizer.restore(step as u64) {
             average.write_bytes(checkpoint.bytes(&format!("optimizer.{name}"), average.shape())?)?;
         }
-        if let Some(state) = settings.model.state().filter(|_| step > 0) {
+        for (layer, state) in settings.model.states().filter(|_| step > 0).into_iter().flatten().enumerate() {
             let shape = [&[settings.batch], &state[..]].concat();
-            let layers =
-                (0..settings.model.layers).map(|layer| checkpoint.tensor(stream, &format!("state.{layer}"), &shape));
-            trainer.state = layers.collect::<Result<_>>()?;
+            trainer.state.push(checkpoint.tensor(stream, &format!("state.{layer}"), &shape)?);
         }
         trainer.losses = LossLog::new(stream, checkpoint.tensor(stream, "losses", &[step])?.to_vec()?)?;
         Ok(trainer)

@@ -56,6 +56,7 @@ macro_rules! named {
     };
 }
 
+mod attention;
 mod convolution;
 mod embedding;
 mod gru;
@@ -75,6 +76,7 @@ mod swiglu_mlp;
 #[cfg(all(test, feature = "cpu"))]
 mod tests;
 
+pub use attention::{Attention, AttentionConfig, AttentionContext, AttentionInput, RotaryConfig};
 pub use embedding::{Embedding, EmbeddingContext};
 pub use gru::{Gru, GruConfig};
 pub use initializer::{Initializer, Random};

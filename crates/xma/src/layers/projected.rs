@@ -168,7 +168,7 @@ fn last_axis(shape: &[usize]) -> usize {
 }
 
 /// `[..., heads, size]` as `[..., heads · size]`.
-fn joined(hidden: &Tensor) -> Result<View<'_>> {
+pub(super) fn joined(hidden: &Tensor) -> Result<View<'_>> {
     let (tokens, head) = hidden.shape().split_at(hidden.shape().len() - 2);
     hidden.view().reshape(&[tokens, &[head[0] * head[1]]].concat())
 }

@@ -1,3 +1,4 @@
+mod attention;
 #[cfg(feature = "safetensors")]
 mod saved;
 
