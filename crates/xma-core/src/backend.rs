@@ -94,6 +94,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
+    /// The kernels of `attention_fp8`.
+    fn attention_fp8(&self) -> Option<&dyn AttentionFp8Kernels> {
+        None
+    }
+
     /// The kernels of `causal_conv1d`.
     fn causal_conv1d(&self) -> Option<&dyn CausalConv1dKernels> {
         None
@@ -171,6 +176,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// The kernels of `pack_sequence`.
     fn pack_sequence(&self) -> Option<&dyn PackSequenceKernels> {
+        None
+    }
+
+    /// The kernels of `quantize_fp8`.
+    fn quantize_fp8(&self) -> Option<&dyn QuantizeFp8Kernels> {
         None
     }
 

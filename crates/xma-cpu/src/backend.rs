@@ -83,6 +83,7 @@ unsafe impl Backend for Cpu {
         matmul: MatmulKernels,
         p_norm: PNormKernels,
         pack_sequence: PackSequenceKernels,
+        quantize_fp8: QuantizeFp8Kernels,
         rmsnorm: RmsNormKernels,
         rnn: RnnKernels,
         rope: RopeKernels,

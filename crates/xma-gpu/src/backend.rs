@@ -169,6 +169,10 @@ unsafe impl Backend for Gpu {
         Some(self)
     }
 
+    fn quantize_fp8(&self) -> Option<&dyn QuantizeFp8Kernels> {
+        Some(self)
+    }
+
     fn rmsnorm(&self) -> Option<&dyn RmsNormKernels> {
         Some(self)
     }

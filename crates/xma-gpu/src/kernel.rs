@@ -47,6 +47,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "pack_sequence.cu",
     "platform.cuh",
     "ptx.cuh",
+    "quantize_fp8.cu",
     "reduce.cuh",
     "rmsnorm.cu",
     "rnn.cuh",

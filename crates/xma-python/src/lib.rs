@@ -22,6 +22,9 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    #[pymodule_export]
+    const FP8_BLOCK: usize = xma::ops::QuantizeFp8::BLOCK;
+
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::ops::add_to(module)

@@ -116,6 +116,8 @@ pub(crate) enum Accuracy {
     OfInputs,
     /// TF32 has f16's digits, and may truncate.
     Tf32,
+    /// A softmax's weights are rounded to 3 bits of mantissa. Their sum is not, but FP8 products have short sums.
+    Fp8,
 }
 
 #[derive(Clone, Debug)]

@@ -27,6 +27,8 @@ pub(crate) fn tolerance(case: &Case, result: &Operand) -> f64 {
         Accuracy::Exact => 0.0,
         Accuracy::OfResult => own,
         Accuracy::OfInputs => inputs.map(|input| tolerance_of(input.dtype)).fold(own, f64::max),
+        Accuracy::Fp8 if result.dtype == DType::F32 => tolerance_of(DType::F16),
+        Accuracy::Fp8 => 1.0 / 16.0,
         Accuracy::Tf32 => tolerance_of(DType::F16),
     }
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 use xma_core::backend::DeviceInfo;
 
 use crate::Size;
-use crate::gaps::lacks;
+use crate::gaps::{lacks, may_lack};
 
 /// Failures listed for one op. One fault usually fails many cases.
 const FAILURES_SHOWN: usize = 20;
@@ -97,6 +97,7 @@ impl Report {
     pub fn passed_but_for_known_gaps(&self) -> bool {
         let is_as_listed = |(op, tally): (&&str, &Tally)| match tally.status() {
             "not run" => true,
+            "unsupported" if may_lack(self.device.backend, op) => true,
             status => status == if lacks(self.device.backend, op) { "unsupported" } else { "pass" },
         };
         self.passed() + self.unsupported() > 0 && self.ops.iter().all(is_as_listed)

@@ -258,6 +258,40 @@ pub fn attention(stream: &Stream, op: Attention<'_>) -> Result<AttentionOutput> 
     Ok(out)
 }
 
+/// The results of [`quantize_fp8`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct QuantizeFp8Output {
+    /// The FP8 values.
+    pub values: Tensor,
+    /// Each block's f32 scale.
+    pub scales: Tensor,
+}
+
+impl QuantizeFp8Output {
+    /// Both, as [`AttentionFp8`] takes them.
+    pub fn view(&self) -> Fp8Blocks<'_> {
+        Fp8Blocks::new(self.values.view(), self.scales.view())
+    }
+}
+
+/// Runs [`QuantizeFp8`].
+pub fn quantize_fp8(stream: &Stream, op: QuantizeFp8<'_>) -> Result<QuantizeFp8Output> {
+    let (values, scales) = op.output_shapes()?;
+    let (mut values, mut scales) =
+        (Tensor::empty(stream, DType::F8E4M3, &values)?, Tensor::empty(stream, DType::F32, &scales)?);
+    op.forward(values.view_mut(), scales.view_mut()).run(stream)?;
+    Ok(QuantizeFp8Output { values, scales })
+}
+
+/// Runs [`AttentionFp8`], with `y` in f16 or bf16.
+pub fn attention_fp8(stream: &Stream, op: AttentionFp8<'_>, dtype: DType) -> Result<AttentionOutput> {
+    let AttentionShape { sequences, queries, heads, value, .. } = op.shape()?;
+    let mut out = AttentionOutput::empty(stream, dtype, &[sequences, queries, heads, value])?;
+    op.forward(out.y.view_mut()).lse(out.lse.view_mut()).run(stream)?;
+    Ok(out)
+}
+
 /// The results of [`route`].
 #[derive(Debug)]
 #[non_exhaustive]

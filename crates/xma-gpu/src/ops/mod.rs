@@ -17,6 +17,7 @@ mod m2rnn;
 mod matmul;
 mod p_norm;
 mod pack_sequence;
+mod quantize_fp8;
 mod rmsnorm;
 mod rnn;
 mod rope;

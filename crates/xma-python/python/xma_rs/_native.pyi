@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
+FP8_BLOCK: int
 VERSION: str
 
 class Queue:
@@ -18,6 +19,7 @@ _Pass: TypeAlias = Callable[..., None]
 
 attention: _Pass
 attention_backward: _Pass
+attention_fp8: _Pass
 causal_conv1d: _Pass
 causal_conv1d_backward: _Pass
 continuous_count: _Pass
@@ -38,6 +40,7 @@ m2rnn_backward: _Pass
 p_norm: _Pass
 p_norm_backward: _Pass
 pack_sequence: _Pass
+quantize_fp8: _Pass
 rmsnorm: _Pass
 rmsnorm_backward: _Pass
 rnn: _Pass

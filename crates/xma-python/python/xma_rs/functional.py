@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ._arguments import autocast, check_backend, check_count, needs_gradients
 from ._ops import attention as _attention
+from ._ops import attention_fp8 as _fp8
 from ._ops import continuous_count as _count
 from ._ops import cross_entropy as _cross_entropy
 from ._ops import fused_linear_cross_entropy as _linear_loss
@@ -21,6 +22,7 @@ from .accelerator import KernelBackend
 __all__ = [
     "attention",
     "attention_and_lse",
+    "attention_fp8",
     "continuous_count",
     "cross_entropy",
     "cross_entropy_and_gradient",
@@ -28,6 +30,7 @@ __all__ = [
     "fused_residual_add_rmsnorm",
     "p_norm",
     "pack_sequence",
+    "quantize_fp8",
     "rmsnorm",
     "rope",
     "softmax",
@@ -250,6 +253,42 @@ def _attend(
         raise ValueError(f"attention: `position_offsets` has value {offsets}; expected two positions from 0 on")
     y, lse = _attention.attention(*autocast(q, k, v), cu_seqlens_q, cu_seqlens_k, alibi_slopes, *options, needs_lse)
     return y, lse
+
+
+def quantize_fp8(x: Tensor, *, transposed: bool = False) -> tuple[Tensor, Tensor]:
+    """`[batch, length, heads, size]` as float8_e4m3fn, and float32 `[batch, heads, blocks]` scales for 128 tokens each.
+
+    Transposed, as `attention_fp8` needs `v`, the values are `[batch, heads, size, blocks * 128]`, padded with zeros.
+    The results carry no gradient.
+    """
+    values, scales = _fp8.quantize_fp8(x.detach(), transposed)
+    return values, scales
+
+
+def attention_fp8(
+    q: Tensor | tuple[Tensor, Tensor],
+    k: Tensor | tuple[Tensor, Tensor],
+    v: Tensor | tuple[Tensor, Tensor],
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    output_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """The forward pass of `attention` on a Hopper GPU's FP8 tensor cores. Any other device raises RuntimeError.
+
+    Each input is a tensor, which is quantised here, or the pair that `quantize_fp8` made of one, transposed for `v`.
+    """
+    if window is not None:
+        check_count("attention_fp8", "window", window, 1)
+    if needs_gradients(*(t for one in (q, k, v) for t in ([one] if isinstance(one, Tensor) else one))):
+        raise RuntimeError("attention_fp8: there is no backward pass; call it under torch.no_grad(), or use attention")
+    q, k, v = (
+        quantize_fp8(one, transposed=transposed) if isinstance(one, Tensor) else one
+        for one, transposed in ((q, False), (k, False), (v, True))
+    )
+    y: Tensor = _fp8.attention_fp8(*q, *k, *v, causal, scale, window, output_dtype)
+    return y
 
 
 def p_norm(

@@ -29,4 +29,15 @@ passes! {
         let op = with_options([q, k, v], [cu_seqlens_q, cu_seqlens_k, alibi_slopes], options);
         op.backward(y, lse, dy, dq, dk, dv).dlse(dlse).run(stream)
     }
+
+    fn quantize_fp8(x: Tensor) -> (values: Tensor, scales: Tensor) with (transposed: bool) as "quantize_fp8", |stream| {
+        ops::QuantizeFp8::new(x).transposed(transposed).forward(values, scales).run(stream)
+    }
+
+    fn attention_fp8(q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor, v_scales: Tensor) -> (y: Tensor)
+    with (causal: bool, scale: Option<f32>, window: Option<usize>) as "attention_fp8", |stream| {
+        let blocks = ops::Fp8Blocks::new;
+        let op = ops::AttentionFp8::new(blocks(q, q_scales), blocks(k, k_scales), blocks(v, v_scales));
+        op.causal(causal).scale(scale).window(window).forward(y).run(stream)
+    }
 }

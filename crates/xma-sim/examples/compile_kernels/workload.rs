@@ -14,6 +14,7 @@ pub fn run(stream: &Stream) -> Result<()> {
     optimizer(stream)?;
     other_rows(stream)?;
     experts(stream)?;
+    quantize(stream)?;
     [(BF16, 128), (F16, 256), (F32, 64)].into_iter().try_for_each(|(dtype, size)| attention(stream, dtype, size))?;
     for (dtype, size) in [(BF16, 16), (BF16, 64), (F16, 128), (F32, 256)] {
         recurrences(stream, dtype, size)?;
@@ -48,6 +49,16 @@ fn attention(stream: &Stream, dtype: DType, size: usize) -> Result<()> {
     let op = Attention::new(x, x, x).cu_seqlens_q(offsets.view()).cu_seqlens_k(offsets.view()).causal(true);
     op.forward(y.view_mut()).lse(lse.view_mut()).run(stream)?;
     op.backward(x, lse.view(), x, y.view_mut(), dk.view_mut(), dv.view_mut()).run(stream)
+}
+
+fn quantize(stream: &Stream) -> Result<()> {
+    let [x] = tensors(stream, BF16, &[2, 8192, 8, 128])?;
+    [false, true].into_iter().try_for_each(|transposed| {
+        let op = QuantizeFp8::new(x.view()).transposed(transposed);
+        let (values, scales) = op.output_shapes()?;
+        let ([mut values], [mut scales]) = (tensors(stream, DType::F8E4M3, &values)?, tensors(stream, F32, &scales)?);
+        op.forward(values.view_mut(), scales.view_mut()).run(stream)
+    })
 }
 
 fn elementwise(stream: &Stream) -> Result<()> {

@@ -256,7 +256,7 @@ fn size_cases(cases: &mut Cases) {
     }
     cases.medium("a long causal sequence", dense(BF16, 1, [2100, 2100], [1, 1], 64).enable("causal"));
     cases.medium("many sequences", dense(F32, PAST_GRID_LIMIT, [1, 2], [1, 1], 4));
-    cases.medium("many heads", dense(BF16, 1, [1, 2], [PAST_GRID_LIMIT; 2], 8));
+    cases.medium("many heads", dense(F32, 1, [1, 2], [PAST_GRID_LIMIT; 2], 8));
 }
 
 fn hazard_cases(cases: &mut Cases) {

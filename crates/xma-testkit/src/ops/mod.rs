@@ -4,6 +4,7 @@ mod activation;
 mod adamw;
 mod add;
 mod attention;
+mod attention_fp8;
 mod causal_conv1d;
 mod clip;
 mod combine_tokens;
@@ -25,6 +26,7 @@ mod moe;
 mod p_norm;
 mod pack_sequence;
 mod pieces;
+mod quantize_fp8;
 mod rmsnorm;
 mod rnn;
 mod rope;
@@ -66,6 +68,8 @@ pub(crate) struct Op {
 const ALL: &[Op] = &[
     m2rnn::OP,
     attention::OP,
+    attention_fp8::OP,
+    quantize_fp8::OP,
     gru::OP,
     rnn::OP,
     linear_attention::OP,
