@@ -1,5 +1,6 @@
 //! The `xma` command. Results go to standard output, and progress to standard error.
 
+mod bench;
 mod curve;
 mod devices;
 mod flags;
@@ -20,6 +21,9 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 enum Command {
     /// Train a byte-level M2RNN language model
     Train(Box<flags::TrainFlags>),
+    /// Time the kernels on a device
+    #[command(subcommand)]
+    Bench(bench::Bench),
     /// List the devices, and say why a backend is missing
     Devices,
 }
@@ -41,6 +45,7 @@ fn print(line: impl std::fmt::Display) -> Result<()> {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Train(flags) => train::run(&flags),
+        Command::Bench(bench) => bench::run(&bench),
         Command::Devices => devices::run(),
     };
     outcome.inspect_err(|error| note(format_args!("error: {error}"))).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)

@@ -89,6 +89,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
+    /// The kernels of `append_kv`.
+    fn append_kv(&self) -> Option<&dyn AppendKvKernels> {
+        None
+    }
+
     /// The kernels of `attention`.
     fn attention(&self) -> Option<&dyn AttentionKernels> {
         None
@@ -179,6 +184,16 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
+    /// The kernels of `paged_attention`.
+    fn paged_attention(&self) -> Option<&dyn PagedAttentionKernels> {
+        None
+    }
+
+    /// The kernels of `project`.
+    fn project(&self) -> Option<&dyn ProjectKernels> {
+        None
+    }
+
     /// The kernels of `quantize_fp8`.
     fn quantize_fp8(&self) -> Option<&dyn QuantizeFp8Kernels> {
         None
@@ -206,6 +221,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// The kernels of `router_loss`.
     fn router_loss(&self) -> Option<&dyn RouterLossKernels> {
+        None
+    }
+
+    /// The kernels of `sample`.
+    fn sample(&self) -> Option<&dyn SampleKernels> {
         None
     }
 

@@ -32,7 +32,7 @@ impl Buffer {
     ///
     /// # Safety
     /// `bytes` bytes at `address` must be memory of the stream's device, and stay so until the buffer is dropped and
-    /// the work queued on it has finished. While an op writes an element, nothing else may read or write it, through
+    /// the work queued on it has finished, a graph's replays included. While an op writes an element, nothing else may read or write it, through
     /// this buffer, another buffer or another stream; while an op reads one, nothing may write it.
     pub unsafe fn from_raw(stream: &Stream, address: u64, bytes: usize) -> Self {
         Self { storage: Arc::new(Foreign(address)), stream: stream.outside_ops(), address, bytes }

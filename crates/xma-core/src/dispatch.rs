@@ -156,7 +156,7 @@ impl<'a> Visit<'_, 'a> {
     }
 }
 
-fn check_stream(op: &'static str, name: &'static str, owner: &Stream, stream: &Stream) -> Result<()> {
+pub(crate) fn check_stream(op: &'static str, name: &'static str, owner: &Stream, stream: &Stream) -> Result<()> {
     if owner.shares_queue_with(stream) {
         return Ok(());
     }

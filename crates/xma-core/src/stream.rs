@@ -3,6 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::backend::{Allocator, Backend, DeviceInfo, Fault, Replay, Storage};
+use crate::recording::Recording;
 use crate::{Error, Result};
 
 /// An ordered queue of work on one device. Clones share the queue, and any thread may use them.
@@ -12,6 +13,7 @@ use crate::{Error, Result};
 pub struct Stream {
     backend: Arc<dyn Backend>,
     allocator: Option<Arc<dyn Allocator>>,
+    recording: Arc<Recording>,
     /// Set on the handle that an op passes to its parts, so that their errors name the op that the user called.
     op: Option<&'static str>,
 }
@@ -19,7 +21,7 @@ pub struct Stream {
 impl Stream {
     /// Wraps a backend.
     pub fn new(backend: impl Backend) -> Self {
-        Self { backend: Arc::new(backend), allocator: None, op: None }
+        Self { backend: Arc::new(backend), allocator: None, recording: Arc::default(), op: None }
     }
 
     /// A handle to the same queue whose tensors and scratch come from `allocator`.
@@ -34,6 +36,7 @@ impl Stream {
 
     /// Waits for all queued work, and reports a bad label, id or offset that any of it met.
     pub fn synchronize(&self) -> Result<()> {
+        self.check_outside_graphs("synchronize")?;
         self.backend.synchronize()?;
         self.poll()
     }
@@ -45,6 +48,7 @@ impl Stream {
 
     /// Runs `work`, waits, and returns the time that the device took over what `work` queued.
     pub fn time(&self, mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
+        self.check_outside_graphs("time")?;
         let elapsed = self.backend.time(&mut work)?;
         self.poll().map(|()| elapsed)
     }
@@ -55,14 +59,22 @@ impl Stream {
         self.allocator.is_none() && self.backend.graphs().is_some()
     }
 
-    /// Records what `work` queues on tensors of this stream, without running it, for replay as one graph. `work` must
-    /// not copy to or from the host, and no other thread may use the stream meanwhile.
+    /// What [`Graph`](crate::Graph) is built on, for work that borrows its tensors. Replays use the very same ones.
     #[doc(hidden)]
     pub fn capture(&self, mut work: impl FnMut() -> Result<()>) -> Result<Replay> {
         let graphs = self.backend.graphs().filter(|_| self.has_graphs());
-        let (mut replay, stream) =
-            (graphs.ok_or_else(|| self.unsupported("graphs"))?.capture(&mut work)?, self.clone());
-        Ok(Box::new(move || stream.poll().and_then(|()| replay())))
+        let mut replay = self.recording.capture(graphs.ok_or_else(|| self.unsupported("graphs"))?, &mut work)?;
+        let stream = self.clone();
+        Ok(Box::new(move || stream.check_outside_graphs("replay").and_then(|()| stream.poll()).and_then(|()| replay())))
+    }
+
+    /// Runs a graph's work under the rules of a capture, where there is nothing to record it.
+    pub(crate) fn as_graph(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.recording.as_graph("replay", work)
+    }
+
+    pub(crate) fn check_outside_graphs(&self, op: &'static str) -> Result<()> {
+        self.recording.check_outside(op)
     }
 
     /// The most bytes that the stream has held from its device at once, if its backend counts them.
@@ -108,9 +120,10 @@ impl Stream {
         }
     }
 
-    /// Only the outermost op polls, so that a composite never stops halfway on its own fault.
+    /// Only the outermost op polls, so that a composite or a graph never stops halfway on its own fault.
     pub(crate) fn enter(&self, op: &'static str) -> Result<Self> {
-        if self.op.is_none() {
+        if self.op.is_none() && !self.recording.is_this_thread() {
+            self.recording.check_queuing(op)?;
             self.poll()?;
         }
         Ok(Self { op: self.op.or(Some(op)), ..self.clone() })

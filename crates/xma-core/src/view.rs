@@ -172,6 +172,7 @@ impl<'a> View<'a> {
     /// Waits for the stream and fills `bytes` with the elements in row-major order.
     pub fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
         self.check_byte_count("read_bytes", bytes.len())?;
+        self.buffer.stream().check_outside_graphs("read")?;
         if !self.is_contiguous() {
             return self.to_tensor()?.view().read_bytes(bytes);
         }
@@ -241,6 +242,7 @@ impl<'a> ViewMut<'a> {
     pub fn write_bytes(&mut self, bytes: &[u8]) -> Result<()> {
         self.view.check_byte_count("write", bytes.len())?;
         let buffer = self.view.buffer;
+        buffer.stream().check_outside_graphs("write")?;
         if bytes.is_empty() {
             return Ok(());
         }

@@ -19,6 +19,8 @@ pub(crate) struct Device {
     pub info: DeviceInfo,
     pub limits: Limits,
     pub blas: Option<Blas>,
+    /// Whether a kernel may be launched to overlap the one before. Graphs can hold that from CUDA 12.3 on.
+    pub overlaps_kernels: bool,
     handle: CUdevice,
     /// Retained on first use, so that listing the devices takes none of their memory.
     context: OnceLock<Result<CUcontext>>,
@@ -111,6 +113,7 @@ impl Device {
             info,
             limits,
             blas,
+            overlaps_kernels: architecture == "sm_90a" && !shared_only && version >= (12, 3),
             handle,
             context: OnceLock::new(),
             compiler,

@@ -148,24 +148,25 @@ unsafe impl Driver for CudaStream {
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         let current = self.device.enter()?;
         let function = self.device.function(&current, &launch.kernel)?;
-        let (threads, shared, mut arguments) =
-            (launch.kernel.threads() as u32, launch.kernel.shared_bytes() as u32, launch.arguments.cast_mut());
-        // SAFETY: promised by the caller. The driver only reads the arguments.
-        let status = unsafe {
-            sys::cuLaunchKernel(
-                function,
-                launch.blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared,
-                self.raw,
-                &mut arguments,
-                ptr::null_mut(),
-            )
+        // SAFETY: an attribute is plain data.
+        let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: launch.kernel.threads() as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.kernel.shared_bytes() as u32,
+            hStream: self.raw,
+            attrs: &mut overlap,
+            numAttrs: (launch.kernel.overlaps() && self.device.overlaps_kernels).into(),
         };
+        // SAFETY: promised by the caller. The driver only reads the arguments.
+        let status =
+            unsafe { sys::cuLaunchKernelEx(&config, function, &mut launch.arguments.cast_mut(), ptr::null_mut()) };
         check(launch.kernel.name(), status)
     }
 

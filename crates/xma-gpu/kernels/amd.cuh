@@ -51,6 +51,11 @@ template <class T> DEVICE u32 round_one(float x) {
 template <class T> DEVICE u32 round_pair(float low, float high) { return round_one<T>(low) | round_one<T>(high) << 16; }
 
 template <int N> DEVICE void store_words(void* global, const Words<N>& words) { *(Words<N>*)global = words; }
+template <int N> DEVICE Words<N> load_words_once(const void* global) { return *(const Words<N>*)global; }
+
+// A stream's kernels never overlap.
+DEVICE void let_later_kernels_start() {}
+DEVICE void await_earlier_kernels() {}
 
 // There is no asynchronous copy to shared memory, so each one is complete at once.
 template <class T> DEVICE void start_copy(Place<T> shared, const void* global, int bytes = 16) {

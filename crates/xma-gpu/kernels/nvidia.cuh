@@ -35,6 +35,20 @@ template <int N> DEVICE void store_words(void* global, const Words<N>& words) {
     else UNROLL for (int i = 0; i < N; i += 4) ptx::st_global((u32*)global + i, words.v[i], words.v[i + 1], words.v[i + 2], words.v[i + 3]);
 }
 
+template <int N> DEVICE Words<N> load_words_once(const void* global) {
+    Words<N> words;
+    UNROLL for (int i = 0; i < N; i += 4) ptx::ld_global_once((const u32*)global + i, words.v[i], words.v[i + 1], words.v[i + 2], words.v[i + 3]);
+    return words;
+}
+
+#if __CUDA_ARCH__ >= 900
+DEVICE void let_later_kernels_start() { ptx::launch_dependents(); }
+DEVICE void await_earlier_kernels() { ptx::grid_dependency_wait(); }
+#else
+DEVICE void let_later_kernels_start() {}
+DEVICE void await_earlier_kernels() {}
+#endif
+
 template <class T> DEVICE void start_copy(Place<T> shared, const void* global, int bytes) { ptx::cp_async(shared, global, bytes); }
 template <class T> DEVICE void start_copy(Place<T> shared, const void* global) { ptx::cp_async(shared, global); }
 DEVICE void commit_copies() { ptx::cp_async_commit(); }

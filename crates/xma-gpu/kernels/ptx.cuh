@@ -85,6 +85,14 @@ DEVICE void st_global(void* at, u32 a, u32 b, u32 c, u32 d) {
     asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(at), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
+DEVICE void ld_global_once(const void* at, u32& a, u32& b, u32& c, u32& d) {
+    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(at) : "memory");
+}
+
+// Both from sm_90 on.
+DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void grid_dependency_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 template <class T> DEVICE u32 shared_address(Place<T> place) { return shared_address(place.array) + place.index * (u32)sizeof(T); }
 

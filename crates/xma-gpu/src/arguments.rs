@@ -158,7 +158,7 @@ impl AnyFloats {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Indices {
     address: u64,

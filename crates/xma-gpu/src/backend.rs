@@ -101,6 +101,10 @@ unsafe impl Backend for Gpu {
         Some(self)
     }
 
+    fn append_kv(&self) -> Option<&dyn AppendKvKernels> {
+        Some(self)
+    }
+
     fn attention(&self) -> Option<&dyn AttentionKernels> {
         Some(self)
     }
@@ -169,6 +173,14 @@ unsafe impl Backend for Gpu {
         Some(self)
     }
 
+    fn paged_attention(&self) -> Option<&dyn PagedAttentionKernels> {
+        Some(self)
+    }
+
+    fn project(&self) -> Option<&dyn ProjectKernels> {
+        Some(self)
+    }
+
     fn quantize_fp8(&self) -> Option<&dyn QuantizeFp8Kernels> {
         Some(self)
     }
@@ -190,6 +202,10 @@ unsafe impl Backend for Gpu {
     }
 
     fn router_loss(&self) -> Option<&dyn RouterLossKernels> {
+        Some(self)
+    }
+
+    fn sample(&self) -> Option<&dyn SampleKernels> {
         Some(self)
     }
 

@@ -18,7 +18,7 @@ unsafe impl Send for Faults {}
 unsafe impl Sync for Faults {}
 
 /// Mirrors `Fault` in memory.cuh.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct FaultArgument {
     flag: u64,

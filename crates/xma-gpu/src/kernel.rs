@@ -19,6 +19,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "adamw.cu",
     "add.cu",
     "amd.cuh",
+    "append_kv.cu",
     "attention.cuh",
     "attention_backward.cu",
     "attention_blocks.cuh",
@@ -32,6 +33,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "embedding.cu",
     "entry.cuh",
     "fp8.cuh",
+    "kv_cache.cuh",
     "linear_attention.cuh",
     "linear_attention_plain.cu",
     "linear_attention_tiles.cu",
@@ -45,7 +47,11 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "nvidia.cuh",
     "p_norm.cu",
     "pack_sequence.cu",
+    "paged_attention.cuh",
+    "paged_attention_plain.cu",
+    "paged_attention_tiles.cu",
     "platform.cuh",
+    "project.cu",
     "ptx.cuh",
     "quantize_fp8.cu",
     "reduce.cuh",
@@ -57,6 +63,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "rotary.cuh",
     "route.cu",
     "rows.cuh",
+    "sample.cu",
     "sequences.cu",
     "sequences.cuh",
     "sgd.cu",
@@ -121,6 +128,7 @@ pub struct Kernel {
     name: &'static str,
     parameters: [Option<Parameter>; 12],
     regular: bool,
+    overlaps: bool,
     cluster: usize,
     threads: usize,
     resident_blocks: usize,
@@ -152,6 +160,7 @@ impl Kernel {
             name,
             parameters,
             regular: false,
+            overlaps: false,
             cluster: 1,
             threads: Self::THREADS,
             resident_blocks: 1,
@@ -163,6 +172,16 @@ impl Kernel {
     /// Promises what memory.cuh says of `REGULAR`.
     pub(crate) fn with_regular(self, regular: bool) -> Self {
         Self { regular, ..self }
+    }
+
+    /// Promises that the kernel calls `await_earlier_kernels` as platform.cuh says.
+    pub(crate) fn overlapping(self) -> Self {
+        Self { overlaps: true, ..self }
+    }
+
+    /// Whether the kernel may start before the one ahead of it has ended, on NVIDIA's GPUs from sm_90 on.
+    pub fn overlaps(&self) -> bool {
+        self.overlaps
     }
 
     pub(crate) fn with_cluster(self, cluster: usize) -> Self {

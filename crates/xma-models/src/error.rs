@@ -51,6 +51,37 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
+    /// A file of a pretrained model is damaged, or asks for something that is not implemented.
+    #[error("{} {problem}", path.display())]
+    #[non_exhaustive]
+    Model {
+        /// The file or folder, or the model's name.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A sequence would be longer than the model or the decoder allows.
+    #[error("{what} has {tokens} tokens, and the context holds {context}")]
+    #[non_exhaustive]
+    PastContext {
+        /// Which sequence.
+        what: String,
+        /// Its length.
+        tokens: usize,
+        /// The limit.
+        context: usize,
+    },
+    /// A paged cache has too few free blocks. Nothing has changed, and removing a sequence makes room.
+    #[error("the cache is full: {needed} more of its {blocks} blocks are needed, and {free} are free")]
+    #[non_exhaustive]
+    CacheFull {
+        /// The blocks asked for.
+        needed: usize,
+        /// Those that no sequence holds.
+        free: usize,
+        /// All that the cache has.
+        blocks: usize,
+    },
     /// The loss or a weight stopped being finite.
     #[error("training diverged at step {step}: the numbers are no longer finite; try a lower learning rate")]
     #[non_exhaustive]
@@ -66,6 +97,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn file(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> Self {
         move |cause| Self::File { action, path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn model(path: &Path, problem: impl Display) -> Self {
+        Self::Model { path: path.to_owned(), problem: problem.to_string() }
     }
 
     pub(crate) fn unless(ok: bool, name: &'static str, given: impl Display, expected: impl Display) -> Result<()> {

@@ -21,8 +21,10 @@
 
 mod block;
 mod checkpoint;
+mod decode;
 mod dropout;
 mod error;
+mod llama;
 mod loss_log;
 mod mixers;
 mod model;
@@ -35,7 +37,9 @@ mod text;
 mod trainer;
 
 pub use checkpoint::Checkpoint;
+pub use decode::{BlockAllocator, BlockTable, Decoder, DecoderOptions, Sampling, SequenceId};
 pub use error::{Error, Result};
+pub use llama::{Llama, LlamaConfig};
 pub use mixers::{MixerKind, Mixers};
 pub use model::Model;
 pub use settings::{ModelSize, Preset, Settings};

@@ -81,6 +81,11 @@ inline __attribute__((noinline)) void ldmatrix(u32** registers, int count, const
 XMA_LDMATRIX(, false)
 XMA_LDMATRIX(_trans, true)
 
+inline void ld_global_once(const void* at, u32& a, u32& b, u32& c, u32& d) {
+    const Words<4> words = *(const Words<4>*)at;
+    a = words.v[0], b = words.v[1], c = words.v[2], d = words.v[3];
+}
+
 template <class... Word> void st_global(void* at, Word... words) { *(Words<sizeof...(words)>*)at = {{words...}}; }
 
 template <class T> void cp_async(Place<T> shared, const void* global, int bytes = 16) { sim->start_copy(shared.get(), global, bytes); }

@@ -122,6 +122,12 @@ impl<'a> Resident<'a> {
         self.tensor.view_mut().write_bytes(&self.before)
     }
 
+    /// Takes on the first values of another resident of the same operand.
+    pub fn reset_to(&mut self, other: &Resident<'_>) -> Result<()> {
+        self.before.clone_from(&other.before);
+        self.reset()
+    }
+
     pub fn borrow(&mut self) -> Result<Borrowed<'_>> {
         let (Placement { offset, strides, .. }, shape) = (&self.placement, &self.operand.shape);
         Ok(match self.operand.role {

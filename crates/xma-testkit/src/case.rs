@@ -100,6 +100,8 @@ pub(crate) enum Demand {
     SurvivesOutOfMemory,
     /// Right results from several threads that share the stream.
     SharedByThreads,
+    /// The same bits from a graph that was captured while the inputs held other values, where launches are recorded.
+    Replayed,
     /// Right results with these operands repeated this many times along their first axis. Other results are sums.
     Tiled(usize, &'static [&'static str]),
     /// What the function checks.

@@ -70,6 +70,7 @@ impl Cases {
         }
         self.small("out of memory", all_in(BF16, Layout::Spaced).demand(Demand::SurvivesOutOfMemory));
         self.small("threads", case(BF16).demand(Demand::SharedByThreads));
+        self.small("in a graph", case(BF16).demand(Demand::Replayed));
         for operand in case(BF16).operands {
             let name = &operand.name;
             // One operand alone, since a kernel may judge alignment or strides by another.

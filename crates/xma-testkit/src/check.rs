@@ -22,6 +22,7 @@ pub(crate) fn check(op: &Op, case: &Case, seed: u64, stream: &Stream, open: Open
         Demand::RefusalOfForeign(name) => trial.refusal(name, Some(&open()?)),
         Demand::SurvivesOutOfMemory => trial.out_of_memory(),
         Demand::SharedByThreads => trial.threads(),
+        Demand::Replayed => trial.replayed(),
         Demand::Tiled(repeats, names) => trial.tiled(*repeats, names),
         Demand::Custom(check) => check(stream),
     }
@@ -139,6 +140,30 @@ impl<'a> Trial<'a> {
             let threads = uploads.map(|mut residents| scope.spawn(move || self.execute(&mut residents, usize::MAX)));
             threads.into_iter().try_for_each(|thread| self.judge_all(&thread.join().map_err(Failure::from_panic)??))
         })
+    }
+
+    fn replayed(&self) -> Result<(), Failure> {
+        let mut residents = self.upload()?;
+        let plain = self.execute(&mut residents, usize::MAX)?;
+        if !self.stream.has_graphs() {
+            return self.judge_all(&plain);
+        }
+        let poisoned = self.case.operands.iter().map(|operand| Resident::upload(self.stream, operand, None));
+        let mut recorded = poisoned.collect::<Result<Vec<_>>>()?;
+        let mut replay = self.stream.capture(|| {
+            (self.op.run)(&Call::new(
+                self.stream,
+                self.case,
+                recorded.iter_mut().map(Resident::borrow).collect::<Result<_>>()?,
+            ))
+        })?;
+        for _ in 0..2 {
+            recorded.iter_mut().zip(&residents).try_for_each(|(resident, filled)| resident.reset_to(filled))?;
+            replay()?;
+            let replayed = recorded.iter().map(Resident::download).collect::<Result<Vec<_>, _>>()?;
+            Failure::unless(replayed == plain, "a replay gave other bits than plain launches")?;
+        }
+        Ok(())
     }
 
     /// The operands are too big for the host to make or read, so each is one tile, repeated on the device.

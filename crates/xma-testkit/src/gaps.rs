@@ -2,10 +2,14 @@
 
 /// An op, and the backends that have no kernel for it.
 const LACKING: &[(&str, &[&str])] = &[
+    ("append_kv", &["wgpu"]),
     ("attention", &["wgpu"]),
     ("attention_fp8", &["cpu", "rocm", "sim", "wgpu"]),
+    ("paged_attention", &["wgpu"]),
+    ("project", &["wgpu"]),
     ("quantize_fp8", &["wgpu"]),
     ("rope", &["wgpu"]),
+    ("sample", &["wgpu"]),
 ];
 
 /// An op, and the backend that has it on only some of its devices.

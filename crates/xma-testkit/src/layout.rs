@@ -13,6 +13,8 @@ pub(crate) enum Layout {
     Permuted,
     /// The last two axes swapped.
     Transposed,
+    /// The second and third of four axes swapped, as in a cache of `[blocks, kv_heads, block_size, dim]`.
+    HeadsFirst,
     /// Every second element.
     Spaced,
     /// One entry of the first axis, repeated.
@@ -43,6 +45,7 @@ impl Layout {
         let mut innermost_first: Vec<_> = (0..rank).rev().collect();
         match self {
             Self::Permuted if rank > 2 => innermost_first[1..].reverse(),
+            Self::HeadsFirst => innermost_first.swap(1, 2),
             Self::Transposed if rank > 1 => innermost_first.swap(0, 1),
             _ => {}
         }

@@ -49,6 +49,18 @@ pub fn rope(stream: &Stream, op: Rope<'_>) -> Result<Tensor> {
     filled(stream, op.x.dtype(), op.x.shape(), |y| op.forward(y).run(stream))
 }
 
+/// Runs [`PagedAttention`].
+pub fn paged_attention(stream: &Stream, op: PagedAttention<'_>) -> Result<Tensor> {
+    op.shape()?;
+    filled(stream, op.q.dtype(), op.q.shape(), |y| op.forward(y).run(stream))
+}
+
+/// Runs [`Sample`]. The tokens are i64.
+pub fn sample(stream: &Stream, op: Sample<'_>) -> Result<Tensor> {
+    let rows = op.logits.shape().split_last().map_or(&[][..], |(_, rows)| rows);
+    filled(stream, DType::I64, rows, |tokens| op.forward(tokens).run(stream))
+}
+
 /// Runs [`Matmul`].
 pub fn matmul(stream: &Stream, op: Matmul<'_>) -> Result<Tensor> {
     filled(stream, op.a.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))

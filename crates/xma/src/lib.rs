@@ -60,5 +60,6 @@ pub use device::{BackendStatus, backends, open};
 pub use functional::*;
 pub use xma_core::backend::{self, DeviceInfo};
 pub use xma_core::{
-    Buffer, DType, Element, Error, Result, Stream, Tensor, View, ViewMut, Write, bf16, f8e4m3, f16, ops,
+    Buffer, DType, Element, Error, Graph, GraphState, Result, Stream, Tensor, View, ViewMut, Write, bf16, f8e4m3, f16,
+    ops,
 };

@@ -1,7 +1,7 @@
 use super::prelude::*;
 
 /// Mirrors `Rotary` in rotary.cuh.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct RotaryArgument {
     positions: Indices,

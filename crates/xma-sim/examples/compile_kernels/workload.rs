@@ -14,6 +14,7 @@ pub fn run(stream: &Stream) -> Result<()> {
     optimizer(stream)?;
     other_rows(stream)?;
     experts(stream)?;
+    decoding(stream)?;
     quantize(stream)?;
     [(BF16, 128), (F16, 256), (F32, 64)].into_iter().try_for_each(|(dtype, size)| attention(stream, dtype, size))?;
     for (dtype, size) in [(BF16, 16), (BF16, 64), (F16, 128), (F32, 256)] {
@@ -158,4 +159,29 @@ fn recurrences(stream: &Stream, dtype: DType, size: usize) -> Result<()> {
     let (x, dx) = (x.reshape(&[8, 1024, 4 * size])?, a.view_mut().reshape(&[8, 1024, 4 * size])?);
     let op = CausalConv1d::new(x, taps.view()).activation(Activation::Silu);
     op.backward(x, dx).dweight(dtaps.view_mut(), Write::Set).dstate(dstate.view_mut()).run(stream)
+}
+
+fn decoding(stream: &Stream) -> Result<()> {
+    let ([ids], [table]) = (tensors(stream, I64, &[4])?, tensors(stream, I64, &[4, 256])?);
+    let ([offsets], [mut tokens]) = (tensors(stream, I64, &[5])?, tensors(stream, I64, &[4])?);
+    for (dtype, stored, queries) in [(BF16, BF16, 4), (BF16, BF16, 512), (F16, DType::F8E4M3, 4), (F32, F32, 4)] {
+        let ([q, mut y], [k, v]) =
+            (tensors(stream, dtype, &[queries, 32, 128])?, tensors(stream, stored, &[1024, 16, 8, 128])?);
+        let op = PagedAttention::new(q.view(), k.view(), v.view(), table.view(), ids.view());
+        op.cu_seqlens_q((queries > 4).then(|| offsets.view())).forward(y.view_mut()).run(stream)?;
+    }
+    let ([mut k, mut v], [mut q]) = (tensors(stream, BF16, &[1024, 16, 8, 64])?, tensors(stream, BF16, &[4, 32, 64])?);
+    let new = q.view().narrow(1, 0, 8)?;
+    AppendKv::new(new, new, ids.view()).forward(KvCacheMut::new(k.view_mut(), v.view_mut())).run(stream)?;
+    let ([mut x], [norm], [mut h]) =
+        (tensors(stream, F32, &[1, 2048])?, tensors(stream, BF16, &[2048])?, tensors(stream, BF16, &[1, 8192])?);
+    let ([up], [down], id) =
+        (tensors(stream, BF16, &[16384, 2048])?, tensors(stream, BF16, &[2048, 8192])?, ids.view().narrow(0, 0, 1)?);
+    let (qkv, cache) =
+        (Project::new(x.view(), up.view().narrow(0, 0, 3072)?), KvCacheMut::new(k.view_mut(), v.view_mut()));
+    qkv.rmsnorm(norm.view(), 1e-5).heads(q.view_mut().narrow(0, 0, 1)?, Rotary::new(id), id, cache).run(stream)?;
+    Project::new(x.view(), up.view()).rmsnorm(norm.view(), 1e-5).gated(h.view_mut(), Activation::Silu).run(stream)?;
+    Project::new(h.view(), down.view()).forward(x.view_mut(), Write::Add).run(stream)?;
+    let [logits] = tensors(stream, F32, &[4, 128256])?;
+    Sample::new(logits.view()).temperature(1.0).top_k(50).draws(ids.view()).forward(tokens.view_mut()).run(stream)
 }

@@ -3,6 +3,7 @@
 mod activation;
 mod adamw;
 mod add;
+mod append_kv;
 mod attention;
 mod attention_fp8;
 mod causal_conv1d;
@@ -16,6 +17,7 @@ mod dispatch_tokens;
 mod embedding;
 mod fill;
 mod fused_linear_cross_entropy;
+mod graph;
 mod grouped_linear;
 mod gru;
 mod linear;
@@ -25,13 +27,16 @@ mod matmul;
 mod moe;
 mod p_norm;
 mod pack_sequence;
+mod paged_attention;
 mod pieces;
+mod project;
 mod quantize_fp8;
 mod rmsnorm;
 mod rnn;
 mod rope;
 mod route;
 mod router_loss;
+mod sample;
 mod sequences;
 mod sgd;
 mod softmax;
@@ -89,6 +94,10 @@ const ALL: &[Op] = &[
     activation::OP,
     embedding::OP,
     rope::OP,
+    paged_attention::OP,
+    project::OP,
+    append_kv::OP,
+    sample::OP,
     route::OP,
     router_loss::OP,
     sort_by_expert::OP,
@@ -105,6 +114,7 @@ const ALL: &[Op] = &[
     sum_rows::OP,
     copy::OP,
     fill::OP,
+    graph::OP,
     stream::OP,
 ];
 

@@ -1,0 +1,75 @@
+//! What may be done with a stream while a graph's work runs on it.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::backend::{Graphs, Replay};
+use crate::{Error, Result};
+
+thread_local! {
+    /// The stream on which this thread is running a graph's work. It is only compared.
+    static IN_GRAPH: Cell<*const Recording> = const { Cell::new(std::ptr::null()) };
+}
+
+/// Whether some thread is recording a stream's launches.
+#[derive(Default)]
+pub(crate) struct Recording(AtomicBool);
+
+struct Restore(*const Recording);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        IN_GRAPH.set(self.0);
+    }
+}
+
+fn busy(op: &'static str) -> Error {
+    Error::invalid_argument(
+        op,
+        "stream",
+        "a graph that another thread is capturing",
+        "a stream that is not being captured",
+    )
+}
+
+impl Recording {
+    pub fn is_this_thread(&self) -> bool {
+        std::ptr::eq(IN_GRAPH.get(), self)
+    }
+
+    /// Another thread's launches would be recorded too, and not run.
+    pub fn check_queuing(&self, op: &'static str) -> Result<()> {
+        if self.0.load(Ordering::Acquire) && !self.is_this_thread() { Err(busy(op)) } else { Ok(()) }
+    }
+
+    /// A recorded copy would use host memory that is gone, and a wait has nothing to wait for.
+    pub fn check_outside(&self, op: &'static str) -> Result<()> {
+        if self.is_this_thread() {
+            let expected = "only ops there: transfer, wait, capture and replay outside it";
+            return Err(Error::invalid_argument(op, "stream", "a graph's work in progress", expected));
+        }
+        self.check_queuing(op)
+    }
+
+    pub fn as_graph<T>(&self, op: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.check_outside(op)?;
+        let _restore = Restore(IN_GRAPH.replace(self));
+        work()
+    }
+
+    pub fn capture(&self, graphs: &dyn Graphs, work: &mut dyn FnMut() -> Result<()>) -> Result<Replay> {
+        self.as_graph("capture", || {
+            if self.0.swap(true, Ordering::AcqRel) {
+                return Err(busy("capture"));
+            }
+            // A panic is held back until the driver has ended the capture.
+            let mut panic = None;
+            let mut guarded =
+                || catch_unwind(AssertUnwindSafe(&mut *work)).map_err(|cause| panic = Some(cause)).unwrap_or(Ok(()));
+            let replay = graphs.capture(&mut guarded);
+            self.0.store(false, Ordering::Release);
+            panic.map_or(replay, |cause| resume_unwind(cause))
+        })
+    }
+}

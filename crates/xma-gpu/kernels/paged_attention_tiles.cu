@@ -1,0 +1,152 @@
+// y = softmax(q kᵀ) v over a paged cache, on the matrix cores, for 16-bit queries.
+//
+// A block brings TILE keys for each of its waves into shared memory at a step, STAGES - 1 steps ahead. In decoding
+// (ROW_WAVES = 1) the waves share one tile of rows and each takes its own keys; for a prompt each has its own rows.
+#include "attention_blocks.cuh"
+#include "paged_attention.cuh"
+
+namespace xma {
+
+constexpr int KEYS = WAVES * TILE;
+
+template <int DIM, class T> struct KeysAndValues { Swizzled<T, KEYS, DIM> k, v; };
+
+// Each wave's results, in the place of the stages. The gap spreads the rows over the banks.
+template <int DIM> struct WaveResults {
+    float sums[WAVES * TILE][DIM + 8];
+    Running softmaxes[WAVES * TILE];
+};
+
+// Copies are asynchronous where the cache needs neither conversion nor realignment.
+template <int DIM, class T, class Source> DEVICE void fetch_keys(KeysAndValues<DIM, T>& stage, const Source* sources, int dim) {
+    constexpr int PIECES = DIM / 8, PASSES = ceil_div(KEYS * PIECES, THREADS);
+    const auto each_piece = [&](auto body) {
+        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+            const int index = pass * THREADS + thread(), key = index / PIECES, column = index % PIECES * 8;
+            if (KEYS * PIECES % THREADS == 0 || key < KEYS) body(pass, key, column, sources[key]);
+        }
+    };
+    const auto set = [](Place<T> place, const Pack<T, 8>& pack) { *(Pack<T, 8>*)place.get() = pack; };
+    const auto blank = [](const Source& source) {
+        Floats<8> x;
+        UNROLL for (int i = 0; i < 8; i++) x.v[i] = source.is_bad() ? not_a_number() : 0;
+        return narrow<T>(x);
+    };
+    if constexpr (REGULAR && same<decltype(sources->k), const T*>) {
+        each_piece([&](int, int key, int column, Source source) {
+            if (source.k && column < dim) start_copy(stage.k.at(key, column), source.k + column), start_copy(stage.v.at(key, column), source.v + column);
+            else set(stage.k.at(key, column), blank(source)), set(stage.v.at(key, column), {});
+        });
+    } else {
+        decltype(load<8>(sources->k, 0)) k[PASSES] = {}, v[PASSES] = {};
+        each_piece([&](int pass, int, int column, Source source) {
+            if (source.k && column < dim) k[pass] = load<8>(source.k + column, dim - column), v[pass] = load<8>(source.v + column, dim - column);
+        });
+        each_piece([&](int pass, int key, int column, Source source) {
+            set(stage.k.at(key, column), source.k ? narrow<T>(widen(k[pass])) : blank(source));
+            set(stage.v.at(key, column), narrow<T>(widen(v[pass])));
+        });
+    }
+}
+
+template <int DIM, int ROW_WAVES, int STAGES, class T, class C> DEVICE void paged_attention_tiles(const PagedArguments& a) {
+    constexpr int DEEP = DIM / TILE, ACROSS = ROW_WAVES, KEY_WAVES = WAVES / ROW_WAVES;
+    using Mine = Share<ROW_WAVES * TILE, KEYS>;
+    using Source = typename Mine::template Source<C>;
+    auto* stages = shared_memory<KeysAndValues<DIM, T>>();
+    auto& results = *shared_memory<WaveResults<DIM>>();
+    Source* sources = (Source*)(stages + STAGES);
+    static_assert(sizeof(results) <= STAGES * sizeof(*stages) && STAGES * (sizeof(*stages) + KEYS * sizeof(Source)) == SHARED_BYTES, "the plan is wrong");
+    const int top = wave() % ROW_WAVES * TILE, left = wave() / ROW_WAVES * ACROSS * TILE, dim = a.dim;
+
+    let_later_kernels_start(), await_earlier_kernels();
+    FOR_EACH_BLOCK(item, Mine::count(a)) {
+        const Mine share(a, item);
+        if (!share.rows) continue;
+        const int steps = ceil_div<u32>(share.end - share.begin, KEYS);
+        const auto key_at = [&](int step, int place) -> u32 { return share.begin + (u32)step * KEYS + place; };
+        const auto fetch = [&](int step) {
+            if (step < steps) fetch_keys(stages[step % STAGES], sources + step % STAGES * KEYS, dim);
+            commit_copies();
+        };
+        // The table is read a step before its entries become addresses, and those are used a step later.
+        i64 block = thread() < KEYS ? share.block_of(key_at(STAGES, thread())) : 0;
+        for (int i = thread(); i < STAGES * KEYS; i += THREADS) sources[i] = share.template source<C>(key_at(0, i), share.block_of(key_at(0, i)));
+        sync_block();
+        NO_UNROLL for (int step = 0; step < STAGES - 1; step++) fetch(step);
+
+        typename Mine::Sight sights[LANE_ROWS];
+        const T* queries[LANE_ROWS];
+        Running softmaxes[LANE_ROWS];
+        UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+            const int row = top + lane_row(r);
+            sights[r] = share.sight_of(row), softmaxes[r] = {-LARGEST, 0};
+            queries[r] = row < share.rows ? a.q.row<T>(share.token_of(row), share.head_of(row)) : nullptr;
+        }
+        Operand<T> q[DEEP];
+        Sums sums[DEEP] = {};
+        UNROLL for (int d = 0; d < DEEP; d++) {
+            Sums wide;
+            UNROLL for (int e = 0; e < PER_LANE; e++) {
+                const int column = d * TILE + tile_column(e);
+                wide.v[e] = widen(queries[which_row(e)] && column < dim ? queries[which_row(e)][column] : T{});
+            }
+            q[d] = to_operand<T>(wide);
+        }
+
+        NO_UNROLL for (int step = 0; step < steps; step++) {
+            await_copies<STAGES - 2>();
+            sync_block();
+            fetch(step + STAGES - 1);
+            if (thread() < KEYS) {
+                sources[step % STAGES * KEYS + thread()] = share.template source<C>(key_at(step + STAGES, thread()), block);
+                block = share.block_of(key_at(step + STAGES + 1, thread()));
+            }
+            if (top >= share.rows) continue;
+            const auto& stage = stages[step % STAGES];
+            Sums scores[ACROSS] = {};
+            float largest[LANE_ROWS], kept[LANE_ROWS];
+            UNROLL for (int r = 0; r < LANE_ROWS; r++) largest[r] = softmaxes[r].largest;
+            UNROLL for (int c = 0; c < ACROSS; c++) {
+                UNROLL for (int d = 0; d < DEEP; d++) multiply_add(scores[c], q[d], load_operand<RIGHT, false>(stage.k.tile(left + c * TILE, d * TILE)));
+                UNROLL for (int e = 0; e < PER_LANE; e++) {
+                    scores[c].v[e] = share.template score<T>(sights[which_row(e)], key_at(step, left + c * TILE + tile_column(e)), scores[c].v[e]);
+                    largest[which_row(e)] = fmaxf(largest[which_row(e)], scores[c].v[e]);
+                }
+            }
+            UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+                largest[r] = over_row(largest[r], [](float x, float y) { return fmaxf(x, y); });
+                kept[r] = fast_exp2(softmaxes[r].largest - largest[r]);
+                softmaxes[r] = {largest[r], softmaxes[r].total * kept[r]};
+            }
+            UNROLL for (int d = 0; d < DEEP; d++) UNROLL for (int e = 0; e < PER_LANE; e++) sums[d].v[e] *= kept[which_row(e)];
+            UNROLL for (int c = 0; c < ACROSS; c++) {
+                UNROLL for (int e = 0; e < PER_LANE; e++) softmaxes[which_row(e)].total += scores[c].v[e] = fast_exp2(scores[c].v[e] - largest[which_row(e)]);
+                const Operand<T> weights = to_operand<T>(scores[c]);
+                UNROLL for (int d = 0; d < DEEP; d++) multiply_add(sums[d], weights, load_operand<RIGHT, true>(stage.v.tile(left + c * TILE, d * TILE)));
+            }
+        }
+
+        sync_block();
+        UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+            softmaxes[r].total = over_row(softmaxes[r].total, [](float x, float y) { return x + y; });
+            if (!(lane() & ROW_MATES)) results.softmaxes[wave() * TILE + lane_row(r)] = softmaxes[r];
+        }
+        UNROLL for (int d = 0; d < DEEP; d++) UNROLL for (int e = 0; e < PER_LANE; e++) {
+            if (top + tile_row(e) < share.rows) results.sums[wave() * TILE + tile_row(e)][d * TILE + tile_column(e)] = sums[d].v[e];
+        }
+        sync_block();
+        for (int i = thread(); i < share.rows * DIM; i += THREADS) {
+            const int row = i / DIM, column = i % DIM;
+            Running softmax = results.softmaxes[row];
+            float sum = results.sums[row][column];
+            UNROLL for (int w = 1; w < KEY_WAVES; w++) join(softmax, sum, results.softmaxes[w * TILE + row], results.sums[w * TILE + row][column]);
+            if (column < dim) share.template publish<T>(row, column, softmax, sum);
+        }
+        sync_block();
+    }
+}
+
+}  // namespace xma
+
+#include "entry.cuh"
