@@ -1,4 +1,4 @@
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
 use xma::{DType, DeviceInfo};
@@ -40,6 +40,9 @@ pub struct TrainFlags {
     /// Replace the run in --out
     #[arg(long, requires = "out", conflicts_with = "resume")]
     pub overwrite: bool,
+    /// Under torchrun, mpirun or srun, the longest that a rank waits for another [default: 300]
+    #[arg(long, value_name = "SECONDS")]
+    pub timeout: Option<NonZeroU32>,
     #[command(flatten)]
     overrides: Overrides,
 }
@@ -77,7 +80,7 @@ struct Overrides {
     /// Experts for each token [default: 2, or all if there are fewer]
     #[arg(long, value_name = "N")]
     top_k: Option<usize>,
-    /// Sequences in a step
+    /// Sequences in a step, on each rank
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
     /// Bytes of each sequence in a step
@@ -108,7 +111,7 @@ macro_rules! apply {
 
 impl TrainFlags {
     /// The flags on top of a preset, or on top of a resumed run's settings if no preset is named.
-    pub fn settings(&self, device: &DeviceInfo, text: &Text, resumed: Option<&Settings>) -> Settings {
+    pub fn settings(&self, device: &DeviceInfo, text: &Text, resumed: Option<&Settings>, ranks: usize) -> Settings {
         let (preset, inherited) = (self.preset.unwrap_or_default(), resumed.filter(|_| self.preset.is_none()));
         let mut settings = inherited.copied().unwrap_or_else(|| preset.settings(device));
         apply!(self.overrides => settings.model; layers, width, heads, key_heads, key_size, value_size, mlp_width);
@@ -119,6 +122,10 @@ impl TrainFlags {
         let fitting = if settings.model.experts == 1 { 1 } else { settings.model.top_k };
         settings.model.top_k = self.overrides.top_k.unwrap_or(fitting);
         apply!(self.overrides => settings; batch, context, lr, weight_decay, dropout, input_noise, dtype);
+        // A checkpoint has the batch of all ranks together.
+        if self.overrides.batch.is_some() || inherited.is_none() {
+            settings.batch = settings.batch.saturating_mul(ranks);
+        }
         // A preset does not name these two, so a resumed run keeps its own.
         settings.steps = self.steps.or(resumed.map(|run| run.steps)).unwrap_or_else(|| preset.steps(text, &settings));
         settings.seed = self.seed.or(resumed.map(|run| run.seed)).unwrap_or(settings.seed);

@@ -10,6 +10,7 @@ mod train;
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Parser;
 
@@ -28,9 +29,14 @@ enum Command {
     Devices,
 }
 
+/// Set on every rank but the first, which then print only their errors.
+static IS_QUIET: AtomicBool = AtomicBool::new(false);
+
 /// Unlike `eprintln!`, this does not panic if no one is reading.
 fn note(line: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stderr(), "{line}");
+    if !IS_QUIET.load(Ordering::Relaxed) {
+        let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+    }
 }
 
 fn print(line: impl std::fmt::Display) -> Result<()> {
@@ -48,5 +54,6 @@ fn main() -> ExitCode {
         Command::Bench(bench) => bench::run(&bench),
         Command::Devices => devices::run(),
     };
+    IS_QUIET.store(false, Ordering::Relaxed);
     outcome.inspect_err(|error| note(format_args!("error: {error}"))).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

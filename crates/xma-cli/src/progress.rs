@@ -1,9 +1,10 @@
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use xma_models::Trainer;
 
-use crate::{Result, note};
+use crate::{IS_QUIET, Result, note};
 
 /// A bar on a terminal, and a line now and then anywhere else. Only a redraw waits for the device.
 pub struct Progress {
@@ -21,6 +22,9 @@ impl Progress {
         trainer.losses()?;
         let style = ProgressStyle::with_template("{wide_bar} {msg}")?;
         let bar = ProgressBar::new(trainer.settings().steps as u64).with_style(style);
+        if IS_QUIET.load(Ordering::Relaxed) {
+            bar.set_draw_target(ProgressDrawTarget::hidden());
+        }
         Ok(Self {
             bar,
             start: Instant::now(),

@@ -13,7 +13,7 @@ const DEFAULT_PARENT: &str = "runs";
 pub struct RunDirectory {
     path: PathBuf,
     /// The system releases the lock when the process ends, however it ends.
-    _lock: File,
+    _lock: Option<File>,
 }
 
 impl RunDirectory {
@@ -31,12 +31,17 @@ impl RunDirectory {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return Err(format!("another run is using {}", path.display()).into());
         }
-        let directory = Self { path, _lock: lock };
+        let directory = Self { path, _lock: Some(lock) };
         if !flags.resume && !flags.overwrite && (directory.checkpoint().exists() || directory.curve().exists()) {
             let choices = "pass --resume to go on with it, --overwrite to replace it, or another --out";
             return Err(format!("{} already holds a run; {choices}", directory.path.display()).into());
         }
         Ok(directory)
+    }
+
+    /// The folder that a resumed run's first rank claims, for the others to read. They write nothing.
+    pub fn of_first_rank(flags: &TrainFlags) -> Self {
+        Self { path: flags.out.clone().unwrap_or_else(|| numbered(last_number().unwrap_or(1))), _lock: None }
     }
 
     pub fn checkpoint(&self) -> PathBuf {

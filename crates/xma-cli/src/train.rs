@@ -1,13 +1,15 @@
 use std::num::NonZeroUsize;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use xma::Stream;
+use xma::distributed::{self, Group, Launch};
 use xma_models::{Checkpoint, Text, Trainer};
 
 use crate::flags::TrainFlags;
 use crate::progress::{Progress, recent_loss};
 use crate::run_directory::RunDirectory;
-use crate::{Result, curve, devices, note, print};
+use crate::{IS_QUIET, Result, curve, devices, note, print};
 
 const BUILT_IN_TEXT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/built_in.txt"));
 const DEFAULT_SAVE_INTERVAL: Duration = Duration::from_secs(30);
@@ -22,9 +24,14 @@ pub fn run(flags: &TrainFlags) -> Result<()> {
         Some(path) => Text::read(path)?,
         None => Text::new("the built-in text", BUILT_IN_TEXT.to_vec())?,
     };
-    let stream = xma::open(&flags.device)?;
-    let (mut trainer, directory, was_finished) = start(flags, &stream, text)?;
-    let mut held_out = if was_finished { Vec::new() } else { take_steps(flags, &mut trainer, &directory)? };
+    let (stream, group) = open(flags)?;
+    let is_first = group.as_ref().is_none_or(|group| group.rank() == 0);
+    IS_QUIET.store(!is_first, Ordering::Relaxed);
+    let (mut trainer, directory, was_finished) = start(flags, &stream, group, text)?;
+    let mut held_out = if was_finished { Vec::new() } else { take_steps(flags, &mut trainer, &directory, is_first)? };
+    if !is_first {
+        return Ok(());
+    }
     if let Some(bytes) = stream.peak_memory().or_else(peak_resident_bytes).filter(|_| !was_finished) {
         note(format_args!("peak memory: {} MiB", bytes >> 20));
     }
@@ -46,24 +53,46 @@ pub fn run(flags: &TrainFlags) -> Result<()> {
     print(format_args!("validation loss {loss:.4} nats/byte"))
 }
 
+/// The device, and the other ranks if a launcher has started several.
+fn open(flags: &TrainFlags) -> Result<(Stream, Option<Group>)> {
+    let Some(mut launch) = Launch::from_env()?.filter(|launch| launch.ranks > 1) else {
+        return Ok((xma::open(&flags.device)?, None));
+    };
+    launch.timeout = flags.timeout.map_or(launch.timeout, |seconds| Duration::from_secs(seconds.get().into()));
+    let stream = distributed::open(&flags.device, &launch)?;
+    let group = Group::join(&stream, &launch)?;
+    Ok((stream, Some(group)))
+}
+
 /// A new or resumed run, its folder, and whether it was finished already.
-fn start(flags: &TrainFlags, stream: &Stream, text: Text) -> Result<(Trainer, RunDirectory, bool)> {
+fn start(
+    flags: &TrainFlags,
+    stream: &Stream,
+    group: Option<Group>,
+    text: Text,
+) -> Result<(Trainer, RunDirectory, bool)> {
+    let (rank, ranks) = group.as_ref().map_or((0, 1), |group| (group.rank(), group.ranks()));
+    let claim = || if rank == 0 { RunDirectory::claim(flags) } else { Ok(RunDirectory::of_first_rank(flags)) };
     // A new run claims its folder only once it is known to be valid, so that a mistake leaves nothing behind.
-    let claimed = flags.resume.then(|| RunDirectory::claim(flags)).transpose()?;
+    let claimed = flags.resume.then(claim).transpose()?;
     let saved = claimed.as_ref().map(RunDirectory::checkpoint);
     let checkpoint = saved.as_deref().filter(|path| path.exists()).map(Checkpoint::read).transpose()?;
-    let settings = flags.settings(stream.device(), &text, checkpoint.as_ref().map(Checkpoint::settings));
-    let mut trainer = match &checkpoint {
-        Some(checkpoint) => Trainer::resume(stream, text, settings, checkpoint)?,
-        None => Trainer::new(stream, text, settings)?,
+    let settings = flags.settings(stream.device(), &text, checkpoint.as_ref().map(Checkpoint::settings), ranks);
+    let mut trainer = match (group, &checkpoint) {
+        (Some(group), checkpoint) => Trainer::data_parallel(group, text, settings, checkpoint.as_ref())?,
+        (None, Some(checkpoint)) => Trainer::resume(stream, text, settings, checkpoint)?,
+        (None, None) => Trainer::new(stream, text, settings)?,
     };
-    let directory = claimed.map_or_else(|| RunDirectory::claim(flags), Ok)?;
+    let directory = claimed.map_or_else(claim, Ok)?;
 
     let (text, count) = (trainer.text(), trainer.model().parameter_count());
     note(format_args!("device: {}", devices::describe(stream.device())));
     note(format_args!("text: {}, {} bytes and {} held out", text.name(), text.training().len(), text.held_out().len()));
     let (dtype, steps, batch, context) = (settings.dtype, settings.steps, settings.batch, settings.context);
     note(format_args!("model: {count} parameters in {dtype}, {steps} steps of {batch} x {context} bytes"));
+    if ranks > 1 {
+        note(format_args!("ranks: {ranks}, each with {} of the sequences", batch / ranks));
+    }
     match (saved, checkpoint) {
         (Some(path), Some(checkpoint)) => {
             note(format_args!("resuming {} at step {}", path.display(), checkpoint.step()))
@@ -75,17 +104,24 @@ fn start(flags: &TrainFlags, stream: &Stream, text: Text) -> Result<(Trainer, Ru
     if trainer.steps_taken() == 0 {
         // The first checkpoint follows one step, so that `--overwrite` loses nothing to a run that cannot start.
         trainer.step()?;
-        if !flags.no_save {
+        if trainer.any_rank(rank == 0 && !flags.no_save)? {
             trainer.save(&directory.checkpoint())?;
         }
         // The curve of a replaced run would pass for this one's. Usually there is none.
-        let _ = std::fs::remove_file(directory.curve());
+        if rank == 0 {
+            let _ = std::fs::remove_file(directory.curve());
+        }
     }
     Ok((trainer, directory, was_finished))
 }
 
 /// Trains to the end, and returns the held-out losses that were measured on the way.
-fn take_steps(flags: &TrainFlags, trainer: &mut Trainer, directory: &RunDirectory) -> Result<Vec<(usize, f64)>> {
+fn take_steps(
+    flags: &TrainFlags,
+    trainer: &mut Trainer,
+    directory: &RunDirectory,
+    is_first: bool,
+) -> Result<Vec<(usize, f64)>> {
     let (mut progress, mut held_out) = (Progress::new(trainer)?, Vec::new());
     let mut next_save = Instant::now() + DEFAULT_SAVE_INTERVAL;
     while !trainer.is_finished() {
@@ -93,11 +129,12 @@ fn take_steps(flags: &TrainFlags, trainer: &mut Trainer, directory: &RunDirector
         let step = trainer.steps_taken();
         let is_due = |every: NonZeroUsize| step % every == 0;
         progress.update(trainer)?;
-        if !flags.no_save && (trainer.is_finished() || flags.save_every.map_or(Instant::now() >= next_save, is_due)) {
+        let wants_save = trainer.is_finished() || flags.save_every.map_or(Instant::now() >= next_save, is_due);
+        if trainer.any_rank(is_first && wants_save && !flags.no_save)? {
             let (_, took) = progress.aside(trainer, |trainer| trainer.save(&directory.checkpoint()))?;
             next_save = Instant::now() + DEFAULT_SAVE_INTERVAL.max(TRAINING_PER_SAVING * took);
         }
-        if flags.eval_every.is_some_and(is_due) && !trainer.is_finished() {
+        if is_first && flags.eval_every.is_some_and(is_due) && !trainer.is_finished() {
             let (training, loss) =
                 (recent_loss(trainer)?, progress.aside(trainer, |trainer| trainer.validation_loss())?.0);
             progress.note(format!("step {step}: training loss {training:.4}, held-out loss {loss:.4}"));

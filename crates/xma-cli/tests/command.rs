@@ -226,3 +226,17 @@ fn devices_has_a_line_for_each_backend() {
     assert!(stdout.lines().any(|line| line.starts_with("cpu:0")), "{stdout}");
     assert!(stdout.lines().any(|line| line.starts_with("cuda:0") || line.starts_with("cuda is unavailable: ")));
 }
+
+#[test]
+fn a_launch_is_read_from_the_environment() {
+    let folder = Folder::new();
+    let launched = |ranks: &str| {
+        let mut command = folder.train("--data text --steps 1 --timeout 1");
+        command.envs([("WORLD_SIZE", ranks), ("RANK", "0"), ("MASTER_ADDR", "127.0.0.1")]);
+        command
+    };
+    fails_with(&mut launched("2"), "work across processes, which needs CUDA or ROCm");
+    fails_with(&mut launched("many"), "`WORLD_SIZE` has value \"many\"");
+    assert!(!folder.path("runs").exists());
+    succeeds(&mut launched("1"));
+}

@@ -6,9 +6,10 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::distributed::{Communicator, Launch};
 pub use crate::layout::{MAX_RANK, Rows};
 pub use crate::ops::kernels::*;
-use crate::{Error, Result};
+use crate::{Error, Result, Stream};
 
 /// Queues recorded work again.
 #[doc(hidden)]
@@ -60,6 +61,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
         work()?;
         self.synchronize()?;
         Ok(start.elapsed())
+    }
+
+    /// Connects `stream`, which is this backend's, to the other processes of a valid launch.
+    fn join(&self, _stream: &Stream, _launch: &Launch) -> Result<Box<dyn Communicator>> {
+        Err(Error::unsupported("join", self.device().backend, "work across processes, which needs CUDA or ROCm"))
     }
 
     /// How work is recorded for replay, if it can be.
@@ -174,6 +180,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
+    /// The kernels of `merge_attention`.
+    fn merge_attention(&self) -> Option<&dyn MergeAttentionKernels> {
+        None
+    }
+
     /// The kernels of `p_norm`.
     fn p_norm(&self) -> Option<&dyn PNormKernels> {
         None
@@ -261,7 +272,7 @@ pub trait Storage: Any + Send + Sync {
     fn address(&self) -> u64;
 }
 
-/// A source of memory that stands in for the backend's own; see [`Stream::with_allocator`](crate::Stream::with_allocator).
+/// A source of memory that stands in for the backend's own; see [`Stream::with_allocator`].
 ///
 /// # Safety
 /// The memory must meet the terms of [`Backend::allocate`] for `backend`, and must not be used for anything else until
@@ -305,7 +316,7 @@ impl fmt::Display for DeviceInfo {
     }
 }
 
-/// A bad value that a kernel met. Made by [`Stream::fault`](crate::Stream::fault).
+/// A bad value that a kernel met. Made by [`Stream::fault`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault {
     pub(crate) op: &'static str,

@@ -69,6 +69,15 @@ pub enum Error {
         /// The call that failed, and its error.
         message: String,
     },
+    /// Another rank has died, stalled or made a different call, or the transport has failed.
+    #[error("rank {rank}: {message}")]
+    #[non_exhaustive]
+    Distributed {
+        /// The rank that reports it.
+        rank: usize,
+        /// What happened, and to which rank.
+        message: String,
+    },
 }
 
 impl Error {
@@ -95,6 +104,11 @@ impl Error {
     /// An [`Error::Unavailable`].
     pub fn unavailable(backend: &'static str, reason: impl Display) -> Self {
         Self::Unavailable { backend, reason: reason.to_string() }
+    }
+
+    /// An [`Error::Distributed`].
+    pub fn distributed(rank: usize, message: impl Display) -> Self {
+        Self::Distributed { rank, message: message.to_string() }
     }
 
     /// An [`Error::Device`].

@@ -8,6 +8,7 @@ pub mod backend;
 mod buffer;
 mod check;
 mod dispatch;
+pub mod distributed;
 mod dtype;
 mod error;
 mod fp8;

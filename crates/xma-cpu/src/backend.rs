@@ -82,6 +82,7 @@ unsafe impl Backend for Cpu {
         linear_attention: LinearAttentionKernels,
         m2rnn: M2RnnKernels,
         matmul: MatmulKernels,
+        merge_attention: MergeAttentionKernels,
         p_norm: PNormKernels,
         pack_sequence: PackSequenceKernels,
         paged_attention: PagedAttentionKernels,

@@ -8,6 +8,7 @@ mod blas;
 mod compiler;
 mod device;
 mod libraries;
+mod side_stream;
 mod stream;
 
 use std::path::PathBuf;

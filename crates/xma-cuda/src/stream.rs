@@ -8,11 +8,12 @@ use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
 use xma_core::backend::DeviceInfo;
 use xma_core::ops::MatmulForward;
 use xma_core::{Error, Result, Stream};
-use xma_gpu::{Driver, Faults, Graph, Launch, Limits};
+use xma_gpu::{Driver, Faults, Graph, Launch, Limits, SideStream};
 
 use crate::BACKEND;
 use crate::api::{RelaxedCapture, check, driver};
 use crate::device::Device;
+use crate::side_stream::CudaSideStream;
 
 pub(crate) struct CudaStream {
     device: &'static Device,
@@ -189,6 +190,10 @@ unsafe impl Driver for CudaStream {
             driver!(cuEventElapsedTime(&mut milliseconds, start.0, end.0))?;
         }
         Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+
+    fn side_stream(&self) -> Result<Option<Box<dyn SideStream>>> {
+        Ok(Some(Box::new(CudaSideStream::beside(self.device, self.raw)?)))
     }
 
     fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Graph + '_>> {

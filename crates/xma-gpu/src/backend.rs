@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use xma_core::backend::*;
-use xma_core::{Result, Stream};
+use xma_core::{Result, Stream, distributed};
 
 use crate::arguments::Extent;
 use crate::pool::Pool;
@@ -70,7 +70,7 @@ unsafe impl Backend for Gpu {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.driver.synchronize()
+        self.driver.synchronize().and_then(|()| self.driver.faults().take_failure())
     }
 
     fn take_fault(&self) -> Option<Fault> {
@@ -79,6 +79,10 @@ unsafe impl Backend for Gpu {
 
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         self.driver.time(work)
+    }
+
+    fn join(&self, stream: &Stream, launch: &distributed::Launch) -> Result<Box<dyn distributed::Communicator>> {
+        crate::nccl::join(&self.driver, stream, launch)
     }
 
     fn graphs(&self) -> Option<&dyn Graphs> {
@@ -162,6 +166,10 @@ unsafe impl Backend for Gpu {
     }
 
     fn matmul(&self) -> Option<&dyn MatmulKernels> {
+        Some(self)
+    }
+
+    fn merge_attention(&self) -> Option<&dyn MergeAttentionKernels> {
         Some(self)
     }
 

@@ -4,7 +4,7 @@ use xma_core::backend::DeviceInfo;
 use xma_core::ops::MatmulForward;
 use xma_core::{Result, Stream};
 
-use crate::{Faults, Launch};
+use crate::{Faults, Launch, SideStream};
 
 /// A family of GPUs with one wave width and one kind of matrix instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -117,6 +117,11 @@ pub unsafe trait Driver: Send + Sync + 'static {
     /// `call` is as [`MatmulKernels`](xma_core::backend::MatmulKernels) promises, on this stream.
     unsafe fn matmul(&self, _stream: &Stream, _call: &MatmulForward<'_>) -> Result<bool> {
         Ok(false)
+    }
+
+    /// A new stream beside this one, if the vendor has a library for transfers between GPUs.
+    fn side_stream(&self) -> Result<Option<Box<dyn SideStream>>> {
+        Ok(None)
     }
 
     /// Whether freed memory is kept for reuse. Without that, each buffer has its exact size, as memory checkers need.

@@ -3,6 +3,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use xma_core::backend::Fault;
+use xma_core::{Error, Result};
 
 /// A word of host memory that kernels set when they meet a bad value, and what each of its codes means.
 pub struct Faults {
@@ -10,6 +11,8 @@ pub struct Faults {
     device_address: u64,
     /// Code `n` is entry `n - 1`.
     meanings: Mutex<Vec<Fault>>,
+    /// What the host knows to have spoilt the queued work.
+    failure: Mutex<Option<Error>>,
 }
 
 // SAFETY: the pointer is only used as a shared atomic.
@@ -33,7 +36,7 @@ impl Faults {
     pub unsafe fn new(flag: NonNull<u32>, device_address: u64) -> Self {
         // SAFETY: promised by the caller.
         unsafe { flag.write(0) };
-        Self { flag: flag.cast(), device_address, meanings: Mutex::default() }
+        Self { flag: flag.cast(), device_address, meanings: Mutex::default(), failure: Mutex::default() }
     }
 
     /// The word's place on the host, for freeing it.
@@ -48,6 +51,15 @@ impl Faults {
             meanings.len() - 1
         });
         FaultArgument { flag: self.device_address, code: place + 1 }
+    }
+
+    /// Makes the stream's next synchronisation fail.
+    pub(crate) fn fail(&self, error: Error) {
+        self.failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+    }
+
+    pub(crate) fn take_failure(&self) -> Result<()> {
+        self.failure.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
     }
 
     pub(crate) fn take(&self) -> Option<Fault> {

@@ -44,6 +44,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "many_tensors.cuh",
     "matmul.cu",
     "memory.cuh",
+    "merge_attention.cu",
     "nvidia.cuh",
     "p_norm.cu",
     "pack_sequence.cu",

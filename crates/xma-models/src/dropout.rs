@@ -1,6 +1,8 @@
 //! Dropout with no kernel of its own. Each step copies a stretch from a random place in one long random mask, and each
 //! place in the model has its own window of that copy. So the masks change while their addresses do not.
 
+use std::ops::Range;
+
 use xma::layers::Random;
 use xma::ops::{Activation, CopyInto, Swiglu};
 use xma::{DType, Result, Stream, Tensor};
@@ -17,19 +19,24 @@ const PLACE_STRIDE: usize = 1031 * ALIGNMENT;
 pub(crate) struct Dropout {
     /// The long mask, and this step's copy.
     masks: Option<(Tensor, Tensor)>,
+    /// The elements of earlier ranks' sequences.
+    skipped: usize,
 }
 
 /// The masks of one step, one for each place in the model.
 pub(crate) struct Masks<'a>(Option<&'a Tensor>);
 
 impl Dropout {
-    pub fn new(stream: &Stream, settings: &Settings, mut random: Random) -> Result<Self> {
+    pub fn new(stream: &Stream, settings: &Settings, sequences: Range<usize>, mut random: Random) -> Result<Self> {
         const PIECE: usize = 1 << 20;
         if settings.dropout == 0.0 {
-            return Ok(Self { masks: None });
+            return Ok(Self { masks: None, skipped: 0 });
         }
-        let used = settings.batch * settings.context * settings.model.width + 2 * settings.model.layers * PLACE_STRIDE;
-        let len = used + OFFSETS * ALIGNMENT;
+        let sequence = settings.context * settings.model.width;
+        let used = sequences.len() * sequence + 2 * settings.model.layers * PLACE_STRIDE;
+        // As long as one rank's would be, but for the end, which only later ranks read.
+        let skipped = sequences.start * sequence;
+        let len = skipped + used + OFFSETS * ALIGNMENT;
         let (mut mask, kept) = (Tensor::empty(stream, DType::F32, &[len])?, (1.0 - settings.dropout).recip());
         for start in (0..len).step_by(PIECE) {
             let draw = |_| if random.uniform() < settings.dropout { 0.0 } else { kept };
@@ -37,12 +44,12 @@ impl Dropout {
             mask.view_mut().narrow(0, start, values.len())?.write(&values)?;
         }
         let long = xma::cast(stream, mask.view(), settings.dtype)?;
-        Ok(Self { masks: Some((long, Tensor::empty(stream, settings.dtype, &[used])?)) })
+        Ok(Self { masks: Some((long, Tensor::empty(stream, settings.dtype, &[used])?)), skipped })
     }
 
     pub fn draw(&mut self, mut random: Random) -> Result<Masks<'_>> {
         let Some((long, current)) = &mut self.masks else { return Ok(Masks(None)) };
-        let stretch = long.view().narrow(0, random.below(OFFSETS) * ALIGNMENT, current.shape()[0])?;
+        let stretch = long.view().narrow(0, self.skipped + random.below(OFFSETS) * ALIGNMENT, current.shape()[0])?;
         CopyInto::new(stretch, current.view_mut()).run(long.stream())?;
         Ok(Masks(Some(current)))
     }

@@ -28,6 +28,7 @@ mod llama;
 mod loss_log;
 mod mixers;
 mod model;
+mod ranks;
 mod sample;
 mod settings;
 mod step_graph;

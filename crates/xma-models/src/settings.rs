@@ -50,7 +50,7 @@ pub struct Settings {
     /// What the model computes in. Master weights, the residual stream and the recurrent state are f32.
     #[serde(with = "by_name")]
     pub dtype: DType,
-    /// Sequences in a step.
+    /// Sequences in a step, over all ranks.
     pub batch: usize,
     /// Bytes of each sequence in a step. The state is carried on to the next step; its gradient is not.
     pub context: usize,

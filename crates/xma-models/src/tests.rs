@@ -1,6 +1,7 @@
 use std::fs;
 use std::path::Path;
 
+use xma::distributed::Group;
 use xma::layers::{Module, Random};
 use xma::{DType, Stream, Tensor};
 
@@ -56,11 +57,12 @@ fn every_gradient_matches_finite_differences() {
 fn check_gradients(settings: Settings) {
     let (stream, text) = (cpu(), text());
     let mut model = Model::new(&stream, &Settings { seed: 1, ..settings }).unwrap();
-    let mut dropout = Dropout::new(&stream, &settings, Random::new(2)).unwrap();
+    let mut dropout = Dropout::new(&stream, &settings, 0..settings.batch, Random::new(2)).unwrap();
     let masks = dropout.draw(Random::new(5)).unwrap();
     let dlosses = Tensor::from_slice(&stream, &[3], &[1.0f32, 0.0, 0.0]).unwrap();
     let loss = |model: &mut Model| {
-        let window = text.training_window(&stream, &settings, 0, &Random::new(3), Random::new(4)).unwrap();
+        let window =
+            text.training_window(&stream, &settings, 0, 0..settings.batch, &Random::new(3), Random::new(4)).unwrap();
         let state = |shape: Vec<_>| Tensor::full(&stream, DType::F32, &[&[3], &shape[..]].concat(), 0.3).unwrap();
         let mut states = settings.model.states().into_iter().flatten().map(state).collect();
         let loss = model.learn(window, &mut states, &masks, dlosses.view());
@@ -134,7 +136,8 @@ fn training_never_reads_the_held_out_bytes() {
     let text = Text::new("halves", (0..=255).collect()).unwrap();
     let mut seen = std::collections::BTreeSet::new();
     for step in 0..text.steps_per_pass(&settings) {
-        let window = text.training_window(&stream, &settings, step, &Random::new(0), Random::new(1)).unwrap();
+        let window =
+            text.training_window(&stream, &settings, step, 0..settings.batch, &Random::new(0), Random::new(1)).unwrap();
         assert!(window.ids.to_vec::<i32>().unwrap().iter().all(|&id| id < 230));
         seen.extend(window.labels.to_vec::<i32>().unwrap());
     }
@@ -201,8 +204,9 @@ fn the_routers_losses_reach_its_gradient() {
     let (stream, settings) = (cpu(), variants()[0]);
     let gate_gradient = |dlosses: [f32; 3]| {
         let mut model = Model::new(&stream, &settings).unwrap();
-        let window = text().training_window(&stream, &settings, 0, &Random::new(3), Random::new(4)).unwrap();
-        let mut dropout = Dropout::new(&stream, &settings, Random::new(2)).unwrap();
+        let window =
+            text().training_window(&stream, &settings, 0, 0..settings.batch, &Random::new(3), Random::new(4)).unwrap();
+        let mut dropout = Dropout::new(&stream, &settings, 0..settings.batch, Random::new(2)).unwrap();
         let (masks, dlosses) =
             (dropout.draw(Random::new(5)).unwrap(), Tensor::from_slice(&stream, &[3], &dlosses).unwrap());
         model.learn(window, &mut State::new(), &masks, dlosses.view()).unwrap();
@@ -291,4 +295,61 @@ fn a_step_that_fails_partway_is_never_built_on_or_saved() {
     assert!(matches!(trainer.step(), Err(Error::Kernel(_))));
     assert!(matches!(trainer.step(), Err(Error::UnfinishedStep)));
     assert!(matches!(trainer.save(&folder.path().join("run")), Err(Error::UnfinishedStep)));
+}
+
+fn on_ranks<T: Send>(ranks: usize, work: impl Fn(Group) -> T + Sync) -> Vec<T> {
+    let groups = Group::in_process((0..ranks).map(|_| cpu()), std::time::Duration::from_secs(120)).unwrap();
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = groups.into_iter().map(|group| scope.spawn(|| work(group))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn losses_and_weights(trainer: &mut Trainer) -> [Vec<f32>; 2] {
+    let weights = trainer.model().parameters().into_iter().flat_map(|(_, p)| p.master().to_vec::<f32>().unwrap());
+    let weights = weights.collect();
+    [trainer.losses().unwrap().to_vec(), weights]
+}
+
+/// Three steps on two ranks, and then the rest on three, from their checkpoint.
+#[test]
+fn ranks_that_share_a_batch_equal_one_rank_with_all_of_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = &folder.path().join("run.safetensors");
+    for mixer in ["m2rnn", "m2rnn,attention"] {
+        let model = ModelSize { mixer: mixer.parse().unwrap(), ..settings().model };
+        let settings = Settings { model, batch: 6, context: 12, steps: 7, ..settings() };
+        let mut checkpoint = None;
+        for (ranks, steps) in [(2, 3), (3, 7)] {
+            let found = on_ranks(ranks, |group| {
+                let mut trainer = Trainer::data_parallel(group, text(), settings, checkpoint.as_ref()).unwrap();
+                (trainer.steps_taken()..steps).for_each(|_| trainer.step().unwrap());
+                trainer.save(path).unwrap();
+                losses_and_weights(&mut trainer)
+            });
+            assert!(found.iter().all(|other| *other == found[0]), "the ranks have drifted apart");
+            for (found, expected) in found[0].iter().zip(losses_and_weights(&mut trained(settings, steps))) {
+                let error: f32 = found.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
+                let relative = (error / expected.iter().map(|x| x * x).sum::<f32>()).sqrt();
+                assert!(found.len() == expected.len() && relative < 2e-5, "{mixer} on {ranks} ranks: {relative}");
+            }
+            checkpoint = Some(Checkpoint::read(path).unwrap());
+        }
+    }
+}
+
+#[test]
+fn ranks_must_have_the_same_run_and_equal_shares() {
+    let assert_refused = |settings: fn(usize) -> Settings, expected: &str| {
+        on_ranks(2, |group| {
+            let settings = settings(group.rank());
+            let message = Trainer::data_parallel(group, text(), settings, None).unwrap_err().to_string();
+            assert!(message.contains(expected), "{message}");
+        });
+    };
+    assert_refused(
+        |rank| Settings { batch: 4, seed: rank as u64, ..settings() },
+        "rank 0 has seed: 0, and rank 1 has seed: 1",
+    );
+    assert_refused(|_| settings(), "`batch` is 3; expected a multiple of the 2 ranks");
 }

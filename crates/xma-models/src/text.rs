@@ -1,6 +1,7 @@
 //! A text, and the windows of it that training and validation read. Both are pure functions of their arguments, so a
 //! resumed run needs no saved position.
 
+use std::ops::Range;
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
@@ -90,20 +91,25 @@ impl Text {
     }
 
     /// The training bytes form a ring. In each pass the sequences start evenly spaced from a new random place, and each
-    /// step goes on where the last one stopped.
+    /// step goes on where the last one stopped. The window has only `sequences` of the batch.
     pub(crate) fn training_window(
         &self,
         stream: &Stream,
         settings: &Settings,
         step: usize,
+        sequences: Range<usize>,
         order: &Random,
         mut noise: Random,
     ) -> Result<Window> {
         let (ring, per_pass) = (self.training(), self.steps_per_pass(settings));
         let start = order.fork((step / per_pass) as u64).below(ring.len()) + step % per_pass * settings.context;
-        Window::new(stream, [settings.batch, settings.context], |sequence, position| {
-            let at = start + sequence * ring.len().div_ceil(settings.batch) + position;
-            let source = if noise.uniform() < settings.input_noise { noise.below(ring.len()) } else { at % ring.len() };
+        let mut replacement = || (noise.uniform() < settings.input_noise).then(|| noise.below(ring.len()));
+        if settings.input_noise > 0.0 {
+            (0..sequences.start * settings.context).for_each(|_| _ = replacement());
+        }
+        Window::new(stream, [sequences.len(), settings.context], |sequence, position| {
+            let at = start + (sequences.start + sequence) * ring.len().div_ceil(settings.batch) + position;
+            let source = replacement().unwrap_or(at % ring.len());
             (ring[source], ring[(at + 1) % ring.len()].into())
         })
     }

@@ -1,5 +1,6 @@
 use std::path::Path;
 
+use xma::distributed::Group;
 use xma::layers::{Module, Random};
 use xma::ops::Fill;
 use xma::optim::{AdamW, AdamWConfig};
@@ -9,6 +10,7 @@ use crate::checkpoint::{self, Header};
 use crate::dropout::Dropout;
 use crate::loss_log::LossLog;
 use crate::model::State;
+use crate::ranks::Ranks;
 use crate::step_graph::StepGraph;
 use crate::{Checkpoint, Error, Model, Result, Settings, Text};
 
@@ -35,6 +37,7 @@ impl Draw {
 pub struct Trainer {
     text: Text,
     settings: Settings,
+    ranks: Ranks,
     model: Model,
     optimizer: AdamW,
     dropout: Dropout,
@@ -52,6 +55,37 @@ pub struct Trainer {
 impl Trainer {
     /// A run at step 0.
     pub fn new(stream: &Stream, text: Text, settings: Settings) -> Result<Self> {
+        Self::start(stream, None, text, settings, None)
+    }
+
+    /// Goes on from a checkpoint, which must have been made with this text and these settings.
+    pub fn resume(stream: &Stream, text: Text, settings: Settings, checkpoint: &Checkpoint) -> Result<Self> {
+        Self::start(stream, None, text, settings, Some(checkpoint))
+    }
+
+    /// One rank of a run, new or resumed, whose batch the group shares out.
+    ///
+    /// Up to rounding it is the run of one rank with the same settings, except that routers balance each rank's tokens
+    /// apart. So a checkpoint can be resumed on any number of ranks. All ranks must step and save together.
+    pub fn data_parallel(
+        group: Group,
+        text: Text,
+        settings: Settings,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<Self> {
+        Self::start(&group.stream().clone(), Some(group), text, settings, checkpoint)
+    }
+
+    fn start(
+        stream: &Stream,
+        group: Option<Group>,
+        text: Text,
+        settings: Settings,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<Self> {
+        let run = format!("a text of SHA-256 {}\nstep {}", text.sha256(), checkpoint.map_or(0, Checkpoint::step));
+        let ranks = Ranks::new(group, &settings, &run)?;
+        checkpoint.map_or(Ok(()), |checkpoint| checkpoint.check_same_run(&text, &settings))?;
         let model = Model::new(stream, &settings)?;
         // The gradients of a mean are too small for f16. AdamW undoes a scale once its two thresholds have it too.
         let scale =
@@ -60,10 +94,12 @@ impl Trainer {
         (config.betas, config.weight_decay) = ((0.9, 0.99), settings.weight_decay);
         (config.eps, config.max_norm) = (config.eps * scale, Some(scale as f32));
         let [balance, z] = ROUTER_LOSS_WEIGHTS;
-        Ok(Self {
+        // The ranks' gradients are added up.
+        let share = scale as f32 / ranks.count() as f32;
+        let mut trainer = Self {
             optimizer: AdamW::new(model.parameters(), config)?,
-            dropout: Dropout::new(stream, &settings, Draw::DropoutMask.random(&settings))?,
-            dlosses: Tensor::from_slice(stream, &[3], &[1.0, balance, z].map(|weight| weight * scale as f32))?,
+            dropout: Dropout::new(stream, &settings, ranks.sequences.clone(), Draw::DropoutMask.random(&settings))?,
+            dlosses: Tensor::from_slice(stream, &[3], &[1.0, balance, z].map(|weight| weight * share))?,
             is_warm: false,
             graph: None,
             state: State::new(),
@@ -71,36 +107,42 @@ impl Trainer {
             is_mid_step: false,
             text,
             settings,
+            ranks,
             model,
-        })
+        };
+        checkpoint.map_or(Ok(()), |checkpoint| trainer.restore(stream, checkpoint)).map(|()| trainer)
     }
 
-    /// Goes on from a checkpoint, which must have been made with this text and these settings.
-    pub fn resume(stream: &Stream, text: Text, settings: Settings, checkpoint: &Checkpoint) -> Result<Self> {
-        checkpoint.check_same_run(&text, &settings)?;
-        let (mut trainer, step) = (Self::new(stream, text, settings)?, checkpoint.step());
-        for (name, parameter) in trainer.model.parameters_mut() {
+    fn restore(&mut self, stream: &Stream, checkpoint: &Checkpoint) -> Result<()> {
+        let (step, sequences) = (checkpoint.step(), &self.ranks.sequences);
+        for (name, parameter) in self.model.parameters_mut() {
             parameter.set(checkpoint.tensor(stream, &format!("model.{name}"), parameter.master().shape())?.view())?;
         }
-        for (name, mut average) in trainer.optimizer.restore(step as u64) {
+        for (name, mut average) in self.optimizer.restore(step as u64) {
             average.write_bytes(checkpoint.bytes(&format!("optimizer.{name}"), average.shape())?)?;
         }
-        for (layer, state) in settings.model.states().filter(|_| step > 0).into_iter().flatten().enumerate() {
-            let shape = [&[settings.batch], &state[..]].concat();
-            trainer.state.push(checkpoint.tensor(stream, &format!("state.{layer}"), &shape)?);
+        for (layer, state) in self.settings.model.states().filter(|_| step > 0).into_iter().flatten().enumerate() {
+            let whole =
+                checkpoint.tensor(stream, &format!("state.{layer}"), &[&[self.settings.batch], &state[..]].concat())?;
+            self.state.push(whole.view().narrow(0, sequences.start, sequences.len())?.to_tensor()?);
         }
-        trainer.losses = LossLog::new(stream, checkpoint.tensor(stream, "losses", &[step])?.to_vec()?)?;
-        Ok(trainer)
+        self.losses = LossLog::new(stream, checkpoint.tensor(stream, "losses", &[step])?.to_vec()?)?;
+        Ok(())
     }
 
     /// Replaces the file atomically: a crash leaves the old checkpoint or the new one. A diverged run is not saved.
+    /// Of several ranks, only the first writes.
     pub fn save(&mut self, path: &Path) -> Result<()> {
         self.check_whole()?;
+        let states = self.ranks.whole_states(&self.state)?;
+        if !self.ranks.is_first() {
+            return Ok(());
+        }
         let mut tensors = vec![("losses".to_owned(), vec![self.losses.len()], self.losses.fetch()?.to_vec())];
         let (weights, averages) = (self.model.parameters(), self.optimizer.state());
         let views = (weights.iter().map(|(name, parameter)| (format!("model.{name}"), parameter.master())))
             .chain(averages.iter().map(|(name, average)| (format!("optimizer.{name}"), average.view())))
-            .chain(self.state.iter().enumerate().map(|(layer, state)| (format!("state.{layer}"), state.view())));
+            .chain(states.iter().enumerate().map(|(layer, state)| (format!("state.{layer}"), state.view())));
         for (name, view) in views {
             tensors.push((name, view.shape().to_vec(), view.to_vec()?));
         }
@@ -112,7 +154,7 @@ impl Trainer {
 
     /// Queues one step, or does nothing if the run is finished. It seldom waits for the device.
     ///
-    /// On a device that has graphs, every step after the first is replayed as one.
+    /// On a device that has graphs, every step after the first is replayed as one, unless there are several ranks.
     pub fn step(&mut self) -> Result<()> {
         if self.is_finished() {
             return Ok(());
@@ -124,23 +166,29 @@ impl Trainer {
             self.state.iter_mut().try_for_each(|state| Fill::new(state.view_mut(), 0.0).run(stream))?;
         }
         let (order, noise) = (Draw::Order.random(settings), Draw::InputNoise.random(settings).fork(step as u64));
-        let window = self.text.training_window(stream, settings, step, &order, noise)?;
+        let window = self.text.training_window(stream, settings, step, self.ranks.sequences.clone(), &order, noise)?;
         let masks = &self.dropout.draw(Draw::DropoutOffsets.random(settings).fork(step as u64))?;
         let (model, optimizer, state, dlosses) =
             (&mut self.model, &mut self.optimizer, &mut self.state, self.dlosses.view());
-        if self.is_warm && self.graph.is_none() && stream.has_graphs() {
+        if self.is_warm && self.graph.is_none() && stream.has_graphs() && self.ranks.count() == 1 {
             self.graph = Some(StepGraph::record(model, optimizer, &window, state, masks, dlosses)?);
         }
         if let Some(graph) = &mut self.graph {
             self.losses.push(graph.replay(&window, optimizer, settings.lr_at(step))?)?;
         } else {
             let loss = model.learn(window, state, masks, dlosses)?;
+            let loss = self.ranks.combine(model, loss)?;
             optimizer.step(model.parameters_mut(), settings.lr_at(step))?;
             self.losses.push(loss.view())?;
         }
         self.is_warm = true;
         self.is_mid_step = false;
         Ok(())
+    }
+
+    /// Whether any rank says yes, so that all can act together on what only one knows, such as the time.
+    pub fn any_rank(&mut self, yes: bool) -> Result<bool> {
+        self.ranks.any(yes)
     }
 
     fn check_whole(&self) -> Result<()> {

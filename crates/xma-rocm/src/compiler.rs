@@ -53,10 +53,15 @@ fn known_processors(hiprtc: &Path, hiprtc_major: &str) -> Result<Vec<String>, St
     })
 }
 
-fn find_hiprtc(target: &str) -> Result<RuntimeCompiler> {
-    let preferred: Vec<_> = var_os("XMA_ROCM_LIBRARY_PATH").iter().flat_map(split_paths).collect();
+/// The folders to search before the system's path, and those to search after it.
+pub(crate) fn library_folders() -> [Vec<PathBuf>; 2] {
+    let preferred = var_os("XMA_ROCM_LIBRARY_PATH").iter().flat_map(split_paths).collect();
     let roots = ["HIP_PATH", "ROCM_PATH"].into_iter().filter_map(var_os).map(PathBuf::from).chain(["/opt/rocm".into()]);
-    let usual: Vec<_> = roots.map(|root| root.join("lib")).collect();
+    [preferred, roots.map(|root| root.join("lib")).collect()]
+}
+
+fn find_hiprtc(target: &str) -> Result<RuntimeCompiler> {
+    let [preferred, usual] = library_folders();
     let found = find_library(&["libhiprtc.so.7", "libhiprtc.so.6"], &preferred, &usual, |library, path| {
         let major = path.extension().unwrap_or_default().to_string_lossy();
         if !known_processors(path, &major)?.iter().any(|known| known == processor(target)) {

@@ -9,6 +9,8 @@ mod compiler;
 #[cfg(feature = "hip")]
 mod device;
 #[cfg(feature = "hip")]
+mod side_stream;
+#[cfg(feature = "hip")]
 mod stream;
 
 #[doc(hidden)]

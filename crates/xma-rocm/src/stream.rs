@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use xma_core::backend::DeviceInfo;
 use xma_core::{Error, Result, Stream};
-use xma_gpu::{Driver, Faults, Graph, Launch, Limits};
+use xma_gpu::{Driver, Faults, Graph, Launch, Limits, SideStream};
 
 use crate::BACKEND;
 use crate::api::{OUT_OF_MEMORY, check, hip, status, sys};
 use crate::device::Device;
+use crate::side_stream::HipSideStream;
 
 /// A new stream on a device.
 pub fn open(index: usize) -> Result<Stream> {
@@ -191,6 +192,10 @@ unsafe impl Driver for HipStream {
             hip!(hipEventElapsedTime(&mut milliseconds, start.0, end.0))?;
         }
         Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+
+    fn side_stream(&self) -> Result<Option<Box<dyn SideStream>>> {
+        Ok(Some(Box::new(HipSideStream::beside(self.device, self.raw)?)))
     }
 
     fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Graph + '_>> {

@@ -105,6 +105,8 @@ export! {
 
     fn hipEventCreate(event: *mut *mut Event) { *event = handle(Event { stream: ptr::null_mut(), time: Arc::default() }) }
     fn hipEventSynchronize(event: *mut Event) { queue((*event).stream).finish()? }
+    fn hipEventQuery(event: *mut Event) { queue((*event).stream).finish()? }
+    fn hipStreamWaitEvent(_: *mut Stream, event: *mut Event, _: c_uint) { queue((*event).stream).finish()? }
     fn hipEventDestroy(event: *mut Event) { drop(Box::from_raw(event)) }
 
     fn hipEventRecord(event: *mut Event, stream: *mut Stream) {

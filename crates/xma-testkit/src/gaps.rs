@@ -5,6 +5,7 @@ const LACKING: &[(&str, &[&str])] = &[
     ("append_kv", &["wgpu"]),
     ("attention", &["wgpu"]),
     ("attention_fp8", &["cpu", "rocm", "sim", "wgpu"]),
+    ("merge_attention", &["wgpu"]),
     ("paged_attention", &["wgpu"]),
     ("project", &["wgpu"]),
     ("quantize_fp8", &["wgpu"]),

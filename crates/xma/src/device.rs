@@ -56,9 +56,14 @@ fn entry(name: &'static str, entry: Option<Entry>) -> Result<Entry> {
 
 /// Every backend, in the order in which `open("auto")` tries them.
 pub fn backends() -> Vec<BackendStatus> {
+    each_backend(|_| true).collect()
+}
+
+/// Those whose names are `wanted`. Each is probed only when it is reached.
+pub(crate) fn each_backend(wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = BackendStatus> {
     let status =
         |&(name, built)| BackendStatus { name, devices: entry(name, built).and_then(|entry| (entry.devices)()) };
-    BACKENDS.iter().map(status).collect()
+    BACKENDS.iter().filter(move |(name, _)| wanted(name)).map(status)
 }
 
 /// Opens a new stream on a device: `cpu`, `cuda`, `cuda:1`, `rocm`, `wgpu`, or `auto` for the best one that works.

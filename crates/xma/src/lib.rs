@@ -28,6 +28,7 @@
 //! `safetensors`, also on by default, saves and loads layers.
 
 mod device;
+pub mod distributed;
 mod functional;
 pub mod layers;
 pub mod optim;

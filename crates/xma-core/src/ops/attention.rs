@@ -303,7 +303,7 @@ impl<'a> AttentionForward<'a> {
         lse: Some(ViewMut<'a>);
     }
 
-    pub(super) fn checked_shape(&self, check: Check) -> Result<AttentionShape> {
+    pub(crate) fn checked_shape(&self, check: Check) -> Result<AttentionShape> {
         let shape = self.op.shape_for(check)?;
         check.exactly("y", &self.y, self.op.q.dtype(), &self.op.shape_of_y(&shape))?;
         check.exactly("lse", &self.lse, DType::F32, self.op.shape_of_lse()).map(|()| shape)
@@ -330,7 +330,7 @@ impl<'a> AttentionBackward<'a> {
         dlse: Some(View<'a>);
     }
 
-    pub(super) fn checked_shape(&self, check: Check) -> Result<AttentionShape> {
+    pub(crate) fn checked_shape(&self, check: Check) -> Result<AttentionShape> {
         let (op, shape) = (&self.op, self.op.shape_for(check)?);
         let (dtype, output_shape) = (op.q.dtype(), op.shape_of_y(&shape));
         check.exactly("y", self.y, dtype, &output_shape)?;

@@ -20,6 +20,7 @@ mod linear_attention;
 mod logits;
 mod m2rnn;
 mod matmul;
+mod merge_attention;
 mod p_norm;
 mod pack_sequence;
 mod paged_attention;

@@ -16,6 +16,7 @@ mod grouped_linear;
 mod linear_attention;
 mod m2rnn;
 mod matmul;
+mod merge_attention;
 mod p_norm;
 mod pack_sequence;
 mod paged_attention;

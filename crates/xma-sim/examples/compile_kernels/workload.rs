@@ -49,6 +49,9 @@ fn attention(stream: &Stream, dtype: DType, size: usize) -> Result<()> {
     let ([mut lse], [offsets], x) = (tensors(stream, F32, &[8192, 8])?, tensors(stream, I64, &[9])?, x.view());
     let op = Attention::new(x, x, x).cu_seqlens_q(offsets.view()).cu_seqlens_k(offsets.view()).causal(true);
     op.forward(y.view_mut()).lse(lse.view_mut()).run(stream)?;
+    let [mut merged] = tensors(stream, F32, x.shape())?;
+    MergeAttention::new(x, lse.view(), merged.view_mut(), tensors::<1>(stream, F32, lse.shape())?[0].view_mut())
+        .run(stream)?;
     op.backward(x, lse.view(), x, y.view_mut(), dk.view_mut(), dv.view_mut()).run(stream)
 }
 

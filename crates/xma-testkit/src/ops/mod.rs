@@ -24,6 +24,7 @@ mod linear;
 mod linear_attention;
 mod m2rnn;
 mod matmul;
+mod merge_attention;
 mod moe;
 mod p_norm;
 mod pack_sequence;
@@ -75,6 +76,7 @@ const ALL: &[Op] = &[
     attention::OP,
     attention_fp8::OP,
     quantize_fp8::OP,
+    merge_attention::OP,
     gru::OP,
     rnn::OP,
     linear_attention::OP,

@@ -57,6 +57,11 @@ impl Parameter {
         self.has_gradient.then(|| self.gradient.view())
     }
 
+    /// The same for writing, as when ranks add theirs up.
+    pub fn gradient_mut(&mut self) -> Option<ViewMut<'_>> {
+        self.has_gradient.then(|| self.gradient.view_mut())
+    }
+
     /// Forgets the gradient, as an optimizer step does.
     pub fn clear_gradient(&mut self) {
         self.has_gradient = false;

@@ -1,0 +1,152 @@
+//! What torchrun, mpirun and Slurm tell each process that they start.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::check::Check;
+use crate::{Error, Result};
+
+const OP: &str = "launch";
+/// PyTorch's.
+const DEFAULT_PORT: u16 = 29500;
+const THIS_MACHINE: &str = "127.0.0.1";
+
+/// The variables that give the number of ranks, this rank, its place on its machine, and the ranks there. A launcher
+/// that can run inside another comes before it. A batch script has Slurm's rank too, but not a step's size.
+const LAUNCHERS: [[&str; 4]; 4] = [
+    ["WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
+    ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+    ["PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+    ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
+];
+
+/// One process's place among several, and where they meet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Launch {
+    /// This process's number, from 0.
+    pub rank: usize,
+    /// How many processes there are.
+    pub ranks: usize,
+    /// Its number among those on its machine.
+    pub local_rank: usize,
+    /// The name or address of rank 0's machine.
+    pub host: String,
+    /// The TCP port on which rank 0 listens.
+    pub port: u16,
+    /// The longest that a rank waits for another.
+    pub timeout: Duration,
+}
+
+impl Launch {
+    /// The most ranks in a launch.
+    const MOST_RANKS: usize = 1 << 16;
+
+    /// Ranks that each know their place, with a time-out of five minutes. `local_rank` starts as `rank`.
+    pub fn new(rank: usize, ranks: usize, host: impl Into<String>, port: u16) -> Self {
+        Self { rank, ranks, local_rank: rank, host: host.into(), port, timeout: Duration::from_secs(300) }
+    }
+
+    /// Reads the variables of torchrun, of Open MPI's or MPICH's mpirun, or of Slurm's srun. `None` if none started this
+    /// process. `MASTER_ADDR` and `MASTER_PORT` say where to meet under any of them.
+    pub fn from_env() -> Result<Option<Self>> {
+        Self::from_variables(&|name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
+    }
+
+    fn from_variables(get: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        let Some(&[size, rank, local_rank, local_size]) = LAUNCHERS.iter().find(|names| get(names[0]).is_some()) else {
+            return Ok(None);
+        };
+        let missing = |name, expected: &str| Error::invalid_argument(OP, name, "no value", expected);
+        let required =
+            |name| number(get, name)?.ok_or_else(|| missing(name, &format!("a number, since {size} is set")));
+        let (ranks, rank_number) = (required(size)?, required(rank)?);
+        Check(OP).value(rank, rank_number, rank_number < ranks, &format!("a number below {size}, {ranks}"))?;
+        let is_one_machine = ranks == 1 || get(local_size) == get(size);
+        let host = (get("MASTER_ADDR").or_else(|| is_one_machine.then(|| THIS_MACHINE.into())))
+            .or_else(|| get("SLURM_STEP_NODELIST").map(|nodes| first_node(&nodes)))
+            .ok_or_else(|| missing("MASTER_ADDR", "the name of rank 0's machine"))?;
+        // Jobs that share a machine must not share a port.
+        let of_job = number::<u64>(get, "SLURM_JOB_ID")?.map(|job| 20000 + (job % 9000) as u16);
+        let port = number(get, "MASTER_PORT")?.or(of_job).unwrap_or(DEFAULT_PORT);
+        // torchrun listens on that port itself.
+        let port =
+            if get("TORCHELASTIC_RUN_ID").is_some() { port.checked_add(1).unwrap_or(u16::MAX - 1) } else { port };
+        let local_rank = number(get, local_rank)?.or(number(get, "SLURM_LOCALID")?).unwrap_or(rank_number);
+        Ok(Some(Self { local_rank, ..Self::new(rank_number, ranks, host, port) }))
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let (check, Self { rank, ranks, port, timeout, .. }) = (Check(OP), self);
+        check.value("ranks", ranks, (1..=Self::MOST_RANKS).contains(ranks), "a number from 1 to 65536")?;
+        check.value("rank", rank, rank < ranks, "a number below that of the ranks")?;
+        check.value("port", port, *port > 0, "a port that every rank knows")?;
+        let is_usable = !timeout.is_zero() && timeout.as_secs() < 1 << 31;
+        check.value("timeout", format_args!("{timeout:?}"), is_usable, "a time above 0 and below 2^31 s")
+    }
+}
+
+fn number<T: FromStr>(get: &dyn Fn(&str) -> Option<String>, name: &'static str) -> Result<Option<T>> {
+    let refuse = |text: &str| Error::invalid_argument(OP, name, format!("value {text:?}"), "a whole number in range");
+    get(name).map(|text| text.parse().map_err(|_| refuse(&text))).transpose()
+}
+
+/// The first name in a list such as `rack[2-3]-node[07,09-12],spare`.
+fn first_node(nodes: &str) -> String {
+    let (mut name, mut rest) = (String::new(), nodes);
+    while let Some((before, inside)) = rest.split_once('[').filter(|(before, _)| !before.contains(',')) {
+        let (ranges, after) = inside.split_once(']').unwrap_or((inside, ""));
+        name.extend([before, ranges.split([',', '-']).next().unwrap_or_default()]);
+        rest = after;
+    }
+    name + rest.split(',').next().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &str) -> Result<Option<Launch>> {
+        let find = |name: &str| variables.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        Launch::from_variables(&|name| find(name).map(str::to_owned))
+    }
+
+    #[test]
+    fn each_launcher_is_understood() {
+        let slurm = "SLURM_STEP_NUM_TASKS=16 SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=8(x2) \
+                     SLURM_JOB_ID=9007 SLURM_STEP_NODELIST=rack[2-3]-node[07,09-12],spare";
+        let torchrun = "WORLD_SIZE=4 RANK=3 LOCAL_RANK=2 MASTER_ADDR=a MASTER_PORT=900 TORCHELASTIC_RUN_ID=x";
+        for (variables, (rank, ranks, local_rank, host, port)) in [
+            (slurm, (9, 16, 1, "rack2-node07", 20007)),
+            (torchrun, (3, 4, 2, "a", 901)),
+            (&format!("{slurm} {torchrun}"), (3, 4, 2, "a", 901)),
+            (
+                "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2",
+                (1, 2, 1, THIS_MACHINE, 29500),
+            ),
+            ("PMI_SIZE=6 PMI_RANK=5 MPI_LOCALRANKID=0 MASTER_ADDR=b MASTER_PORT=77", (5, 6, 0, "b", 77)),
+        ] {
+            assert_eq!(read(variables).unwrap(), Some(Launch { local_rank, ..Launch::new(rank, ranks, host, port) }));
+        }
+        assert_eq!(first_node("plain,other[1-2]"), "plain");
+    }
+
+    #[test]
+    fn a_batch_script_is_not_a_launch() {
+        assert_eq!(read("SLURM_NTASKS=8 SLURM_PROCID=0").unwrap(), None);
+    }
+
+    #[test]
+    fn a_bad_variable_is_named() {
+        for (variables, named) in [
+            ("WORLD_SIZE=two RANK=0", "`WORLD_SIZE` has value \"two\""),
+            ("WORLD_SIZE=2", "`RANK` has no value"),
+            ("WORLD_SIZE=2 RANK=2", "`RANK` has value 2"),
+            ("WORLD_SIZE=2 RANK=1", "`MASTER_ADDR` has no value"),
+            ("WORLD_SIZE=2 RANK=1 MASTER_ADDR=a MASTER_PORT=70000", "`MASTER_PORT` has value \"70000\""),
+        ] {
+            let message = read(variables).unwrap_err().to_string();
+            assert!(message.contains(named), "{message}");
+        }
+    }
+}
