@@ -50,11 +50,18 @@ template <int DOWN, int CHUNK, bool BY_KEYS> struct Work {
         least = BY_KEYS ? level + op.youngest : level - op.oldest, most = BY_KEYS ? level + op.oldest : level - op.youngest;
     }
 
-    template <class T> DEVICE HeadRows<T> own_rows(const Tokens& tokens, i64 columns) const { return {tokens, own, head, top, rows, (int)columns}; }
+    template <class T> DEVICE HeadRows<T> own_rows(const Tokens& tokens, i64 columns) const {
+        return {tokens.first<T>(own, head) + top * tokens.token_stride, tokens.step(), rows, (int)columns};
+    }
+
     DEVICE int rows_in(const Turn& turn) const { return lesser<u32>(CHUNK, (u32)passing.length - turn.start); }
 
-    template <class T> DEVICE HeadRows<T> passing_rows(const Tokens& tokens, const Turn& turn, i64 columns) const {
-        return {tokens, passing, BY_KEYS ? head + turn.head : head, turn.start, rows_in(turn), (int)columns};
+    // A function from a turn to its rows. Finding the head takes a division, which is kept out of the loop.
+    template <class T> DEVICE auto passing_rows(const Tokens& tokens, const i64& columns) const {
+        return [this, &tokens, &columns, first = tokens.first<T>(passing, head)](const Turn& turn) {
+            const i64 offset = (i64)turn.start * tokens.step() + (BY_KEYS ? turn.head * tokens.head_stride : 0);
+            return HeadRows<T>{first + offset, tokens.step(), rows_in(turn), (int)columns};
+        };
     }
 
     // Calls body(stage, turn) for each chunk that the block's rows can see, once fetch(stage, turn) has filled the stage.

@@ -90,10 +90,11 @@ DEVICE void attention_backward(const AttentionBackwardArguments& a) {
             shared.own[0].fetch(scored());
             if constexpr (SCORED) shared.own[1].fetch(valued());
         };
+        const auto passing_scored = work.template passing_rows<T>(BY_KEYS ? op.q : op.k, op.key);
+        const auto passing_valued = work.template passing_rows<T>(BY_KEYS ? a.dy : op.v, op.value);
         const auto fetch = [&](int stage, const Turn& turn) {
             Stage& to = shared.stages[stage];
-            to.scored.fetch(work.template passing_rows<T>(BY_KEYS ? op.q : op.k, turn, op.key));
-            to.valued.fetch(work.template passing_rows<T>(BY_KEYS ? a.dy : op.v, turn, op.value));
+            to.scored.fetch(passing_scored(turn)), to.valued.fetch(passing_valued(turn));
             if constexpr (BY_KEYS) to.normalisers.fetch(a.normalisers + (work.head + turn.head) * a.tokens + work.passing.token + turn.start, work.rows_in(turn));
         };
         work.template for_each_chunk<STAGES>(op, fetch_own, fetch, [&](int stage, const Turn& turn) {

@@ -19,8 +19,6 @@ template <class T> struct HeadRows {
     Choice<REGULAR, int, i64>::Type step;
     int rows, columns;
 
-    DEVICE HeadRows(const Tokens& tokens, const Sequence& s, i64 head, i64 start, int rows, int columns)
-        : first(tokens.first<T>(s, head) + start * tokens.token_stride), step(tokens.step()), rows(rows), columns(columns) {}
     DEVICE T* at(int row, int column) const { return first + (row * step + column); }
 };
 
@@ -33,8 +31,15 @@ template <class T, int ROWS, int COLUMNS> struct Chunk {
     typename Choice<in_pairs<T>, Swizzled<T, ROWS, COLUMNS>, Padded>::Type block;
 
     DEVICE void fetch(const HeadRows<T>& from) {
-        each_piece<ROWS, COLUMNS, 16 / sizeof(T)>([&](int row, int column) {
-            stage_piece(block.at(row, column), from.at(row, column), row < from.rows ? from.columns - column : 0);
+        constexpr int N = 16 / sizeof(T), ACROSS = COLUMNS / N;
+        // A thread keeps its column, so its address only needs an addition for each piece.
+        const u32 mine = fresh_thread();
+        const int count = from.columns - (int)(mine % ACROSS * N), rows = count > 0 ? from.rows : 0;
+        const char* source = (const char*)from.at(mine / ACROSS, mine % ACROSS * N);
+        const i64 leap = (i64)from.step * (THREADS / ACROSS * sizeof(T));
+        each_piece<ROWS, COLUMNS, N>([&](int row, int column) {
+            stage_piece(block.at(row, column), (const T*)source, row >= rows ? 0 : REGULAR ? N : count);
+            source += leap;
         });
     }
 };

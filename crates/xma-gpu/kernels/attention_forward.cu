@@ -28,10 +28,8 @@ template <int KEY, int VALUE, int DOWN, int CHUNK, int STAGES, class T> DEVICE v
         float largest[DOWN][LANE_ROWS], sum[DOWN][LANE_ROWS] = {};
         EACH_TILE(m, r, DOWN, LANE_ROWS) largest[m][r] = -LARGEST;
 
-        const auto fetch = [&](int stage, const Turn& turn) {
-            shared.stages[stage].k.fetch(work.template passing_rows<T>(op.k, turn, op.key));
-            shared.stages[stage].v.fetch(work.template passing_rows<T>(op.v, turn, op.value));
-        };
+        const auto k = work.template passing_rows<T>(op.k, op.key), v = work.template passing_rows<T>(op.v, op.value);
+        const auto fetch = [&](int stage, const Turn& turn) { shared.stages[stage].k.fetch(k(turn)), shared.stages[stage].v.fetch(v(turn)); };
         work.template for_each_chunk<STAGES>(op, [&] { shared.q.fetch(q()); }, fetch, [&](int stage, const Turn& turn) {
             const Meeting<T, DOWN, CHUNK> meeting(work, turn);
             if (meeting.is_hidden) return;
@@ -46,10 +44,13 @@ template <int KEY, int VALUE, int DOWN, int CHUNK, int STAGES, class T> DEVICE v
                 largest[m][r] = over_row(largest[m][r], [](float x, float y) { return fmaxf(x, y); });
                 fade[m][r] = fast_exp2(fade[m][r] - largest[m][r]);
             }
+            // After the first few chunks the maxima seldom move.
+            bool has_moved = false;
+            EACH_TILE(m, r, DOWN, LANE_ROWS) has_moved |= fade[m][r] != 1;
+            if (ballot(has_moved)) EACH_ENTRY(m, i, e, DOWN, VALUE / TILE) y[m][i].v[e] *= fade[m][which_row(e)];
             float added[DOWN][LANE_ROWS] = {};
             EACH_ENTRY(m, c, e, DOWN, ACROSS) added[m][which_row(e)] += s[m][c].v[e] = fast_exp2(s[m][c].v[e] - largest[m][which_row(e)]);
             EACH_TILE(m, r, DOWN, LANE_ROWS) sum[m][r] = fmaf(sum[m][r], fade[m][r], added[m][r]);
-            EACH_ENTRY(m, i, e, DOWN, VALUE / TILE) y[m][i].v[e] *= fade[m][which_row(e)];
             shared.q.gather(y, s, shared.stages[stage].v);
         });
 
