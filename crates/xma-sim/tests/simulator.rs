@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use xma_core::ops::{LinearAttention, Moe, SumRows};
+use xma_core::ops::{Attention, LinearAttention, Moe, SumRows};
 use xma_core::{DType, Stream, Tensor};
 use xma_gpu::{Limits, Platform};
 use xma_sim::Simulator;
@@ -107,6 +107,11 @@ fn a_new_length_compiles_nothing() {
             experts.backward(y.view(), &saved, dx.view_mut()).run(stream)?;
             SumRows::new(x.view()).forward(new(&[64])?.view_mut()).run(stream)?;
             let (heads, y) = (x.view().reshape(&[1, tokens, 1, 64])?, y.view_mut().reshape(&[1, tokens, 1, 64])?);
+            let [mut dq, mut dk, mut dv] = [new(heads.shape())?, new(heads.shape())?, new(heads.shape())?];
+            let (op, mut lse) =
+                (Attention::new(heads, heads, heads), Tensor::empty(stream, DType::F32, &[1, tokens, 1])?);
+            op.forward(dq.view_mut()).lse(lse.view_mut()).run(stream)?;
+            op.backward(heads, lse.view(), heads, dq.view_mut(), dk.view_mut(), dv.view_mut()).run(stream)?;
             LinearAttention::new(heads, heads, heads).forward(y).run(stream)
         };
         Simulator::kernels_of(limits, work).unwrap().into_iter().collect()
