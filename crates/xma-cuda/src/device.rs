@@ -150,6 +150,10 @@ impl Device {
                 driver!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
                 driver!(cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
                 driver!(cuFuncSetAttribute(function, most_shared, kernel.shared_bytes() as i32))?;
+                if let Some(percent) = kernel.carveout().filter(|_| self.overlaps_kernels) {
+                    let carveout = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+                    driver!(cuFuncSetAttribute(function, carveout, percent))?;
+                }
             }
             Ok(function)
         })

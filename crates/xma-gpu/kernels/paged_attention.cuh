@@ -43,16 +43,20 @@ template <int ROWS, int GRAIN> struct Share {
         return lines * given.splits * given.kv_heads;
     }
 
-    // Heads come first, so that a page is read at one time whatever its layout.
+    // Heads come first, so that a page is read at one time whatever its layout. This awaits earlier kernels, as late as it
+    // can.
     DEVICE Share(const PagedArguments& given, i64 item) : a(given) {
         const i64 rest = divide(item, a.kv_heads), line = divide(rest, a.splits), each = ceil_div<i64>(a.group, ROWS);
         kv_head = item - rest * a.kv_heads, split = rest - line * a.splits;
+        if (a.queries.offsets) await_earlier_kernels();
         const auto first_line = [&](i64 s) { return a.queries.offsets ? a.queries.offsets[s] * a.group / ROWS + s : s * each; };
         sequence = a.queries.offsets ? entry_at(line, a.queries.count, first_line) : divide(line, each);
         const Sequence queries = a.queries[sequence];
-        const i64 top = (line - first_line(sequence)) * ROWS, query = divide(top, a.group), length = a.lengths[sequence];
+        const i64 top = (line - first_line(sequence)) * ROWS, query = divide(top, a.group);
         first_token = queries.token + query, skipped = top - query * a.group;
         rows = greater<i64>(0, lesser<i64>(ROWS, queries.length * a.group - top));
+        await_earlier_kernels();
+        const i64 length = a.lengths[sequence];
         is_bad = length < 0 || length > a.longest;
         if (is_bad && rows) a.length_fault.raise();
         first_end = is_bad || !rows ? 0 : length + 1 - queries.length + query;

@@ -9,7 +9,7 @@ template <int DIM, class T, class C> DEVICE void paged_attention_plain(const Pag
     constexpr int ROWS = 8, KEYS = 4, EACH = ceil_div(DIM, WAVE);
     using Mine = Share<ROWS, KEYS>;
     const auto read = [&](const auto* row, int i) { return row && i * WAVE + lane() < a.dim ? widen(row[i * WAVE + lane()]) : 0; };
-    let_later_kernels_start(), await_earlier_kernels();
+    let_later_kernels_start();
     FOR_EACH_WAVE(item, Mine::count(a)) {
         const Mine share(a, item);
         typename Mine::Sight sights[ROWS];

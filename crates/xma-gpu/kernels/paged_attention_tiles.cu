@@ -17,35 +17,57 @@ template <int DIM> struct WaveResults {
     Running softmaxes[WAVES * TILE];
 };
 
-// Copies are asynchronous where the cache needs neither conversion nor realignment.
-template <int DIM, class T, class Source> DEVICE void fetch_keys(KeysAndValues<DIM, T>& stage, const Source* sources, int dim) {
-    constexpr int PIECES = DIM / 8, PASSES = ceil_div(KEYS * PIECES, THREADS);
-    const auto each_piece = [&](auto body) {
-        UNROLL for (int pass = 0; pass < PASSES; pass++) {
-            const int index = pass * THREADS + thread(), key = index / PIECES, column = index % PIECES * 8;
-            if (KEYS * PIECES % THREADS == 0 || key < KEYS) body(pass, key, column, sources[key]);
+// FP8 as it is stored, 16 elements to a piece.
+template <int DIM> struct RawKeysAndValues { Words<4> k[KEYS * DIM / 16], v[KEYS * DIM / 16]; };
+
+template <int DIM, class Body> DEVICE void each_raw_piece(Body body) {
+    UNROLL for (int first = 0; first < KEYS * DIM / 16; first += THREADS) {
+        const int index = first + thread();
+        if (KEYS * DIM / 16 % THREADS == 0 || index < KEYS * DIM / 16) body(index, index / (DIM / 16), index % (DIM / 16) * 16);
+    }
+}
+
+template <int DIM, class Source> DEVICE void fetch_keys(RawKeysAndValues<DIM>& stage, const Source* sources, int dim) {
+    each_raw_piece<DIM>([&](int index, int key, int column) {
+        const Source source = sources[key];
+        if (source.k && column < dim) start_copy(Place<Words<4>>(stage.k, index), source.k + column), start_copy(Place<Words<4>>(stage.v, index), source.v + column);
+        else stage.k[index] = {{source.is_bad() ? ~0u : 0}}, stage.v[index] = {};
+    });
+}
+
+// Each thread converts the pieces that it fetched.
+template <int DIM, class T> DEVICE void convert(KeysAndValues<DIM, T>& tiles, const RawKeysAndValues<DIM>& stage) {
+    each_raw_piece<DIM>([&](int index, int key, int column) {
+        UNROLL for (int which = 0; which < 2; which++) {
+            const Words<4> raw = (which ? stage.v : stage.k)[index];
+            UNROLL for (int half = 0; half < 2; half++) {
+                Pack<f16, 8> wide;
+                UNROLL for (int i = 0; i < 4; i++) wide.v[i] = f8_pair_to_f16(raw.v[2 * half + i / 2] >> i % 2 * 16);
+                Pack<T, 8>& target = *(Pack<T, 8>*)(which ? tiles.v : tiles.k).at(key, column + 8 * half).get();
+                if constexpr (same<T, f16>) target = wide;
+                else target = narrow<T>(widen(wide));
+            }
         }
-    };
+    });
+}
+
+// Copies are asynchronous unless the cache is unaligned.
+template <int DIM, class T, class Source> DEVICE void fetch_keys(KeysAndValues<DIM, T>& stage, const Source* sources, int dim) {
+    constexpr int PIECES = DIM / 8;
     const auto set = [](Place<T> place, const Pack<T, 8>& pack) { *(Pack<T, 8>*)place.get() = pack; };
     const auto blank = [](const Source& source) {
         Floats<8> x;
         UNROLL for (int i = 0; i < 8; i++) x.v[i] = source.is_bad() ? not_a_number() : 0;
         return narrow<T>(x);
     };
-    if constexpr (REGULAR && same<decltype(sources->k), const T*>) {
-        each_piece([&](int, int key, int column, Source source) {
-            if (source.k && column < dim) start_copy(stage.k.at(key, column), source.k + column), start_copy(stage.v.at(key, column), source.v + column);
-            else set(stage.k.at(key, column), blank(source)), set(stage.v.at(key, column), {});
-        });
-    } else {
-        decltype(load<8>(sources->k, 0)) k[PASSES] = {}, v[PASSES] = {};
-        each_piece([&](int pass, int, int column, Source source) {
-            if (source.k && column < dim) k[pass] = load<8>(source.k + column, dim - column), v[pass] = load<8>(source.v + column, dim - column);
-        });
-        each_piece([&](int pass, int key, int column, Source source) {
-            set(stage.k.at(key, column), source.k ? narrow<T>(widen(k[pass])) : blank(source));
-            set(stage.v.at(key, column), narrow<T>(widen(v[pass])));
-        });
+    UNROLL_BY(REGULAR ? PIECES : 1) for (int first = 0; first < KEYS * PIECES; first += THREADS) {
+        const int key = (first + thread()) / PIECES, column = (first + thread()) % PIECES * 8;
+        if (KEYS * PIECES % THREADS && key >= KEYS) break;
+        const Source source = sources[key];
+        const Place<T> k = stage.k.at(key, column), v = stage.v.at(key, column);
+        if (!source.k || column >= dim) set(k, blank(source)), set(v, {});
+        else if constexpr (REGULAR) start_copy(k, source.k + column), start_copy(v, source.v + column);
+        else set(k, narrow<T>(load_floats<8>(source.k + column, dim - column))), set(v, narrow<T>(load_floats<8>(source.v + column, dim - column)));
     }
 }
 
@@ -53,13 +75,17 @@ template <int DIM, int ROW_WAVES, int STAGES, class T, class C> DEVICE void page
     constexpr int DEEP = DIM / TILE, ACROSS = ROW_WAVES, KEY_WAVES = WAVES / ROW_WAVES;
     using Mine = Share<ROW_WAVES * TILE, KEYS>;
     using Source = typename Mine::template Source<C>;
-    auto* stages = shared_memory<KeysAndValues<DIM, T>>();
+    // FP8 waits in the stages as it is, and is converted into one pair of tiles.
+    constexpr bool IS_RAW = REGULAR && !same<T, C>;
+    using Stage = typename Choice<IS_RAW, RawKeysAndValues<DIM>, KeysAndValues<DIM, T>>::Type;
+    auto* tiles = shared_memory<KeysAndValues<DIM, T>>();
     auto& results = *shared_memory<WaveResults<DIM>>();
+    Stage* stages = (Stage*)(tiles + IS_RAW);
     Source* sources = (Source*)(stages + STAGES);
-    static_assert(sizeof(results) <= STAGES * sizeof(*stages) && STAGES * (sizeof(*stages) + KEYS * sizeof(Source)) == SHARED_BYTES, "the plan is wrong");
+    static_assert(IS_RAW * sizeof(*tiles) + STAGES * (sizeof(Stage) + KEYS * sizeof(Source)) == SHARED_BYTES && sizeof(results) <= SHARED_BYTES, "the plan is wrong");
     const int top = wave() % ROW_WAVES * TILE, left = wave() / ROW_WAVES * ACROSS * TILE, dim = a.dim;
 
-    let_later_kernels_start(), await_earlier_kernels();
+    let_later_kernels_start();
     FOR_EACH_BLOCK(item, Mine::count(a)) {
         const Mine share(a, item);
         if (!share.rows) continue;
@@ -102,8 +128,9 @@ template <int DIM, int ROW_WAVES, int STAGES, class T, class C> DEVICE void page
                 sources[step % STAGES * KEYS + thread()] = share.template source<C>(key_at(step + STAGES, thread()), block);
                 block = share.block_of(key_at(step + STAGES + 1, thread()));
             }
+            if constexpr (IS_RAW) convert(*tiles, stages[step % STAGES]), sync_block();
             if (top >= share.rows) continue;
-            const auto& stage = stages[step % STAGES];
+            const auto& stage = tiles[IS_RAW ? 0 : step % STAGES];
             Sums scores[ACROSS] = {};
             float largest[LANE_ROWS], kept[LANE_ROWS];
             UNROLL for (int r = 0; r < LANE_ROWS; r++) largest[r] = softmaxes[r].largest;

@@ -130,6 +130,7 @@ pub struct Kernel {
     parameters: [Option<Parameter>; 12],
     regular: bool,
     overlaps: bool,
+    own_carveout: bool,
     cluster: usize,
     threads: usize,
     resident_blocks: usize,
@@ -162,6 +163,7 @@ impl Kernel {
             parameters,
             regular: false,
             overlaps: false,
+            own_carveout: false,
             cluster: 1,
             threads: Self::THREADS,
             resident_blocks: 1,
@@ -183,6 +185,17 @@ impl Kernel {
     /// Whether the kernel may start before the one ahead of it has ended, on NVIDIA's GPUs from sm_90 on.
     pub fn overlaps(&self) -> bool {
         self.overlaps
+    }
+
+    /// For an overlapping kernel that needs more shared memory on a multiprocessor than the others leave.
+    pub(crate) fn with_own_carveout(self, own_carveout: bool) -> Self {
+        Self { own_carveout, ..self }
+    }
+
+    /// The percentage of the most shared memory that a multiprocessor should offer, if the driver is not to choose.
+    /// Kernels that overlap ask for the same, since it changes only while the multiprocessor is idle.
+    pub fn carveout(&self) -> Option<i32> {
+        (self.overlaps && !self.own_carveout).then_some(30)
     }
 
     pub(crate) fn with_cluster(self, cluster: usize) -> Self {

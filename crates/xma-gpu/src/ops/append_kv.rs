@@ -61,12 +61,12 @@ impl Slots {
 pub(super) const PACK: usize = 8;
 
 /// Whether each view's rows are made of whole, aligned packs.
-pub(super) fn have_whole_packs<'a>(views: impl IntoIterator<Item = View<'a>>) -> bool {
+pub(super) fn have_whole_packs<'a>(views: impl IntoIterator<Item = View<'a>>, pack: usize) -> bool {
     views.into_iter().all(|view| {
         let last = view.shape().len() - 1;
         let strides = (0..last).filter(|&axis| view.shape()[axis] > 1).map(|axis| view.strides()[axis]);
         view.address().is_multiple_of(16)
-            && strides.chain([view.shape()[last]]).all(|length| length.is_multiple_of(PACK))
+            && strides.chain([view.shape()[last]]).all(|length| length.is_multiple_of(pack))
     })
 }
 
@@ -80,7 +80,7 @@ struct Arguments {
 impl AppendKvKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<AppendKvForward<'_>>) -> Result<()> {
         let (AppendKv { k, v, slots, .. }, cache) = (call.op, &call.cache);
-        let regular = have_whole_packs([k, v, cache.k_cache.view(), cache.v_cache.view()]);
+        let regular = have_whole_packs([k, v, cache.k_cache.view(), cache.v_cache.view()], PACK);
         let kernel = kernel!("append_kv.cu", "append_kv", PACK, k.dtype(), cache.k_cache.dtype());
         self.launch_packs(
             kernel.with_regular(regular).overlapping(),

@@ -49,12 +49,16 @@ impl Plan {
             let kernel = kernel.with_threads(2 * gpu.wave());
             return Self { kernel, rows: 8, keys: 4, shares_in_block: 2, resident: 8 * limits.processors };
         }
-        let regular = have_whole_packs([op.k_cache, op.v_cache]);
-        let bytes = |waves: usize, stages: usize| stages * waves * TILE * (4 * dim + 16);
+        let caches = [op.k_cache, op.v_cache];
+        let regular = have_whole_packs(caches, 16 / stored.size());
+        let is_raw = regular && stored != dtype;
+        // For each key: its rows, and 16 bytes of addresses.
+        let for_key = |stages: usize| if is_raw { 4 * dim + stages * (2 * dim + 16) } else { stages * (4 * dim + 16) };
+        let bytes = |waves: usize, stages: usize| waves * TILE * for_key(stages);
         let waves = [4, 2].into_iter().find(|&waves| bytes(waves, 2) <= limits.shared_bytes).unwrap_or(1);
         let has_prompts = op.cu_seqlens_q.is_some() && shape.tokens > shape.sequences;
         // Decoding only waits for memory, so it keeps more in flight, where copies are asynchronous.
-        let goes_deep = !has_prompts && regular && stored == dtype && limits.resident_blocks(bytes(waves, 3)) >= 2;
+        let goes_deep = !has_prompts && regular && limits.resident_blocks(bytes(waves, 3)) >= 2;
         let (row_waves, stages) = (if has_prompts { waves } else { 1 }, if goes_deep { 3 } else { 2 });
         let kernel =
             kernel!("paged_attention_tiles.cu", "paged_attention_tiles", dim, row_waves, stages, dtype, stored);
@@ -126,7 +130,8 @@ impl PagedAttentionKernels for Gpu {
             scale: op.score_scale(),
             softcap: op.softcap.unwrap_or(0.0),
         };
-        self.launch(plan.kernel.overlapping(), (lines * kv_heads * splits).div_ceil(plan.shares_in_block), &arguments)?;
+        let grid = (lines * kv_heads * splits).div_ceil(plan.shares_in_block);
+        self.launch(plan.kernel.overlapping().with_own_carveout(grid > self.limits.processors), grid, &arguments)?;
         if splits > 1 {
             let merge = kernel!("paged_attention_plain.cu", "paged_attention_merge", y.dtype()).with_threads(128);
             self.launch(merge.overlapping(), y.len().div_ceil(merge.threads()), &arguments)?;

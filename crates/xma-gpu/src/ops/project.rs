@@ -39,7 +39,7 @@ impl ProjectKernels for Gpu {
         is_known
             && op.x.shape()[0] <= MOST_ROWS
             && op.weight.shape().iter().all(|&size| size < 1 << 30)
-            && have_whole_packs([op.x, op.weight].into_iter().chain(op.norm_weight))
+            && have_whole_packs([op.x, op.weight].into_iter().chain(op.norm_weight), PACK)
     }
 
     fn forward(&self, stream: &Stream, call: Checked<ProjectForward<'_>>) -> Result<()> {
