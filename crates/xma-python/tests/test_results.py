@@ -55,6 +55,7 @@ GOLDEN_OPS = {
     "linear_attention": recurrence(layers.linear_attention, "q", "k", "v", "state", "multiplier", output_state=True),
     "causal_conv1d": recurrence(layers.causal_conv1d, "x", "weight", "bias", "state", output_state=True),
     "moe": mixture,
+    "paged_attention": torch.no_grad()(lambda **arguments: {"y": functional.paged_attention(**arguments)}),
     "attention": lambda **arguments: {"y": functional.attention(**arguments)},
 }
 GOLDEN = [path for op in GOLDEN_OPS for path in sorted(Path(reference.__file__).parent.glob(f"golden/{op}.*"))]

@@ -17,6 +17,7 @@ def m2rnn_checkpoint_len(tokens: int, sequences: int, heads: int, key: int, valu
 # Each takes a queue, then inputs, outputs and options as src/ops lists them.
 _Pass: TypeAlias = Callable[..., None]
 
+append_kv: _Pass
 attention: _Pass
 attention_backward: _Pass
 attention_fp8: _Pass
@@ -40,6 +41,7 @@ m2rnn_backward: _Pass
 p_norm: _Pass
 p_norm_backward: _Pass
 pack_sequence: _Pass
+paged_attention: _Pass
 quantize_fp8: _Pass
 rmsnorm: _Pass
 rmsnorm_backward: _Pass

@@ -13,6 +13,7 @@ from ._ops import cross_entropy as _cross_entropy
 from ._ops import fused_linear_cross_entropy as _linear_loss
 from ._ops import p_norm as _p_norm
 from ._ops import pack_sequence as _pack
+from ._ops import paged_attention as _paged
 from ._ops import rmsnorm as _rmsnorm
 from ._ops import rope as _rope
 from ._ops import softmax as _softmax
@@ -20,6 +21,7 @@ from ._ops import swiglu as _swiglu
 from .accelerator import KernelBackend
 
 __all__ = [
+    "append_kv",
     "attention",
     "attention_and_lse",
     "attention_fp8",
@@ -30,6 +32,7 @@ __all__ = [
     "fused_residual_add_rmsnorm",
     "p_norm",
     "pack_sequence",
+    "paged_attention",
     "quantize_fp8",
     "rmsnorm",
     "rope",
@@ -288,6 +291,63 @@ def attention_fp8(
         for one, transposed in ((q, False), (k, False), (v, True))
     )
     y: Tensor = _fp8.attention_fp8(*q, *k, *v, causal, scale, window, output_dtype)
+    return y
+
+
+def _cache_scales(k_cache: Tensor, *scales: Tensor | None) -> list[Tensor | None]:
+    """One number serves every head."""
+    return [s.reshape(()).expand(k_cache.shape[2:3]) if s is not None and s.numel() == 1 else s for s in scales]
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> None:
+    """Stores `[tokens, kv_heads, dim]` in caches of `[blocks, block_size, kv_heads, dim]`, which may have any strides.
+
+    A slot is `block * block_size + place`, and a negative one is skipped. Caches may be float8_e4m3fn. What is stored
+    is divided by the float32 scales, which have one element, or one for each head.
+    """
+    if needs_gradients(k, v, k_cache, v_cache, k_scale, v_scale):
+        raise RuntimeError("append_kv: there is no backward pass; call it under torch.no_grad()")
+    _paged.append_kv(k, v, slots, *_cache_scales(k_cache, k_scale, v_scale), k_cache, v_cache)
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    kv_lengths: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> Tensor:
+    """Causal `attention` of `[tokens, heads, dim]` over the caches of `append_kv`, which hold the queries' own keys.
+
+    Each sequence has a row of `block_table` and an entry of `kv_lengths`, and one query unless there are offsets.
+    """
+    if window is not None:
+        check_count("paged_attention", "window", window, 1)
+    if needs_gradients(q, k_cache, v_cache, k_scale, v_scale):
+        raise RuntimeError(
+            "paged_attention: there is no backward pass; call it under torch.no_grad(), or use attention"
+        )
+    tensors = q, k_cache, v_cache, block_table, kv_lengths, cu_seqlens_q, *_cache_scales(k_cache, k_scale, v_scale)
+    y: Tensor = _paged.paged_attention(
+        *tensors, None if alibi_slopes is None else alibi_slopes.detach(), scale, window, softcap
+    )
     return y
 
 

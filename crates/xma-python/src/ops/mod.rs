@@ -36,6 +36,7 @@ macro_rules! passes {
 mod attention;
 mod losses;
 mod moe;
+mod paged_attention;
 mod recurrences;
 mod rows;
 mod sgd;
@@ -55,6 +56,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     attention::add_passes(module)?;
     losses::add_passes(module)?;
     moe::add_passes(module)?;
+    paged_attention::add_passes(module)?;
     recurrences::add_passes(module)?;
     rows::add_passes(module)?;
     module.add_function(wrap_pyfunction!(recurrences::m2rnn_checkpoint_len, module)?)?;
