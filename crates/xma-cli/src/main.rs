@@ -4,6 +4,7 @@ mod bench;
 mod curve;
 mod devices;
 mod flags;
+mod generate;
 mod progress;
 mod run_directory;
 mod train;
@@ -22,6 +23,8 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 enum Command {
     /// Train a byte-level M2RNN language model
     Train(Box<flags::TrainFlags>),
+    /// Continue a text with a Llama checkpoint or a trained model
+    Generate(generate::GenerateFlags),
     /// Time the kernels on a device
     #[command(subcommand)]
     Bench(bench::Bench),
@@ -51,6 +54,7 @@ fn print(line: impl std::fmt::Display) -> Result<()> {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Train(flags) => train::run(&flags),
+        Command::Generate(flags) => generate::run(&flags),
         Command::Bench(bench) => bench::run(&bench),
         Command::Devices => devices::run(),
     };

@@ -240,3 +240,20 @@ fn a_launch_is_read_from_the_environment() {
     assert!(!folder.path("runs").exists());
     succeeds(&mut launched("1"));
 }
+
+#[test]
+fn a_trained_model_continues_its_text() {
+    let folder = Folder::new();
+    folder.write("text", "abcdé".repeat(90));
+    succeeds(&mut folder.train("--data text --steps 60 --lr 0.02 --out run"));
+    let generate = |flags: &str| folder.command(&format!("generate --device cpu --max-tokens 6 {flags}"));
+    let Output { stdout, stderr, .. } = generate("--model run --prompt abc").output().unwrap();
+    assert_eq!(String::from_utf8(stdout).unwrap(), "déabc");
+    assert!(String::from_utf8(stderr).unwrap().contains("decode: 5 tokens"));
+    let both = succeeds(&mut generate("--model run/checkpoint.safetensors --prompt abc --prompt cdéa"));
+    assert_eq!(both, "déabc\nbcdéa\n");
+    assert!(succeeds(&mut generate("--model run --prompt abc --json")).contains(r#""tokens":[100,195,169,97,98,99]"#));
+    fails_with(&mut generate("--prompt a --model run --chat"), "chat template");
+    fails_with(&mut generate("--prompt a --model run/2"), "does not exist");
+    fails_with(&mut generate("--prompt a --model text"), "damaged");
+}

@@ -12,14 +12,14 @@ pub(crate) const VOCABULARY: usize = 256;
 /// A byte-level language model: an embedding, pre-normalised blocks of a mixer and an MLP, and a head.
 #[derive(Debug)]
 pub struct Model {
-    embedding: Embedding,
-    blocks: Vec<Block>,
-    norm: RmsNorm,
-    head: Parameter,
+    pub(crate) embedding: Embedding,
+    pub(crate) blocks: Vec<Block>,
+    pub(crate) norm: RmsNorm,
+    pub(crate) head: Parameter,
     /// For a mixer whose state is not carried on, the most bytes that it has learnt to read at once.
     reach: Option<usize>,
     /// From 0 to the context. They stay on the device, so that a step can be a graph.
-    positions: Tensor,
+    pub(crate) positions: Tensor,
 }
 
 struct Context {

@@ -4,6 +4,8 @@ mod config;
 pub(crate) mod files;
 pub(crate) mod json;
 mod rope;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 use std::path::Path;

@@ -1,0 +1,135 @@
+//! `xma generate`.
+
+use std::io::{ErrorKind, Write};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use xma::DType;
+use xma_models::{Continuation, Finish, GenerateOptions, Generated, Generator, Piece};
+
+use crate::{Result, note, print};
+
+#[derive(clap::Args)]
+pub struct GenerateFlags {
+    /// A Hugging Face Llama's folder or name on the Hub, or the folder of a run of `xma train`
+    #[arg(long, value_name = "DIR|HUB_ID")]
+    model: PathBuf,
+    /// The text to continue. Several run as one batch, and their continuations are printed in order
+    #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
+    prompt: Vec<String>,
+    /// Puts each prompt in the model's chat template, as the user's message
+    #[arg(long)]
+    chat: bool,
+    /// The chat's system message
+    #[arg(long, value_name = "TEXT", requires = "chat", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// The most tokens that follow each prompt
+    #[arg(long, value_name = "N", default_value_t = GenerateOptions::default().max_tokens)]
+    max_tokens: usize,
+    /// 0 takes the likeliest token; more draws at random
+    #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true)]
+    temperature: f32,
+    /// Draws among this many of the likeliest tokens
+    #[arg(long, value_name = "K", requires = "temperature")]
+    top_k: Option<usize>,
+    /// Draws among the likeliest tokens that hold this much of the probability
+    #[arg(long, value_name = "P", requires = "temperature")]
+    top_p: Option<f32>,
+    /// Decides the draws
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// The device: cpu, cuda, cuda:1 and so on
+    #[arg(long, default_value = "auto")]
+    device: String,
+    /// The weights' dtype: f32, f16 or bf16 [default: as stored]
+    #[arg(long)]
+    dtype: Option<DType>,
+    /// The KV cache's dtype, which may also be f8e4m3 [default: the weights', or f32 on the CPU]
+    #[arg(long)]
+    cache_dtype: Option<DType>,
+    /// Launches each step's kernels one by one
+    #[arg(long)]
+    no_graph: bool,
+    /// Prints a line of JSON for each prompt at the end, with the text, the tokens and why they ended
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(flags: &GenerateFlags) -> Result<()> {
+    let mut options = GenerateOptions::default();
+    (options.max_tokens, options.chat, options.system) = (flags.max_tokens, flags.chat, flags.system.clone());
+    (options.cache_dtype, options.graphs) = (flags.cache_dtype, !flags.no_graph);
+    let sampling = &mut options.sampling;
+    (sampling.temperature, sampling.seed) = (flags.temperature, flags.seed);
+    (sampling.top_k, sampling.top_p) = (flags.top_k, flags.top_p.unwrap_or(sampling.top_p));
+
+    let stream = xma::open(&flags.device)?;
+    note(format_args!("loading {} on {}", flags.model.display(), stream.device()));
+    let generator = Generator::open(&stream, &flags.model, flags.dtype)?;
+    let (mut order, mut written) = (InOrder::new(flags.prompt.len()), Ok(()));
+    let generated = generator.generate(&flags.prompt, &options, |piece| {
+        if !flags.json {
+            let mut stdout = std::io::stdout();
+            written = stdout.write_all(order.ready_after(piece).as_bytes()).and_then(|()| stdout.flush());
+        }
+        if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })?;
+    if let Some(error) = written.err().filter(|error| error.kind() != ErrorKind::BrokenPipe) {
+        return Err(format!("cannot write to standard output: {error}").into());
+    }
+    if flags.json {
+        generated.continuations.iter().try_for_each(|continuation| print(json(continuation)))?;
+    }
+    report(&generated);
+    Ok(())
+}
+
+/// Holds a continuation back until those before it have ended.
+struct InOrder {
+    /// Each one's unprinted text, and whether it has ended.
+    waiting: Vec<(String, bool)>,
+    current: usize,
+}
+
+impl InOrder {
+    fn new(prompts: usize) -> Self {
+        Self { waiting: vec![Default::default(); prompts], current: 0 }
+    }
+
+    fn ready_after(&mut self, piece: Piece<'_>) -> String {
+        let (separator, mut ready) = (if piece.is_last && self.waiting.len() > 1 { "\n" } else { "" }, String::new());
+        self.waiting[piece.prompt].0.extend([piece.text, separator]);
+        self.waiting[piece.prompt].1 = piece.is_last;
+        while let Some((text, has_ended)) = self.waiting.get_mut(self.current) {
+            ready += &std::mem::take(text);
+            if !*has_ended {
+                break;
+            }
+            self.current += 1;
+        }
+        ready
+    }
+}
+
+fn json(Continuation { prompt_tokens, tokens, text, finish, .. }: &Continuation) -> serde_json::Value {
+    let finish = match finish {
+        Finish::EndToken => "end_token",
+        Finish::MaxTokens => "max_tokens",
+        Finish::Context => "context",
+        _ => "stopped",
+    };
+    serde_json::json!({ "text": text, "prompt_tokens": prompt_tokens, "tokens": tokens, "finish": finish })
+}
+
+fn report(Generated { continuations, prompt_time, decode_time, decoded_tokens, .. }: &Generated) {
+    let rate = |tokens: usize, time: &Duration| {
+        let seconds = time.as_secs_f64();
+        format!("{tokens} tokens in {seconds:.3} s, {:.1} tokens/s", tokens as f64 / seconds.max(1e-9))
+    };
+    let read = continuations.iter().map(|continuation| continuation.prompt_tokens.len()).sum();
+    note(format_args!("\nprompt: {}\ndecode: {}", rate(read, prompt_time), rate(*decoded_tokens, decode_time)));
+    if continuations.iter().any(|continuation| continuation.finish == Finish::Context) {
+        note("the model's context filled before the text ended");
+    }
+}

@@ -1,0 +1,14 @@
+mod decoding;
+mod fixture;
+mod generating;
+mod loading;
+
+fn cpu() -> xma::Stream {
+    xma::open("cpu").unwrap()
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(outcome: crate::Result<T>, parts: &[&str]) {
+    let message = outcome.unwrap_err().to_string();
+    assert!(parts.iter().all(|part| message.contains(part)), "{parts:?} are not all in {message:?}");
+}
