@@ -56,10 +56,9 @@ pub fn reference(given: &Given<'_>) -> Arrays {
             for (key, score, slope) in scored {
                 let weight = weight_of(score);
                 let dscore = weight * (dot(dy, v.at(key, head)) - mean) * slope;
-                let times = |factor: f64, row: &[f64]| row.iter().map(|entry| factor * entry).collect::<Vec<_>>();
-                q.add_gradient(query, head, &times(dscore, k.at(key, head)));
-                k.add_gradient(key, head, &times(dscore, q.at(query, head)));
-                v.add_gradient(key, head, &times(weight, dy));
+                q.add_scaled_gradient(query, head, dscore, k.at(key, head));
+                k.add_scaled_gradient(key, head, dscore, q.at(query, head));
+                v.add_scaled_gradient(key, head, weight, dy);
             }
         }
     }

@@ -161,11 +161,21 @@ fn leading(shape: &[usize]) -> &[usize] {
     &shape[..shape.len() - 1]
 }
 
+// This and the next are most of the suite's time. Test builds do not inline iterators, so they use none.
 fn dot(first: &[f64], second: &[f64]) -> f64 {
-    first.iter().zip(second).map(|(a, b)| a * b).sum()
+    let (len, mut at, mut sum) = (first.len().min(second.len()), 0, -0.0);
+    while at < len {
+        sum += first[at] * second[at];
+        at += 1;
+    }
+    sum
 }
 
 /// `sum += factor · term`.
 fn add_scaled(sum: &mut [f64], factor: f64, term: &[f64]) {
-    sum.iter_mut().zip(term).for_each(|(sum, term)| *sum += factor * term);
+    let (len, mut at) = (sum.len().min(term.len()), 0);
+    while at < len {
+        sum[at] += factor * term[at];
+        at += 1;
+    }
 }

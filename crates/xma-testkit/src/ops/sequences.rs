@@ -71,8 +71,12 @@ impl<'a> Shared<'a> {
     }
 
     pub fn add_gradient(&mut self, token: usize, head: usize, term: &[f64]) {
+        self.add_scaled_gradient(token, head, 1.0, term);
+    }
+
+    pub fn add_scaled_gradient(&mut self, token: usize, head: usize, factor: f64, term: &[f64]) {
         let start = self.start(token, head);
-        super::add_scaled(&mut self.gradient[start..], 1.0, term);
+        super::add_scaled(&mut self.gradient[start..], factor, term);
     }
 }
 
