@@ -80,6 +80,12 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
+    /// Steps of composite ops that the backend can take whole.
+    #[doc(hidden)]
+    fn fusions(&self) -> Option<&dyn Fusions> {
+        None
+    }
+
     /// The kernels of `activation`.
     fn activation(&self) -> Option<&dyn ActivationKernels> {
         None

@@ -2,8 +2,6 @@
 // that are too long for one block's registers.
 #pragma once
 
-#define IN_CLUSTERS __cluster_dims__(CLUSTER, 1, 1)
-
 namespace xma {
 
 // Each block sends its value to all, and waits for theirs. Nothing is read from another block, so a block may end as

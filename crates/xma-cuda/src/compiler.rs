@@ -5,11 +5,8 @@ use std::path::Path;
 use xma_core::{Error, Result};
 use xma_gpu::{Compiled, DiskCache, Kernel, Platform, RuntimeCompiler, SOURCES, find_library};
 
-use crate::BACKEND;
 use crate::libraries::{Folders, check_against_driver};
-
-/// What only Hopper has.
-const HEADERS: &[(&str, &str)] = &[("cluster.cuh", include_str!("../kernels/cluster.cuh"))];
+use crate::{BACKEND, hopper};
 
 /// Compiles kernels for one architecture. It needs no GPU.
 pub struct Compiler {
@@ -49,7 +46,7 @@ impl Compiler {
         let cache = DiskCache::new(
             DiskCache::default_folder(),
             &format!("nvrtc {:?} {options:?}", nvrtc.version()),
-            &[SOURCES, HEADERS].concat(),
+            &[SOURCES, hopper::SOURCES].concat(),
         );
         Ok(Self { nvrtc, options, cache })
     }
@@ -62,7 +59,7 @@ impl Compiler {
     /// Compiles afresh. The log has the registers and spills.
     pub fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
         self.nvrtc
-            .compile(kernel, Platform::Nvidia, HEADERS, &self.options)
+            .compile(kernel, Platform::Nvidia, hopper::SOURCES, &self.options)
             .map_err(|message| Error::device(BACKEND, message))
     }
 

@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUfunction};
 use xma_core::backend::DeviceInfo;
-use xma_core::{Error, Result};
-use xma_gpu::{Faults, Kernel, Limits, Loaded, Platform};
+use xma_core::{Error, Result, Stream};
+use xma_gpu::{Driver, Faults, Kernel, Limits, Loaded, Platform};
 
 use crate::api::{self, RelaxedCapture, driver};
 use crate::blas::Blas;
-use crate::{BACKEND, Compiler};
+use crate::{BACKEND, Compiler, hopper};
 
 pub(crate) struct Device {
     pub info: DeviceInfo,
@@ -21,6 +21,7 @@ pub(crate) struct Device {
     pub blas: Option<Blas>,
     /// Whether a kernel may be launched to overlap the one before. Graphs can hold that from CUDA 12.3 on.
     pub overlaps_kernels: bool,
+    is_hopper: bool,
     handle: CUdevice,
     /// Retained on first use, so that listing the devices takes none of their memory.
     context: OnceLock<Result<CUcontext>>,
@@ -90,20 +91,22 @@ impl Device {
                 ));
             }
         };
-        let shared_only =
-            std::env::var_os("XMA_CUDA_SHARED_KERNELS").is_some_and(|value| !value.is_empty() && value != "0");
+        let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty() && value != "0");
+        let shared_only = is_set("XMA_CUDA_SHARED_KERNELS");
+        let is_hopper = architecture == "sm_90a" && !shared_only;
         let limits = Limits {
             platform: Platform::Nvidia,
             processors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-            cluster_blocks: if architecture == "sm_90a" && !shared_only { 8 } else { 1 },
+            cluster_blocks: if is_hopper { 8 } else { 1 },
             blocks: Limits::MOST_BLOCKS,
         };
 
         let compiler = Compiler::new(&architecture, Some(version))?;
-        let (blas, products) = match (!shared_only).then(|| Blas::find(version)) {
-            None => (None, "shared kernels only".to_owned()),
-            Some(Err(tried)) => (None, format!("the slower shared GEMM, for want of cuBLASLt ({tried})")),
+        let (blas, products) = match (!shared_only && !is_set("XMA_CUDA_OWN_GEMM")).then(|| Blas::find(version)) {
+            None if shared_only => (None, "shared kernels only".to_owned()),
+            None => (None, "our own GEMM".to_owned()),
+            Some(Err(tried)) => (None, format!("our own GEMM, for want of cuBLASLt ({tried})")),
             Some(Ok((blas, version))) => (Some(blas), format!("cuBLASLt {version}")),
         };
         let nvrtc = compiler.version();
@@ -113,13 +116,18 @@ impl Device {
             info,
             limits,
             blas,
-            overlaps_kernels: architecture == "sm_90a" && !shared_only && version >= (12, 3),
+            overlaps_kernels: is_hopper && version >= (12, 3),
+            is_hopper,
             handle,
             context: OnceLock::new(),
             compiler,
             kernels: Loaded::default(),
             borrowed_faults: OnceLock::new(),
         })
+    }
+
+    pub fn open(&'static self, driver: Arc<dyn Driver>) -> Stream {
+        xma_gpu::open_with(driver, |gpu| self.is_hopper.then(|| hopper::fast_paths(gpu, self)))
     }
 
     /// Every driver call on the device's memory or streams is made while the result lives.

@@ -2,11 +2,14 @@
 //!
 //! Building needs no CUDA toolkit. At run time it needs the driver and NVRTC, and uses cuBLASLt if that is found.
 //! `XMA_CUDA_SHARED_KERNELS=1` makes it use only the kernels that it shares with ROCm, in place of cuBLASLt too.
+//! `XMA_CUDA_OWN_GEMM=1` leaves out only cuBLASLt.
 
 mod api;
 mod blas;
 mod compiler;
 mod device;
+#[doc(hidden)]
+pub mod hopper;
 mod libraries;
 mod side_stream;
 mod stream;
@@ -31,7 +34,7 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 
 /// A new stream on a device's primary context.
 pub fn open(index: usize) -> Result<Stream> {
-    driver(index).map(xma_gpu::open)
+    Ok(Device::get(index)?.open(driver(index)?))
 }
 
 #[doc(hidden)]
@@ -48,7 +51,8 @@ pub fn driver(index: usize) -> Result<Arc<dyn xma_gpu::Driver>> {
 /// `raw` is a stream of the primary context of device `index`, or 0 for its default stream, and outlives the result
 /// and every tensor made on it.
 pub unsafe fn borrow_stream(index: usize, raw: u64) -> Result<Stream> {
-    Ok(xma_gpu::open(Arc::new(CudaStream::borrow(Device::get(index)?, raw as _)?)))
+    let device = Device::get(index)?;
+    Ok(device.open(Arc::new(CudaStream::borrow(device, raw as _)?)))
 }
 
 /// Adds a folder in which NVRTC and cuBLASLt are looked for before anywhere else. It does not affect devices that have

@@ -9,6 +9,8 @@ DEVICE void run_kernel(const KernelArguments& arguments) { KERNEL(arguments); }
 
 #if CLUSTER == 1
 #define IN_CLUSTERS
+#else
+#define IN_CLUSTERS __cluster_dims__(CLUSTER, 1, 1)
 #endif
 
 extern "C" __global__ void BOUNDS(THREADS, RESIDENT_BLOCKS) IN_CLUSTERS KERNEL_NAME(const IN_PLACE xma::KernelArguments arguments) {

@@ -19,6 +19,12 @@ struct Logits {
         return KIND == AS_GIVEN || logit == -infinity() ? logit : KIND == CAPPED ? softcap * tanhf(logit * gain) : logit * gain;
     }
 
+    // 1 − tanh², without cancellation.
+    DEVICE float slope_of_cap(float logit) const {
+        const float small = fast_exp2(-2 * LOG2_E * fabsf(logit * gain)), large = fast_reciprocal(1 + small);
+        return 4 * small * large * large;
+    }
+
     // Elements outside the row are masked.
     template <int KIND, class X, int N, class At> DEVICE Floats<N> u(const Pack<X, N>& stored, const At& at) const {
         Floats<N> x = widen(stored);

@@ -5,7 +5,7 @@ use xma_core::{DType, View, ViewMut};
 use crate::Kernel;
 
 /// A view, writable or not, that may be absent.
-pub(crate) trait Operand {
+pub trait Operand {
     fn get(&self) -> Option<View<'_>>;
 
     /// `None` names the element type `none`.
@@ -142,7 +142,7 @@ impl<const N: usize> Elementwise<N> {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(crate) struct AnyFloats {
+pub struct AnyFloats {
     address: u64,
     dtype: u64,
 }
@@ -160,7 +160,7 @@ impl AnyFloats {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(crate) struct Indices {
+pub struct Indices {
     address: u64,
     wide: u64,
 }

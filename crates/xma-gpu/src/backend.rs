@@ -5,23 +5,37 @@ use xma_core::backend::*;
 use xma_core::{Result, Stream, distributed};
 
 use crate::arguments::Extent;
+use crate::fast_paths::FastPaths;
 use crate::pool::Pool;
 use crate::{Driver, Kernel, Launch, Limits};
 
 /// A stream that runs the shared kernels through `driver`.
 pub fn open(driver: Arc<dyn Driver>) -> Stream {
-    Stream::new(Gpu { limits: driver.limits(), pool: Pool::new(Arc::clone(&driver)), driver })
+    open_with(driver, |_| None)
 }
 
-pub(crate) struct Gpu {
+/// The same, with the backend's own kernels first. They launch through the `Gpu` that they are given.
+pub fn open_with(driver: Arc<dyn Driver>, fast_paths: impl FnOnce(Gpu) -> Option<Box<dyn FastPaths>>) -> Stream {
+    let (limits, pool) = (driver.limits(), Pool::new(Arc::clone(&driver)));
+    let shared = || Gpu { driver: Arc::clone(&driver), limits, pool: Arc::clone(&pool), fast_paths: None };
+    Stream::new(Gpu { fast_paths: fast_paths(shared()), ..shared() })
+}
+
+pub struct Gpu {
     pub driver: Arc<dyn Driver>,
     pub limits: Limits,
-    pub pool: Arc<Pool>,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) fast_paths: Option<Box<dyn FastPaths>>,
 }
 
 impl Gpu {
     pub fn wave(&self) -> usize {
         self.limits.platform.wave()
+    }
+
+    /// Whether a fast path has taken the work.
+    pub(crate) fn offer(&self, take: impl FnOnce(&dyn FastPaths) -> Result<bool>) -> Result<bool> {
+        self.fast_paths.as_deref().map_or(Ok(false), take)
     }
 
     /// Queues a kernel on at most `blocks` blocks, or clusters if it has them.
@@ -44,7 +58,7 @@ impl Gpu {
     }
 
     /// Queues a kernel that gives each thread `pack` elements of `extent`.
-    pub fn launch_packs<A>(&self, kernel: Kernel, extent: Extent, pack: usize, arguments: &A) -> Result<()> {
+    pub(crate) fn launch_packs<A>(&self, kernel: Kernel, extent: Extent, pack: usize, arguments: &A) -> Result<()> {
         self.launch(kernel, (extent.rows * extent.width.div_ceil(pack)).div_ceil(kernel.threads()), arguments)
     }
 }
@@ -91,6 +105,10 @@ unsafe impl Backend for Gpu {
 
     fn peak_memory(&self) -> Option<usize> {
         Some(self.pool.peak_bytes())
+    }
+
+    fn fusions(&self) -> Option<&dyn Fusions> {
+        self.fast_paths.as_deref().map(|fast_paths| fast_paths as _)
     }
 
     fn activation(&self) -> Option<&dyn ActivationKernels> {

@@ -71,21 +71,21 @@ impl RuntimeCompiler {
         self.version
     }
 
-    /// Compiles one kernel, with the backend's own `headers` beside the shared ones. The error holds the compiler's log.
+    /// Compiles one kernel, with the backend's `own` files beside the shared ones. The error holds the compiler's log.
     pub fn compile(
         &self,
         kernel: &Kernel,
         platform: Platform,
-        headers: &[(&str, &str)],
+        own: &[(&str, &str)],
         options: &[String],
     ) -> Result<Compiled, String> {
         let specialisation = kernel.specialisation(platform);
-        let main =
-            SOURCES.iter().find(|(name, _)| *name == kernel.file()).ok_or("the kernel's file is not embedded")?;
+        let main = SOURCES.iter().chain(own).find(|(name, _)| *name == kernel.file());
+        let main = main.ok_or("the kernel's file is not embedded")?;
         let headers = || {
             SOURCES
                 .iter()
-                .chain(headers)
+                .chain(own)
                 .copied()
                 .filter(|(name, _)| name.ends_with(".cuh"))
                 .chain([("specialisation.cuh", &*specialisation)])

@@ -23,7 +23,7 @@ unsafe impl Sync for Faults {}
 /// Mirrors `Fault` in memory.cuh.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(crate) struct FaultArgument {
+pub struct FaultArgument {
     flag: u64,
     code: usize,
 }
@@ -44,7 +44,7 @@ impl Faults {
         self.flag.as_ptr().cast()
     }
 
-    pub(crate) fn argument(&self, fault: Fault) -> FaultArgument {
+    pub fn argument(&self, fault: Fault) -> FaultArgument {
         let mut meanings = self.meanings.lock().unwrap_or_else(PoisonError::into_inner);
         let place = meanings.iter().position(|&known| known == fault).unwrap_or_else(|| {
             meanings.push(fault);

@@ -38,6 +38,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "linear_attention_plain.cu",
     "linear_attention_tiles.cu",
     "logits.cuh",
+    "loss.cuh",
     "m2rnn.cuh",
     "m2rnn_plain.cu",
     "m2rnn_tiles.cu",
@@ -80,7 +81,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
 
 /// A template argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Parameter {
+pub enum Parameter {
     Number(u16),
     /// A float type, or `none` for a tensor that is absent.
     Float(Option<DType>),
@@ -139,6 +140,7 @@ pub struct Kernel {
 }
 
 /// A file, a function template in it, and its template arguments.
+#[macro_export]
 macro_rules! kernel {
     ($file:expr, $name:expr $(, $parameter:expr)* $(,)?) => {
         $crate::Kernel::new($file, $name, &[$($parameter.into()),*])
@@ -148,13 +150,9 @@ pub(crate) use kernel;
 
 impl Kernel {
     /// Threads in a block, unless a plan says otherwise.
-    pub(crate) const THREADS: usize = 256;
+    pub const THREADS: usize = 256;
 
-    pub(crate) fn new<'p>(
-        file: &'static str,
-        name: &'static str,
-        given: impl IntoIterator<Item = &'p Parameter>,
-    ) -> Self {
+    pub fn new<'p>(file: &'static str, name: &'static str, given: impl IntoIterator<Item = &'p Parameter>) -> Self {
         let mut parameters = [None; 12];
         given.into_iter().enumerate().for_each(|(place, &parameter)| parameters[place] = Some(parameter));
         Self {
@@ -173,7 +171,7 @@ impl Kernel {
     }
 
     /// Promises what memory.cuh says of `REGULAR`.
-    pub(crate) fn with_regular(self, regular: bool) -> Self {
+    pub fn with_regular(self, regular: bool) -> Self {
         Self { regular, ..self }
     }
 
@@ -198,7 +196,7 @@ impl Kernel {
         (self.overlaps && !self.own_carveout).then_some(30)
     }
 
-    pub(crate) fn with_cluster(self, cluster: usize) -> Self {
+    pub fn with_cluster(self, cluster: usize) -> Self {
         Self { cluster, ..self }
     }
 
@@ -207,21 +205,21 @@ impl Kernel {
         self.cluster
     }
 
-    pub(crate) fn with_threads(self, threads: usize) -> Self {
+    pub fn with_threads(self, threads: usize) -> Self {
         Self { threads, ..self }
     }
 
     /// Limits the registers so that this many blocks fit on a multiprocessor.
-    pub(crate) fn with_resident_blocks(self, resident_blocks: usize) -> Self {
+    pub fn with_resident_blocks(self, resident_blocks: usize) -> Self {
         Self { resident_blocks, ..self }
     }
 
-    pub(crate) fn with_shared_bytes(self, shared_bytes: usize) -> Self {
+    pub fn with_shared_bytes(self, shared_bytes: usize) -> Self {
         Self { shared_bytes, ..self }
     }
 
     /// The shared memory that reduce.cuh needs: 8 bytes for each of up to 32 waves. A cluster needs as much again.
-    pub(crate) fn with_reductions(self) -> Self {
+    pub fn with_reductions(self) -> Self {
         self.with_shared_bytes(if self.cluster > 1 { 512 } else { 256 })
     }
 

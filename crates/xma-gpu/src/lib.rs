@@ -3,11 +3,15 @@
 //! A backend implements [`Driver`] and wraps it with [`open`]. This crate's interface serves the backends of this
 //! workspace, which depend on its exact version, and may change in any release.
 
+#![allow(missing_docs, reason = "launch plans share their parts with the backends")]
+
 mod arguments;
 mod backend;
 mod cache;
 mod compiler;
 mod driver;
+#[doc(hidden)]
+pub mod fast_paths;
 mod faults;
 mod graph;
 mod kernel;
@@ -21,7 +25,7 @@ mod rows;
 mod schedule;
 mod sequences;
 
-pub use backend::open;
+pub use backend::{open, open_with};
 pub use cache::{DiskCache, Loaded};
 pub use compiler::{Compiled, RuntimeCompiler};
 pub use driver::{Driver, Graph, Limits, Platform, usable_devices};

@@ -2,7 +2,7 @@
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Logits {
+pub struct Logits {
     gain: f32,
     softcap: f32,
     scale: f32,

@@ -13,14 +13,14 @@ use crate::kernel::kernel;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(crate) struct SequencesArgument {
+pub struct SequencesArgument {
     pub offsets: u64,
     count: usize,
     length: usize,
 }
 
 /// The sequences of one call, with their offsets checked on the device if they are packed.
-pub(crate) struct Sequences {
+pub struct Sequences {
     checked: Option<Tensor>,
     count: usize,
     length: usize,
@@ -217,12 +217,12 @@ impl Sequences {
     }
 
     /// Adds up the parts of a result, and fills the tokens that belong to no sequence.
-    pub fn finish(&self, gpu: &Gpu, summed: Summed<'_>) -> Result<()> {
+    pub(crate) fn finish(&self, gpu: &Gpu, summed: Summed<'_>) -> Result<()> {
         self.finish_segment(gpu, &summed, Segment::WHOLE)
     }
 
     /// The same for one segment. The first comes last, as in a backward pass.
-    pub fn finish_segment(&self, gpu: &Gpu, summed: &Summed<'_>, segment: Segment) -> Result<()> {
+    pub(crate) fn finish_segment(&self, gpu: &Gpu, summed: &Summed<'_>, segment: Segment) -> Result<()> {
         if let Some(parts) = &summed.parts {
             let count = parts.shape()[2] / summed.result.shape()[2];
             sum_parts(gpu, parts, count, &summed.result, Write::Set, (self.argument(), segment))?;

@@ -113,6 +113,10 @@ def _linear_loss(reduction):
     )
 
 
+def _linear(outputs, inputs):
+    return torch.randn(outputs, inputs) / 4, torch.randn(outputs)
+
+
 def _offsets(*offsets):
     return torch.tensor(offsets, dtype=torch.int32)
 
@@ -174,17 +178,18 @@ def _choices(tokens):
     return torch.rand(tokens, 5).argsort()[:, :3].contiguous()
 
 
-def _experts(activation, plain, rows):
+def _experts(activation, plain, rows, biases=2):
     def draw(n):
         weights = torch.randn(6, rows, 24) / 5, torch.randn(6, 24, 16) / 4, torch.randn(6, rows), torch.randn(6, 24)
-        return torch.randn(2 * n, 24), torch.rand(2 * n, 3), _choices(2 * n), *weights
+        return torch.randn(2 * n, 24), torch.rand(2 * n, 3), _choices(2 * n), *weights[: 2 + biases]
 
-    def defined(x, weights, chosen, up, down, up_bias, down_bias):
+    def defined(x, weights, chosen, up, down, up_bias, down_bias=None):
+        down_bias = torch.zeros(6, 24) if down_bias is None else down_bias
         hidden = plain(torch.einsum("tkoi,ti->tko", up[chosen], x) + up_bias[chosen])
         return {"y": (weights[..., None] * ((down[chosen] @ hidden[..., None])[..., 0] + down_bias[chosen])).sum(1)}
 
     def function(*tensors):
-        return moe.run_experts(*tensors[:5], activation, up_bias=tensors[5], down_bias=tensors[6])
+        return moe.run_experts(*tensors[:5], activation, **dict(zip(["up_bias", "down_bias"], tensors[5:])))
 
     return Call(draw, function, defined, follows_autocast=True)
 
@@ -220,6 +225,18 @@ CALLS = {
         lambda n: (torch.randn(2, n, 80),),
         lambda x: functional.swiglu_packed(x, layout="halves", activation="gelu"),
         lambda x: reference.swiglu_packed(x, "halves", "gelu"),
+    ),
+    "swiglu_mlp": Call(
+        lambda n: (torch.randn(2, n, 24), *_linear(16, 24), *_linear(16, 24), *_linear(8, 16)),
+        functional.swiglu_mlp,
+        lambda x, w1, b1, w2, b2, w3, b3: reference.swiglu_mlp(x, w1, w2, w3, b1, b2, b3),
+        follows_autocast=True,
+    ),
+    "swiglu_mlp-packed": Call(
+        lambda n: (torch.randn(n, 24), *_linear(32, 24), torch.randn(8, 16) / 4),
+        lambda x, w1, b1, w3: functional.swiglu_mlp(x, w1, b1, None, None, w3, None),
+        lambda x, w1, b1, w3: reference.swiglu_mlp(x, *w1.chunk(2), w3, *b1.chunk(2)),
+        follows_autocast=True,
     ),
     "cross_entropy": Call(
         lambda n: (torch.randn(2 * n, 77) * 2, _labels(2 * n)),
@@ -282,5 +299,6 @@ CALLS = {
     ),
     "router_losses": Call(lambda n: (torch.randn(2 * n, 6), _choices(2 * n)), moe.router_losses, _router_losses),
     "experts": _experts("geglu_halves", lambda x: reference.swiglu_packed(x, "halves", "gelu")["y"], 32),
+    "experts-one-bias": _experts("swiglu", lambda x: reference.swiglu_packed(x)["y"], 32, biases=1),
     "experts-callable": _experts(torch.tanh, torch.tanh, 16),
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use xma_core::backend::DeviceInfo;
 use xma_core::{Error, Result, Stream};
+use xma_gpu::fast_paths::{FastPaths, Gpu};
 use xma_gpu::{Driver, Faults, Graph, Kernel, Launch, Limits, Loaded, Platform, SOURCES};
 
 use crate::{Memory, Program, compile};
@@ -46,6 +47,10 @@ impl Simulator {
 
     /// A new stream with memory of its own.
     pub fn open(&self) -> Result<Stream> {
+        Ok(xma_gpu::open(self.driver()))
+    }
+
+    fn driver(&self) -> Arc<SimulatedStream> {
         let Limits { platform, shared_bytes, .. } = self.limits;
         let software = format!("{} lanes, {} KiB of shared memory", platform.wave(), shared_bytes >> 10);
         let info =
@@ -53,21 +58,26 @@ impl Simulator {
         let flag = Arc::new(AtomicU32::new(0));
         // SAFETY: the stream keeps the flag alive, and simulated kernels use the host's addresses.
         let faults = unsafe { Faults::new(NonNull::from(&*flag).cast(), flag.as_ptr().expose_provenance() as u64) };
-        Ok(xma_gpu::open(Arc::new(SimulatedStream {
+        Arc::new(SimulatedStream {
             simulator: self.clone(),
             info,
             memory: Mutex::default(),
             recording: Mutex::default(),
             faults,
             _flag: flag,
-        })))
+        })
     }
 
     /// The kernels that `work` launches on a device with these limits. Nothing is run and no memory is taken, so
     /// `work` can use any sizes but cannot read or write a tensor.
-    pub fn kernels_of(limits: Limits, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Vec<Kernel>> {
+    pub fn kernels_of(
+        limits: Limits,
+        fast_paths: Option<fn(Gpu) -> Box<dyn FastPaths>>,
+        work: impl FnOnce(&Stream) -> Result<()>,
+    ) -> Result<Vec<Kernel>> {
         let seen = Arc::new(Mutex::default());
-        work(&Self { limits, dry_run: Some(Arc::clone(&seen)), ..Self::new(limits.platform, 0) }.open()?)?;
+        let simulator = Self { limits, dry_run: Some(Arc::clone(&seen)), ..Self::new(limits.platform, 0) };
+        work(&xma_gpu::open_with(simulator.driver(), |gpu| fast_paths.map(|make| make(gpu))))?;
         Ok(std::mem::take(&mut *seen.lock().unwrap_or_else(PoisonError::into_inner)))
     }
 

@@ -114,7 +114,7 @@ fn a_new_length_compiles_nothing() {
             op.backward(heads, lse.view(), heads, dq.view_mut(), dk.view_mut(), dv.view_mut()).run(stream)?;
             LinearAttention::new(heads, heads, heads).forward(y).run(stream)
         };
-        Simulator::kernels_of(limits, work).unwrap().into_iter().collect()
+        Simulator::kernels_of(limits, None, work).unwrap().into_iter().collect()
     };
     for tokens in [1000, 4099, 100_000] {
         let (short, long) = (kernels(40), kernels(tokens));

@@ -365,6 +365,23 @@ pub fn moe(stream: &Stream, op: Moe<'_>) -> Result<MoeOutput> {
     Ok(MoeOutput { y, saved })
 }
 
+/// The results of [`swiglu_mlp`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct SwigluMlpOutput {
+    /// The result.
+    pub y: Tensor,
+    /// What backward needs. [`SwigluMlp::forward`] need not write it.
+    pub hidden: Tensor,
+}
+
+/// Runs [`SwigluMlp`].
+pub fn swiglu_mlp(stream: &Stream, op: SwigluMlp<'_>) -> Result<SwigluMlpOutput> {
+    let mut hidden = Tensor::empty(stream, op.x.dtype(), &op.hidden_shape()?)?;
+    let y = filled(stream, op.x.dtype(), &op.output_shape()?, |y| op.forward(y).hidden(hidden.view_mut()).run(stream))?;
+    Ok(SwigluMlpOutput { y, hidden })
+}
+
 /// Runs [`GlobalNorm`].
 pub fn global_norm(stream: &Stream, op: GlobalNorm<'_>) -> Result<Tensor> {
     filled(stream, DType::F32, &[], |norm| op.forward(norm).run(stream))

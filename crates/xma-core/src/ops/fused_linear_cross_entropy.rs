@@ -1,4 +1,5 @@
 use super::cross_entropy::{LossGradient, LossRows, loss_setters, need_for_dloss, per_row, reduced};
+use super::fusions::{LinearLoss, fusions_for};
 use super::linear::{check_projection, flat, flat_mut, need_for_flat};
 use super::prelude::*;
 use super::{CopyInto, CrossEntropy, LossOptions, Matmul, Reduction, write_empty_sum};
@@ -7,7 +8,7 @@ const CHECK: Check = Check("fused_linear_cross_entropy");
 
 /// [`CrossEntropy`] of `x weightᵀ`, a few rows at a time, so that the logits never exist all at once.
 ///
-/// The logits stay in f32. With a mean or a sum, forward makes the gradients too, unrounded, if it is given
+/// The logits are never rounded. With a mean or a sum, forward makes the gradients too, unrounded, if it is given
 /// [`saved`](FusedLinearCrossEntropyForward::saved), and backward only scales them. Otherwise backward makes the logits
 /// again. `x` and `weight` share a dtype.
 #[derive(Clone, Copy, Debug)]
@@ -147,7 +148,6 @@ impl<'a> FusedLinearCrossEntropy<'a> {
 
     /// One pass over the rows, which sets each row's loss and, if asked, the gradients.
     fn pass(&self, stream: &Stream, mut losses: ViewMut<'_>, mut gradients: Option<Gradients<'_>>) -> Result<()> {
-        let kernels = stream.kernels(Backend::cross_entropy)?;
         let (rows, classes) = (self.labels.len(), self.weight.shape()[0]);
         if rows == 0 {
             return write_empty_sum(stream, gradients.and_then(|gradients| gradients.dweight), Write::Set);
@@ -155,34 +155,40 @@ impl<'a> FusedLinearCrossEntropy<'a> {
         // Rows of an odd vocabulary are padded so that each starts on a vector boundary.
         let (x, padded) = (flat(self.x)?, classes.next_multiple_of(8));
         let gradient_size = if gradients.is_some() { x.dtype().size() } else { 0 };
-        let chunk = self.chunk_rows(rows, padded * (DType::F32.size() + gradient_size));
-        let mut logits = Tensor::empty(stream, DType::F32, &[chunk, padded])?;
+        let fused = fusions_for(stream, &[x])
+            .and_then(|fusions| Some((fusions, fusions.linear_loss_row_bytes(&x, &self.weight, &self.options)?)));
+        let row_bytes = fused.map_or(padded * DType::F32.size(), |(_, bytes)| bytes);
+        let chunk = self.chunk_rows(rows, row_bytes + padded * gradient_size);
+        let mut logits = Tensor::empty(stream, DType::F32, &[if fused.is_some() { 0 } else { chunk }, padded])?;
         let mut dlogits = Tensor::empty(stream, x.dtype(), &[if gradients.is_some() { chunk } else { 0 }, padded])?;
-        let mut statistics = Tensor::empty(stream, DType::F32, &[2 * chunk])?;
         for start in (0..rows).step_by(chunk) {
             let len = chunk.min(rows - start);
             let (x, labels) = (x.narrow(0, start, len)?, self.labels.reshape(&[rows])?.narrow(0, start, len)?);
-            let mut logits = logits.strided_mut(0, &[len, classes], &[padded, 1])?;
-            self.matmul(x, self.weight.transpose(0, 1)?).forward(logits.reborrow()).run(stream)?;
+            let (shape, strides) = ([len, classes], [padded, 1]);
+            let call = LinearLoss {
+                x,
+                weight: self.weight,
+                labels,
+                options: self.options,
+                losses: losses.reborrow().narrow(0, start, len)?,
+                gradients: match &gradients {
+                    Some(to) => Some((to.dloss.narrow(0, start, len)?, dlogits.strided_mut(0, &shape, &strides)?)),
+                    None => None,
+                },
+            };
+            match fused {
+                Some((fusions, _)) => fusions.linear_loss(stream, Checked(call))?,
+                None => self.through_logits(stream, call, logits.strided_mut(0, &shape, &strides)?)?,
+            }
 
-            let op = CrossEntropy { x: logits.view(), labels, options: self.options };
-            let mut statistics = statistics.view_mut().narrow(0, 0, 2 * len)?;
-            let losses = losses.reborrow().narrow(0, start, len)?;
-            kernels.rows(stream, Checked(LossRows { op, losses, statistics: statistics.reborrow() }))?;
-
-            let Some(Gradients { dloss, rescale, dx, dweight }) = &mut gradients else { continue };
-            let mut dlogits = dlogits.strided_mut(0, &[len, classes], &[padded, 1])?;
-            let (statistics, dloss) = (statistics.view(), dloss.narrow(0, start, len)?);
-            kernels.gradient(
-                stream,
-                Checked(LossGradient { op, statistics, dloss, weight: None, dx: dlogits.reborrow() }),
-            )?;
+            let Some(Gradients { rescale, dx, dweight, .. }) = &mut gradients else { continue };
+            let dlogits = dlogits.strided(0, &shape, &strides)?;
             if let Some(dx) = dx {
                 let dx = dx.reborrow().narrow(0, start, len)?;
-                self.matmul(dlogits.view(), self.weight).scale(*rescale).forward(dx).run(stream)?;
+                self.matmul(dlogits, self.weight).scale(*rescale).forward(dx).run(stream)?;
             }
             if let Some(dweight) = dweight {
-                let product = self.matmul(dlogits.view().transpose(0, 1)?, x).scale(*rescale);
+                let product = self.matmul(dlogits.transpose(0, 1)?, x).scale(*rescale);
                 product
                     .forward(dweight.reborrow())
                     .write(if start == 0 { Write::Set } else { Write::Add })
@@ -190,6 +196,17 @@ impl<'a> FusedLinearCrossEntropy<'a> {
             }
         }
         Ok(())
+    }
+
+    /// One chunk, by way of its f32 logits.
+    fn through_logits(&self, stream: &Stream, call: LinearLoss<'_>, mut logits: ViewMut<'_>) -> Result<()> {
+        let kernels = stream.kernels(Backend::cross_entropy)?;
+        self.matmul(call.x, call.weight.transpose(0, 1)?).forward(logits.reborrow()).run(stream)?;
+        let op = CrossEntropy { x: logits.view(), labels: call.labels, options: call.options };
+        let mut statistics = Tensor::empty(stream, DType::F32, &[2 * call.labels.len()])?;
+        kernels.rows(stream, Checked(LossRows { op, losses: call.losses, statistics: statistics.view_mut() }))?;
+        let Some((dloss, dx)) = call.gradients else { return Ok(()) };
+        kernels.gradient(stream, Checked(LossGradient { op, statistics: statistics.view(), dloss, weight: None, dx }))
     }
 
     /// Sets a mean or summed `loss`, and `saved`: the gradients of the sum, then the reduction's weight.

@@ -50,8 +50,10 @@ mod cross_entropy;
 mod cross_entropy_one_pass;
 mod dispatch_tokens;
 mod embedding;
+mod experts;
 mod fill;
 mod fused_linear_cross_entropy;
+mod fusions;
 mod grouped_linear;
 mod gru;
 mod linear;
@@ -77,6 +79,7 @@ mod softmax;
 mod sort_by_expert;
 mod sum_rows;
 mod swiglu;
+mod swiglu_mlp;
 mod swiglu_packed;
 
 pub use activation::{Activate, ActivateBackward, ActivateForward, Activation};
@@ -94,10 +97,14 @@ pub use cross_entropy::{CrossEntropy, CrossEntropyBackward, CrossEntropyForward,
 pub use cross_entropy_one_pass::CrossEntropyOnePass;
 pub use dispatch_tokens::{DispatchTokens, DispatchTokensBackward, DispatchTokensForward};
 pub use embedding::{Embedding, EmbeddingBackward, EmbeddingForward};
+#[doc(hidden)]
+pub use experts::{DownSaved, ExpertGradients, Experts, Nonlinearity};
 pub use fill::Fill;
 pub use fused_linear_cross_entropy::{
     FusedLinearCrossEntropy, FusedLinearCrossEntropyBackward, FusedLinearCrossEntropyForward,
 };
+#[doc(hidden)]
+pub use fusions::Choices;
 pub use grouped_linear::{GroupedLinear, GroupedLinearBackward, GroupedLinearForward};
 pub use gru::{Gru, GruBackward, GruForward};
 pub use linear::{Linear, LinearBackward, LinearForward};
@@ -122,6 +129,7 @@ pub use softmax::{Softmax, SoftmaxBackward, SoftmaxForward};
 pub use sort_by_expert::{SortByExpert, SortByExpertForward};
 pub use sum_rows::{SumRows, SumRowsForward};
 pub use swiglu::{Swiglu, SwigluBackward, SwigluForward};
+pub use swiglu_mlp::{SwigluMlp, SwigluMlpBackward, SwigluMlpForward};
 pub use swiglu_packed::{GateLayout, SwigluPacked, SwigluPackedBackward, SwigluPackedForward};
 
 /// What only backends need; public as part of [`crate::backend`].
@@ -142,6 +150,8 @@ pub(crate) mod kernels {
     pub use super::dispatch_tokens::DispatchTokensKernels;
     pub use super::embedding::EmbeddingKernels;
     pub use super::fill::FillKernels;
+    #[doc(hidden)]
+    pub use super::fusions::{Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
     pub use super::grouped_linear::GroupedLinearKernels;
     pub use super::gru::GruKernels;
     pub use super::linear_attention::LinearAttentionKernels;

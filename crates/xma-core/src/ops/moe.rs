@@ -1,8 +1,8 @@
 use super::linear::{check_projection, flat, flat_mut, need_for_flat};
 use super::prelude::*;
 use super::{
-    Activate, Activation, CombineTokens, CopyInto, DispatchTokens, GateLayout, GroupedLinear, Linear, Route,
-    SortByExpert, SwigluPacked, with_width,
+    Activation, Choices, CopyInto, DownSaved, ExpertGradients, Experts, GateLayout, Linear, Nonlinearity, Route,
+    SortByExpert, with_width,
 };
 
 const CHECK: Check = Check("moe");
@@ -10,9 +10,10 @@ const CHECK: Check = Check("moe");
 /// A mixture of experts: each token goes through the MLPs of its `top_k` experts, and their outputs are weighed by a
 /// softmax over the chosen logits. No token is dropped and the host never waits.
 ///
-/// It is [`Route`], [`SortByExpert`], [`DispatchTokens`], two [`GroupedLinear`]s around the activation, and
-/// [`CombineTokens`]; use those to route tokens yourself. `x`, the three weights and `dy` share a dtype, and the
-/// gradients of the weights have that dtype or f32. Experts are chosen from f32 logits.
+/// It is [`Route`], [`SortByExpert`], [`DispatchTokens`](super::DispatchTokens), two
+/// [`GroupedLinear`](super::GroupedLinear)s around the activation, and [`CombineTokens`](super::CombineTokens); use
+/// those to route tokens yourself. `x`, the three weights and `dy` share a dtype, and the gradients of the weights have
+/// that dtype or f32. Experts are chosen from f32 logits.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]
@@ -46,9 +47,9 @@ pub struct MoeSaved {
     order: Tensor,
     places: Tensor,
     offsets: Tensor,
-    /// The outputs of `up` and of `down`, in sorted order. What lies between is cheap to make again.
+    /// The outputs of `up`, and of `down` if backward reads them, in sorted order. What lies between is cheap to remake.
     hidden: Tensor,
-    outputs: Tensor,
+    outputs: Option<Tensor>,
 }
 
 impl MoeSaved {
@@ -189,18 +190,14 @@ impl<'a> Moe<'a> {
         with_width(&self.x.shape()[..self.x.shape().len() - 1], width)
     }
 
-    fn dispatched(&self, stream: &Stream, order: &Tensor) -> Result<Tensor> {
-        let op = DispatchTokens::new(flat(self.x)?, order.view(), self.top_k);
-        made(stream, self.x.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
+    fn nonlinearity(&self) -> Nonlinearity {
+        Nonlinearity { activation: self.activation, glu: self.glu }
     }
 
-    fn activated(&self, stream: &Stream, hidden: &Tensor) -> Result<Tensor> {
-        made(stream, hidden.dtype(), &[hidden.shape()[0], self.down.shape()[2]], |y| match self.glu {
-            Some(layout) => {
-                SwigluPacked::new(hidden.view()).layout(layout).activation(self.activation).forward(y).run(stream)
-            }
-            None => Activate::new(hidden.view(), self.activation).forward(y).run(stream),
-        })
+    fn halves<'v>(&'v self, order: &'v Tensor, places: &'v Tensor, offsets: &'v Tensor) -> Result<[Experts<'v>; 2]> {
+        let choices = Choices { order: order.view(), places: flat(places.view())?, offsets: offsets.view() };
+        let parameters = [(self.up, self.up_bias), (self.down, self.down_bias)];
+        Ok(parameters.map(|(weight, bias)| Experts { weight, bias, choices }))
     }
 }
 
@@ -225,14 +222,13 @@ impl MoeForward<'_> {
                 .forward(order.view_mut(), places.view_mut(), offsets.view_mut())
                 .run(stream)?;
 
-            let project = |x: Tensor, weight, bias| {
-                let linear = GroupedLinear::new(x.view(), weight, offsets.view()).bias(bias);
-                made(stream, x.dtype(), &linear.output_shape()?, |y| linear.forward(y).run(stream))
-            };
-            let hidden = project(op.dispatched(stream, &order)?, op.up, op.up_bias)?;
-            let outputs = project(op.activated(stream, &hidden)?, op.down, op.down_bias)?;
-            let combine = CombineTokens::new(outputs.view(), flat(places.view())?).weights(flat(weights.view())?);
-            combine.forward(flat_mut(y)?).run(stream)?;
+            let [up, down] = op.halves(&order, &places, &offsets)?;
+            let per_row = |width| Tensor::empty(stream, op.x.dtype(), &[order.shape()[0], width]);
+            let (mut hidden, mut activated) = (per_row(op.up.shape()[1])?, per_row(op.down.shape()[2])?);
+            up.up_activated(stream, flat(op.x)?, op.nonlinearity(), Some(hidden.view_mut()), activated.view_mut())?;
+            let mut outputs = per_row(op.down.shape()[1])?;
+            down.down(stream, activated.view(), flat(weights.view())?, outputs.view_mut(), flat_mut(y)?)?;
+            let outputs = down.needs_outputs(stream, op.nonlinearity()).then_some(outputs);
             Ok(MoeSaved { logits, experts, weights, order, places, offsets, hidden, outputs })
         })
     }
@@ -261,7 +257,7 @@ impl<'a> MoeBackward<'a> {
         let rows = choices.iter().product();
         CHECK.shape("saved", self.saved.logits.view(), &logits)?;
         CHECK.exactly("saved", self.saved.hidden.view(), dtype, &[rows, op.up.shape()[1]])?;
-        CHECK.shape("saved", self.saved.outputs.view(), &[rows, op.down.shape()[1]])?;
+        CHECK.shape("saved", self.saved.outputs.as_ref().map(Tensor::view), &[rows, op.down.shape()[1]])?;
         CHECK.floats("drouter_logits", self.drouter_logits, &logits)?;
         CHECK.floats("dx", &self.dx, op.x.shape())?;
         CHECK.product("dgate", &self.dgate, dtype, op.gate.shape())?;
@@ -282,37 +278,22 @@ impl<'a> MoeBackward<'a> {
     fn gradients(self, stream: &Stream) -> Result<()> {
         let (op, saved) = (self.op, self.saved);
         let like = |tensor: &Tensor| Tensor::empty(stream, tensor.dtype(), tensor.shape());
-        let (places, mut doutputs, mut dweights) =
-            (flat(saved.places.view())?, like(&saved.outputs)?, like(&saved.weights)?);
-        let combine = CombineTokens::new(saved.outputs.view(), places).weights(flat(saved.weights.view())?);
-        let combine = combine.backward(flat(self.dy)?, saved.order.view(), doutputs.view_mut());
-        combine.dweights(flat_mut(dweights.view_mut())?).run(stream)?;
-
-        // Takes its tensors, so that each is freed as soon as it has been used.
-        let project_back = |x: Tensor,
-                            weight,
-                            dy: Tensor,
-                            dweight: (Option<ViewMut<'_>>, Write),
-                            dbias: (Option<ViewMut<'_>>, Write)| {
-            let backward = GroupedLinear::new(x.view(), weight, saved.offsets.view()).backward(dy.view());
-            made(stream, x.dtype(), x.shape(), |dx| {
-                backward.dx(dx).dweight(dweight.0, dweight.1).dbias(dbias.0, dbias.1).run(stream)
-            })
+        let [up, down] = op.halves(&saved.order, &saved.places, &saved.offsets)?;
+        let (mut dhidden, mut dweights) = (like(&saved.hidden)?, like(&saved.weights)?);
+        let kept = DownSaved {
+            hidden: saved.hidden.view(),
+            nonlinearity: Some(op.nonlinearity()),
+            router_weights: flat(saved.weights.view())?,
+            outputs: saved.outputs.as_ref().map(Tensor::view),
         };
-        let (ddown, ddown_bias) = ((self.ddown, self.ddown_write), (self.ddown_bias, self.ddown_bias_write));
-        let dactivated = project_back(op.activated(stream, &saved.hidden)?, op.down, doutputs, ddown, ddown_bias)?;
-        let (hidden, dy) = (saved.hidden.view(), dactivated.view());
-        let dhidden = made(stream, hidden.dtype(), hidden.shape(), |dx| match op.glu {
-            Some(layout) => {
-                SwigluPacked::new(hidden).layout(layout).activation(op.activation).backward(dy, dx).run(stream)
-            }
-            None => Activate::new(hidden, op.activation).backward(dy, dx).run(stream),
-        })?;
-        drop(dactivated);
-        let (dup, dup_bias) = ((self.dup, self.dup_write), (self.dup_bias, self.dup_bias_write));
-        let ddispatched = project_back(op.dispatched(stream, &saved.order)?, op.up, dhidden, dup, dup_bias)?;
+        let (dweight, dbias) = ((self.ddown, self.ddown_write), (self.ddown_bias, self.ddown_bias_write));
+        let gradients = ExpertGradients { dx: Some(dhidden.view_mut()), dweight, dbias };
+        down.down_backward(stream, kept, flat(self.dy)?, gradients, Some(flat_mut(dweights.view_mut())?))?;
+
         let mut dx = Tensor::empty(stream, DType::F32, op.x.shape())?;
-        CombineTokens::new(ddispatched.view(), places).forward(flat_mut(dx.view_mut())?).run(stream)?;
+        let (dweight, dbias) = ((self.dup, self.dup_write), (self.dup_bias, self.dup_bias_write));
+        let gradients = ExpertGradients { dx: Some(flat_mut(dx.view_mut())?), dweight, dbias };
+        up.up_backward(stream, flat(op.x)?, dhidden.view(), gradients)?;
 
         let mut dlogits = Tensor::empty(stream, op.x.dtype(), saved.logits.shape())?;
         Route::new(saved.logits.view(), op.top_k)

@@ -1,7 +1,7 @@
 use super::prelude::*;
 
 /// The activation's number in activations.cuh.
-pub(super) fn activation_code(stream: &Stream, activation: Activation) -> Result<usize> {
+pub fn activation_code(stream: &Stream, activation: Activation) -> Result<usize> {
     use Activation::*;
     let known = [Identity, Silu, Gelu, GeluTanh, Relu, Sigmoid, Tanh];
     known.iter().position(|&code| code == activation).ok_or_else(|| stream.unsupported(activation.name()))

@@ -5,16 +5,16 @@ use crate::rows::RowPlan;
 const FILE: &str = "cross_entropy.cu";
 
 #[repr(C)]
-struct Arguments {
+pub struct Arguments {
     extent: Extent,
     rows: [Rows; 2],
     labels: Indices,
     ignore_index: i64,
     fault: FaultArgument,
     statistics: u64,
-    losses: u64,
-    dloss: u64,
-    dloss_stride: usize,
+    pub losses: u64,
+    pub dloss: u64,
+    pub dloss_stride: usize,
     weight: u64,
     gradient_scale: f32,
     smoothing: f32,
@@ -24,11 +24,17 @@ struct Arguments {
 
 impl Arguments {
     fn new(gpu: &Gpu, stream: &Stream, op: &CrossEntropy<'_>, dx: &dyn Operand) -> Self {
+        let (extent, rows) = (Extent::of(&op.x), [Rows::of(&op.x), Rows::of(dx)]);
+        Self { rows, ..Self::of_rows(gpu, stream, extent.width, op.labels, &op.options) }
+    }
+
+    /// With no logits yet.
+    pub fn of_rows(gpu: &Gpu, stream: &Stream, classes: usize, labels: View<'_>, options: &LossOptions) -> Self {
         Self {
-            extent: Extent::of(&op.x),
-            rows: [Rows::of(&op.x), Rows::of(dx)],
-            labels: Indices::of(&op.labels),
-            ignore_index: op.options.ignore_index,
+            extent: Extent { rows: labels.len(), width: classes },
+            rows: Default::default(),
+            labels: Indices::of(&labels),
+            ignore_index: options.ignore_index,
             fault: gpu.driver.faults().argument(LossOptions::fault(stream)),
             statistics: 0,
             losses: 0,
@@ -36,9 +42,9 @@ impl Arguments {
             dloss_stride: 0,
             weight: 0,
             gradient_scale: 1.0,
-            smoothing: op.options.label_smoothing,
-            z_loss: op.options.z_loss,
-            logits: Logits::new(op.options.multiplier, op.options.softcap),
+            smoothing: options.label_smoothing,
+            z_loss: options.z_loss,
+            logits: Logits::new(options.multiplier, options.softcap),
         }
     }
 }

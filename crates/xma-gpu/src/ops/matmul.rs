@@ -49,7 +49,7 @@ impl Blocking {
 
 /// What each group has a run of.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Grouping {
+pub enum Grouping {
     /// The rows of a and y. b and the bias have an entry for each group.
     Rows = 1,
     /// The summed axis. y has an entry for each group.
@@ -57,7 +57,7 @@ pub(super) enum Grouping {
 }
 
 /// A product for the shared kernel.
-pub(super) struct Product<'a> {
+pub struct Product<'a> {
     /// a, b and y, each with a [`MatrixLayout`].
     pub matrices: [View<'a>; 3],
     pub bias: Option<View<'a>>,
@@ -67,7 +67,10 @@ pub(super) struct Product<'a> {
 }
 
 impl Product<'_> {
-    pub fn launch(&self, gpu: &Gpu) -> Result<()> {
+    pub(crate) fn launch(&self, gpu: &Gpu) -> Result<()> {
+        if gpu.offer(|fast_paths| fast_paths.product(self))? {
+            return Ok(());
+        }
         let layouts @ [a, b, y] =
             self.matrices.map(|view| MatrixLayout::of(&view).expect("xma-core promises matrices"));
         let matrices = [0, 1, 2].map(|i| Matrix {

@@ -33,6 +33,11 @@ mod sort_by_expert;
 mod sum_rows;
 mod swiglu;
 
+pub use activation::activation_code;
+pub use cross_entropy::Arguments as LossArguments;
+pub use matmul::{Grouping, Product};
+pub use sum_rows::sum_rows;
+
 /// What every op's module uses.
 mod prelude {
     pub(super) use xma_core::backend::*;

@@ -41,7 +41,7 @@ pub(super) fn sum_parts_of_rows(gpu: &Gpu, x: View<'_>, parts: Parts<'_>, y: Vie
 }
 
 /// Writes the sum of the rows of `x` to `y`. Many rows are summed in parts, and then the parts.
-pub(super) fn sum_rows(gpu: &Gpu, stream: &Stream, x: View<'_>, y: View<'_>, write: Write) -> Result<()> {
+pub fn sum_rows(gpu: &Gpu, stream: &Stream, x: View<'_>, y: View<'_>, write: Write) -> Result<()> {
     let Extent { rows, width } = Extent::of(&x);
     // Other types always take both steps, so that more rows compile nothing.
     if rows <= ROWS_PER_PART && x.dtype() == DType::F32 {

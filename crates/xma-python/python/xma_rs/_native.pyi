@@ -58,6 +58,8 @@ softmax_backward: _Pass
 sort_by_expert: _Pass
 swiglu: _Pass
 swiglu_backward: _Pass
+swiglu_mlp: _Pass
+swiglu_mlp_backward: _Pass
 swiglu_packed: _Pass
 swiglu_packed_backward: _Pass
 unpack_sequence: _Pass

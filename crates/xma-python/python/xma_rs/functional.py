@@ -18,6 +18,7 @@ from ._ops import rmsnorm as _rmsnorm
 from ._ops import rope as _rope
 from ._ops import softmax as _softmax
 from ._ops import swiglu as _swiglu
+from ._ops import swiglu_mlp as _swiglu_mlp
 from .accelerator import KernelBackend
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "rope",
     "softmax",
     "swiglu",
+    "swiglu_mlp",
     "swiglu_packed",
     "unpack_sequence",
 ]
@@ -155,6 +157,33 @@ def cross_entropy_and_gradient(
         return _cross_entropy.cross_entropy_in_place(x, labels, *options), x
     loss, gradient = _cross_entropy.cross_entropy_one_pass(x, labels, *options)
     return loss, gradient
+
+
+def swiglu_mlp(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor | None,
+    b2: Tensor | None,
+    w3: Tensor,
+    b3: Tensor | None,
+    *,
+    activation: str = "silu",
+    allow_tf32: bool = False,
+) -> Tensor:
+    """`linear(activation(linear(x, w1, b1)) * linear(x, w2, b2), w3, b3)`.
+
+    With `w2=None`, `w1` and `b1` are packed: their first half makes the gate, and their second the gated values.
+    """
+    if w2 is not None:
+        x, w1, w2, w3 = autocast(x, w1, w2, w3)
+    elif b2 is None:
+        x, w1, w3 = autocast(x, w1, w3)
+    else:
+        raise ValueError("swiglu_mlp: `b2` has a value; expected None, since `w2` is None and `b1` is packed")
+    inputs = x, w1, b1, w2, b2, w3, b3
+    y: Tensor = _swiglu_mlp.swiglu_mlp(*inputs, needs_gradients(*inputs), activation, allow_tf32)[0]
+    return y
 
 
 def fused_linear_cross_entropy(

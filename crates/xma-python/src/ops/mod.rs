@@ -40,6 +40,7 @@ mod paged_attention;
 mod recurrences;
 mod rows;
 mod sgd;
+mod swiglu_mlp;
 
 /// What every file of passes uses.
 mod prelude {
@@ -59,6 +60,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     paged_attention::add_passes(module)?;
     recurrences::add_passes(module)?;
     rows::add_passes(module)?;
+    swiglu_mlp::add_passes(module)?;
     module.add_function(wrap_pyfunction!(recurrences::m2rnn_checkpoint_len, module)?)?;
     module.add_function(wrap_pyfunction!(sgd::sgd, module)?)
 }

@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use xma_cuda::hopper;
 use xma_gpu::{Compiled, Kernel, Limits, Platform, SOURCES};
 use xma_sim::Simulator;
 
@@ -56,8 +57,11 @@ fn resources(log: &str) -> Option<(usize, usize)> {
 }
 
 /// Fails unless the workload reaches every kernel, which is any function that takes nothing but `...Arguments& a`.
-fn check_coverage(kernels: &[Kernel]) -> Result<(), String> {
-    let lines = SOURCES.iter().flat_map(|(_, text)| text.lines()).filter(|line| line.ends_with("Arguments& a) {"));
+fn check_coverage(kernels: &[Kernel], sources: &[(&str, &str)]) -> Result<(), String> {
+    let lines = sources
+        .iter()
+        .flat_map(|(_, text)| text.lines())
+        .filter(|line| line.ends_with("Arguments& a) {") && !line.starts_with(' '));
     let mut names = lines.filter_map(|line| line.split_once("DEVICE void ")?.1.split_once('(')).map(|(name, _)| name);
     let missed = names.find(|name| !kernels.iter().any(|kernel| kernel.name() == *name));
     missed.map_or(Ok(()), |name| Err(format!("the workload does not launch {name}; add it to workload.rs")))
@@ -71,13 +75,22 @@ fn compile_all(
     save: Option<&PathBuf>,
 ) -> Result<(usize, usize), Box<dyn Error>> {
     let (limits, compile) = compiler_for(target)?;
-    let mut kernels = Simulator::kernels_of(limits, workload::run)?;
-    check_coverage(&kernels)?;
+    let mut kernels = Simulator::kernels_of(limits, None, workload::run)?;
+    check_coverage(&kernels, SOURCES)?;
+    if target == "sm_90a" {
+        let mut own = Simulator::kernels_of(limits, Some(hopper::plans_only), workload::run)?;
+        own.retain(|kernel| hopper::SOURCES.iter().any(|(file, _)| *file == kernel.file()));
+        check_coverage(&own, hopper::SOURCES)?;
+        kernels.extend(own);
+    }
     let mut names = HashSet::new();
     kernels.retain(|kernel| kernel.to_string().contains(only) && (names.insert(kernel.name()) || !one_each));
     let report = |place: usize, kernel: &Kernel| -> Result<(), Box<dyn Error>> {
         let Compiled { code, log } = compile(kernel)?;
         let (registers, spilled) = resources(&log).ok_or_else(|| format!("no resource report for {kernel}:\n{log}"))?;
+        if let Some(warning) = log.lines().find(|line| line.contains("Potential Performance Loss")) {
+            return Err(format!("{kernel}: {warning}").into());
+        }
         println!(
             "{target:8} {registers:3} registers {spilled:4} bytes spilled {:6} bytes shared  {kernel}",
             kernel.shared_bytes()

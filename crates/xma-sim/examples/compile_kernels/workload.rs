@@ -17,6 +17,7 @@ pub fn run(stream: &Stream) -> Result<()> {
     decoding(stream)?;
     quantize(stream)?;
     [(BF16, 128), (F16, 256), (F32, 64)].into_iter().try_for_each(|(dtype, size)| attention(stream, dtype, size))?;
+    fused_products(stream)?;
     for (dtype, size) in [(BF16, 16), (BF16, 64), (F16, 128), (F32, 256)] {
         recurrences(stream, dtype, size)?;
     }
@@ -139,12 +140,24 @@ fn other_rows(stream: &Stream) -> Result<()> {
 
 fn experts(stream: &Stream) -> Result<()> {
     let ([x, mut y, mut dx], [gate]) = (tensors(stream, BF16, &[4096, 1024])?, tensors(stream, BF16, &[64, 1024])?);
-    let ([up], [down, mut ddown]) =
+    let ([up, mut dup], [down, mut ddown]) =
         (tensors(stream, BF16, &[64, 1024, 1024])?, tensors(stream, BF16, &[64, 1024, 512])?);
     let op = Moe::new(x.view(), gate.view(), up.view(), down.view(), 8);
     let (saved, [mut losses]) = (op.forward(y.view_mut()).run(stream)?, tensors(stream, F32, &[2])?);
-    op.backward(y.view(), &saved, dx.view_mut()).ddown(ddown.view_mut(), Write::Set).run(stream)?;
+    let backward = op.backward(y.view(), &saved, dx.view_mut());
+    backward.dup(dup.view_mut(), Write::Set).ddown(ddown.view_mut(), Write::Set).run(stream)?;
     RouterLoss::new(saved.router_logits(), saved.experts()).forward(losses.view_mut()).run(stream)
+}
+
+fn fused_products(stream: &Stream) -> Result<()> {
+    let ([x, weight, mut y], [mut hidden]) =
+        (tensors(stream, BF16, &[4096, 4096])?, tensors(stream, BF16, &[4096, 8192])?);
+    let ([mut dbias], [labels], [mut loss]) =
+        (tensors(stream, BF16, &[4096])?, tensors(stream, I64, &[4096])?, tensors(stream, F32, &[])?);
+    let op = SwigluMlp::new(x.view(), weight.view(), weight.view(), weight.view());
+    op.forward(y.view_mut()).hidden(hidden.view_mut()).run(stream)?;
+    op.backward(y.view(), hidden.view()).db1(dbias.view_mut(), Write::Set).run(stream)?;
+    FusedLinearCrossEntropy::new(x.view(), weight.view(), labels.view()).forward(loss.view_mut()).run(stream)
 }
 
 fn recurrences(stream: &Stream, dtype: DType, size: usize) -> Result<()> {

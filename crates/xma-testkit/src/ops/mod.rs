@@ -45,6 +45,7 @@ mod sort_by_expert;
 mod stream;
 mod sum_rows;
 mod swiglu;
+mod swiglu_mlp;
 mod swiglu_packed;
 
 /// What every op's module uses.
@@ -82,6 +83,7 @@ const ALL: &[Op] = &[
     linear_attention::OP,
     causal_conv1d::OP,
     moe::OP,
+    swiglu_mlp::OP,
     grouped_linear::OP,
     fused_linear_cross_entropy::OP,
     matmul::OP,

@@ -144,9 +144,23 @@ fn cases(cases: &mut Cases) {
     for dtype in FLOATS {
         cases.medium("several tiles", with_logits(case(dtype, &[300, 136], 5, [72, 136], None)));
         cases.medium("odd widths", case(dtype, &[3, 33, 85], 7, [13, 37], Some("halves")).set("top_k", 3.0));
+        for (glu, sizes) in [("interleaved", [256, 200]), ("halves", [200, 264])] {
+            // Without a second bias, backward keeps no outputs where its products can carry the gate.
+            let wide = case(dtype, &[333, 264], 3, sizes, Some(glu)).without("down_bias ddown_bias");
+            let adds = |case: Case| case.typed("dup ddown", F32).adding_to("dup ddown");
+            cases.medium(format!("wide tiles, glu {glu}"), wide.when(dtype == F16, adds));
+        }
         let mostly_first = Values::Bell(0.0, 0.1).patched(0.125, 0..32);
         let skewed = with_logits(case(dtype, &[400, 32], 64, [16, 32], None)).set("top_k", 4.0);
-        cases.medium("skewed", skewed.drawn("x", Values::Bell(0.5, 1.0)).drawn("gate", mostly_first));
+        let skewed = skewed.drawn("x", Values::Bell(0.5, 1.0)).drawn("gate", mostly_first);
+        cases.medium("skewed, no biases", skewed.clone().without("up_bias down_bias dup_bias ddown_bias"));
+        cases.medium("skewed", skewed);
+    }
+    let unbiased = case(BF16, &[40_000, 16], 3, [8, 24], None).without("down_bias ddown_bias");
+    cases.medium("several tiles for each block", unbiased.typed("dgate dup_bias", F32));
+    for name in ["x", "up", "down", "dy", "dup", "ddown"] {
+        let unbiased = usual(BF16).without("down_bias ddown_bias");
+        cases.medium(format!("no second bias, {name} Unaligned"), unbiased.laid_out(name, Layout::Unaligned));
     }
     cases.medium("many tokens", case(F32, &[PAST_GRID_LIMIT, 8], 2, [4, 8], None));
     let logits = with_logits(usual(BF16));

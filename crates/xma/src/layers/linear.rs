@@ -4,7 +4,7 @@ use crate::{Result, Stream, Tensor, View, ops};
 /// `y = x weightᵀ + bias`.
 #[derive(Debug)]
 pub struct Linear {
-    weight: Parameter,
+    pub(super) weight: Parameter,
     bias: Option<Parameter>,
 }
 

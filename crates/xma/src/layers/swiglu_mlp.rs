@@ -1,6 +1,5 @@
-use super::{Initializer, Linear, LinearContext, Module, Parameter};
-use crate::ops::{GateLayout, SwigluPacked};
-use crate::{Result, Tensor, View};
+use super::{Initializer, Linear, Module, Parameter};
+use crate::{Result, SwigluMlpOutput, Tensor, View, Write, ops};
 
 /// `y = (silu(gate) · up) Wᵀ`, where `gate` and `up` are the two halves of one projection of `x`.
 #[derive(Debug)]
@@ -12,15 +11,15 @@ pub struct SwigluMlp {
 /// What [`SwigluMlp::backward`] needs.
 #[derive(Debug)]
 pub struct SwigluMlpContext {
-    input: LinearContext,
-    projected: Tensor,
-    output: LinearContext,
+    x: Tensor,
+    hidden: Tensor,
 }
 
 module!(SwigluMlp { own: [], optional: [], inner: [input_projection, output_projection] });
 
-fn gated(projected: &Tensor) -> SwigluPacked<'_> {
-    SwigluPacked::new(projected.view()).layout(GateLayout::Halves)
+fn op<'a>(x: View<'a>, packed: View<'a>, w3: View<'a>) -> Result<ops::SwigluMlp<'a>> {
+    let (w1, w2) = packed.split(0, packed.shape()[0] / 2)?;
+    Ok(ops::SwigluMlp::new(x, w1, w2, w3))
 }
 
 impl SwigluMlp {
@@ -34,18 +33,22 @@ impl SwigluMlp {
 
     /// Maps `[..., width]` to the same shape.
     pub fn forward(&self, x: Tensor) -> Result<(Tensor, SwigluMlpContext)> {
-        let (projected, input) = self.input_projection.forward(x)?;
-        let hidden = crate::swiglu_packed(projected.stream(), gated(&projected))?;
-        let (y, output) = self.output_projection.forward(hidden)?;
-        Ok((y, SwigluMlpContext { input, projected, output }))
+        let op = op(x.view(), self.input_projection.weight.value(), self.output_projection.weight.value())?;
+        let SwigluMlpOutput { y, hidden } = crate::swiglu_mlp(self.input_projection.stream(), op)?;
+        Ok((y, SwigluMlpContext { x, hidden }))
     }
 
     /// Returns the gradient of `x`.
     pub fn backward(&mut self, context: SwigluMlpContext, dy: View<'_>) -> Result<Tensor> {
-        let SwigluMlpContext { input, projected, output } = context;
-        let dhidden = self.output_projection.backward(output, dy)?;
-        let mut dprojected = Tensor::empty(projected.stream(), projected.dtype(), projected.shape())?;
-        gated(&projected).backward(dhidden.view(), dprojected.view_mut()).run(projected.stream())?;
-        self.input_projection.backward(input, dprojected.view())
+        let (SwigluMlpContext { x, hidden }, stream) = (context, &self.input_projection.stream().clone());
+        let mut dx = Tensor::empty(stream, x.dtype(), x.shape())?;
+        self.input_projection.weight.accumulate(|packed, dpacked, write| {
+            self.output_projection.weight.accumulate(|w3, dw3, w3_write| {
+                let (dw1, dw2) = dpacked.split(0, packed.shape()[0] / 2)?;
+                let backward = op(x.view(), packed, w3)?.backward(dy, hidden.view()).dx(dx.view_mut(), Write::Set);
+                backward.dw1(dw1, write).dw2(dw2, write).dw3(dw3, w3_write).run(stream)
+            })
+        })?;
+        Ok(dx)
     }
 }

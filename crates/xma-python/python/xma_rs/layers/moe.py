@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._arguments import autocast, check_backend, check_count
+from .._arguments import autocast, check_backend, check_count, needs_gradients
 from .._ops import experts as _experts
 from .._ops import router as _router
 from .._ops._define import check_rank
@@ -78,10 +78,13 @@ def run_experts(
     fused = _fused("run_experts", activation) if isinstance(activation, str) else (None, None)
     x, up, down = autocast(x, up, down)
     choices = _router.sort_by_expert(experts, up.shape[0])
-    hidden = _experts.up_projection(x, up, up_bias, *choices)
+    keeps_hidden = not isinstance(activation, str) or needs_gradients(x, router_weights, up, down, up_bias, down_bias)
+    hidden, activated = _experts.up_projection(x, up, up_bias, *choices, *fused, keeps_hidden)
     if not isinstance(activation, str):
-        (hidden,) = autocast(activation(hidden))
-    y: Tensor = _experts.down_projection(hidden, down, down_bias, router_weights, *choices, *fused)[0]
+        (hidden,), activated = autocast(activation(hidden)), None
+    elif not keeps_hidden:
+        hidden, activated, fused = activated, None, (None, None)
+    y: Tensor = _experts.down_projection(hidden, down, down_bias, router_weights, *choices, activated, *fused)[0]
     return y
 
 
@@ -114,7 +117,7 @@ def up_projection_experts(
     `expert_offsets` is where each expert's choices end.
     """
     choices = _choices("up_projection_experts", expert_weights, sorted_scattered_idxs, expert_offsets, k)
-    y: Tensor = _experts.up_projection(*autocast(x, expert_weights.mT), bias, *choices)
+    y: Tensor = _experts.up_projection(*autocast(x, expert_weights.mT), bias, *choices, None, None, True)[0]
     return y
 
 
@@ -135,7 +138,8 @@ def down_projection_experts(
         raise ValueError(f"{op}: `k` has value {k}; expected 1, since `x` has a row for each choice")
     check_rank(op, "router_weights", router_weights, ["tokens", "top_k"])
     choices = _choices(op, expert_weights, sorted_scattered_idxs, expert_offsets, router_weights.shape[1])
-    y: Tensor = _experts.down_projection(*autocast(x, expert_weights.mT), bias, router_weights, *choices, None, None)[0]
+    x, weight = autocast(x, expert_weights.mT)
+    y: Tensor = _experts.down_projection(x, weight, bias, router_weights, *choices, None, None, None)[0]
     return y
 
 

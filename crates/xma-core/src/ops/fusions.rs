@@ -1,0 +1,114 @@
+//! Steps that composite ops offer to a backend whole, before they make them from other ops.
+
+use super::prelude::*;
+use super::{Activation, GateLayout, LossOptions};
+
+/// Matrix products with the passes around them. Each returns `false`, having written nothing, for what it does not take.
+///
+/// Sizes agree and are not 0, and matrices share a dtype unless a field says otherwise. Any strides may come.
+#[doc(hidden)]
+pub trait Fusions {
+    fn gate(&self, stream: &Stream, call: Checked<&Gate<'_>>) -> Result<bool>;
+
+    fn gate_gradient(&self, stream: &Stream, call: Checked<&GateGradient<'_>>) -> Result<bool>;
+
+    fn routed_sum(&self, stream: &Stream, call: Checked<&RoutedSum<'_>>) -> Result<bool>;
+
+    /// The scratch that [`linear_loss`](Self::linear_loss) takes for each row, if it takes rows of these operands.
+    fn linear_loss_row_bytes(&self, x: &View<'_>, weight: &View<'_>, options: &LossOptions) -> Option<usize>;
+
+    /// Called only where [`linear_loss_row_bytes`](Self::linear_loss_row_bytes) has a value.
+    fn linear_loss(&self, stream: &Stream, call: Checked<LinearLoss<'_>>) -> Result<()>;
+}
+
+/// Tokens' choices of experts, as [`SortByExpert`](super::SortByExpert) writes them. A row stands for a sorted choice.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct Choices<'a> {
+    pub order: View<'a>,
+    /// `[tokens, top_k]`.
+    pub places: View<'a>,
+    pub offsets: View<'a>,
+}
+
+/// `gate, up = x weightsᵀ + biases`, and `y = activation(gate) · up`. Rows past the last offset are left alone.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Gate<'a> {
+    /// `[tokens, width]`.
+    pub x: View<'a>,
+    /// Those of gate and up: `[experts, inner, width]`, with one expert if there are no choices.
+    pub weights: [View<'a>; 2],
+    /// `[experts, inner]`, of any float dtype.
+    pub biases: [Option<View<'a>>; 2],
+    pub choices: Option<Choices<'a>>,
+    pub activation: Activation,
+    pub layout: GateLayout,
+    /// Gate and up: `[rows, 2 · inner]`.
+    pub hidden: Option<ViewMut<'a>>,
+    /// `[rows, inner]`.
+    pub y: ViewMut<'a>,
+}
+
+/// From the gradient of a gated MLP's result to that of gate and up. Rows past the last offset are left alone.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct GateGradient<'a> {
+    /// `[tokens, outputs]`.
+    pub dy: View<'a>,
+    /// The second projection: `[experts, outputs, inner]`.
+    pub weight: View<'a>,
+    pub hidden: View<'a>,
+    /// With the router's weights, `[tokens, top_k]` of any float dtype.
+    pub choices: Option<(Choices<'a>, View<'a>)>,
+    pub activation: Activation,
+    pub layout: GateLayout,
+    pub dhidden: ViewMut<'a>,
+    /// [`Gate::y`] again, times the router's weights.
+    pub activated: ViewMut<'a>,
+    /// Only with choices. Any float dtype.
+    pub drouter_weights: Option<ViewMut<'a>>,
+    /// Only without choices: the sum of the rows of `dhidden`, in contiguous f32.
+    pub dbias: Option<ViewMut<'a>>,
+}
+
+/// `y[expert] = Σ tokens[the row's token]ᵀ sorted[row]`, over the expert's rows.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct RoutedSum<'a> {
+    pub tokens: View<'a>,
+    pub sorted: View<'a>,
+    pub choices: Choices<'a>,
+    /// May be f32.
+    pub y: ViewMut<'a>,
+    pub write: Write,
+}
+
+/// Each row's cross entropy of `x weightᵀ`.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct LinearLoss<'a> {
+    pub x: View<'a>,
+    pub weight: View<'a>,
+    /// Contiguous.
+    pub labels: View<'a>,
+    pub options: LossOptions,
+    /// Contiguous f32.
+    pub losses: ViewMut<'a>,
+    /// The f32 gradients of the losses, and those of the logits, whose rows are aligned and padded to 8.
+    pub gradients: Option<(View<'a>, ViewMut<'a>)>,
+}
+
+/// The backend's fusions, if it has any and no operand is empty.
+pub(super) fn fusions_for<'s>(stream: &'s Stream, operands: &[View<'_>]) -> Option<&'s dyn Fusions> {
+    stream.backend().fusions().filter(|_| operands.iter().all(|operand| !operand.is_empty()))
+}
+
+/// Asks `fusions` to take a step.
+pub(super) fn offer<T>(
+    fusions: Option<&dyn Fusions>,
+    call: &T,
+    take: impl FnOnce(&dyn Fusions, Checked<&T>) -> Result<bool>,
+) -> Result<bool> {
+    fusions.map_or(Ok(false), |fusions| take(fusions, Checked(call)))
+}

@@ -1,0 +1,199 @@
+// The product a b on Hopper, in tiles of 128 x WIDTH, for any epilogue.
+//
+// A block stays on its multiprocessor. One warpgroup fills a ring of stages, and two multiply 64 rows each. Blocks come in
+// pairs, which each load half of a tile of b for both. A finished tile is rounded and parked, and the epilogue works it
+// off in small chores between the steps of the next tile, so that the tensor cores wait for little but the rounding.
+//
+// An epilogue has:
+//   CHORES
+//   begin(tile)            once the tile's first step is under way
+//   before_sums(tile)      while its last step is
+//   take(sums, tile)       the finished tile
+//   chore(index, tile)     part of the work on the tile that it took last
+#pragma once
+#include "gemm_tiles.cuh"
+#include "wgmma.cuh"
+
+namespace xma {
+
+constexpr int PANEL_BYTES = 64 * LINE_BYTES, MULTIPLYING_WAVES = 8;
+
+// A wave's room for results on their way out: two panels of 16 lines.
+struct Patch { u8 bytes[2][16 * LINE_BYTES]; };
+
+// With GATED, the halves of a tile are the same WIDTH / 2 columns of two matrices.
+template <int WIDTH, bool A_ALONG_SUM, bool B_ALONG_SUM, int GROUPING, bool GATHERS, bool GATED, class T> struct Gemm {
+    static constexpr int A_BYTES = TILE_ROWS * LINE_BYTES, B_BYTES = WIDTH * LINE_BYTES, STAGES = (192 << 10) / (A_BYTES + B_BYTES);
+    static constexpr int COLUMNS = GATED ? WIDTH / 2 : WIDTH;
+
+    struct Shared {
+        struct { u8 a[A_BYTES], b[B_BYTES]; } stages[STAGES];
+        Patch patches[MULTIPLYING_WAVES];
+        float bias[2][WIDTH];
+        Barrier full[STAGES], empty[STAGES];
+        // Beside the first stage of each tile.
+        Tile tiles[STAGES];
+    };
+    static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 3 * WARPGROUP && CLUSTER == 2, "the launch does not suit the kernel");
+
+    static DEVICE Shared& shared() { return *shared_memory<Shared>(); }
+    // Among the multiplying waves.
+    static DEVICE int wave() { return thread() / WAVE - 4; }
+    static DEVICE Patch& patch() { return shared().patches[wave()]; }
+
+    // One panel of an operand whose lines run across the sum. A grouped sum's map is such that the lines past `left` lie
+    // outside it, and not in the next group, whose values need not be finite.
+    template <class Load> static DEVICE void load_panel(Load load, int across, int along, int left, int group) {
+        if (GROUPING == GROUPED_SUM) load(across, DEPTH - lesser(left, DEPTH), along + lesser(left, DEPTH));
+        else load(across, along, group);
+    }
+
+    static DEVICE void load_boxes(const Product& p, const Tile& tile, u32 stage, int along, int left, bool shares_b) {
+        Barrier& full = shared().full[stage];
+        const u32 a = ptx::shared_address(shared().stages[stage].a), b = a + A_BYTES;
+        full.arrive_expecting(GATHERS ? B_BYTES : A_BYTES + B_BYTES);
+        if (!GATHERS && A_ALONG_SUM) load_box(a, p.a, full, along, tile.row, 0);
+        if (!GATHERS && !A_ALONG_SUM) UNROLL for (int panel = 0; panel < 2; panel++) {
+            load_panel([&](int x, int y, int z) { load_box(a + panel * PANEL_BYTES, p.a, full, x, y, z); }, tile.row + 64 * panel, along, left, 0);
+        }
+        NO_UNROLL for (int half = shares_b ? blockIdx.x % 2 : 0; half < 2; half += 1 + shares_b) {
+            const int column = GATED ? tile.column : tile.column + half * (WIDTH / 2);
+            UNROLL for (int panel = 0; panel < (B_ALONG_SUM ? 1 : WIDTH / 128); panel++) {
+                const auto load = [&](int x, int y, int z) {
+                    const u32 to = b + half * (B_BYTES / 2) + panel * PANEL_BYTES;
+                    shares_b ? load_box_for_pair(to, p.b[half], full, x, y, z) : load_box(to, p.b[half], full, x, y, z);
+                };
+                if (B_ALONG_SUM) load(along, column, tile.group);
+                else load_panel(load, column + 64 * panel, along, left, tile.group);
+            }
+        }
+    }
+
+    // A wave gathers a quarter of a stage's lines. Its lanes look up their tokens: once for a tile, or if the lines run across
+    // the sum, for two steps at a time.
+    static constexpr int LINES_OF_WAVE = (A_ALONG_SUM ? TILE_ROWS : DEPTH) / 4, LANES_OF_LINE = A_ALONG_SUM ? 8 : 16;
+    static DEVICE int line_of_lane() { return thread() / WAVE * LINES_OF_WAVE + lane() % LINES_OF_WAVE + lane() / LINES_OF_WAVE * DEPTH; }
+    static DEVICE u32 choice_of_lane(const Product& p, int first, int left) { return line_of_lane() < left ? p.order[first + line_of_lane()] : 0; }
+
+    // -1 stands for zeros.
+    static DEVICE int token_of(const Product& p, u32 choice, int left) {
+        if (choice >= p.choices) p.bad_order.raise();
+        return line_of_lane() < left ? lesser(choice, p.choices - 1) / p.top_k : -1;
+    }
+
+    // Where a lane's pieces of a stage come from.
+    struct Pieces {
+        int tokens[8];
+
+        DEVICE void look_up(int lanes_token, int first_lane) {
+            UNROLL for (int i = 0; i < 8; i++) tokens[i] = __shfl_sync(~0u, lanes_token, first_lane + line(i));
+        }
+
+        static DEVICE int line(int i) { return i * (WAVE / LANES_OF_LINE) + lane() / LANES_OF_LINE; }
+
+        DEVICE void copy(const Product& p, u32 stage, int first_column, int columns) const {
+            const int piece = lane() % LANES_OF_LINE, column = first_column + 8 * piece;
+            const u16* from = p.tokens + (column < columns ? column : 0);
+            UNROLL for (int i = 0; i < 8; i++) {
+                const Place<u8> to(shared().stages[stage].a, piece / 8 * PANEL_BYTES + in_panel(thread() / WAVE * LINES_OF_WAVE + line(i), piece));
+                start_copy(to, from + (u64)(u32)greater(tokens[i], 0) * p.token_stride, tokens[i] >= 0 && column < columns ? 16 : 0);
+            }
+            shared().full[stage].arrive_after_copies();
+        }
+    };
+
+    static DEVICE void produce(const Product& p) {
+        TileWalk<GROUPING, COLUMNS> walk;
+        Turn<STAGES> turn;
+        for (u32 pair = blockIdx.x & ~1;; pair += gridDim.x) {
+            Tile tile, other;
+            if (!walk.find(p, pair, tile)) break;
+            // An odd tile out is made twice, and kept once.
+            other = tile, other.rows = 0;
+            walk.find(p, pair + 1, other);
+            const bool shares_b = tile.group == other.group && tile.column == other.column;
+            if (blockIdx.x % 2) tile = other;
+
+            int along = GROUPING == GROUPED_SUM ? walk.start : 0, left = GROUPING == GROUPED_SUM ? walk.length : p.k, token = 0, choice = 0;
+            Pieces pieces;
+            if (GATHERS && A_ALONG_SUM) pieces.look_up(token_of(p, choice_of_lane(p, tile.row, tile.rows), tile.rows), 0);
+            if (GATHERS && !A_ALONG_SUM) choice = choice_of_lane(p, along, left);
+            NO_UNROLL for (int step = 0; step < tile.steps; step++, along += DEPTH, left -= DEPTH, turn.advance()) {
+                if (GATHERS && !A_ALONG_SUM) {
+                    if (step % 2 == 0) token = token_of(p, choice, left), choice = choice_of_lane(p, along + 2 * DEPTH, left - 2 * DEPTH);
+                    pieces.look_up(token, step % 2 * LINES_OF_WAVE);
+                }
+                shared().empty[turn.stage].await(!turn.lap);
+                if (thread() == 0) {
+                    if (step == 0) shared().tiles[turn.stage] = tile;
+                    load_boxes(p, tile, turn.stage, along, left, shares_b);
+                }
+                if (GATHERS) pieces.copy(p, turn.stage, A_ALONG_SUM ? along : tile.row, A_ALONG_SUM ? p.k : p.m);
+            }
+        }
+        shared().empty[turn.stage].await(!turn.lap);
+        if (thread() == 0) shared().tiles[turn.stage].steps = 0, shared().full[turn.stage].arrive();
+        if (GATHERS) shared().full[turn.stage].arrive_after_copies();
+    }
+
+    template <class Epilogue> static DEVICE void consume(Epilogue epilogue) {
+        const u32 stages = ptx::shared_address(shared().stages);
+        const auto a = Panels<A_ALONG_SUM>::at(stages + (warpgroup() - 1) * PANEL_BYTES, PANEL_BYTES);
+        const auto b = Panels<B_ALONG_SUM>::at(stages + A_BYTES, PANEL_BYTES);
+        const auto release = [](u32 stage) { if (lane() < 2) shared().empty[stage].arrive_in(lane()); };
+        float sums[WIDTH / 2];
+        Turn<STAGES> turn;
+        Tile parked;
+        int chore = Epilogue::CHORES;
+        for (;;) {
+            shared().full[turn.stage].await(turn.lap);
+            const Tile tile = shared().tiles[turn.stage];
+            const int steps = uniform(tile.steps);
+            if (steps == 0) break;
+            const bool has_rows = uniform(wave() / 4 * 64 < tile.rows);
+            u32 last = 0;
+            NO_UNROLL for (int step = 0; step < steps; step++) {
+                shared().full[turn.stage].await(turn.lap);
+                if (has_rows) {
+                    const u32 offset = turn.stage * (A_BYTES + B_BYTES);
+                    open_products();
+                    UNROLL for (int i = 0; i < DEPTH / 16; i++) start_product(T{}, sums, (a + offset).slice(i), (b + offset).slice(i), step > 0 || i > 0);
+                    commit_products();
+                }
+                await_products<1>();
+                if (step > 0) release(last);
+                else epilogue.begin(tile);
+                last = turn.stage, turn.advance();
+                // Chores are spread evenly over the steps.
+                NO_UNROLL while (chore < Epilogue::CHORES && chore * steps < (step + 1) * Epilogue::CHORES) epilogue.chore(chore++, parked);
+            }
+            epilogue.before_sums(tile);
+            await_products<0>();
+            pin(sums);
+            release(last);
+            epilogue.take(sums, tile);
+            parked = tile, chore = 0;
+        }
+        NO_UNROLL while (chore < Epilogue::CHORES) epilogue.chore(chore++, parked);
+    }
+
+    template <class Epilogue, class Arguments> static DEVICE void run(const Arguments& a) {
+        if (thread() < STAGES) {
+            shared().full[thread()].reset(GATHERS ? 1 + WARPGROUP : 1);
+            shared().empty[thread()].reset(2 * MULTIPLYING_WAVES);
+            publish_barriers();
+        }
+        sync_block(), sync_cluster();
+        if (warpgroup() == 0) {
+            give_up_registers<GATHERS ? 56 : 40>();
+            if (GATHERS || thread() == 0) produce(a.product);
+        } else {
+            take_registers<GATHERS ? 224 : 232>();
+            consume(Epilogue{a});
+        }
+        // The other block may still be arriving at this one's barriers.
+        sync_cluster();
+    }
+};
+
+}  // namespace xma

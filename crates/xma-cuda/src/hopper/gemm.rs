@@ -1,0 +1,239 @@
+//! Products on kernels/gemm.cuh, and the plain epilogue of kernels/gemm.cu.
+
+use super::prelude::*;
+
+pub(super) const TILE_ROWS: usize = 128;
+const DEPTH: usize = 64;
+
+/// Four stages of the widest tile, the patches, the biases and the barriers.
+const SHARED_BYTES: usize = (192 + 32 + 2) * 1024 + 256;
+
+/// A matrix, or one for each group, whose dense lines start on 16 bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Lines {
+    address: u64,
+    pub layout: MatrixLayout,
+}
+
+/// Mirrors `Matrix` in epilogue.cuh.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Matrix {
+    address: u64,
+    stride: usize,
+    group_stride: usize,
+}
+
+impl Lines {
+    pub fn of(view: View<'_>) -> Option<Self> {
+        let lines = Self { address: view.address(), layout: MatrixLayout::of(&view)? };
+        let is_aligned = lines.address.is_multiple_of(16)
+            && lines.axes().iter().all(|axis| axis.is_mappable(view.dtype().size()))
+            && lines.dense() < 1 << 30;
+        is_aligned.then_some(lines)
+    }
+
+    /// For a 16-bit matrix whose lines are its rows.
+    pub fn rows_of(view: View<'_>) -> Option<Self> {
+        Self::of(view).filter(|lines| !lines.layout.transposed && view.dtype().size() == 2)
+    }
+
+    /// The same, if threads can take its rows 8 elements at a time.
+    pub fn packs_of(view: View<'_>) -> Option<Self> {
+        Self::rows_of(view).filter(|lines| lines.dense().is_multiple_of(8))
+    }
+
+    fn dense(&self) -> usize {
+        if self.layout.transposed { self.layout.rows } else { self.layout.columns }
+    }
+
+    fn axes(&self) -> [Axis; 2] {
+        let MatrixLayout { batch, rows, columns, transposed, stride, batch_stride, .. } = self.layout;
+        [Axis { size: if transposed { columns } else { rows }, stride }, Axis { size: batch, stride: batch_stride }]
+    }
+
+    pub fn matrix(&self) -> Matrix {
+        Matrix { address: self.address, stride: self.layout.stride, group_stride: self.layout.batch_stride }
+    }
+
+    pub fn map(&self, hopper: &Hopper, lines: usize) -> Result<TensorMap> {
+        let [line, group] = self.axes();
+        hopper.map(self.address, 2, self.dense(), [line, group, Axis::NONE], lines)
+    }
+
+    /// Line `y + z - DEPTH` is at `(y, z)`, and `y` ends at `DEPTH`, so a box can be made to end at any line.
+    fn ragged_map(&self, hopper: &Hopper) -> Result<TensorMap> {
+        let Axis { size, stride } = self.axes()[0];
+        let stride = if size == 1 { 8 } else { stride };
+        let axes = [Axis { size: DEPTH, stride }, Axis { size: size + 1, stride }, Axis::NONE];
+        hopper.map(self.address.wrapping_sub((2 * DEPTH * stride) as u64), 2, self.dense(), axes, DEPTH)
+    }
+}
+
+/// Mirrors `Product` in gemm_tiles.cuh.
+#[repr(C)]
+pub(super) struct Operands {
+    a: TensorMap,
+    b: [TensorMap; 2],
+    tokens: u64,
+    order: u64,
+    pub offsets: u64,
+    bad_order: FaultArgument,
+    token_stride: u32,
+    choices: u32,
+    top_k: u32,
+    groups: u32,
+    sizes: [u32; 3],
+}
+
+/// Rows of tokens that the kernel gathers into the order of the experts.
+pub(super) struct Gathered {
+    tokens: Lines,
+    order: u64,
+    choices: usize,
+    top_k: usize,
+    bad_order: FaultArgument,
+    pub groups: Sequences,
+}
+
+impl Gathered {
+    pub fn takes(tokens: View<'_>, Choices { order, offsets, .. }: Choices<'_>) -> bool {
+        Lines::packs_of(tokens).is_some_and(|tokens| u32::try_from(tokens.layout.stride).is_ok())
+            && (order.dtype() == DType::I32 && order.is_contiguous() && order.len() < 1 << 30)
+            && offsets.is_contiguous()
+    }
+
+    /// Queues the check of the offsets.
+    pub fn new(hopper: &Hopper, stream: &Stream, tokens: Lines, choices: Choices<'_>) -> Result<Self> {
+        let (gpu, rows) = (&hopper.gpu, choices.order.len());
+        Ok(Self {
+            tokens,
+            order: choices.order.address(),
+            choices: rows,
+            top_k: rows / tokens.layout.rows,
+            bad_order: gpu.driver.faults().argument(DispatchTokens::fault(stream)),
+            groups: Sequences::checked(gpu, stream, choices.offsets, rows, rows, GroupedLinear::fault(stream))?,
+        })
+    }
+}
+
+impl Operands {
+    /// `sizes` are m, n and k.
+    pub fn new(a: TensorMap, b: [TensorMap; 2], groups: usize, sizes: [usize; 3]) -> Self {
+        let (groups, sizes, bad_order) = (groups as u32, sizes.map(|size| size as u32), FaultArgument::default());
+        Self { a, b, tokens: 0, order: 0, offsets: 0, bad_order, token_stride: 0, choices: 0, top_k: 0, groups, sizes }
+    }
+
+    pub fn gathering(self, a: &Gathered) -> Self {
+        Self {
+            tokens: a.tokens.address,
+            order: a.order,
+            offsets: a.groups.argument().offsets,
+            bad_order: a.bad_order,
+            token_stride: a.tokens.layout.stride as u32,
+            choices: a.choices as u32,
+            top_k: a.top_k as u32,
+            ..self
+        }
+    }
+}
+
+/// A vector for each group. Mirrors `Bias` in epilogue.cuh.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Bias {
+    values: AnyFloats,
+    group_stride: usize,
+    stride: usize,
+}
+
+impl Bias {
+    pub fn of(bias: Option<View<'_>>) -> Self {
+        let strides = bias.as_ref().map_or(&[][..], |bias| bias.strides());
+        let from_last = |axis| strides.iter().rev().nth(axis).copied().unwrap_or(0);
+        Self { values: AnyFloats::of(&bias), group_stride: from_last(1), stride: from_last(0) }
+    }
+}
+
+/// The wide tile reads shared memory less. The narrow one wastes less past the last column, and in the last wave.
+/// Only widths decide, so that a new number of tokens compiles nothing.
+pub(super) fn tile_width(columns: usize) -> usize {
+    let narrow_is_tighter = columns.next_multiple_of(128) * 8 <= columns.next_multiple_of(256) * 7;
+    knob("XMA_WIDTH", if narrow_is_tighter { 128 } else { 256 })
+}
+
+/// At least the number of tiles, if the kernel can count them.
+pub(super) fn count_tiles(grouping: Option<Grouping>, groups: usize, rows: usize, across: usize) -> Option<usize> {
+    let down = rows.div_ceil(TILE_ROWS);
+    let tiles = match grouping {
+        Some(Grouping::Sum) => groups.checked_mul(down * across + 1)?,
+        _ => (down + groups - 1) * across,
+    };
+    (tiles < 1 << 30).then_some(tiles)
+}
+
+pub(super) fn launch<A>(hopper: &Hopper, kernel: Kernel, tiles: usize, arguments: &A) -> Result<()> {
+    let kernel = kernel.with_threads(384).with_cluster(2).with_shared_bytes(SHARED_BYTES);
+    // Few tiles are each split between a pair of blocks.
+    hopper.gpu.launch(kernel, tiles.min(hopper.gpu.limits.processors / 2), arguments)
+}
+
+#[repr(C)]
+struct Arguments {
+    operands: Operands,
+    y: Matrix,
+    bias: Bias,
+    scale: f32,
+}
+
+/// A result whose lines are whole packs.
+fn result(y: View<'_>) -> Option<Lines> {
+    Lines::of(y).filter(|y| y.dense().is_multiple_of(8))
+}
+
+pub(super) fn product(hopper: &Hopper, product: &Product<'_>) -> Result<bool> {
+    let ([left, right, y], grouping) = (product.matrices, product.groups.map(|(grouping, _)| grouping));
+    let (Some(a), Some(b), Some(out), 2) = (Lines::of(left), Lines::of(right), result(y), left.dtype().size()) else {
+        return Ok(false);
+    };
+    let (a_along_sum, b_along_sum) = (!a.layout.transposed, b.layout.transposed);
+    let (groups, sizes @ [m, n, _]) =
+        (b.layout.batch.max(out.layout.batch), [out.layout.rows, out.layout.columns, a.layout.columns]);
+    let width = tile_width(n);
+    let suits = match grouping {
+        None => groups == 1,
+        Some(Grouping::Rows) => a_along_sum,
+        Some(Grouping::Sum) => !a_along_sum && !b_along_sum,
+    };
+    let Some(tiles) = count_tiles(grouping, groups, m, n.div_ceil(width)).filter(|_| suits) else { return Ok(false) };
+    let map = |operand: Lines, along_sum, lines| match grouping {
+        Some(Grouping::Sum) => operand.ragged_map(hopper),
+        _ => operand.map(hopper, if along_sum { lines } else { DEPTH }),
+    };
+    let mut operands =
+        Operands::new(map(a, a_along_sum, TILE_ROWS)?, [map(b, b_along_sum, width / 2)?; 2], groups, sizes);
+    operands.offsets = product.groups.map_or(0, |(_, groups)| groups.argument().offsets);
+    let (code, adds) = (grouping.map_or(0, |grouping| grouping as usize), product.write == Write::Add);
+    let kernel =
+        kernel!("gemm.cu", "gemm", width, a_along_sum, b_along_sum, code, false, false, adds, left.dtype(), y.dtype());
+    let arguments = Arguments { operands, y: out.matrix(), bias: Bias::of(product.bias), scale: product.scale };
+    launch(hopper, kernel, tiles, &arguments).map(|()| true)
+}
+
+pub(super) fn routed_sum(hopper: &Hopper, stream: &Stream, call: &RoutedSum<'_>) -> Result<bool> {
+    let (Some(a), Some(b), Some(y)) =
+        (Lines::packs_of(call.tokens), Lines::packs_of(call.sorted), result(call.y.view()))
+    else {
+        return Ok(false);
+    };
+    let MatrixLayout { batch: groups, rows: m, columns: n, transposed, .. } = y.layout;
+    let width = tile_width(n);
+    let tiles = count_tiles(Some(Grouping::Sum), groups, m, n.div_ceil(width));
+    let Some(tiles) = tiles.filter(|_| Gathered::takes(call.tokens, call.choices)) else { return Ok(false) };
+    let a = Gathered::new(hopper, stream, a, call.choices)?;
+    let operands = Operands::new(TensorMap::BLANK, [b.ragged_map(hopper)?; 2], groups, [m, n, a.choices]).gathering(&a);
+    let (code, adds, dtype) = (Grouping::Sum as usize, call.write == Write::Add, call.tokens.dtype());
+    let kernel = kernel!("gemm.cu", "gemm", width, false, false, code, true, transposed, adds, dtype, call.y.dtype());
+    launch(hopper, kernel, tiles, &Arguments { operands, y: y.matrix(), bias: Bias::default(), scale: 1.0 })
+        .map(|()| true)
+}

@@ -1,0 +1,67 @@
+//! The fused loss: kernels/gemm_logits.cu.
+
+use super::gemm::{Lines, Matrix, Operands, TILE_ROWS, count_tiles, launch};
+use super::prelude::*;
+
+const FILE: &str = "gemm_logits.cu";
+const WIDTH: usize = 256;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct TileSums {
+    exponentials: u64,
+    sums_of_u: u64,
+    chosen: u64,
+    terms: Matrix,
+    tiles: usize,
+}
+
+/// The operands and the number of tiles, if the kernel takes them.
+fn operands(x: &View<'_>, weight: &View<'_>, options: &LossOptions) -> Option<(Lines, Lines, usize)> {
+    // Smoothing under a cap would need each logit's slope apart from its exponential.
+    let suits = options.multiplier > 0.0 && (options.softcap.is_none() || options.label_smoothing == 0.0);
+    let tiles = count_tiles(None, 1, x.shape()[0], weight.shape()[0].div_ceil(WIDTH)).filter(|_| suits)?;
+    Some((Lines::rows_of(*x)?, Lines::rows_of(*weight)?, tiles))
+}
+
+fn floats_per_tile(options: &LossOptions) -> usize {
+    if options.label_smoothing > 0.0 { 3 } else { 2 }
+}
+
+pub(super) fn row_bytes(x: &View<'_>, weight: &View<'_>, options: &LossOptions) -> Option<usize> {
+    operands(x, weight, options).map(|_| 4 * (floats_per_tile(options) * weight.shape()[0].div_ceil(WIDTH) + 1))
+}
+
+pub(super) fn run(hopper: &Hopper, stream: &Stream, call: &LinearLoss<'_>) -> Result<()> {
+    #[repr(C)]
+    struct Arguments(Operands, TileSums, Indices, Logits);
+    #[repr(C)]
+    struct MergeArguments(LossArguments, TileSums);
+
+    let unsupported = || stream.unsupported("these operands");
+    let (x, weight, all_tiles) = operands(&call.x, &call.weight, &call.options).ok_or_else(unsupported)?;
+    let (rows, classes, options) = (x.layout.rows, weight.layout.rows, &call.options);
+    let tiles = classes.div_ceil(WIDTH);
+    let scratch = Tensor::empty(stream, DType::F32, &[floats_per_tile(options) * tiles + 1, rows])?;
+    let at = |line: usize| scratch.view().address() + (line * rows * size_of::<f32>()) as u64;
+    let mut sums = TileSums {
+        exponentials: at(0),
+        sums_of_u: if options.label_smoothing > 0.0 { at(2 * tiles + 1) } else { 0 },
+        chosen: at(2 * tiles),
+        terms: Matrix::default(),
+        tiles,
+    };
+    let mut loss = LossArguments::of_rows(&hopper.gpu, stream, classes, call.labels, options);
+    loss.losses = call.losses.address();
+    if let Some((dloss, dlogits)) = &call.gradients {
+        sums.terms = Lines::rows_of(dlogits.view()).ok_or_else(unsupported)?.matrix();
+        (loss.dloss, loss.dloss_stride) = (dloss.address(), dloss.strides()[0]);
+    }
+    let (logits, dtype) = (Logits::new(options.multiplier, options.softcap), call.x.dtype());
+    let maps = (x.map(hopper, TILE_ROWS)?, [weight.map(hopper, WIDTH / 2)?; 2]);
+    let operands = Operands::new(maps.0, maps.1, 1, [rows, classes, x.layout.columns]);
+    let arguments = Arguments(operands, sums, Indices::of(&call.labels), logits);
+    launch(hopper, kernel!(FILE, "gemm_logits", logits.kind(), dtype), all_tiles, &arguments)?;
+    let merge = kernel!(FILE, "merge_logits", logits.kind(), dtype).with_reductions();
+    hopper.gpu.launch(merge, rows, &MergeArguments(loss, sums))
+}

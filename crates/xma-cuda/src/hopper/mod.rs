@@ -1,0 +1,101 @@
+//! Launch plans of the kernels that need sm_90a. Each takes 16-bit operands whose rows start on 16 bytes, and leaves the
+//! rest to the shared kernels. A struct called `Arguments` mirrors the argument of the kernel that it is passed to.
+
+mod gate;
+mod gemm;
+mod linear_loss;
+mod tensor_map;
+
+use xma_core::backend::{Checked, Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
+use xma_core::ops::LossOptions;
+use xma_core::{Result, Stream, View};
+use xma_gpu::fast_paths::{FastPaths, Gpu, Product};
+
+use crate::device::Device;
+
+macro_rules! sources {
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
+}
+
+/// The name and text of every file that only Hopper compiles.
+pub const SOURCES: &[(&str, &str)] = sources![
+    "cluster.cuh",
+    "epilogue.cuh",
+    "gemm.cu",
+    "gemm.cuh",
+    "gemm_gate.cu",
+    "gemm_logits.cu",
+    "gemm_tiles.cuh",
+    "pipeline.cuh",
+    "wgmma.cuh",
+];
+
+struct Hopper {
+    gpu: Gpu,
+    /// Absent where launches are only listed.
+    device: Option<&'static Device>,
+}
+
+pub(crate) fn fast_paths(gpu: Gpu, device: &'static Device) -> Box<dyn FastPaths> {
+    Box::new(Hopper { gpu, device: Some(device) })
+}
+
+/// For a `Gpu` that only lists its launches. Tensor maps are left blank.
+pub fn plans_only(gpu: Gpu) -> Box<dyn FastPaths> {
+    Box::new(Hopper { gpu, device: None })
+}
+
+pub(crate) fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
+}
+
+impl FastPaths for Hopper {
+    fn product(&self, product: &Product<'_>) -> Result<bool> {
+        gemm::product(self, product)
+    }
+}
+
+impl Fusions for Hopper {
+    fn gate(&self, stream: &Stream, call: Checked<&Gate<'_>>) -> Result<bool> {
+        gate::forward(self, stream, &call)
+    }
+
+    fn gate_gradient(&self, stream: &Stream, call: Checked<&GateGradient<'_>>) -> Result<bool> {
+        gate::backward(self, stream, &call)
+    }
+
+    fn routed_sum(&self, stream: &Stream, call: Checked<&RoutedSum<'_>>) -> Result<bool> {
+        gemm::routed_sum(self, stream, &call)
+    }
+
+    fn linear_loss_row_bytes(&self, x: &View<'_>, weight: &View<'_>, options: &LossOptions) -> Option<usize> {
+        linear_loss::row_bytes(x, weight, options)
+    }
+
+    fn linear_loss(&self, stream: &Stream, call: Checked<LinearLoss<'_>>) -> Result<()> {
+        linear_loss::run(self, stream, &call)
+    }
+}
+
+/// What every plan's module uses.
+mod prelude {
+    pub(super) use xma_core::backend::*;
+    pub(super) use xma_core::ops::*;
+    pub(super) use xma_core::{DType, Result, Stream, Tensor, View};
+    pub(super) use xma_gpu::fast_paths::*;
+    pub(super) use xma_gpu::{Kernel, kernel};
+
+    pub(super) use super::tensor_map::{Axis, TensorMap};
+    pub(super) use super::{Hopper, knob};
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_kernel_file_is_embedded() {
+        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap();
+        let mut files: Vec<_> = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        files.sort();
+        assert_eq!(files, super::SOURCES.iter().map(|(name, _)| *name).collect::<Vec<_>>());
+    }
+}
