@@ -41,10 +41,11 @@ template <int WIDTH, bool A_ALONG_SUM, bool B_ALONG_SUM, int GROUPING, bool GATH
     static DEVICE int wave() { return thread() / WAVE - 4; }
     static DEVICE Patch& patch() { return shared().patches[wave()]; }
 
-    // One panel of an operand whose lines run across the sum. A grouped sum's map is such that the lines past `left` lie
-    // outside it, and not in the next group, whose values need not be finite.
+    // One panel of an operand whose lines run across the sum. The next group's values need not be finite, so a group's last
+    // step has zeros first, from before the start of a ragged map, and then the lines that are left.
+    static DEVICE int zero_lines(int left) { return greater(DEPTH - left, 0); }
     template <class Load> static DEVICE void load_panel(Load load, int across, int along, int left, int group) {
-        if (GROUPING == GROUPED_SUM) load(across, DEPTH - lesser(left, DEPTH), along + lesser(left, DEPTH));
+        if (GROUPING == GROUPED_SUM) load(across, -zero_lines(left), along);
         else load(across, along, group);
     }
 
@@ -72,13 +73,19 @@ template <int WIDTH, bool A_ALONG_SUM, bool B_ALONG_SUM, int GROUPING, bool GATH
     // A wave gathers a quarter of a stage's lines. Its lanes look up their tokens: once for a tile, or if the lines run across
     // the sum, for two steps at a time.
     static constexpr int LINES_OF_WAVE = (A_ALONG_SUM ? TILE_ROWS : DEPTH) / 4, LANES_OF_LINE = A_ALONG_SUM ? 8 : 16;
-    static DEVICE int line_of_lane() { return thread() / WAVE * LINES_OF_WAVE + lane() % LINES_OF_WAVE + lane() / LINES_OF_WAVE * DEPTH; }
-    static DEVICE u32 choice_of_lane(const Product& p, int first, int left) { return line_of_lane() < left ? p.order[first + line_of_lane()] : 0; }
 
-    // -1 stands for zeros.
+    // Among the `left` lines from here on. Here and in tokens, a negative number stands for zeros.
+    static DEVICE int line_of_lane(int left) {
+        const int line = thread() / WAVE * LINES_OF_WAVE + lane() % LINES_OF_WAVE, ahead = lane() / LINES_OF_WAVE * DEPTH;
+        if (A_ALONG_SUM) return line < left ? line : -1;
+        return line < zero_lines(left - ahead) ? -1 : ahead + line - zero_lines(left - ahead);
+    }
+
+    static DEVICE u32 choice_of_lane(const Product& p, int first, int left) { return line_of_lane(left) < 0 ? 0 : p.order[first + line_of_lane(left)]; }
+
     static DEVICE int token_of(const Product& p, u32 choice, int left) {
         if (choice >= p.choices) p.bad_order.raise();
-        return line_of_lane() < left ? lesser(choice, p.choices - 1) / p.top_k : -1;
+        return line_of_lane(left) < 0 ? -1 : lesser(choice, p.choices - 1) / p.top_k;
     }
 
     // Where a lane's pieces of a stage come from.

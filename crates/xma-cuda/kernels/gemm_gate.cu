@@ -109,7 +109,7 @@ template <class G, int WIDTH, bool GROUPED, int ACTIVATION, bool INTERLEAVED, cl
     // A little at a time: a whole tile's worth would hold up the operands.
     DEVICE void warm(int index, const Tile& tile) const {
         const T* first = next.template at<INTERLEAVED>(a.hidden, tile.row + parked.row(index % 4), column_of(index, tile));
-        if (!REGULAR && index < CHORES && exists(index, tile)) prefetch(first + (INTERLEAVED ? 0 : lane() % 2 * a.product.n));
+        if (index < CHORES && exists(index, tile)) prefetch(first + (INTERLEAVED ? 0 : lane() % 2 * a.product.n));
     }
 
     DEVICE void begin(const Tile& tile) {

@@ -61,6 +61,7 @@ template <bool ALONG_SUM> struct Panels {
 #define DROPPED(text) ""
 WGMMA_WIDTHS(f16, "k16.f32.f16.f16", KEPT)
 WGMMA_WIDTHS(bf16, "k16.f32.bf16.bf16", KEPT)
+WGMMA_WIDTHS(f8e4m3, "k32.f32.e4m3.e4m3", DROPPED)
 
 // Comes between a thread's own use of registers and the products that use them.
 DEVICE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

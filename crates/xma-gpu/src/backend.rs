@@ -111,6 +111,10 @@ unsafe impl Backend for Gpu {
         self.fast_paths.as_deref().map(|fast_paths| fast_paths as _)
     }
 
+    fn attention_fp8(&self) -> Option<&dyn AttentionFp8Kernels> {
+        self.fast_paths.as_deref().map(|fast_paths| fast_paths as _)
+    }
+
     fn activation(&self) -> Option<&dyn ActivationKernels> {
         Some(self)
     }

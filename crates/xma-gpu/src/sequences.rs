@@ -84,7 +84,7 @@ pub(crate) fn are_regular<'a>(views: impl IntoIterator<Item = View<'a>>, entries
 /// `[batch, token, head]`, or that and a dense row.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(crate) struct Tokens {
+pub struct Tokens {
     data: AnyFloats,
     strides: [usize; 3],
     readers: usize,

@@ -54,7 +54,7 @@ pub(super) fn forward(hopper: &Hopper, stream: &Stream, call: &Gate<'_>) -> Resu
         biases: [Bias; 2],
     }
     let (experts, rows, inner) = (call.weights[0].shape()[0], call.y.shape()[0], call.y.shape()[1]);
-    let width = knob("XMA_GATE_WIDTH", tile_width(2 * inner));
+    let width = tile_width(2 * inner);
     let hidden = call.hidden.get().map_or(Some(Matrix::default()), |hidden| Some(Lines::packs_of(hidden)?.matrix()));
     let (Some(x), [Some(gate), Some(up)], Some(y), Some(hidden)) = (
         Left::of(call.x, call.choices, experts, inner.div_ceil(width / 2)),
@@ -81,7 +81,7 @@ pub(super) fn backward(hopper: &Hopper, stream: &Stream, call: &GateGradient<'_>
         parts: u64,
     }
     let (experts, rows, inner) = (call.weight.shape()[0], call.activated.shape()[0], call.activated.shape()[1]);
-    let (width, (choices, router_weights)) = (knob("XMA_BACK_WIDTH", tile_width(inner)), call.choices.unzip());
+    let (width, (choices, router_weights)) = (tile_width(inner), call.choices.unzip());
     let by_choice = [router_weights, call.drouter_weights.get(), choices.map(|choices| choices.places)];
     let (Some(dy), Some(weight), [Some(y), Some(hidden), Some(dhidden)], true) = (
         Left::of(call.dy, choices, experts, inner.div_ceil(width)),
@@ -104,7 +104,7 @@ pub(super) fn backward(hopper: &Hopper, stream: &Stream, call: &GateGradient<'_>
     let matrices = [y, hidden, dhidden].map(|lines| lines.matrix());
     let arguments =
         Arguments { operands, matrices, router_weights: AnyFloats::of(&router_weights), parts: parts.pointer() };
-    launch(hopper, kernel.with_regular(knob("XMA_COLD", 0) == 1), dy.tiles, &arguments)?;
+    launch(hopper, kernel, dy.tiles, &arguments)?;
 
     match (parts, gathered.zip(choices), call.drouter_weights.get(), call.dbias.get()) {
         (Some(parts), Some((gathered, choices)), Some(dweights), _) => {

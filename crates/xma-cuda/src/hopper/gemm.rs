@@ -61,12 +61,8 @@ impl Lines {
         hopper.map(self.address, 2, self.dense(), [line, group, Axis::NONE], lines)
     }
 
-    /// Line `y + z - DEPTH` is at `(y, z)`, and `y` ends at `DEPTH`, so a box can be made to end at any line.
     fn ragged_map(&self, hopper: &Hopper) -> Result<TensorMap> {
-        let Axis { size, stride } = self.axes()[0];
-        let stride = if size == 1 { 8 } else { stride };
-        let axes = [Axis { size: DEPTH, stride }, Axis { size: size + 1, stride }, Axis::NONE];
-        hopper.map(self.address.wrapping_sub((2 * DEPTH * stride) as u64), 2, self.dense(), axes, DEPTH)
+        hopper.ragged_map(self.address, self.dense(), [self.axes()[0], Axis::NONE], DEPTH)
     }
 }
 
@@ -159,7 +155,7 @@ impl Bias {
 /// Only widths decide, so that a new number of tokens compiles nothing.
 pub(super) fn tile_width(columns: usize) -> usize {
     let narrow_is_tighter = columns.next_multiple_of(128) * 8 <= columns.next_multiple_of(256) * 7;
-    knob("XMA_WIDTH", if narrow_is_tighter { 128 } else { 256 })
+    if narrow_is_tighter { 128 } else { 256 }
 }
 
 /// At least the number of tiles, if the kernel can count them.

@@ -1,15 +1,16 @@
 //! Launch plans of the kernels that need sm_90a. Each takes 16-bit operands whose rows start on 16 bytes, and leaves the
 //! rest to the shared kernels. A struct called `Arguments` mirrors the argument of the kernel that it is passed to.
 
+mod attention;
 mod gate;
 mod gemm;
 mod linear_loss;
 mod tensor_map;
 
 use xma_core::backend::{Checked, Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
-use xma_core::ops::LossOptions;
+use xma_core::ops::{AttentionBackward, LossOptions};
 use xma_core::{Result, Stream, View};
-use xma_gpu::fast_paths::{FastPaths, Gpu, Product};
+use xma_gpu::fast_paths::{AttentionProblem, FastPaths, Gpu, Product};
 
 use crate::device::Device;
 
@@ -21,6 +22,10 @@ macro_rules! sources {
 pub const SOURCES: &[(&str, &str)] = sources![
     "cluster.cuh",
     "epilogue.cuh",
+    "flash.cuh",
+    "flash_backward.cu",
+    "flash_forward.cu",
+    "flash_fp8.cu",
     "gemm.cu",
     "gemm.cuh",
     "gemm_gate.cu",
@@ -52,6 +57,19 @@ pub(crate) fn knob(name: &str, default: usize) -> usize {
 impl FastPaths for Hopper {
     fn product(&self, product: &Product<'_>) -> Result<bool> {
         gemm::product(self, product)
+    }
+
+    fn attention(&self, problem: &AttentionProblem<'_>, y: View<'_>, lse: Option<View<'_>>) -> Result<bool> {
+        attention::forward(self, problem, y, lse)
+    }
+
+    fn attention_gradients(
+        &self,
+        problem: &AttentionProblem<'_>,
+        call: &AttentionBackward<'_>,
+        normalisers: View<'_>,
+    ) -> Result<bool> {
+        attention::backward(self, problem, call, normalisers)
     }
 }
 

@@ -35,6 +35,19 @@ impl TensorMap {
 }
 
 impl Hopper {
+    /// A map of 16-bit elements with line `y + z` at `(y, z)`. A box that starts at a negative `y` has that many lines of
+    /// zeros, and then the lines from `z` on, so it can end at any line.
+    pub(super) fn ragged_map(
+        &self,
+        address: u64,
+        dense: usize,
+        [line, outer]: [Axis; 2],
+        lines: usize,
+    ) -> Result<TensorMap> {
+        let stride = if line.size == 1 { 8 } else { line.stride };
+        self.map(address, 2, dense, [Axis { size: lines, stride }, line, outer], lines)
+    }
+
     /// A map whose box is `lines` entries of the first of `axes`, each 128 bytes of the dense axis. The address is a
     /// multiple of 16, and the axes are mappable.
     pub(super) fn map(

@@ -34,6 +34,7 @@ mod sum_rows;
 mod swiglu;
 
 pub use activation::activation_code;
+pub use attention::Problem as AttentionProblem;
 pub use cross_entropy::Arguments as LossArguments;
 pub use matmul::{Grouping, Product};
 pub use sum_rows::sum_rows;

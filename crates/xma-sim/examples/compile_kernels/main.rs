@@ -78,7 +78,7 @@ fn compile_all(
     let mut kernels = Simulator::kernels_of(limits, None, workload::run)?;
     check_coverage(&kernels, SOURCES)?;
     if target == "sm_90a" {
-        let mut own = Simulator::kernels_of(limits, Some(hopper::plans_only), workload::run)?;
+        let mut own = Simulator::kernels_of(limits, Some(hopper::plans_only), workload::run_on_hopper)?;
         own.retain(|kernel| hopper::SOURCES.iter().any(|(file, _)| *file == kernel.file()));
         check_coverage(&own, hopper::SOURCES)?;
         kernels.extend(own);

@@ -16,7 +16,9 @@ pub fn run(stream: &Stream) -> Result<()> {
     experts(stream)?;
     decoding(stream)?;
     quantize(stream)?;
-    [(BF16, 128), (F16, 256), (F32, 64)].into_iter().try_for_each(|(dtype, size)| attention(stream, dtype, size))?;
+    [(BF16, 64), (BF16, 128), (F16, 256), (F32, 64)]
+        .into_iter()
+        .try_for_each(|(dtype, size)| attention(stream, dtype, size))?;
     fused_products(stream)?;
     for (dtype, size) in [(BF16, 16), (BF16, 64), (F16, 128), (F32, 256)] {
         recurrences(stream, dtype, size)?;
@@ -54,6 +56,15 @@ fn attention(stream: &Stream, dtype: DType, size: usize) -> Result<()> {
     MergeAttention::new(x, lse.view(), merged.view_mut(), tensors::<1>(stream, F32, lse.shape())?[0].view_mut())
         .run(stream)?;
     op.backward(x, lse.view(), x, y.view_mut(), dk.view_mut(), dv.view_mut()).run(stream)
+}
+
+/// What only Hopper supports.
+pub fn run_on_hopper(stream: &Stream) -> Result<()> {
+    let ([x], [v]) =
+        (tensors(stream, DType::F8E4M3, &[1, 1024, 8, 128])?, tensors(stream, DType::F8E4M3, &[1, 8, 128, 1024])?);
+    let ([scales], [mut y]) = (tensors(stream, F32, &[1, 8, 8])?, tensors(stream, BF16, &[1, 1024, 8, 128])?);
+    let [x, v] = [&x, &v].map(|values| Fp8Blocks::new(values.view(), scales.view()));
+    AttentionFp8::new(x, x, v).forward(y.view_mut()).run(stream).and_then(|()| run(stream))
 }
 
 fn quantize(stream: &Stream) -> Result<()> {

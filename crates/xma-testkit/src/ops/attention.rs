@@ -270,6 +270,15 @@ fn hazard_cases(cases: &mut Cases) {
         let values = [vec![1.0; size], vec![3.0; size]].concat();
         dense(dtype, 1, [1, 2], [1, 1], size).holding("v", &values).expecting("y", &[2.0]).forward_alone()
     };
+    for key in [1e30, -1e30] {
+        let far = two_keys(BF16, 64).holding("q", &[1.0]).holding("k", &[key]).without("lse");
+        cases.medium(format!("equal scores from wide keys of {key:e}"), far);
+    }
+    let unread = packed(BF16, [300, 300], [&[0., 130., 200.]; 2], 64).edit("q k v dy", |unread| {
+        unread.values = unread.values.clone().patched(f64::NAN, unread.len() / 300 * 200..unread.len());
+    });
+    cases.medium("wide heads, NaN past the last offset", unread);
+    cases.medium("more jobs than blocks", dense(F16, 150, [9, 5], [4, 2], 40).enable("causal"));
     cases.medium("products past f16", two_keys(F16, 64).holding("q k", &[64.0]));
     for key in [100.0, -200.0, 1e30, -1e30] {
         let far = |dtype| two_keys(dtype, 16).holding("q", &[1.0]).holding("k", &[key]).without("lse");

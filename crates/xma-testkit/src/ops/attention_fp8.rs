@@ -63,6 +63,11 @@ fn cases(cases: &mut Cases) {
     let long = || over(BF16, 1, [600, 600], [2, 1], 128);
     cases.medium("a window", long().enable("causal").set("window", 150.0));
     cases.medium("a scale", long().set("scale", 0.03));
+    cases.medium("a negative scale", long().enable("causal").set("scale", -0.03));
+    cases.medium("heads of 80", over(F16, 1, [140, 140], [2, 1], 80));
+    cases.medium("unaligned", usual(BF16).laid_out("q k v y", Layout::Unaligned));
+    let many_keys = over(BF16, 1, [3, 70_000], [1, 1], 64).drawn("v", Values::Bell(200.0, 50.0));
+    cases.medium("many values that lean one way", many_keys);
     cases.medium("values whose scales are far apart", long().holding("v_scales", &[1e-2, 10.0, 1e-38, 1e-4, 1.0]));
     cases.wrong_shapes(&usual(BF16), "k v q_scales k_scales v_scales y lse");
     cases.wrong_options(&usual(BF16), &[("scale", f64::NAN), ("window", 0.0)]);

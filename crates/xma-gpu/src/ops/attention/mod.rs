@@ -25,13 +25,13 @@ struct AttentionArgument {
 }
 
 /// An op whose offsets have been checked on the device.
-struct Problem<'a> {
+pub struct Problem<'a> {
     gpu: &'a Gpu,
-    stream: &'a Stream,
-    op: Attention<'a>,
-    shape: AttentionShape,
-    queries: Sequences,
-    keys: Sequences,
+    pub stream: &'a Stream,
+    pub op: Attention<'a>,
+    pub shape: AttentionShape,
+    pub queries: Sequences,
+    pub keys: Sequences,
 }
 
 impl<'a> Problem<'a> {
@@ -40,15 +40,21 @@ impl<'a> Problem<'a> {
         if key.max(value) > WIDEST_HEAD {
             return Err(stream.unsupported(format_args!("heads of {key} and {value}; the most is {WIDEST_HEAD}")));
         }
-        let lengths = [shape.queries, shape.keys];
-        let [queries, keys] = match op.cu_seqlens_q.zip(op.cu_seqlens_k) {
-            Some(offsets) => Sequences::pair(gpu, stream, offsets.into(), lengths, attention_offsets_faults(stream))?,
-            None => lengths.map(|length| Sequences::even(shape.sequences, length)),
+        let Some(offsets) = op.cu_seqlens_q.zip(op.cu_seqlens_k) else {
+            return Ok(Self::dense(gpu, stream, op, shape));
         };
+        let lengths = [shape.queries, shape.keys];
+        let [queries, keys] = Sequences::pair(gpu, stream, offsets.into(), lengths, attention_offsets_faults(stream))?;
         Ok(Self { gpu, stream, op, shape, queries, keys })
     }
 
-    fn tokens<'v>(&self, view: impl Into<Option<View<'v>>>) -> Tokens {
+    /// For an op that is not packed.
+    pub fn dense(gpu: &'a Gpu, stream: &'a Stream, op: Attention<'a>, shape: AttentionShape) -> Self {
+        let [queries, keys] = [shape.queries, shape.keys].map(|length| Sequences::even(shape.sequences, length));
+        Self { gpu, stream, op, shape, queries, keys }
+    }
+
+    pub fn tokens<'v>(&self, view: impl Into<Option<View<'v>>>) -> Tokens {
         view.into().map_or_else(Tokens::default, |view| Tokens::of(&view, self.shape.heads))
     }
 
@@ -147,14 +153,19 @@ impl<'a> Problem<'a> {
 impl AttentionKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<AttentionForward<'_>>) -> Result<()> {
         let (problem, y, lse) = (Problem::new(self, stream, call.op)?, call.y.view(), call.lse.get());
-        problem.shared_forward(y, lse)?;
+        if !self.offer(|fast_paths| fast_paths.attention(&problem, y, lse))? {
+            problem.shared_forward(y, lse)?;
+        }
         problem.queries.fill_tail(self, &y)?;
         lse.map_or(Ok(()), |lse| problem.queries.fill_tail_with(self, &lse, f32::NEG_INFINITY))
     }
 
     fn backward(&self, stream: &Stream, call: Checked<AttentionBackward<'_>>) -> Result<()> {
         let problem = Problem::new(self, stream, call.op)?;
-        problem.shared_backward(&call, &problem.normalisers(&call)?)?;
+        let normalisers = problem.normalisers(&call)?;
+        if !self.offer(|fast_paths| fast_paths.attention_gradients(&problem, &call, normalisers.view()))? {
+            problem.shared_backward(&call, &normalisers)?;
+        }
         problem.queries.fill_tail(self, &call.dq.view())?;
         [&call.dk, &call.dv].into_iter().try_for_each(|gradient| problem.keys.fill_tail(self, &gradient.view()))
     }

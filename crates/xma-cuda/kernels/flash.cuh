@@ -1,0 +1,291 @@
+// What Hopper's passes of attention share. Mirrors src/hopper/attention.rs.
+//
+// A block stays on its multiprocessor and draws jobs. A job owns 64 rows of one head for each of two multiplying
+// warpgroups: queries, or BY_KEYS keys. One wave loads them, and then the chunks of the other side that they can see.
+#pragma once
+#include "pipeline.cuh"
+#include "reduce.cuh"
+#include "sequences.cuh"
+#include "wgmma.cuh"
+
+namespace xma {
+
+constexpr int OWN_ROWS = 128, MULTIPLYING_WAVES = 8;
+
+struct Flash {
+    TensorMap own_maps[2], passing_maps[2];
+    Sequences own, passing;
+    // Counts the jobs that have been drawn, from 0.
+    u32* drawn;
+    // The ages that are visible, and that of the first key to the first query if the caller has placed them.
+    i64 youngest, oldest, first_age, is_placed;
+    // A stream is an owned head, of one entry of the batch or of all packed sequences, and has `lines` jobs. The jobs of
+    // a section of streams are drawn longest first, and what passes them fits in the L2 cache.
+    u32 heads, group, streams, section, lines, size;
+    float scale;
+};
+
+// With no rows, it ends a block's work.
+struct Job {
+    // `token` is that of the first row, in the batch's entry.
+    int batch, head, token, rows;
+    // Places in the passing sequence: of the first chunk, its end, and the least and most that row 0 could see.
+    int first, end, least, most;
+    int chunks;
+};
+
+// What backward needs of each query; attention_backward.cu makes them.
+struct alignas(8) Normaliser { float lse, mean; };
+
+// Rows are PANELS lines long. With V_ACROSS, the second passing tensor has a line for each of that many columns.
+template <int PANELS, int CHUNK, int OWNED, bool BY_KEYS, int V_ACROSS = 0> struct Attend {
+    static constexpr int OWN_BYTES = PANELS * OWN_ROWS * LINE_BYTES, CHUNK_BYTES = PANELS * CHUNK * LINE_BYTES, ROOM = 192 << 10;
+    static constexpr int OWN_STAGES = 2 * OWNED * OWN_BYTES + 4 * CHUNK_BYTES <= ROOM && OWNED * OWN_BYTES < 64 << 10 ? 2 : 1;
+    static constexpr int STAGES = lesser((ROOM - OWN_STAGES * OWNED * OWN_BYTES) / (2 * CHUNK_BYTES), 4);
+
+    struct Shared {
+        u8 own[OWN_STAGES][OWNED][OWN_BYTES], passing[STAGES][2][CHUNK_BYTES];
+        u8 patches[MULTIPLYING_WAVES][16 * LINE_BYTES];
+        Normaliser normalisers[STAGES][CHUNK];
+        Barrier own_full[OWN_STAGES], own_empty[OWN_STAGES], full[STAGES][2], empty[STAGES][2];
+        // Each wave copies its job, so that the stage can be filled again, and reads it there to spare registers.
+        Job jobs[OWN_STAGES], waves_jobs[MULTIPLYING_WAVES];
+    };
+    static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2 && THREADS == 3 * WARPGROUP, "the launch does not suit the kernel");
+    static DEVICE Shared& shared() { return *shared_memory<Shared>(); }
+
+    // `passing_start` is the token at which the passing sequence starts.
+    static DEVICE Job job_of(const Flash& f, u32 number, int& passing_start) {
+        const u32 first_stream = number / (f.section * f.lines) * f.section, within = number - first_stream * f.lines;
+        const u32 width = lesser(f.section, f.streams - first_stream), stream = first_stream + within % width;
+        // Under a causal mask the last queries and the first keys take longest.
+        u32 line = BY_KEYS ? within / width : f.lines - 1 - within / width, index = stream / f.heads;
+        if (f.own.offsets) {
+            // Packed sequence g has the lines from offsets[g] / OWN_ROWS + g on, which is enough for any length.
+            const auto first_line = [&](i64 g) { return (u32)f.own.offsets[g] / OWN_ROWS + g; };
+            index = entry_at(line, f.own.count, first_line), line -= first_line(index);
+        }
+        const Sequence own = f.own[index], passing = f.passing[index];
+        const int top = line * OWN_ROWS, rows = lesser<int>(OWN_ROWS, own.length - top);
+        const i64 level = top + (f.is_placed ? (BY_KEYS ? -f.first_age : f.first_age) : passing.length - own.length);
+        const auto near = [&](i64 place) -> int { return greater<i64>(-2 * OWN_ROWS, lesser(place, passing.length)); };
+        const int least = near(BY_KEYS ? level + f.youngest : level - f.oldest), most = near(BY_KEYS ? level + f.oldest : level - f.youngest);
+        const int begin = greater(least, 0), end = lesser<int>(most + rows, passing.length), first = begin / CHUNK * CHUNK;
+        passing_start = passing.start;
+        return {(int)own.batch, (int)(stream % f.heads), (int)own.start + top, rows, first, (int)passing.length, least, most, begin < end ? ceil_div(end - first, CHUNK) : 0};
+    }
+
+    template <int ROWS> static DEVICE void load_rows(const u8* to, const TensorMap& map, Barrier& full, int y, int z, int w) {
+        UNROLL for (int panel = 0; panel < PANELS; panel++) load_box(ptx::shared_address(to) + panel * ROWS * LINE_BYTES, map, full, 64 * panel, y, z, w);
+    }
+
+    // What follows a packed sequence need not be finite. So its last chunk has zeros first, from before the start of a
+    // ragged map, and then the rows that are left. Other sequences end where their map does.
+    static DEVICE int zero_rows(const Flash& f, int left) { return !V_ACROSS && f.own.offsets ? greater(CHUNK - left, 0) : 0; }
+
+    static DEVICE void load_normalisers(Normaliser* to, const Normaliser* from, int zeros, int left) {
+        UNROLL for (int row = lane(); row < CHUNK; row += WAVE) {
+            const bool exists = (u32)(row - zeros) < left;
+            asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;"
+                         ::"r"(ptx::shared_address(to + row)), "l"(from + (exists ? row - zeros : 0)), "r"(exists ? 8 : 0) : "memory");
+        }
+    }
+
+    // `normalisers` is [query heads, tokens of the whole batch].
+    static DEVICE void produce(const Flash& f, const Normaliser* normalisers, i64 tokens) {
+        Shared& s = shared();
+        Turn<OWN_STAGES> own;
+        Turn<STAGES> turn;
+        for (u32 number = blockIdx.x, next; number < f.streams * f.lines; number = __shfl_sync(~0u, next, 0)) {
+            if (lane() == 0) next = gridDim.x + atomicAdd(f.drawn, 1);
+            int start;
+            const Job job = job_of(f, number, start);
+            if (job.rows <= 0) continue;
+            s.own_empty[own.stage].await(!own.lap);
+            if (lane() == 0) {
+                s.jobs[own.stage] = job;
+                s.own_full[own.stage].arrive_expecting(OWNED * OWN_BYTES);
+                UNROLL for (int i = 0; i < OWNED; i++) {
+                    load_rows<OWN_ROWS>(s.own[own.stage][i], f.own_maps[i], s.own_full[own.stage], job.token, job.head, job.batch);
+                }
+            }
+            own.advance();
+            NO_UNROLL for (u32 member = 0; member < (BY_KEYS ? f.group : 1); member++) {
+                const int head = BY_KEYS ? job.head * f.group + member : job.head / f.group;
+                NO_UNROLL for (int chunk = 0, place = job.first; chunk < job.chunks; chunk++, place += CHUNK, turn.advance()) {
+                    const int zeros = zero_rows(f, job.end - place);
+                    UNROLL for (int i = 0; i < 2; i++) {
+                        Barrier& full = s.full[turn.stage][i];
+                        const u8* to = s.passing[turn.stage][i];
+                        s.empty[turn.stage][i].await(!turn.lap);
+                        if (lane() == 0) {
+                            full.arrive_expecting(V_ACROSS && i == 1 ? V_ACROSS * LINE_BYTES : CHUNK_BYTES);
+                            if (V_ACROSS && i == 1) load_box(ptx::shared_address(to), f.passing_maps[i], full, place, 0, head, job.batch);
+                            else if (f.own.offsets) load_rows<CHUNK>(to, f.passing_maps[i], full, -zeros, start + place, head);
+                            else load_rows<CHUNK>(to, f.passing_maps[i], full, place, head, job.batch);
+                        }
+                        if (BY_KEYS && i == 0) {
+                            load_normalisers(s.normalisers[turn.stage], normalisers + head * tokens + job.batch * f.passing.length + start + place, zeros, job.end - place);
+                            full.arrive_after_copies();
+                        }
+                    }
+                }
+            }
+        }
+        s.own_empty[own.stage].await(!own.lap);
+        if (lane() == 0) s.jobs[own.stage].rows = 0, s.own_full[own.stage].arrive();
+    }
+
+    // A multiplying warpgroup's place in the rings. Sum i of a thread is in its row i / 2 % 2.
+    struct Consumer {
+        Turn<OWN_STAGES> own;
+        Turn<STAGES> turn;
+        // Of the warpgroup's own rows, in the ring.
+        u32 own_offset;
+        // The job's chunks, and the run of them in which nothing is hidden.
+        int chunks, first_whole, wholes;
+
+        static DEVICE Job& job() { return shared().waves_jobs[fresh_thread() / WAVE - 4]; }
+
+        static DEVICE int row(int half) { return (fresh_thread() / WAVE - 4) * 16 + lane() / 4 + 8 * half; }
+
+        DEVICE bool next_job() {
+            shared().own_full[own.stage].await(own.lap);
+            const Job given = shared().jobs[own.stage];
+            sync_wave();
+            if (lane() == 0) job() = given;
+            sync_wave();
+            const int rank = fresh_thread() / WARPGROUP - 1;
+            own_offset = uniform(own.stage * OWNED * OWN_BYTES + 64 * rank * LINE_BYTES);
+            const int from = given.least + 64 * rank + 63 - given.first, to = lesser(given.most + 64 * rank + 1, given.end) - given.first;
+            chunks = uniform(given.chunks), first_whole = uniform(ceil_div(greater(from, 0), CHUNK));
+            wholes = uniform(greater(greater(to, 0) / CHUNK - first_whole, 0));
+            return uniform(given.rows) > 0;
+        }
+
+        DEVICE void release_own() {
+            if (lane() == 0) shared().own_empty[own.stage].arrive();
+            own.advance();
+        }
+
+        static DEVICE void await(const Turn<STAGES>& at, int tensor) { shared().full[at.stage][tensor].await(at.lap); }
+        static DEVICE void release(const Turn<STAGES>& at, int tensor) { if (lane() == 0) shared().empty[at.stage][tensor].arrive(); }
+
+        // Starts c = own passingᵀ, over SLICES of 32 bytes.
+        template <class T, int SLICES> DEVICE void start_scores(float (&c)[CHUNK / 2], int tensor) const {
+            const auto a = Panels<true>::at(ptx::shared_address(shared().own[0][tensor])) + own_offset;
+            const auto b = Panels<true>::at(ptx::shared_address(shared().passing[0][tensor])) + turn.stage * 2 * CHUNK_BYTES;
+            open_products();
+            UNROLL for (int i = 0; i < SLICES; i++) {
+                start_product(T{}, c, (a + i / 4 * OWN_ROWS * LINE_BYTES).slice(i % 4), (b + i / 4 * CHUNK * LINE_BYTES).slice(i % 4), i > 0);
+            }
+            commit_products();
+        }
+
+        // Starts c += weights passing.
+        template <class T> static DEVICE void start_sum(float (&c)[32 * PANELS], u32 (&weights)[CHUNK / 4], const Turn<STAGES>& at, int tensor) {
+            const auto b = Panels<false>::at(ptx::shared_address(shared().passing[at.stage][tensor]), CHUNK * LINE_BYTES);
+            pin(c), pin(weights);
+            open_products();
+            UNROLL for (int i = 0; i < CHUNK / 16; i++) start_product(T{}, c, weights + 4 * i, b.slice(i), true);
+            commit_products();
+        }
+
+        // Sets a chunk's hidden scores to −∞.
+        DEVICE void mask(const Flash& f, float (&scores)[CHUNK / 2], int chunk) const {
+            if ((u32)(chunk - first_whole) < wholes) return;
+            const Job& job = this->job();
+            const int place = job.first + chunk * CHUNK;
+            const int mine = place - zero_rows(f, job.end - place) + lane() % 4 * 2;
+            UNROLL for (int half = 0; half < 2; half++) {
+                const int least = greater(job.least + row(half), place) - mine, most = lesser(job.most + row(half), job.end - 1) - mine;
+                UNROLL for (int i = 0; i < CHUNK / 4; i++) {
+                    const int column = i / 2 * 8 + i % 2;
+                    if (column < least || column > most) scores[i / 2 * 4 + 2 * half + i % 2] = -infinity();
+                }
+            }
+        }
+
+        // Writes the job's rows, each times its factor.
+        template <class T, int COUNT> DEVICE void write(const Tokens& out, int columns, const float (&sums)[COUNT], const float (&factors)[2]) const {
+            const u8* patch = shared().patches[thread() / WAVE - 4];
+            const int top = row(0) - lane() / 4 + lane() / 8, left = lane() % 8 * 8;
+            T* first = (T*)out.data.address + place_of(out, top) + left;
+            UNROLL for (int panel = 0; panel < COUNT / 32; panel++) {
+                sync_wave();
+                UNROLL for (int tile = 0; tile < 4; tile++) {
+                    const float* from = sums + 32 * panel + 8 * tile;
+                    u32 words[4];
+                    UNROLL for (int i = 0; i < 4; i++) words[i] = round_pair<T>(from[2 * i] * factors[i % 2], from[2 * i + 1] * factors[i % 2]);
+                    ptx::stmatrix_x4(Place<u8>(patch, in_panel(lane() % 16, 2 * tile + lane() / 16)), words);
+                }
+                sync_wave();
+                UNROLL for (int line = 0; line < 16; line += 4) {
+                    const Pack<T, 8> pack = *(const Pack<T, 8>*)(patch + in_panel(line + lane() / 8, lane()));
+                    if (top + line < job().rows && 64 * panel + left < columns) store<true>(first + line * out.token_stride + 64 * panel, pack, 8);
+                }
+            }
+        }
+
+        DEVICE i64 place_of(const Tokens& out, int row) const { return job().batch * out.batch_stride + (job().token + row) * out.token_stride + job().head * out.head_stride; }
+
+        // Writes y = sums / total, and if it is wanted lse = offset + log(total).
+        template <class T, int COUNT> DEVICE void write_softmax(const Flash& f, const Tokens& y, const Tokens& lse, const float (&sums)[COUNT], const float (&offsets)[2], const float (&lanes_totals)[2]) const {
+            float factors[2];
+            UNROLL for (int half = 0; half < 2; half++) {
+                const float total = sum_over<4>(lanes_totals[half]);
+                factors[half] = total == 0 ? 0 : fast_reciprocal(total);
+                if (lse.data.address && lane() % 4 == 0 && row(half) < job().rows) ((float*)lse.data.address)[place_of(lse, row(half))] = offsets[half] + __logf(total);
+            }
+            write<T>(y, f.size, sums, factors);
+        }
+    };
+
+    template <class Consume> static DEVICE void run(const Flash& f, Consume consume, const Normaliser* normalisers = nullptr, i64 tokens = 0) {
+        Shared& s = shared();
+        if (thread() < OWN_STAGES) s.own_full[thread()].reset(1), s.own_empty[thread()].reset(MULTIPLYING_WAVES);
+        if (thread() < STAGES) UNROLL for (int i = 0; i < 2; i++) s.full[thread()][i].reset(BY_KEYS && i == 0 ? 1 + WAVE : 1), s.empty[thread()][i].reset(MULTIPLYING_WAVES);
+        publish_barriers();
+        sync_block();
+        if (warpgroup() == 0) {
+            give_up_registers<V_ACROSS ? 24 : 40>();
+            if (thread() < WAVE) produce(f, normalisers, tokens);
+        } else {
+            take_registers<V_ACROSS ? 240 : 232>();
+            Consumer consumer;
+            while (consumer.next_job()) consume(consumer);
+        }
+    }
+};
+
+// The largest score of one of a thread's two rows. NaN is passed over.
+template <int COUNT> DEVICE float largest_in_row(const float (&scores)[COUNT], int half) {
+    float even = scores[2 * half], odd = scores[2 * half + 1];
+    UNROLL for (int i = 4 + 2 * half; i < COUNT; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+    return reduce<4>(fmaxf(even, odd), [](float x, float y) { return fmaxf(x, y); }, (float*)nullptr);
+}
+
+// scores = 2^(scale · (scores − largest) + lift), with each row's own `largest`. Returns the lane's sums of them.
+template <int COUNT> DEVICE Floats<2> exponentiate(float (&scores)[COUNT], const float (&largest)[2], float scale, float lift) {
+    float offsets[2] = {-largest[0] * scale, -largest[1] * scale}, sums[4];
+    // One multiply-add does for both steps, unless the offset is so large that its rounding would show.
+    if (__any_sync(~0u, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > 1024)) {
+        UNROLL for (int i = 0; i < COUNT; i++) scores[i] -= largest[i / 2 % 2];
+        offsets[0] = offsets[1] = 0;
+    }
+    UNROLL for (int i = 0; i < COUNT; i++) {
+        scores[i] = fast_exp2(fmaf(scores[i], scale, lift ? offsets[i / 2 % 2] + lift : offsets[i / 2 % 2]));
+        sums[i % 4] = i < 4 ? scores[i] : sums[i % 4] + scores[i];
+    }
+    return {{sums[0] + sums[1], sums[2] + sums[3]}};
+}
+
+template <int COUNT> DEVICE void rescale(float (&sums)[COUNT], const float (&factors)[2]) {
+    if (__any_sync(~0u, factors[0] != 1 || factors[1] != 1)) UNROLL for (int i = 0; i < COUNT; i++) sums[i] *= factors[i / 2 % 2];
+}
+
+template <class T, int COUNT> DEVICE void round_all(u32 (&pairs)[COUNT / 2], const float (&sums)[COUNT]) {
+    UNROLL for (int i = 0; i < COUNT / 2; i++) pairs[i] = round_pair<T>(sums[2 * i], sums[2 * i + 1]);
+}
+
+}  // namespace xma

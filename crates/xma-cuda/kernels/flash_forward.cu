@@ -1,0 +1,68 @@
+// y = softmax(scale · q kᵀ) v, for a positive scale. A chunk's softmax runs while the chunk before it meets its values.
+#include "flash.cuh"
+
+namespace xma {
+
+struct FlashForwardArguments {
+    Flash flash;
+    Tokens y, lse;
+};
+
+template <int SIZE, int CHUNK, class T> DEVICE void flash_forward(const FlashForwardArguments& a) {
+    using A = Attend<SIZE / 64, CHUNK, 1, false>;
+    const float scale = a.flash.scale * LOG2_E;
+    A::run(a.flash, [&](typename A::Consumer& c) {
+        float sums[SIZE / 2] = {}, scores[CHUNK / 2], largest[2] = {-infinity(), -infinity()}, totals[2] = {}, factors[2];
+        u32 weights[CHUNK / 4];
+        const auto softmax = [&](int chunk) {
+            pin(scores);
+            c.release(c.turn, 0);
+            if (chunk == c.chunks - 1) c.release_own();
+            c.mask(a.flash, scores, chunk);
+            float finite[2];
+            UNROLL for (int half = 0; half < 2; half++) {
+                const float before = largest[half];
+                largest[half] = fmaxf(before, largest_in_row(scores, half));
+                finite[half] = largest[half] == -infinity() ? 0 : largest[half];
+                factors[half] = fast_exp2((before - finite[half]) * scale);
+            }
+            const Floats<2> terms = exponentiate(scores, finite, scale, 0);
+            UNROLL for (int half = 0; half < 2; half++) totals[half] = fmaf(totals[half], factors[half], terms.v[half]);
+        };
+
+        if (c.chunks == 0) {
+            c.release_own();
+        } else {
+            c.await(c.turn, 0);
+            c.template start_scores<T, SIZE / 16>(scores, 0);
+            await_products<0>();
+            softmax(0);
+            round_all<T>(weights, scores);
+            NO_UNROLL for (int chunk = 1; chunk < c.chunks; chunk++) {
+                const auto before = c.turn;
+                c.turn.advance();
+                c.await(c.turn, 0), c.await(before, 1);
+                c.template start_scores<T, SIZE / 16>(scores, 0);
+                c.template start_sum<T>(sums, weights, before, 1);
+                await_products<1>();
+                softmax(chunk);
+                await_products<0>();
+                pin(sums), pin(weights);
+                c.release(before, 1);
+                round_all<T>(weights, scores);
+                rescale(sums, factors);
+            }
+            c.await(c.turn, 1);
+            c.template start_sum<T>(sums, weights, c.turn, 1);
+            await_products<0>();
+            pin(sums);
+            c.release(c.turn, 1);
+            c.turn.advance();
+        }
+        c.template write_softmax<T>(a.flash, a.y, a.lse, sums, {largest[0] * a.flash.scale, largest[1] * a.flash.scale}, totals);
+    });
+}
+
+}  // namespace xma
+
+#include "entry.cuh"

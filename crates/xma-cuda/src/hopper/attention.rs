@@ -1,0 +1,202 @@
+//! Attention: kernels/flash.cuh and its passes.
+
+use super::prelude::*;
+
+/// The rings, the patches, the normalisers and the barriers.
+const SHARED_BYTES: usize = (192 + 16 + 4 + 1) * 1024;
+
+/// The rows of a job.
+const OWN_ROWS: usize = 128;
+
+/// What the jobs of a section may read between them, to find it in the L2 cache.
+const SECTION_BYTES: usize = 24 << 20;
+
+/// Mirrors `Flash` in flash.cuh.
+#[repr(C)]
+struct Flash {
+    maps: [TensorMap; 4],
+    sequences: [SequencesArgument; 2],
+    drawn: u64,
+    visible_ages: [i64; 2],
+    first_age: i64,
+    is_placed: u64,
+    heads: u32,
+    group: u32,
+    streams: u32,
+    section: u32,
+    lines: u32,
+    size: u32,
+    scale: f32,
+}
+
+/// How a pass is cut into jobs.
+#[derive(Clone, Copy)]
+struct Pass {
+    by_keys: bool,
+    chunk: usize,
+}
+
+/// The axes of `[batch, length, heads, size]` beside the last, the tokens' first.
+fn axes(view: &View<'_>) -> [Axis; 3] {
+    [1, 2, 0].map(|axis| Axis { size: view.shape()[axis], stride: view.strides()[axis] })
+}
+
+fn is_mappable(view: &View<'_>) -> bool {
+    view.address().is_multiple_of(16) && axes(view).iter().all(|axis| axis.is_mappable(view.dtype().size()))
+}
+
+/// Whether jobs can be numbered in 32 bits.
+fn has_few_jobs(problem: &AttentionProblem<'_>) -> bool {
+    let AttentionShape { sequences, queries, keys, heads, .. } = problem.shape;
+    let batch = problem.op.q.shape()[0];
+    (batch * queries.max(keys).div_ceil(OWN_ROWS) + sequences).saturating_mul(heads) < 1 << 30
+}
+
+/// The size that heads are padded to, if the 16-bit passes take the problem.
+fn padded_size(problem: &AttentionProblem<'_>, others: &[View<'_>], widest: usize) -> Option<usize> {
+    let (op, AttentionShape { key, value, .. }) = (&problem.op, problem.shape);
+    let suits = op.q.dtype().size() == 2
+        && (key == value && key.is_multiple_of(8) && (33..=widest).contains(&key))
+        && (op.score_scale() >= 1e-30 && op.softcap.is_none() && op.alibi_slopes.is_none())
+        && [op.q, op.k, op.v].iter().chain(others).all(is_mappable)
+        && has_few_jobs(problem);
+    suits.then(|| key.next_power_of_two())
+}
+
+impl Pass {
+    /// Maps of the owned tensors, of which there may be one, and of the passing ones.
+    fn maps(
+        self,
+        hopper: &Hopper,
+        problem: &AttentionProblem<'_>,
+        own: &[View<'_>],
+        passing: &[View<'_>],
+    ) -> Result<[TensorMap; 4]> {
+        let mut maps = [TensorMap::BLANK; 4];
+        let plain =
+            |view: &View<'_>, rows| hopper.map(view.address(), view.dtype().size(), view.shape()[3], axes(view), rows);
+        for (map, view) in maps.iter_mut().zip(own) {
+            *map = plain(view, OWN_ROWS)?;
+        }
+        for (map, view) in maps[2..].iter_mut().zip(passing) {
+            let [tokens, heads, _] = axes(view);
+            *map = match problem.op.cu_seqlens_q {
+                Some(_) => hopper.ragged_map(view.address(), view.shape()[3], [tokens, heads], self.chunk)?,
+                None => plain(view, self.chunk)?,
+            };
+        }
+        Ok(maps)
+    }
+
+    /// `rest` is what follows the `Flash` in the kernel's argument.
+    fn launch<A>(
+        self,
+        hopper: &Hopper,
+        problem: &AttentionProblem<'_>,
+        kernel: Kernel,
+        maps: [TensorMap; 4],
+        rest: A,
+    ) -> Result<()> {
+        #[repr(C)]
+        struct Arguments<A>(Flash, A);
+
+        let (op, shape, processors) = (&problem.op, problem.shape, hopper.gpu.limits.processors);
+        let group = shape.heads / shape.kv_heads;
+        let mut sides = [(&problem.queries, shape.queries, shape.heads), (&problem.keys, shape.keys, shape.kv_heads)];
+        sides.rotate_left(self.by_keys.into());
+        let [(own, length, heads), (passing, passing_length, passing_heads)] = sides;
+        let (streams, lines) = match op.cu_seqlens_q {
+            Some(_) => (heads, length / OWN_ROWS + shape.sequences),
+            None => (heads * shape.sequences, length.div_ceil(OWN_ROWS)),
+        };
+        // A section also has jobs for a few rounds, so that the last ones are short and the blocks end together.
+        let stream_bytes = (2 * passing_length * shape.key * op.q.dtype().size() * passing_heads).div_ceil(heads);
+        let widest = (SECTION_BYTES / stream_bytes).max((3 * processors).div_ceil(lines));
+        let drawn = Tensor::zeros(problem.stream, DType::I32, &[])?;
+        let flash = Flash {
+            maps,
+            sequences: [own.argument(), passing.argument()],
+            drawn: drawn.view().address(),
+            visible_ages: op.visible_ages().into_inner().into(),
+            first_age: op.first_age(0, 0),
+            is_placed: op.position_offsets.is_some().into(),
+            heads: heads as u32,
+            group: group as u32,
+            streams: streams as u32,
+            section: streams.div_ceil(streams.div_ceil(widest)) as u32,
+            lines: lines as u32,
+            size: shape.key as u32,
+            scale: op.score_scale(),
+        };
+        let kernel = kernel.with_threads(384).with_shared_bytes(SHARED_BYTES).with_regular(knob("XMA_FREE", 0) == 1);
+        hopper.gpu.launch(kernel, processors.min(streams * lines), &Arguments(flash, rest))
+    }
+}
+
+pub(super) fn forward(
+    hopper: &Hopper,
+    problem: &AttentionProblem<'_>,
+    y: View<'_>,
+    lse: Option<View<'_>>,
+) -> Result<bool> {
+    let (Some(size), op) = (padded_size(problem, &[y], 256), &problem.op) else { return Ok(false) };
+    let pass = Pass { by_keys: false, chunk: if size == 256 { 64 } else { 128 } };
+    let kernel = kernel!("flash_forward.cu", "flash_forward", size, pass.chunk, y.dtype());
+    let maps = pass.maps(hopper, problem, &[op.q], &[op.k, op.v])?;
+    pass.launch(hopper, problem, kernel, maps, [problem.tokens(y), problem.tokens(lse)]).map(|()| true)
+}
+
+pub(super) fn backward(
+    hopper: &Hopper,
+    problem: &AttentionProblem<'_>,
+    call: &AttentionBackward<'_>,
+    normalisers: View<'_>,
+) -> Result<bool> {
+    #[repr(C)]
+    struct Arguments([Tokens; 2], u64, usize);
+
+    let (op, [dq, dk, dv]) = (&problem.op, [call.dq.view(), call.dk.view(), call.dv.view()]);
+    let Some(size) = padded_size(problem, &[call.dy, dq, dk, dv], 128) else { return Ok(false) };
+    let (queries, keys) = ([op.q, call.dy], [op.k, op.v]);
+    for (by_keys, own, passing, dscored) in [(true, keys, queries, dk), (false, queries, keys, dq)] {
+        // The keys' two gradients leave the registers less room for scores.
+        let pass = Pass { by_keys, chunk: if by_keys && size == 128 { 64 } else { 128 } };
+        let kernel = kernel!("flash_backward.cu", "flash_backward", size, pass.chunk, by_keys, dq.dtype());
+        let gradients = [dscored, dv].map(|gradient| problem.tokens(gradient));
+        let rest = Arguments(gradients, normalisers.address(), normalisers.shape()[1]);
+        pass.launch(hopper, problem, kernel, pass.maps(hopper, problem, &own, &passing)?, rest)?;
+    }
+    Ok(true)
+}
+
+impl AttentionFp8Kernels for Hopper {
+    fn forward(&self, stream: &Stream, call: Checked<AttentionFp8Forward<'_>>) -> Result<()> {
+        #[repr(C)]
+        struct Arguments([Tokens; 2], [u64; 3]);
+
+        let (op, shape, y) = (call.op, call.op.shape()?, call.y.view());
+        let AttentionShape { key, value, .. } = shape;
+        if key != value || key > 128 || !key.is_multiple_of(16) {
+            let heads = format_args!("FP8 heads of {key} and {value}; they must be equal multiples of 16, up to 128");
+            return Err(stream.unsupported(heads));
+        }
+        // Contiguous tensors lack only an aligned start, which a copy has.
+        let aligned = |view: View<'_>| (!view.address().is_multiple_of(16)).then(|| view.to_tensor()).transpose();
+        let inputs = [op.q.values, op.k.values, op.v.values];
+        let [q, k, v, mut out] = [aligned(inputs[0])?, aligned(inputs[1])?, aligned(inputs[2])?, aligned(y)?];
+        let [q, k, v] = [(&q, 0), (&k, 1), (&v, 2)].map(|(copy, at)| copy.as_ref().map_or(inputs[at], Tensor::view));
+        let problem = &AttentionProblem::dense(&self.gpu, stream, op.unscaled()?, shape);
+        if !has_few_jobs(problem) || ![q, k].iter().all(is_mappable) {
+            return Err(stream.unsupported("FP8 attention over 2^30 tokens or more"));
+        }
+
+        let (pass, size) = (Pass { by_keys: false, chunk: 128 }, key.next_multiple_of(64));
+        let mut maps = pass.maps(self, problem, &[q], &[k])?;
+        let across = [2, 1, 0].map(|axis| Axis { size: v.shape()[axis], stride: v.strides()[axis] });
+        maps[3] = self.map(v.address(), 1, v.shape()[3], across, size)?;
+        let outputs = [problem.tokens(out.as_ref().map_or(y, Tensor::view)), problem.tokens(call.lse.get())];
+        let rest = Arguments(outputs, [op.q, op.k, op.v].map(|blocks| blocks.scales.address()));
+        pass.launch(self, problem, kernel!("flash_fp8.cu", "flash_fp8", size, y.dtype()), maps, rest)?;
+        out.take().map_or(Ok(()), |out| CopyInto::new(out.view(), call.into_inner().y).run(stream))
+    }
+}
