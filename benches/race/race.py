@@ -12,13 +12,14 @@ RACE_REHEARSAL=1 runs tiny shapes on the CPU. The sweep runs only if a prefix na
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from cases import CASES, Race
@@ -38,12 +39,19 @@ def autotuner_bench(step: Step, quantiles: Sequence[float] | None = None, **_: o
     return [milliseconds] * len(quantiles) if quantiles else milliseconds
 
 
+def with_enough_warps(autotune: Callable[..., Any], configs: Sequence[Any], *arguments: Any, **options: Any) -> Any:
+    """A wide state on one or two warps takes minutes to compile, so RACE_LEAST_WARPS can leave those out."""
+    least = int(os.environ.get("RACE_LEAST_WARPS", "1"))
+    return autotune([config for config in configs if config.num_warps >= least] or configs, *arguments, **options)
+
+
 def prepare_peers() -> None:
     """The autotuners of several processes take turns at the GPU."""
     with contextlib.suppress(ImportError):
         import triton.testing
 
         triton.testing.do_bench = autotuner_bench
+        triton.autotune = functools.partial(with_enough_warps, triton.runtime.autotune)
     torch.compiler.reset()
 
 

@@ -155,7 +155,6 @@ template <int PANELS, int CHUNK, int OWNED, bool BY_KEYS, int V_ACROSS = 0> stru
             sync_wave();
             if (lane() == 0) job() = given;
             sync_wave();
-            const int rank = fresh_thread() / WARPGROUP - 1;
             own_offset = uniform(own.stage * OWNED * OWN_BYTES + 64 * rank * LINE_BYTES);
             const int from = given.least + 64 * rank + 63 - given.first, to = lesser(given.most + 64 * rank + 1, given.end) - given.first;
             chunks = uniform(given.chunks), first_whole = uniform(ceil_div(greater(from, 0), CHUNK));
@@ -170,6 +169,11 @@ template <int PANELS, int CHUNK, int OWNED, bool BY_KEYS, int V_ACROSS = 0> stru
 
         static DEVICE void await(const Turn<STAGES>& at, int tensor) { shared().full[at.stage][tensor].await(at.lap); }
         static DEVICE void release(const Turn<STAGES>& at, int tensor) { if (lane() == 0) shared().empty[at.stage][tensor].arrive(); }
+
+        // The warpgroups take their exponentials in turn. Together they would queue for one unit, and then both leave it idle.
+        const int rank = warpgroup() - 1;
+        DEVICE void await_turn() const { if (REGULAR) meet(1 + rank, 2 * WARPGROUP); }
+        DEVICE void pass_turn() const { if (REGULAR) pass(2 - rank, 2 * WARPGROUP); }
 
         // Starts c = own passingᵀ, over SLICES of 32 bytes.
         template <class T, int SLICES> DEVICE void start_scores(float (&c)[CHUNK / 2], int tensor) const {
@@ -191,9 +195,11 @@ template <int PANELS, int CHUNK, int OWNED, bool BY_KEYS, int V_ACROSS = 0> stru
             commit_products();
         }
 
+        DEVICE bool is_whole(int chunk) const { return (u32)(chunk - first_whole) < wholes; }
+
         // Sets a chunk's hidden scores to −∞.
         DEVICE void mask(const Flash& f, float (&scores)[CHUNK / 2], int chunk) const {
-            if ((u32)(chunk - first_whole) < wholes) return;
+            if (is_whole(chunk)) return;
             const Job& job = this->job();
             const int place = job.first + chunk * CHUNK;
             const int mine = place - zero_rows(f, job.end - place) + lane() % 4 * 2;
@@ -253,7 +259,9 @@ template <int PANELS, int CHUNK, int OWNED, bool BY_KEYS, int V_ACROSS = 0> stru
         } else {
             take_registers<V_ACROSS ? 240 : 232>();
             Consumer consumer;
-            while (consumer.next_job()) consume(consumer);
+            if (consumer.rank == 1) consumer.pass_turn();
+            // The wave meets after each job, so that the compiler knows it to be whole, and uses uniform registers.
+            while (consumer.next_job()) consume(consumer), sync_wave();
         }
     }
 };
@@ -265,20 +273,31 @@ template <int COUNT> DEVICE float largest_in_row(const float (&scores)[COUNT], i
     return reduce<4>(fmaxf(even, odd), [](float x, float y) { return fmaxf(x, y); }, (float*)nullptr);
 }
 
-// scores = 2^(scale · (scores − largest) + lift), with each row's own `largest`. Returns the lane's sums of them.
-template <int COUNT> DEVICE Floats<2> exponentiate(float (&scores)[COUNT], const float (&largest)[2], float scale, float lift) {
-    float offsets[2] = {-largest[0] * scale, -largest[1] * scale}, sums[4];
-    // One multiply-add does for both steps, unless the offset is so large that its rounding would show.
-    if (__any_sync(~0u, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > 1024)) {
-        UNROLL for (int i = 0; i < COUNT; i++) scores[i] -= largest[i / 2 % 2];
-        offsets[0] = offsets[1] = 0;
+// Makes scores into 2^(scale · (score − largest) + LIFT), with each row's own `largest`.
+template <int LIFT> struct Powers {
+    float scale, offsets[2], sums[4];
+
+    template <int COUNT> DEVICE Powers(float (&scores)[COUNT], const float (&largest)[2], float scale) : scale(scale), offsets{-largest[0] * scale, -largest[1] * scale} {
+        // One multiply-add does for both steps, unless the offset is so large that its rounding would show.
+        if (__any_sync(~0u, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > 1024)) {
+            UNROLL for (int i = 0; i < COUNT; i++) scores[i] -= largest[i / 2 % 2];
+            offsets[0] = offsets[1] = 0;
+        }
+        if (LIFT) offsets[0] += LIFT, offsets[1] += LIFT;
     }
-    UNROLL for (int i = 0; i < COUNT; i++) {
-        scores[i] = fast_exp2(fmaf(scores[i], scale, lift ? offsets[i / 2 % 2] + lift : offsets[i / 2 % 2]));
-        sums[i % 4] = i < 4 ? scores[i] : sums[i % 4] + scores[i];
+
+    // Takes COUNT scores from `first` on. The first call starts at 0.
+    template <int COUNT, int ALL> DEVICE void raise(float (&scores)[ALL], int first) {
+        UNROLL for (int j = 0; j < COUNT; j++) {
+            const int i = first + j;
+            scores[i] = fast_exp2(fmaf(scores[i], scale, offsets[i / 2 % 2]));
+            sums[i % 4] = i < 4 ? scores[i] : sums[i % 4] + scores[i];
+        }
     }
-    return {{sums[0] + sums[1], sums[2] + sums[3]}};
-}
+
+    // Of the lane's share of a row.
+    DEVICE float sum(int half) const { return sums[2 * half] + sums[2 * half + 1]; }
+};
 
 template <int COUNT> DEVICE void rescale(float (&sums)[COUNT], const float (&factors)[2]) {
     if (__any_sync(~0u, factors[0] != 1 || factors[1] != 1)) UNROLL for (int i = 0; i < COUNT; i++) sums[i] *= factors[i / 2 % 2];

@@ -37,6 +37,7 @@ template <int SIZE, int CHUNK, bool BY_KEYS, class T> DEVICE void flash_backward
             await_products<1>();
             pin(p);
             c.mask(a.flash, p, chunk);
+            c.await_turn();
             UNROLL for (int i = 0; i < CHUNK / 2; i++) p[i] = fast_exp2(fmaf(p[i], scale, -normaliser(i).lse));
             await_products<0>();
             pin(ds);
@@ -44,6 +45,7 @@ template <int SIZE, int CHUNK, bool BY_KEYS, class T> DEVICE void flash_backward
             if (!BY_KEYS) c.release(c.turn, 1);
             UNROLL for (int i = 0; i < CHUNK / 2; i++) ds[i] = p[i] * (ds[i] - normaliser(i).mean);
             round_all<T>(rounded_ds, ds);
+            c.pass_turn();
             c.template start_sum<T>(dscored, rounded_ds, c.turn, 0);
             if (BY_KEYS) round_all<T>(rounded_p, p), c.template start_sum<T>(dv, rounded_p, c.turn, 1);
             await_products<0>();

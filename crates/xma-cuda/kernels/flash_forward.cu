@@ -26,8 +26,10 @@ template <int SIZE, int CHUNK, class T> DEVICE void flash_forward(const FlashFor
                 finite[half] = largest[half] == -infinity() ? 0 : largest[half];
                 factors[half] = fast_exp2((before - finite[half]) * scale);
             }
-            const Floats<2> terms = exponentiate(scores, finite, scale, 0);
-            UNROLL for (int half = 0; half < 2; half++) totals[half] = fmaf(totals[half], factors[half], terms.v[half]);
+            Powers<0> powers(scores, finite, scale);
+            c.await_turn();
+            powers.template raise<CHUNK / 2>(scores, 0);
+            UNROLL for (int half = 0; half < 2; half++) totals[half] = fmaf(totals[half], factors[half], powers.sum(half));
         };
 
         if (c.chunks == 0) {
@@ -38,6 +40,7 @@ template <int SIZE, int CHUNK, class T> DEVICE void flash_forward(const FlashFor
             await_products<0>();
             softmax(0);
             round_all<T>(weights, scores);
+            c.pass_turn();
             NO_UNROLL for (int chunk = 1; chunk < c.chunks; chunk++) {
                 const auto before = c.turn;
                 c.turn.advance();
@@ -51,6 +54,7 @@ template <int SIZE, int CHUNK, class T> DEVICE void flash_forward(const FlashFor
                 c.release(before, 1);
                 round_all<T>(weights, scores);
                 rescale(sums, factors);
+                c.pass_turn();
             }
             c.await(c.turn, 1);
             c.template start_sum<T>(sums, weights, c.turn, 1);

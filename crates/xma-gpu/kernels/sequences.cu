@@ -64,7 +64,7 @@ struct SumPartsArguments {
 
 // Sets each row, or adds to it, the sum of its parts in order.
 template <int N> DEVICE void sum_parts(const SumPartsArguments& a) {
-    constexpr int RUN = 256;
+    constexpr int RUN = 256, BATCH = 16;
     const i64 width = a.rows.width;
     for_each_pack<N>(Extent{a.rows.tokens * a.rows.heads, width}, [&](i64 row, i64 column, i64 left) {
         i64 part_row = row;
@@ -80,9 +80,11 @@ template <int N> DEVICE void sum_parts(const SumPartsArguments& a) {
         for (i64 start = 0; start < a.count; start += RUN) {
             const int run = lesser<i64>(RUN, a.count - start);
             Floats<N> sum = {};
-            _Pragma("unroll 8") for (int part = 0; part < run; part++) {
-                const Floats<N> x = load_floats<N, true>(parts + (start + part) * width, N);
-                UNROLL for (int i = 0; i < N; i++) sum.v[i] += x.v[i];
+            // Few threads have a row, so each keeps a whole batch of loads in flight, the last batch too.
+            NO_UNROLL for (int first = 0; first < run; first += BATCH) {
+                Floats<N> x[BATCH];
+                UNROLL for (int part = 0; part < BATCH; part++) x[part] = first + part < run ? load_floats<N, true>(parts + (start + first + part) * width, N) : Floats<N>{};
+                UNROLL for (int part = 0; part < BATCH; part++) UNROLL for (int i = 0; i < N; i++) sum.v[i] += x[part].v[i];
             }
             UNROLL for (int i = 0; i < N; i++) total.v[i] += sum.v[i];
         }

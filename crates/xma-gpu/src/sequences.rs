@@ -298,5 +298,5 @@ fn sum_parts(
     let arguments =
         Arguments { rows, parts: parts.address(), count, sequences, segment, add: (write == Write::Add).into() };
     let extent = Extent { rows: rows.tokens * rows.heads, width: rows.width };
-    gpu.launch_packs(kernel!("sequences.cu", "sum_parts", pack), extent, pack, &arguments)
+    gpu.launch_packs(kernel!("sequences.cu", "sum_parts", pack).with_threads(128), extent, pack, &arguments)
 }

@@ -196,7 +196,13 @@ impl AttentionFp8Kernels for Hopper {
         maps[3] = self.map(v.address(), 1, v.shape()[3], across, size)?;
         let outputs = [problem.tokens(out.as_ref().map_or(y, Tensor::view)), problem.tokens(call.lse.get())];
         let rest = Arguments(outputs, [op.q, op.k, op.v].map(|blocks| blocks.scales.address()));
-        pass.launch(self, problem, kernel!("flash_fp8.cu", "flash_fp8", size, y.dtype()), maps, rest)?;
+        pass.launch(
+            self,
+            problem,
+            kernel!("flash_fp8.cu", "flash_fp8", size, y.dtype(), knob("XMA_MODE", 1)),
+            maps,
+            rest,
+        )?;
         out.take().map_or(Ok(()), |out| CopyInto::new(out.view(), call.into_inner().y).run(stream))
     }
 }

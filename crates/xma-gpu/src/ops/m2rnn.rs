@@ -16,7 +16,7 @@ const TILE: usize = 16;
 const JOB_BYTES: usize = 208;
 
 /// Backward runs in segments, so that the parts of its sums over heads take about this much for each multiprocessor.
-const PARTS_BYTES_PER_PROCESSOR: usize = 2 << 20;
+const PARTS_BYTES_PER_PROCESSOR: usize = 3 << 20;
 
 #[repr(C)]
 struct Inputs {

@@ -57,7 +57,7 @@ def up_projection_backward(launch: Launch, *arguments: Any) -> tuple[Tensor, ...
 
 @define(f"({_LINEAR}, Tensor router_weights, {_SORTED}, Tensor? activated, {_ACTIVATION}) -> (Tensor, Tensor)")
 def down_projection(launch: Launch, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """Projects `activated` if it is given, and otherwise `x`. Also returns the experts' outputs, if backward reads them."""
+    """Projects `activated`, or without it `x`. Also returns the experts' outputs, if backward reads them."""
     x, weight, bias, *tensors, activated, _, layout = arguments
     places = tensors[2]
     size = _output_size("down_projection", weight, places)
