@@ -3,11 +3,11 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
+use cudarc::driver::sys::{self, CUstream};
 use xma_core::Result;
-use xma_gpu::{AcceptLibrary, Mark, SideStream, find_library};
+use xma_gpu::{AcceptLibrary, Callback, SideStream, find_library};
 
-use crate::api::{check, driver};
+use crate::api::driver;
 use crate::device::Device;
 use crate::libraries::Folders;
 
@@ -22,11 +22,6 @@ unsafe impl Send for CudaSideStream {}
 // SAFETY: as above.
 unsafe impl Sync for CudaSideStream {}
 
-struct Event(&'static Device, CUevent);
-
-// SAFETY: as above.
-unsafe impl Send for Event {}
-
 impl CudaSideStream {
     /// It has the highest priority, so that a transfer does not wait for a long kernel's blocks to run out.
     pub fn beside(device: &'static Device, main: CUstream) -> Result<Self> {
@@ -39,30 +34,15 @@ impl CudaSideStream {
         Ok(Self { device, main, raw })
     }
 
-    fn record(&self, stream: CUstream) -> Result<Event> {
-        let (_current, mut raw) = (self.device.enter()?, ptr::null_mut());
-        // SAFETY: the context is current.
-        unsafe {
-            driver!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-            let event = Event(self.device, raw);
-            driver!(cuEventRecord(raw, stream)).map(|()| event)
-        }
-    }
-
     fn order(&self, first: CUstream, then: CUstream) -> Result<()> {
-        let (_current, event) = (self.device.enter()?, self.record(first)?);
+        let (_current, mut event) = (self.device.enter()?, ptr::null_mut());
         // SAFETY: the context is current, and the driver keeps an event for as long as a stream waits for it.
-        unsafe { driver!(cuStreamWaitEvent(then, event.1, 0)) }
-    }
-}
-
-impl Event {
-    fn is_passed(&self) -> Result<bool> {
-        let _current = self.0.enter()?;
-        // SAFETY: the context is current.
-        match unsafe { sys::cuEventQuery(self.1) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            status => check("cuEventQuery", status).map(|()| true),
+        unsafe {
+            driver!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+            let ordered =
+                driver!(cuEventRecord(event, first)).and_then(|()| driver!(cuStreamWaitEvent(then, event, 0)));
+            sys::cuEventDestroy_v2(event);
+            ordered
         }
     }
 }
@@ -90,16 +70,14 @@ impl SideStream for CudaSideStream {
         self.order(self.raw, self.main)
     }
 
-    fn mark(&self) -> Result<Mark> {
-        self.record(self.raw).map(|event| Box::new(move || event.is_passed()) as _)
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        let _current = self.0.enter();
-        // SAFETY: the event is this one's.
-        unsafe { sys::cuEventDestroy_v2(self.1) };
+    fn then(&self, callback: Callback) -> Result<()> {
+        unsafe extern "C" fn run(callback: *mut c_void) {
+            // SAFETY: it is the box that is leaked below, and this is called once.
+            unsafe { Box::from_raw(callback.cast::<Callback>())() }
+        }
+        let _current = self.device.enter()?;
+        // SAFETY: the device is current, and `run` takes what it is given.
+        unsafe { driver!(cuLaunchHostFunc(self.raw, Some(run), Box::into_raw(Box::new(callback)).cast())) }
     }
 }
 

@@ -32,4 +32,4 @@ pub use driver::{Driver, Graph, Limits, Platform, usable_devices};
 pub use faults::Faults;
 pub use kernel::{Kernel, Launch, SOURCES};
 pub use library::{Library, find_library};
-pub use nccl::{AcceptLibrary, Mark, SideStream};
+pub use nccl::{AcceptLibrary, Callback, SideStream};

@@ -4,13 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use xma_core::Result;
-use xma_gpu::{AcceptLibrary, Mark, SideStream, find_library};
+use xma_gpu::{AcceptLibrary, Callback, SideStream, find_library};
 
-use crate::api::{check, hip, status, sys};
+use crate::api::{hip, status, sys};
 use crate::compiler::library_folders;
 use crate::device::Device;
-
-const NOT_READY: c_int = sys::hipError_t::hipErrorNotReady as c_int;
 
 pub(crate) struct HipSideStream {
     device: &'static Device,
@@ -23,11 +21,6 @@ unsafe impl Send for HipSideStream {}
 // SAFETY: as above.
 unsafe impl Sync for HipSideStream {}
 
-struct Event(&'static Device, sys::hipEvent_t);
-
-// SAFETY: as above.
-unsafe impl Send for Event {}
-
 impl HipSideStream {
     pub fn beside(device: &'static Device, main: sys::hipStream_t) -> Result<Self> {
         let (_current, mut raw) = (device.enter()?, ptr::null_mut());
@@ -36,29 +29,14 @@ impl HipSideStream {
         Ok(Self { device, main, raw })
     }
 
-    fn record(&self, stream: sys::hipStream_t) -> Result<Event> {
-        let (_current, mut raw) = (self.device.enter()?, ptr::null_mut());
-        // SAFETY: the device is current.
-        unsafe {
-            let event = hip!(hipEventCreate(&mut raw)).map(|()| Event(self.device, raw))?;
-            hip!(hipEventRecord(raw, stream)).map(|()| event)
-        }
-    }
-
     fn order(&self, first: sys::hipStream_t, then: sys::hipStream_t) -> Result<()> {
-        let (_current, event) = (self.device.enter()?, self.record(first)?);
+        let (_current, mut event) = (self.device.enter()?, ptr::null_mut());
         // SAFETY: the device is current, and HIP keeps an event for as long as a stream waits for it.
-        unsafe { hip!(hipStreamWaitEvent(then, event.1, 0)) }
-    }
-}
-
-impl Event {
-    fn is_passed(&self) -> Result<bool> {
-        let _current = self.0.enter()?;
-        // SAFETY: the device is current.
-        match unsafe { status!(hipEventQuery(self.1)) } {
-            NOT_READY => Ok(false),
-            other => check("hipEventQuery", other).map(|()| true),
+        unsafe {
+            hip!(hipEventCreate(&mut event))?;
+            let ordered = hip!(hipEventRecord(event, first)).and_then(|()| hip!(hipStreamWaitEvent(then, event, 0)));
+            status!(hipEventDestroy(event));
+            ordered
         }
     }
 }
@@ -86,16 +64,23 @@ impl SideStream for HipSideStream {
         self.order(self.raw, self.main)
     }
 
-    fn mark(&self) -> Result<Mark> {
-        self.record(self.raw).map(|event| Box::new(move || event.is_passed()) as _)
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        let _current = self.0.enter();
-        // SAFETY: the event is this one's.
-        unsafe { status!(hipEventDestroy(self.1)) };
+    fn then(&self, callback: Callback) -> Result<()> {
+        /// The status is a number here, since later versions have codes that are not in hip-sys's enum.
+        type Untyped = unsafe extern "C" fn(sys::hipStream_t, c_int, *mut c_void);
+        unsafe extern "C" fn run(_: sys::hipStream_t, _: c_int, callback: *mut c_void) {
+            // SAFETY: it is the box that is leaked below, and this is called once.
+            unsafe { Box::from_raw(callback.cast::<Callback>())() }
+        }
+        let _current = self.device.enter()?;
+        // SAFETY: the device is current, and `run` takes what it is given.
+        unsafe {
+            hip!(hipStreamAddCallback(
+                self.raw,
+                std::mem::transmute::<Untyped, sys::hipStreamCallback_t>(run),
+                Box::into_raw(Box::new(callback)).cast(),
+                0
+            ))
+        }
     }
 }
 

@@ -80,6 +80,11 @@ export! {
     fn hipStreamSynchronize(stream: *mut Stream) { queue(stream).finish()? }
     fn hipStreamDestroy(stream: *mut Stream) { drop(Box::from_raw(stream)) }
 
+    fn hipStreamAddCallback(stream: *mut Stream, callback: unsafe extern "C" fn(*mut Stream, c_int, usize), data: usize, _: c_uint) {
+        queue(stream).finish()?;
+        callback(stream, SUCCESS, data);
+    }
+
     fn hipMemcpyHtoDAsync(to: usize, from: usize, bytes: usize, stream: *mut Stream) {
         require(memory().holds(to as u64, bytes), INVALID_VALUE)?;
         queue(stream).push(Work::Copy { to, from, bytes })?;
@@ -105,7 +110,6 @@ export! {
 
     fn hipEventCreate(event: *mut *mut Event) { *event = handle(Event { stream: ptr::null_mut(), time: Arc::default() }) }
     fn hipEventSynchronize(event: *mut Event) { queue((*event).stream).finish()? }
-    fn hipEventQuery(event: *mut Event) { queue((*event).stream).finish()? }
     fn hipStreamWaitEvent(_: *mut Stream, event: *mut Event, _: c_uint) { queue((*event).stream).finish()? }
     fn hipEventDestroy(event: *mut Event) { drop(Box::from_raw(event)) }
 

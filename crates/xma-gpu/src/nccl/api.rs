@@ -44,6 +44,15 @@ macro_rules! functions {
         }
 
         impl Api {
+            /// Every function does nothing, and succeeds.
+            #[cfg(test)]
+            pub const IDLE: Self = Self {$($field: {
+                extern "C" fn idle($(_: $argument),*) -> $result {
+                    SUCCESS as _
+                }
+                idle
+            },)*};
+
             fn find(library: Library) -> Result<Self, String> {
                 // SAFETY: the types are those of nccl.h.
                 unsafe { Ok(Self { $($field: library.function(stringify!($name))?,)* }) }

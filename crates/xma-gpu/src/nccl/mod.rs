@@ -8,7 +8,7 @@ mod side_stream;
 use std::ffi::c_int;
 use std::sync::Arc;
 
-pub use side_stream::{AcceptLibrary, Mark, SideStream};
+pub use side_stream::{AcceptLibrary, Callback, SideStream};
 use xma_core::backend::Checked;
 use xma_core::distributed::{Communicator, Launch};
 use xma_core::{Error, Result, Stream, View, ViewMut};
@@ -21,6 +21,7 @@ use crate::Driver;
 struct Nccl {
     connection: Arc<Connection>,
     hosts: Rendezvous,
+    driver: Arc<dyn Driver>,
     stream: Stream,
     rank: usize,
     ranks: usize,
@@ -43,8 +44,9 @@ pub(crate) fn join(driver: &Arc<dyn Driver>, stream: &Stream, launch: &Launch) -
     }
     let first = hosts.gather(&id.0).map_err(failed)?.swap_remove(0);
     let id = UniqueId(first.try_into().map_err(|_| failed("rank 0 sent no NCCL id".into()))?);
-    let connection = Connection::open(api, Arc::clone(driver), side, launch, id)?;
-    Ok(Box::new(Nccl { connection, hosts, stream: stream.clone(), rank: launch.rank, ranks: launch.ranks }))
+    let (driver, spoilt) = (Arc::clone(driver), Arc::clone(driver));
+    let connection = Connection::open(api, side, Box::new(move |error| spoilt.faults().fail(error)), launch, id)?;
+    Ok(Box::new(Nccl { connection, hosts, driver, stream: stream.clone(), rank: launch.rank, ranks: launch.ranks }))
 }
 
 impl Nccl {
@@ -55,17 +57,16 @@ impl Nccl {
         meanwhile: &mut dyn FnMut() -> Result<()>,
     ) -> Result<()> {
         let Connection { api, side, .. } = &*self.connection;
-        side.follow()?;
-        self.connection.call(&mut |handle| {
+        // The views' memory is only safe to reuse once the stream waits for the transfer, whatever happens first.
+        let rejoin = Rejoin(&**side);
+        self.connection.start_transfer(&mut |handle| {
             // SAFETY: the two calls take nothing, and come as a pair.
             let (started, queued, ended) =
                 unsafe { ((api.start_batch)(), queue(api, *handle, side.raw()), (api.end_batch)()) };
             let is_error = |status: &c_int| ![api::SUCCESS, api::IN_PROGRESS].contains(status);
             [started].into_iter().chain(queued).find(is_error).unwrap_or(ended)
         })?;
-        // The views' memory is only safe to reuse once the stream waits for the transfer, whatever happens first.
-        let rejoin = Rejoin(&**side);
-        self.connection.watch_transfer().and_then(|()| meanwhile())?;
+        meanwhile()?;
         std::mem::forget(rejoin);
         side.rejoin()
     }
@@ -131,10 +132,11 @@ impl Drop for Nccl {
     /// Another rank may still need this one's buffers until it has finished too. One that is at some other call learns
     /// from this note that the group has ended.
     fn drop(&mut self) {
-        if self.connection.finish().is_ok() {
+        let is_sound = || self.connection.check().is_ok();
+        if is_sound() && self.driver.synchronize().is_ok() && is_sound() {
             _ = self.hosts.gather(b"the end of its work");
         }
         self.hosts.close();
-        self.connection.give_up("the group has ended");
+        self.connection.close();
     }
 }

@@ -5,8 +5,8 @@ use xma_core::Result;
 
 use crate::Library;
 
-/// Says, without waiting, whether a stream has passed a point.
-pub type Mark = Box<dyn Fn() -> Result<bool> + Send>;
+/// Run on a thread of the driver's. It must be brief, and must not call the driver.
+pub type Callback = Box<dyn FnOnce() + Send>;
 
 /// Takes a library that has been found at a path, or says why not.
 pub type AcceptLibrary<'a> = &'a mut dyn FnMut(Library, &Path) -> Result<(), String>;
@@ -28,6 +28,6 @@ pub trait SideStream: Send + Sync {
     /// Makes the main stream's later work wait for all that this stream has now.
     fn rejoin(&self) -> Result<()>;
 
-    /// The end of all that this stream has now.
-    fn mark(&self) -> Result<Mark>;
+    /// Queues a call on the host.
+    fn then(&self, callback: Callback) -> Result<()>;
 }
