@@ -3,8 +3,12 @@
 
 namespace xma {
 
-// The first and the last token of an entry, both counted so that 0 means none and the largest wins.
-struct Span { u64 first_from_end, last_from_one; };
+// An entry's tokens: the first and the last, both counted so that 0 means none and the largest wins; their number; and
+// the start of a list of them in any order, counted from 1.
+struct Span { u64 first_from_end, last_from_one, count, list; };
+
+// Up to this many tokens are taken from the list, and sorted. More are searched for.
+constexpr int FEW = 64;
 
 struct EmbeddingArguments {
     // Tokens, and the width of the table.
@@ -13,6 +17,8 @@ struct EmbeddingArguments {
     Indices ids;
     Fault fault;
     Span* spans;
+    // For each token, the rest of its list.
+    u64* links;
     i64 entries, add;
 };
 
@@ -37,13 +43,29 @@ template <class = void> DEVICE void embedding_spans(const EmbeddingArguments& a)
         if (id >= 0 && id < a.entries) {
             atomicMax(&a.spans[id].first_from_end, (u64)(a.extent.rows - token));
             atomicMax(&a.spans[id].last_from_one, (u64)(token + 1));
+            atomicAdd(&a.spans[id].count, (u64)1);
+            a.links[token] = atomicExch(&a.spans[id].list, (u64)(token + 1));
         } else {
             a.fault.raise();
         }
     }
 }
 
-// A block takes one entry. Its waves search the entry's span in turns, and their sums are added in order.
+// Sets `sorted` to an entry's few tokens, in order.
+DEVICE void sort_tokens(const EmbeddingArguments& a, const Span& span, i64* sorted) {
+    const int count = span.count;
+    i64* listed = sorted + FEW;
+    if (thread() == 0) for (u64 place = 0, next = span.list; place < count; next = a.links[next - 1]) listed[place++] = next - 1;
+    sync_block();
+    if (thread() < count) {
+        int rank = 0;
+        for (int other = 0; other < count; other++) rank += listed[other] < listed[thread()];
+        sorted[rank] = listed[thread()];
+    }
+    sync_block();
+}
+
+// A block takes one entry. If that has many tokens, the waves search its span in turns, and their sums are added in order.
 // `table` holds dtable and `y` holds dy.
 template <int N, class DTABLE, class DY> DEVICE void embedding_backward(const EmbeddingArguments& a) {
     const i64 width = a.extent.width;
@@ -51,11 +73,18 @@ template <int N, class DTABLE, class DY> DEVICE void embedding_backward(const Em
     FOR_EACH_BLOCK(entry, a.entries) {
         const i64 first = a.extent.rows - a.spans[entry].first_from_end, end = a.spans[entry].last_from_one;
         DTABLE* dtable = a.table.row<DTABLE>(entry);
-        if (end - first <= 1) {
-            for (i64 column = thread() * N; column < width && (end > 0 || !a.add); column += THREADS * N) {
-                const Floats<N> dy = end > 0 ? load_floats<N>(a.y.row<DY>(first) + column, width - column) : Floats<N>{};
-                store_floats(dtable + column, dy, width - column, a.add);
+        if (const u64 count = a.spans[entry].count; count <= FEW) {
+            i64* tokens = shared_memory<i64>();
+            if (count > 2) sort_tokens(a, a.spans[entry], tokens);
+            for (i64 column = thread() * N; column < width && (count > 0 || !a.add); column += THREADS * N) {
+                Floats<N> sum = {};
+                for (int place = 0; place < count; place++) {
+                    const Floats<N> dy = load_floats<N>(a.y.row<DY>(count > 2 ? tokens[place] : place ? end - 1 : first) + column, width - column);
+                    UNROLL for (int i = 0; i < N; i++) sum.v[i] += dy.v[i];
+                }
+                store_floats(dtable + column, sum, width - column, a.add);
             }
+            if (count > 2) sync_block();
             continue;
         }
         for (i64 strip = 0; strip < width; strip += WAVE * N) {

@@ -72,6 +72,7 @@ inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 // Lanes take turns, so these need no lock.
 template <class T> void atomicAdd(T* at, T value) { *at += value; }
 inline void atomicMax(unsigned long long* at, unsigned long long value) { *at = *at > value ? *at : value; }
+inline unsigned long long atomicExch(unsigned long long* at, unsigned long long value) { const auto old = *at; return *at = value, old; }
 
 #if XMA_AMD
 #include "amdgcn.hpp"

@@ -8,6 +8,7 @@ struct Arguments {
     ids: Indices,
     fault: FaultArgument,
     spans: u64,
+    links: u64,
     entries: usize,
     add: usize,
 }
@@ -22,6 +23,7 @@ impl Arguments {
             ids: Indices::of(&ids),
             fault: gpu.driver.faults().argument(Embedding::fault(stream)),
             spans: 0,
+            links: 0,
             entries: table.shape()[0],
             add: 0,
         }
@@ -42,10 +44,15 @@ impl EmbeddingKernels for Gpu {
 
     fn backward(&self, stream: &Stream, call: Checked<EmbeddingBackward<'_>>) -> Result<()> {
         let (dtable, ids) = (call.dtable.view(), call.op.ids);
-        let spans = Tensor::zeros(stream, DType::I64, &[dtable.shape()[0], 2])?;
+        let spans = Tensor::zeros(stream, DType::I64, &[dtable.shape()[0], 4])?;
+        let links = Tensor::empty(stream, DType::I64, &[ids.len()])?;
         let add = (call.dtable_write == Write::Add).into();
-        let arguments =
-            Arguments { spans: spans.view().address(), add, ..Arguments::new(self, stream, dtable, ids, call.dy) };
+        let arguments = Arguments {
+            spans: spans.view().address(),
+            links: links.view().address(),
+            add,
+            ..Arguments::new(self, stream, dtable, ids, call.dy)
+        };
         self.launch(kernel!("embedding.cu", "embedding_spans"), ids.len().div_ceil(Kernel::THREADS), &arguments)?;
         let pack = pack_of(&[&dtable, &call.dy]);
         let kernel = kernel!("embedding.cu", "embedding_backward", pack, dtable.dtype(), call.dy.dtype());

@@ -47,6 +47,7 @@ fn cases(cases: &mut Cases) {
     cases.small("an f32 table", case(BF16, &USUAL_SHAPE).typed("table dtable", F32));
     cases.small("adding no rows", case(BF16, &[0, 12]).adding_to("dtable"));
     cases.small("one entry", with_entries(BF16, &USUAL_SHAPE, 1));
+    cases.small("about 64 tokens for each entry", with_entries(BF16, &[380, 12], 6));
     cases.medium("many entries", with_entries(BF16, &[3000, 12], 70_000));
     cases.medium("bytes", with_entries(BF16, &[8, 600, 96], 256).typed("dtable", F32));
     cases.in_each_dtype("thousands of equal terms", |dtype| {
