@@ -36,8 +36,9 @@ VALUE, VOCABULARY = 16, 256
 WARM_STEPS, TIMED_STEPS = 2, 6
 # The least speed over upstream's.
 TARGETS = {"rust": 1.8, "ours": 1.6}
-# Between the two PyTorch runs' last losses, which start from the same weights.
-LOSS_TOLERANCE = 2e-2
+# The two PyTorch runs start from the same weights. Their losses are compared after this many updates: with no warm-up,
+# later steps spike, and amplify any difference in rounding.
+COMPARED_STEP, LOSS_TOLERANCE = 3, 5e-3
 
 
 def normalised(x: Tensor, gain: Tensor) -> Tensor:
@@ -109,6 +110,7 @@ def train(who: str, layers: int = LAYERS) -> Row:
         windows = torch.tensor(list(Path(cases.__file__).read_bytes())).unfold(0, CONTEXT + 1, 1)
         batches = windows[torch.randint(len(windows), (WARM_STEPS + TIMED_STEPS, BATCH))]
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.99), weight_decay=0.1, fused=True)
+    losses = []
     for step, batch in enumerate(batches):
         if step == WARM_STEPS:
             synchronize()
@@ -118,13 +120,14 @@ def train(who: str, layers: int = LAYERS) -> Row:
         with torch.autocast(cases.DEVICE, torch.bfloat16):
             loss = model(batch)
         loss.backward()
+        losses.append(loss.detach())
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
     synchronize()
     rate = TIMED_STEPS * BATCH * CONTEXT / (time.perf_counter() - start)
     peak = torch.cuda.max_memory_allocated() >> 20 if on_a_gpu() else 0
-    return {"tokens_per_s": round(rate), "peak_mib": peak, "loss": round(loss.item(), 4)}
+    return {"tokens_per_s": round(rate), "peak_mib": peak, "loss": round(losses[COMPARED_STEP].item(), 4)}
 
 
 def in_a_process(who: str) -> Row:
@@ -153,7 +156,7 @@ def misses(run: Run) -> list[str]:
         if speed < TARGETS[who]:
             found.append(f"{who} is too slow")
         if "loss" in rows[who] and not abs(rows[who]["loss"] / rows["upstream"]["loss"] - 1) <= LOSS_TOLERANCE:
-            found.append(f"{who} ends at another loss")
+            found.append(f"{who} has another loss")
     return found
 
 

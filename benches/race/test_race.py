@@ -63,7 +63,7 @@ def test_the_whole_model_runs_on_our_kernel(tmp_path):
 
 @pytest.mark.parametrize(
     ("rate", "loss", "missed"),
-    [(170, 3.01, []), (150, 3.0, ["ours is too slow"]), (170, 3.1, ["ours ends at another loss"])],
+    [(170, 3.01, []), (150, 3.0, ["ours is too slow"]), (170, 3.1, ["ours has another loss"])],
 )
 def test_the_whole_models_targets(rate, loss, missed, tmp_path):
     part(tmp_path, "run", case=runs.MODEL, ms=None, who="upstream", tokens_per_s=100, loss=3.0)

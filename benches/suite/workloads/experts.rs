@@ -1,4 +1,4 @@
-//! Mixtures of experts.
+//! Gated MLPs, and mixtures of them.
 
 use xma::{Tensor, Write, ops};
 
@@ -21,6 +21,26 @@ pub fn moe([tokens, width, inner]: [usize; 3], experts: usize, top_k: usize, pas
                     .dup(dup.view_mut(), Write::Set)
                     .ddown(ddown.view_mut(), Write::Set)
                     .run(&stream)
+            })
+        })
+    })
+}
+
+/// With a packed first weight and no biases.
+pub fn swiglu_mlp([rows, width, inner]: [usize; 3], pass: Pass) -> Workload {
+    let flops = pass.either(6, 18) * rows * width * inner;
+    workload(pass.name("swiglu_mlp", &[rows, width, inner]), Work::Flops(flops), move |stream| {
+        let ([x, dy, mut y, mut dx], [mut hidden]) =
+            (several(&stream, &[rows, width])?, several(&stream, &[rows, 2 * inner])?);
+        let (packed, w3) = (random(&stream, &[2 * inner, width], 0.02)?, random(&stream, &[width, inner], 0.02)?);
+        let (mut dpacked, mut dw3) = (packed.view().to_tensor()?, w3.view().to_tensor()?);
+        Ok(move || {
+            let ((w1, w2), (dw1, dw2)) = (packed.view().split(0, inner)?, dpacked.view_mut().split(0, inner)?);
+            let op = ops::SwigluMlp::new(x.view(), w1, w2, w3.view());
+            op.forward(y.view_mut()).hidden(pass.either(None, Some(hidden.view_mut()))).run(&stream)?;
+            let backward = op.backward(dy.view(), hidden.view()).dx(dx.view_mut(), Write::Set);
+            pass.then(|| {
+                backward.dw1(dw1, Write::Set).dw2(dw2, Write::Set).dw3(dw3.view_mut(), Write::Set).run(&stream)
             })
         })
     })

@@ -34,7 +34,7 @@ pub enum Pass {
 }
 
 impl Pass {
-    fn either(self, forward: usize, train: usize) -> usize {
+    fn either<T>(self, forward: T, train: T) -> T {
         if self == Self::Forward { forward } else { train }
     }
 
@@ -95,6 +95,7 @@ pub fn all(on_gpu: bool, fewer: usize) -> Vec<Workload> {
             recurrences::linear_attention([fixed(8, 2), sized(4096, 512), 16, 128], pass),
             recurrences::causal_conv1d([8, sized(4096, 512), 2048], 4, pass),
             experts::moe([sized(16384, 512), fixed(2048, 512), fixed(1024, 256)], fixed(64, 16), fixed(8, 4), pass),
+            experts::swiglu_mlp([sized(9456, 512), fixed(1536, 512), fixed(4096, 1024)], pass),
             experts::grouped_linear([sized(131_072, 2048), fixed(2048, 512), fixed(2048, 512)], fixed(64, 16), pass),
         ]);
     }
@@ -103,6 +104,7 @@ pub fn all(on_gpu: bool, fewer: usize) -> Vec<Workload> {
         adamw(sized(1 << 27, 1 << 23)),
         sgd(sized(1 << 27, 1 << 23)),
         matmul(BF16, fixed(4096, 1024)),
+        matmul(BF16, fixed(8192, 512)),
         matmul(F32, fixed(4096, 1024)),
         rows::fused_linear_cross_entropy([sized(8192, 256), fixed(2304, 512), fixed(256_000, 32000)]),
     ]);

@@ -131,3 +131,15 @@ def test_scratch_that_cannot_be_had_is_an_error(device):
     with pytest.raises(RuntimeError, match=f"{2**48} bytes"):
         functional.fused_linear_cross_entropy(x, weight, labels, scratch_budget=2**60)
     assert functional.fused_linear_cross_entropy(x[:2], weight[:1], labels[:2]).abs() < 1e-6
+
+
+def test_swiglu_mlp_names_what_does_not_fit(device):
+    x, w, w3, bias = (torch.randn(shape, device=device) for shape in [(3, 8), (6, 8), (8, 3), (6,)])
+    with pytest.raises(ValueError, match=r"swiglu_mlp: `w1` has shape \[5, 8\]; expected \[2 \* inner"):
+        functional.swiglu_mlp(x, w[:5], None, None, None, w3, None)
+    with pytest.raises(ValueError, match="swiglu_mlp: `b2` has a value"):
+        functional.swiglu_mlp(x, w, bias, None, bias, w3, None)
+    with pytest.raises(ValueError, match=r"swiglu_mlp: `b[12]` has shape"):
+        functional.swiglu_mlp(x, w, bias[:5], None, None, w3, None)
+    with pytest.raises(ValueError, match=r"swiglu_mlp: `w3` has shape \[8, 3\]; expected \[outputs, 6\]"):
+        functional.swiglu_mlp(x, w, None, w, None, w3, None)
