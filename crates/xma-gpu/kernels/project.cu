@@ -16,7 +16,7 @@ struct ProjectArguments {
     u64 x, weight, norm_weight;
     i64 x_stride, weight_stride, tokens, inputs, outputs;
     AnyFloats bias, y;
-    i64 y_stride, y_head_stride, add, is_fixed;
+    i64 y_stride, y_head_stride, add, is_fixed, early_blocks;
     Rotary rotary;
     Slots to;
     i64 query_heads, interleaved;
@@ -87,16 +87,6 @@ template <int COUNT> DEVICE float totals_by_lane(float (&sums)[COUNT]) {
     return sums[0];
 }
 
-// In f32, unless that overflows or underflows.
-template <int N> DEVICE double sum_of_squares(const Floats<N>& x) {
-    float sum = 0;
-    UNROLL for (int i = 0; i < N; i++) sum += x.v[i] * x.v[i];
-    if (sum > 1e-30f && sum < 1e30f) return sum;
-    double wide = 0;
-    UNROLL for (int i = 0; i < N; i++) wide += (double)x.v[i] * x.v[i];
-    return wide;
-}
-
 template <int TOKENS, int PAIRS, int DEPTH, int OUTPUT, int ACTIVATION, class X, class W, class NORM, class C>
 DEVICE void project(const ProjectArguments& a) {
     constexpr int N = 8, ROWS = 2 * PAIRS, STRIDE = THREADS * N;
@@ -122,27 +112,33 @@ DEVICE void project(const ProjectArguments& a) {
         fetch();
         Epilogue<OUTPUT, ACTIVATION, C> epilogue = {pair_at<OUTPUT>(a, item * PAIRS + thread() % PAIRS), thread() / PAIRS};
         const bool finishes = epilogue.token < a.tokens && item * PAIRS + thread() % PAIRS < pairs;
+        if (item < a.early_blocks) {
+            // The weights that stream by have pushed these out of the cache since the last step.
+            if constexpr (present<NORM>) if (start < inputs && start * sizeof(NORM) % 128 == 0) prefetch((const NORM*)a.norm_weight + start);
+            if (OUTPUT == HEADS && finishes) {
+                prefetch((const void*)a.rotary.positions.address), prefetch((const void*)a.to.slots.address);
+                if (a.rotary.frequencies && epilogue.pair.place < a.rotary.pairs) prefetch(a.rotary.frequencies + epilogue.pair.place);
+            }
+        }
         await_earlier_kernels();
         if (finishes) epilogue.prepare(a);
 
         float sums[TOKENS][ROWS] = {};
+        // In f32 they could overflow where the result does not.
         double squares[TOKENS] = {};
         NO_UNROLL while (true) {
             UNROLL for (int d = 0; d < DEPTH; d++) {
                 const u32 column = start + d * STRIDE;
                 if (column >= inputs) break;
-                Floats<N> scales;
-                if constexpr (present<NORM>) scales = load_floats<N>((const NORM*)a.norm_weight + column, N);
-                UNROLL for (int t = 0; t < TOKENS; t++) {
-                    Floats<N> x = load_floats<N>((const X*)a.x + lesser<int>(t, a.tokens - 1) * a.x_stride + column, N);
-                    if constexpr (present<NORM>) {
-                        squares[t] += sum_of_squares(x);
-                        UNROLL for (int i = 0; i < N; i++) x.v[i] *= scales.v[i];
-                    }
-                    UNROLL for (int r = 0; r < ROWS; r++) {
-                        const Floats<N> w = widen(weights[d][r]);
-                        UNROLL for (int i = 0; i < N; i++) sums[t][r] += w.v[i] * x.v[i];
-                    }
+                Floats<N> x[TOKENS];
+                UNROLL for (int t = 0; t < TOKENS; t++) x[t] = load_floats<N>((const X*)a.x + lesser<int>(t, a.tokens - 1) * a.x_stride + column, N);
+                if constexpr (present<NORM>) {
+                    const Floats<N> scales = load_floats<N>((const NORM*)a.norm_weight + column, N);
+                    UNROLL for (int t = 0; t < TOKENS; t++) UNROLL for (int i = 0; i < N; i++) squares[t] += (double)x[t].v[i] * x[t].v[i], x[t].v[i] *= scales.v[i];
+                }
+                UNROLL for (int r = 0; r < ROWS; r++) {
+                    const Floats<N> w = widen(weights[d][r]);
+                    UNROLL for (int t = 0; t < TOKENS; t++) UNROLL for (int i = 0; i < N; i++) sums[t][r] += w.v[i] * x[t].v[i];
                 }
             }
             if ((start += DEPTH * STRIDE) >= inputs) break;
@@ -165,7 +161,8 @@ DEVICE void project(const ProjectArguments& a) {
                 double mean = 0;
                 UNROLL for (int w = 0; w < WAVES; w++) mean += partials.squares[epilogue.token][w];
                 mean = mean * fast_reciprocal(inputs) + a.eps;
-                const float factor = mean > 1e-30 && mean < 1e30 ? rsqrtf(mean) : 1 / sqrt(mean);
+                // Powers of two bring any mean into f32's range.
+                const float root = mean > 0x1p100 ? 0x1p-80f : mean < 0x1p-100 ? 0x1p80f : 1, factor = rsqrtf(mean * root * root) * root;
                 h[0] *= factor, h[1] *= factor;
             }
             epilogue.finish(a, h);

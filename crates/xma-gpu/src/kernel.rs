@@ -193,7 +193,7 @@ impl Kernel {
     /// The percentage of the most shared memory that a multiprocessor should offer, if the driver is not to choose.
     /// Kernels that overlap ask for the same, since it changes only while the multiprocessor is idle.
     pub fn carveout(&self) -> Option<i32> {
-        (self.overlaps && !self.own_carveout).then_some(30)
+        (self.overlaps && !self.own_carveout).then_some(10)
     }
 
     pub fn with_cluster(self, cluster: usize) -> Self {

@@ -22,11 +22,33 @@ struct Arguments {
     y_strides: [usize; 2],
     add: usize,
     is_fixed: usize,
+    early_blocks: usize,
     rotary: RotaryArgument,
     to: Slots,
     query_heads: usize,
     interleaved: usize,
     eps: f64,
+}
+
+/// What a thread holds of the weight at once: `depth` packs of each row of `pairs` pairs.
+struct Shape {
+    pairs: usize,
+    depth: usize,
+    resident_blocks: usize,
+}
+
+impl Shape {
+    /// A thread holds 256 bytes where the rows are long, or so many that large blocks still fill the device, and else 128.
+    fn new(gpu: &Gpu, op: &Project<'_>, tokens: usize, are_long: bool) -> Self {
+        let are_many = op.weight.shape()[0] >= 64 * gpu.limits.processors;
+        let (pairs, depth, resident_blocks) = match tokens {
+            1 | 2 if are_long => (4, 2, 2),
+            1 if are_many => (8, 1, 2),
+            1 => (4, 1, 3),
+            _ => (4, 1, 2),
+        };
+        Self { pairs: pairs * 2 / op.weight.dtype().size(), depth, resident_blocks }
+    }
 }
 
 impl ProjectKernels for Gpu {
@@ -72,13 +94,13 @@ impl ProjectKernels for Gpu {
             y: AnyFloats::of(&y),
             y_strides: [0, 1].map(|axis| y.strides()[axis]),
             is_fixed: op.fixed_weight.into(),
+            early_blocks: self.limits.processors,
             eps: op.eps.into(),
             ..arguments
         };
         let (room, packs) = (tokens.next_power_of_two(), inputs / PACK);
         let threads = packs.next_multiple_of(self.wave()).min(Kernel::THREADS);
-        // Either way a thread has eight loads in flight.
-        let (pairs, depth): (usize, usize) = if packs > threads { (2, 2) } else { (4, 1) };
+        let Shape { pairs, depth, resident_blocks } = Shape::new(self, &op, room, packs > threads);
         let dtypes = (op.x.dtype(), op.weight.dtype(), op.norm_weight.element());
         let kernel = kernel!(
             "project.cu",
@@ -95,6 +117,6 @@ impl ProjectKernels for Gpu {
         );
         let shared_bytes = threads / self.wave() * room * 8 * (1 + pairs);
         let kernel = kernel.with_regular(true).with_threads(threads).with_shared_bytes(shared_bytes);
-        self.launch(kernel.overlapping(), outputs.div_ceil(2 * pairs), &arguments)
+        self.launch(kernel.with_resident_blocks(resident_blocks).overlapping(), outputs.div_ceil(2 * pairs), &arguments)
     }
 }

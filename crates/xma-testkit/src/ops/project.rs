@@ -133,6 +133,8 @@ fn cases(cases: &mut Cases) {
         "f32 rows keep their digits",
         plain(BF16, [1, 2048, 300]).typed("x y", F32).accuracy(Accuracy::OfResult),
     );
+    cases.medium("many gates", with_norm_and_bias(gated(BF16, [1, 256, 20_002])));
+    cases.medium("two long rows", with_norm_and_bias(heads(F16, 2, 4104, 16)));
     cases.medium("many outputs", plain(BF16, [1, 16, 600_001]));
     cases.wrong_shapes(&usual, "weight bias norm_weight y");
     cases.wrong_shapes(&attending, "q slots positions v_cache");
