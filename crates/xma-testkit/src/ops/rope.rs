@@ -70,7 +70,10 @@ fn cases(cases: &mut Cases) {
     cases.medium("an f32 result", usual.clone().typed("y dx", F32));
     let late =
         case(BF16, &[2, 1, 2]).forward_alone().holding("x", &[1.0, 0.0]).holding("positions", &[257.0, 131071.0]);
-    cases.small("positions that bf16 lacks", late.expecting("y", &[0.8193, -0.5734, -0.8180, -0.5752]));
+    cases.small(
+        "positions that bf16 lacks",
+        late.expecting("y", &[0.819305529, -0.573357175, -0.817983499, -0.575241684]),
+    );
     let far = case(F32, &USUAL_SHAPE).typed("positions", DType::I64);
     let far = far.drawn("positions", Values::Integers(-1 << 26, 1 << 26));
     cases.small("far and negative positions", far.clone());
