@@ -257,3 +257,53 @@ fn a_trained_model_continues_its_text() {
     fails_with(&mut generate("--prompt a --model run/2"), "does not exist");
     fails_with(&mut generate("--prompt a --model text"), "damaged");
 }
+
+/// A stand-in for the Hub, which has a config and a tokenizer and breaks off within the weights.
+#[cfg(feature = "hub")]
+#[test]
+fn a_broken_download_is_not_kept() {
+    use std::io::{BufRead, BufReader, Write};
+    const CONFIG: &str = r#"{"model_type": "llama", "vocab_size": 8, "hidden_size": 8, "intermediate_size": 8,
+        "num_hidden_layers": 1, "num_attention_heads": 1}"#;
+    let (folder, hub) = (Folder::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let endpoint = format!("http://{}", hub.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for connection in hub.incoming().flatten() {
+            let lines = BufReader::new(&connection).lines().map_while(Result::ok);
+            let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+            let (status, body, length) = match request[0].split(' ').nth(1).unwrap().strip_prefix("/a/b/resolve/main/")
+            {
+                Some("config.json" | "tokenizer.json") => (200, CONFIG, CONFIG.len()),
+                Some("model.safetensors") => (200, "part", 1000),
+                _ => (404, "", 0),
+            };
+            _ = write!(
+                &connection,
+                "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n{body}"
+            );
+        }
+    });
+    for (model, cause) in [("a/b", "model.safetensors could not be downloaded"), ("a/c", "the Hub has no config.json")]
+    {
+        let mut command = folder.command(&format!("generate --device cpu --prompt a --model {model}"));
+        command.envs([
+            ("HF_ENDPOINT", &*endpoint),
+            ("HF_TOKEN", ""),
+            ("NO_PROXY", "127.0.0.1"),
+            ("XMA_MODEL_DIR", "models"),
+        ]);
+        fails_with(&mut command, cause);
+    }
+    assert_eq!(fs::read_dir(folder.path("models/a/b")).unwrap().count(), 2, "only the two whole files may stay");
+}
+
+/// The texts are those of transformers in f32, with which benches/decode/check_smollm.py compares afresh.
+#[cfg(feature = "hub")]
+#[test]
+#[ignore = "downloads 270 MB"]
+fn smollm2_answers_as_in_transformers() {
+    let folder = Folder::new();
+    let mut command = folder.command("generate --device cpu --chat --model HuggingFaceTB/SmolLM2-135M-Instruct");
+    command.args(["--prompt", "What is the capital of France?", "--prompt", "Say hello in Chinese."]);
+    assert_eq!(succeeds(&mut command), "The capital of France is Paris.\n景谷英語！Hello, I'm here in Chinese.\n");
+}

@@ -1,4 +1,5 @@
-//! A byte-level language model, with training, checkpoints and sampling. It runs on any [`xma::Stream`].
+//! Language models on an [`xma::Stream`]. A [`Generator`] continues texts with a Llama checkpoint or a trained [`Model`],
+//! and a [`Decoder`] is its batch of sequences over a paged cache. A [`Trainer`] trains the byte-level [`Model`]:
 //!
 //! ```
 //! use xma_models::{Preset, Text, Trainer};
