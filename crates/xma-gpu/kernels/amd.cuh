@@ -53,8 +53,7 @@ template <class T> DEVICE u32 round_pair(float low, float high) { return round_o
 template <int N> DEVICE void store_words(void* global, const Words<N>& words) { *(Words<N>*)global = words; }
 template <int N> DEVICE Words<N> load_words_once(const void* global) { return *(const Words<N>*)global; }
 
-// A stream's kernels never overlap, so there is no wait to fill.
-DEVICE void prefetch(const void*) {}
+// A stream's kernels never overlap.
 DEVICE void let_later_kernels_start() {}
 DEVICE void await_earlier_kernels() {}
 

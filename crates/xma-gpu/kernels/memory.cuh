@@ -129,8 +129,6 @@ struct Indices {
     i64 wide;
 
     DEVICE i64 operator[](i64 index) const { return wide ? ((const i64*)address)[index] : ((const i32*)address)[index]; }
-    // For a guess at what an earlier kernel may still be writing. It leaves nothing stale in the nearest cache.
-    DEVICE i64 peek(i64 index) const { return wide ? ((const volatile i64*)address)[index] : ((const volatile i32*)address)[index]; }
 };
 
 // The last of `count` entries whose start(entry) is at most `place`. Starts never fall, and the first is at most `place`.

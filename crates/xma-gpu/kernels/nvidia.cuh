@@ -41,8 +41,6 @@ template <int N> DEVICE Words<N> load_words_once(const void* global) {
     return words;
 }
 
-DEVICE void prefetch(const void* global) { ptx::prefetch_l2(global); }
-
 #if __CUDA_ARCH__ >= 900
 DEVICE void let_later_kernels_start() { ptx::launch_dependents(); }
 DEVICE void await_earlier_kernels() { ptx::grid_dependency_wait(); }

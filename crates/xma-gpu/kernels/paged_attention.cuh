@@ -23,8 +23,6 @@ struct PagedArguments {
     Running* softmaxes;
     float* parts;
     i64 table_row, table_step, tokens, kv_heads, group, dim, blocks, block_size, longest, window, splits;
-    // How many shares guess at their first keys.
-    i64 guessing;
     // A softcap of 0 is none.
     float scale, softcap;
 };
@@ -45,9 +43,9 @@ template <int ROWS, int GRAIN> struct Share {
         return lines * given.splits * given.kv_heads;
     }
 
-    // Heads come first, so that a page is read at one time whatever its layout. This awaits earlier kernels as late as it
-    // can, and meanwhile calls guess(*this) with the keys that the length suggests so far.
-    template <class Guess> DEVICE Share(const PagedArguments& given, i64 item, Guess guess) : a(given) {
+    // Heads come first, so that a page is read at one time whatever its layout. This awaits earlier kernels, as late as it
+    // can.
+    DEVICE Share(const PagedArguments& given, i64 item) : a(given) {
         const i64 rest = divide(item, a.kv_heads), line = divide(rest, a.splits), each = ceil_div<i64>(a.group, ROWS);
         kv_head = item - rest * a.kv_heads, split = rest - line * a.splits;
         if (a.queries.offsets) await_earlier_kernels();
@@ -57,20 +55,15 @@ template <int ROWS, int GRAIN> struct Share {
         const i64 top = (line - first_line(sequence)) * ROWS, query = divide(top, a.group);
         first_token = queries.token + query, skipped = top - query * a.group;
         rows = greater<i64>(0, lesser<i64>(ROWS, queries.length * a.group - top));
-        if (item < a.guessing) find_keys(a.lengths.peek(sequence), queries.length - query), guess(*this);
         await_earlier_kernels();
-        find_keys(a.lengths[sequence], queries.length - query);
-        if (is_bad && rows) a.length_fault.raise();
-        scale = a.scale * a.k.scale(kv_head) * (a.softcap ? fast_reciprocal(a.softcap) : LOG2_E);
-    }
-
-    // `queries` counts from the first row's to the sequence's last.
-    DEVICE void find_keys(i64 length, i64 queries) {
+        const i64 length = a.lengths[sequence];
         is_bad = length < 0 || length > a.longest;
-        first_end = is_bad || !rows ? 0 : length + 1 - queries;
+        if (is_bad && rows) a.length_fault.raise();
+        first_end = is_bad || !rows ? 0 : length + 1 - queries.length + query;
         const u32 first = begin_of(0), last = is_bad || !rows ? 0 : end_of(rows - 1);
         const i64 size = ceil_div<u32>(ceil_div<u32>(last - first, a.splits), GRAIN) * GRAIN;
         begin = lesser<i64>(first + split * size, last), end = lesser<i64>(begin + size, last);
+        scale = a.scale * a.k.scale(kv_head) * (a.softcap ? fast_reciprocal(a.softcap) : LOG2_E);
     }
 
     DEVICE int query_of(int row) const { return (u32)(skipped + row) / (u32)a.group; }
@@ -96,14 +89,7 @@ template <int ROWS, int GRAIN> struct Share {
         return key >= sight.begin && key < sight.end ? fmaf(sight.slope, (int)(sight.own - key), x) : -infinity();
     }
 
-    DEVICE i64 entry_of(u32 key) const { return sequence * a.table_row + key / (u32)a.block_size * a.table_step; }
-    DEVICE i64 block_of(u32 key) const { return key < end ? a.table[entry_of(key)] : 0; }
-
-    template <class C> DEVICE void prefetch_key(u32 key) const {
-        const i64 block = key < end ? a.table.peek(entry_of(key)) : -1, place = key % (u32)a.block_size;
-        if (block < 0 || block >= a.blocks) return;
-        NO_UNROLL for (int at = 0; at < a.dim; at += 128 / sizeof(C)) prefetch(a.k.row<C>(block, place, kv_head) + at), prefetch(a.v.row<C>(block, place, kv_head) + at);
-    }
+    DEVICE i64 block_of(u32 key) const { return key < end ? a.table[sequence * a.table_row + key / (u32)a.block_size * a.table_step] : 0; }
 
     // A key and its value. Null past the share, which reads as zeros. A bad block's key reads as NaN.
     template <class C> struct alignas(16) Source {

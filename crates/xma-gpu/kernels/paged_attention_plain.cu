@@ -11,7 +11,7 @@ template <int DIM, class T, class C> DEVICE void paged_attention_plain(const Pag
     const auto read = [&](const auto* row, int i) { return row && i * WAVE + lane() < a.dim ? widen(row[i * WAVE + lane()]) : 0; };
     let_later_kernels_start();
     FOR_EACH_WAVE(item, Mine::count(a)) {
-        const Mine share(a, item, [](const Mine&) {});
+        const Mine share(a, item);
         typename Mine::Sight sights[ROWS];
         Running softmaxes[ROWS];
         float q[ROWS][EACH], sums[ROWS][EACH] = {};

@@ -87,9 +87,7 @@ template <int DIM, int ROW_WAVES, int STAGES, class T, class C> DEVICE void page
 
     let_later_kernels_start();
     FOR_EACH_BLOCK(item, Mine::count(a)) {
-        const Mine share(a, item, [](const Mine& guess) {
-            NO_UNROLL for (int i = thread(); i < STAGES * KEYS; i += THREADS) guess.template prefetch_key<C>(guess.begin + i);
-        });
+        const Mine share(a, item);
         if (!share.rows) continue;
         const int steps = ceil_div<u32>(share.end - share.begin, KEYS);
         const auto key_at = [&](int step, int place) -> u32 { return share.begin + (u32)step * KEYS + place; };

@@ -10,7 +10,6 @@
 //   widen, round_pair<T>            16-bit conversions, to nearest even
 //   store_words(global, words)      8 or 16 bytes at a time
 //   load_words_once<N>(global)      16 bytes at a time, of memory that is not worth keeping in a cache
-//   prefetch(global)                a hint to bring 128 bytes into the L2 cache, which is safe whatever writes them
 //   let_later_kernels_start         for kernels that are launched as `overlapping`. A thread must await before it
 //   await_earlier_kernels           reads what earlier kernels may write, and before it writes; at least one must do so
 //   start_copy(shared, global, n)   16 aligned bytes, or n of them, maybe none, and then zeros; commit_copies closes a group of

@@ -16,7 +16,7 @@ struct ProjectArguments {
     u64 x, weight, norm_weight;
     i64 x_stride, weight_stride, tokens, inputs, outputs;
     AnyFloats bias, y;
-    i64 y_stride, y_head_stride, add, is_fixed, early_blocks;
+    i64 y_stride, y_head_stride, add, is_fixed;
     Rotary rotary;
     Slots to;
     i64 query_heads, interleaved;
@@ -112,14 +112,6 @@ DEVICE void project(const ProjectArguments& a) {
         fetch();
         Epilogue<OUTPUT, ACTIVATION, C> epilogue = {pair_at<OUTPUT>(a, item * PAIRS + thread() % PAIRS), thread() / PAIRS};
         const bool finishes = epilogue.token < a.tokens && item * PAIRS + thread() % PAIRS < pairs;
-        if (item < a.early_blocks) {
-            // The weights that stream by have pushed these out of the cache since the last step.
-            if constexpr (present<NORM>) if (start < inputs && start * sizeof(NORM) % 128 == 0) prefetch((const NORM*)a.norm_weight + start);
-            if (OUTPUT == HEADS && finishes) {
-                prefetch((const void*)a.rotary.positions.address), prefetch((const void*)a.to.slots.address);
-                if (a.rotary.frequencies && epilogue.pair.place < a.rotary.pairs) prefetch(a.rotary.frequencies + epilogue.pair.place);
-            }
-        }
         await_earlier_kernels();
         if (finishes) epilogue.prepare(a);
 

@@ -89,8 +89,6 @@ DEVICE void ld_global_once(const void* at, u32& a, u32& b, u32& c, u32& d) {
     asm volatile("ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(at) : "memory");
 }
 
-DEVICE void prefetch_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-
 // Both from sm_90 on.
 DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void grid_dependency_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

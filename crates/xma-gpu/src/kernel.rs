@@ -191,9 +191,9 @@ impl Kernel {
     }
 
     /// The percentage of the most shared memory that a multiprocessor should offer, if the driver is not to choose.
-    /// Kernels that overlap ask for the same, since it changes only while the multiprocessor is idle.
+    /// Kernels that overlap ask for the least, which was measured to be fastest. A kernel still gets what one block needs.
     pub fn carveout(&self) -> Option<i32> {
-        (self.overlaps && !self.own_carveout).then_some(10)
+        (self.overlaps && !self.own_carveout).then_some(0)
     }
 
     pub fn with_cluster(self, cluster: usize) -> Self {

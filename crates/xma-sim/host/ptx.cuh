@@ -86,8 +86,6 @@ inline void ld_global_once(const void* at, u32& a, u32& b, u32& c, u32& d) {
     a = words.v[0], b = words.v[1], c = words.v[2], d = words.v[3];
 }
 
-inline void prefetch_l2(const void*) {}
-
 template <class... Word> void st_global(void* at, Word... words) { *(Words<sizeof...(words)>*)at = {{words...}}; }
 
 template <class T> void cp_async(Place<T> shared, const void* global, int bytes = 16) { sim->start_copy(shared.get(), global, bytes); }

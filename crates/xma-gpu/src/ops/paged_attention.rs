@@ -26,7 +26,6 @@ struct Arguments {
     longest: usize,
     window: usize,
     splits: usize,
-    guessing: usize,
     scale: f32,
     softcap: f32,
 }
@@ -128,7 +127,6 @@ impl PagedAttentionKernels for Gpu {
             longest,
             window,
             splits,
-            guessing: if op.cu_seqlens_q.is_none() { plan.resident } else { 0 },
             scale: op.score_scale(),
             softcap: op.softcap.unwrap_or(0.0),
         };

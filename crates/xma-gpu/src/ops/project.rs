@@ -22,7 +22,6 @@ struct Arguments {
     y_strides: [usize; 2],
     add: usize,
     is_fixed: usize,
-    early_blocks: usize,
     rotary: RotaryArgument,
     to: Slots,
     query_heads: usize,
@@ -94,7 +93,6 @@ impl ProjectKernels for Gpu {
             y: AnyFloats::of(&y),
             y_strides: [0, 1].map(|axis| y.strides()[axis]),
             is_fixed: op.fixed_weight.into(),
-            early_blocks: self.limits.processors,
             eps: op.eps.into(),
             ..arguments
         };
