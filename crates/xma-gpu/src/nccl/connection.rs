@@ -18,9 +18,11 @@ use super::side_stream::SideStream;
 
 /// Between the watching thread's looks.
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
-/// A host that ran further ahead could block inside NCCL, on a full queue, where it cannot be given up.
-const MOST_UNFINISHED: u64 = 16;
-const LONGEST_ABORT: Duration = Duration::from_secs(5);
+/// A host that ran further ahead could block inside NCCL, on a full queue, where it cannot be given up. Each
+/// also makes an abort longer.
+const MOST_UNFINISHED: u64 = 4;
+/// An abort takes seconds on a busy GPU, and a process that ends during one may crash.
+const LONGEST_ABORT: Duration = Duration::from_secs(30);
 
 /// Makes the main stream's next synchronisation fail. It owns that stream.
 pub type Spoil = Box<dyn Fn(Error) + Send + Sync>;
