@@ -1,17 +1,7 @@
 //! The ops that this project's own backends are known to lack.
 
 /// An op, and the backends that have no kernel for it.
-const LACKING: &[(&str, &[&str])] = &[
-    ("append_kv", &["wgpu"]),
-    ("attention", &["wgpu"]),
-    ("attention_fp8", &["cpu", "rocm", "sim", "wgpu"]),
-    ("merge_attention", &["wgpu"]),
-    ("paged_attention", &["wgpu"]),
-    ("project", &["wgpu"]),
-    ("quantize_fp8", &["wgpu"]),
-    ("rope", &["wgpu"]),
-    ("sample", &["wgpu"]),
-];
+const LACKING: &[(&str, &[&str])] = &[("attention_fp8", &["cpu", "rocm", "sim", "wgpu"])];
 
 /// An op, and the backend that has it on only some of its devices.
 const ON_SOME_DEVICES: &[(&str, &str)] = &[("attention_fp8", "cuda")];

@@ -16,6 +16,15 @@ fn check_offsets(group: u32) {
     }
 }
 
+// One workgroup. If either of two rows of `checked` was bad, makes both so.
+fn share_badness(group: u32) {
+    let length = args.sequences + 2u;
+    let bad = checked_bits(length - 1u) | checked_bits(2u * length - 1u);
+    storageBarrier();
+    if bad == 0u { return; }
+    for (var i = lane; i < 2u * length; i += THREADS) { checked_set_bits(i, u32(i % length == length - 1u)); }
+}
+
 // Sets each row of the segment to the sum of its args.count parts, in order.
 fn sum_parts(group: u32) {
     let p = pair_of(group);
@@ -38,5 +47,5 @@ fn sum_parts(group: u32) {
 fn fill_tail(group: u32) {
     let p = pair_of(group);
     if p.left == 0u || p.row / args.y.inner < offsets_bits(args.sequences) { return; }
-    y_set2(y_row(p.row) + p.column, p.left, vec2f(select(0.0, not_a_number(), offsets_bits(args.sequences + 1u) != 0u)));
+    y_set2(y_row(p.row) + p.column, p.left, vec2f(select(args.filler, not_a_number(), offsets_bits(args.sequences + 1u) != 0u)));
 }

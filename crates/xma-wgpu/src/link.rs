@@ -8,9 +8,11 @@ use std::collections::{BTreeMap, HashMap};
 
 const PRELUDE: &[&str] = &[
     include_str!("../shaders/prelude/activations.wgsl"),
+    include_str!("../shaders/prelude/attention.wgsl"),
     include_str!("../shaders/prelude/bands.wgsl"),
     include_str!("../shaders/prelude/elements.wgsl"),
     include_str!("../shaders/prelude/entry.wgsl"),
+    include_str!("../shaders/prelude/long.wgsl"),
     include_str!("../shaders/prelude/math.wgsl"),
     include_str!("../shaders/prelude/sequences.wgsl"),
 ];
@@ -31,9 +33,9 @@ macro_rules! sources {
 }
 
 const SOURCES: &[(&str, &str)] = sources!(
-    "causal_conv1d" "clip" "continuous_count" "copy" "cross_entropy" "dispatch_tokens" "elementwise" "embedding"
-    "linear_attention" "m2rnn" "matmul" "optimizers" "p_norm" "pack_sequence" "rmsnorm" "rnn" "route" "sequences"
-    "softmax" "sort_by_expert" "sum_rows"
+    "attention" "causal_conv1d" "clip" "continuous_count" "copy" "cross_entropy" "dispatch_tokens" "elementwise"
+    "embedding" "linear_attention" "m2rnn" "matmul" "optimizers" "p_norm" "pack_sequence" "paged_attention" "project"
+    "quantize_fp8" "rmsnorm" "rnn" "rope" "route" "sample" "sequences" "softmax" "sort_by_expert" "sum_rows"
 );
 
 /// How a kernel uses a buffer. Each includes those before it.

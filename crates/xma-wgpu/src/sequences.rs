@@ -1,5 +1,7 @@
 //! The sequences of a recurrence, or the rows of each expert. Mirrors prelude/sequences.wgsl.
 
+use std::rc::Rc;
+
 use xma_core::backend::{Fault, offsets_fault};
 use xma_core::{DType, Result, Stream, Tensor, View};
 
@@ -8,8 +10,8 @@ use crate::launch::Launch;
 use crate::operand::Operand;
 
 pub(crate) struct Sequences {
-    /// As `check_offsets` left them.
-    offsets: Tensor,
+    /// The offsets, as `check_offsets` left them, are this row. A pair shares the buffer, and so one binding.
+    checked: (Rc<Tensor>, usize),
     /// If not, each entry of the batch is one sequence. The offsets are then bound unread, so one kernel serves both.
     is_packed: bool,
     pub count: usize,
@@ -31,7 +33,7 @@ impl Sequences {
         match cu_seqlens {
             Some(offsets) => Self::checked(gpu, stream, offsets, length, length, offsets_fault(stream)),
             None => Ok(Self {
-                offsets: Tensor::empty(stream, DType::I32, &[1])?,
+                checked: (Rc::new(Tensor::empty(stream, DType::I32, &[1, 1])?), 0),
                 is_packed: false,
                 count: batch,
                 longest: length,
@@ -48,22 +50,47 @@ impl Sequences {
         longest: usize,
         fault: Fault,
     ) -> Result<Self> {
-        let offsets = Tensor::empty(stream, DType::I32, &[given.len() + 1])?;
-        let sequences = Self { offsets, is_packed: true, count: given.len() - 1, longest, tokens };
-        let launch =
-            gpu.kernel("sequences", "check_offsets").reads("given", given).writes("checked", sequences.offsets.view());
-        launch
-            .count("sequences", sequences.count)
-            .count("longest", longest)
-            .count("tokens", tokens)
+        let checked = Rc::new(Tensor::empty(stream, DType::I32, &[1, given.len() + 1])?);
+        Self { checked: (checked, 0), is_packed: true, count: given.len() - 1, longest, tokens }
+            .check(gpu, given, fault)
+    }
+
+    /// Two kinds of offsets for the same sequences. If either is bad, both count as bad.
+    pub fn pair(
+        gpu: &Wgpu,
+        stream: &Stream,
+        given: [View<'_>; 2],
+        tokens: [usize; 2],
+        faults: [Fault; 2],
+    ) -> Result<[Self; 2]> {
+        let count = given[0].len() - 1;
+        let both = Rc::new(Tensor::empty(stream, DType::I32, &[2, count + 2])?);
+        let side = |row: usize| {
+            let (checked, tokens) = ((Rc::clone(&both), row), tokens[row]);
+            Self { checked, is_packed: true, count, longest: tokens, tokens }.check(gpu, given[row], faults[row])
+        };
+        let pair = [side(0)?, side(1)?];
+        let launch = gpu.kernel("sequences", "share_badness").writes("checked", both.view());
+        launch.count("sequences", count).run(1).map(|()| pair)
+    }
+
+    fn check(self, gpu: &Wgpu, given: View<'_>, fault: Fault) -> Result<Self> {
+        (gpu.kernel("sequences", "check_offsets").reads("given", given).writes("checked", self.offsets()))
+            .count("sequences", self.count)
+            .count("longest", self.longest)
+            .count("tokens", self.tokens)
             .fault(fault)
             .run(1)?;
-        Ok(sequences)
+        Ok(self)
+    }
+
+    pub fn offsets(&self) -> View<'_> {
+        self.checked.0.view().select(0, self.checked.1).expect("the row exists")
     }
 
     pub fn describe<'a>(&'a self, launch: Launch<'a>) -> Launch<'a> {
         launch
-            .reads("offsets", self.offsets.view())
+            .reads("offsets", self.offsets())
             .flag("is_packed", self.is_packed)
             .count("sequences", self.count)
             .count("longest", self.longest)
@@ -97,10 +124,14 @@ impl Sequences {
 
     /// Sets the tokens of `y`, `[batch, length, heads, width]`, that no sequence has: to NaN after bad offsets, or to 0.
     pub fn fill_tail(&self, gpu: &Wgpu, y: View<'_>) -> Result<()> {
+        self.fill_tail_with(gpu, y, 0.0)
+    }
+
+    pub fn fill_tail_with(&self, gpu: &Wgpu, y: View<'_>, filler: f32) -> Result<()> {
         if !self.is_packed {
             return Ok(());
         }
         let launch = self.describe(gpu.kernel("sequences", "fill_tail")).writes("y", Operand::strided(y));
-        launch.run_pairs(self.tokens * y.shape()[2], y.shape().get(3).copied().unwrap_or(1))
+        launch.float("filler", filler).run_pairs(self.tokens * y.shape()[2], y.shape().get(3).copied().unwrap_or(1))
     }
 }

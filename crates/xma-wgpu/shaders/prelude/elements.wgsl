@@ -40,3 +40,20 @@ fn absent_load(word: u32) -> u32 { return 0u; }
 fn absent_store(word: u32, bits: u32) {}
 fn absent_merge(word: u32, bits: u32, mask: u32) {}
 fn absent_max(word: u32, bits: u32) {}
+
+const LARGEST_F8 = 448.0;
+
+// Of the low 8 bits, as E4M3.
+fn widen_f8(bits: u32) -> f32 {
+    let size = bits & 0x7fu;
+    let magnitude = select(bitcast<f32>((size + (120u << 3u)) << 20u), f32(size) * 0x1p-9f, size < 8u);
+    return select(bitcast<f32>(bitcast<u32>(magnitude) | ((bits & 0x80u) << 24u)), not_a_number(), size == 0x7fu);
+}
+
+// To nearest, ties to even. Magnitudes past the largest become it.
+fn narrow_f8(value: f32) -> u32 {
+    let size = min(bitcast<u32>(value) & 0x7fffffffu, bitcast<u32>(f32(LARGEST_F8)));
+    let normal = ((size + 0x7ffffu + ((size >> 20u) & 1u)) >> 20u) - (120u << 3u);
+    let subnormal = u32(round(bitcast<f32>(size) * 512.0));
+    return select(select(normal, subnormal, size < 0x3c800000u) | ((bitcast<u32>(value) >> 24u) & 0x80u), 0x7fu, is_nan(value));
+}

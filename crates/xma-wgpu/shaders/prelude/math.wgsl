@@ -51,11 +51,10 @@ fn key_of(x: f32) -> u32 {
     return select(bits | 0x80000000u, ~bits, bits >= 0x80000000u);
 }
 
+fn float_of(key: u32) -> f32 { return bitcast<f32>(select(~key, key & 0x7fffffffu, key >= 0x80000000u)); }
+
 // Over the workgroup.
-fn max_over(x: f32) -> f32 {
-    let key = max_key_over(key_of(x));
-    return bitcast<f32>(select(~key, key & 0x7fffffffu, key >= 0x80000000u));
-}
+fn max_over(x: f32) -> f32 { return float_of(max_key_over(key_of(x))); }
 
 // A scaled logit is kept as args.scale · u with a positive scale, and the largest u is subtracted before scaling.
 fn unscaled_logit(x: f32) -> f32 {

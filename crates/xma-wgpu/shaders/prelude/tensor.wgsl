@@ -71,6 +71,22 @@ fn NAME_set4(index: u32, left: u32, values: vec4f) {
     if left > 2u { NAME_set2(index + 2u, left - 2u, values.zw); }
 }
 
+// For a cache, which may be in FP8.
+fn NAME_stored4(index: u32, left: u32) -> vec4f {
+    if SIZE != 1u { return NAME_get4(index, left); }
+    let at = index + min(vec3u(1u, 2u, 3u), vec3u(left - 1u));
+    return first_of(vec4f(widen_f8(NAME_bits(index)), widen_f8(NAME_bits(at.x)), widen_f8(NAME_bits(at.y)), widen_f8(NAME_bits(at.z))), left);
+}
+
+fn NAME_store2(index: u32, left: u32, values: vec2f) {
+    if SIZE != 1u {
+        NAME_set2(index, left, values);
+        return;
+    }
+    NAME_set_bits(index, narrow_f8(values.x));
+    if left > 1u { NAME_set_bits(index + 1u, narrow_f8(values.y)); }
+}
+
 // An i32 or an i64, as the two words of an i64.
 fn NAME_long(index: u32) -> vec2u {
     let at = args.NAME.offset + index;

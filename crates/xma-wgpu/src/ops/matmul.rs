@@ -8,18 +8,18 @@ const MOST_TERMS: usize = LOOP_BUDGET / 2 / TILE * TILE;
 
 /// What each expert has a run of.
 #[derive(Clone, Copy)]
-enum Grouping {
+pub(super) enum Grouping {
     Rows = 1,
     Terms = 2,
 }
 
 /// `y = scale · a b + bias`. `a` and `b` have any strides, and `y` has dense rows.
 pub(super) struct Product<'a> {
-    matrices: [View<'a>; 3],
-    bias: Option<View<'a>>,
-    scale: f32,
-    write: Write,
-    groups: Option<(Grouping, &'a Sequences)>,
+    pub matrices: [View<'a>; 3],
+    pub bias: Option<View<'a>>,
+    pub scale: f32,
+    pub write: Write,
+    pub groups: Option<(Grouping, &'a Sequences)>,
 }
 
 impl<'a> Product<'a> {

@@ -1,5 +1,6 @@
 //! Each op's launches. Its kernels are in the file of the same name under shaders/.
 
+mod attention;
 mod bands;
 mod causal_conv1d;
 mod clip;
@@ -15,9 +16,14 @@ mod matmul;
 mod optimizers;
 mod p_norm;
 mod pack_sequence;
+mod paged_attention;
+mod project;
+mod quantize_fp8;
 mod rmsnorm;
 mod rnn;
+mod rope;
 mod route;
+mod sample;
 mod softmax;
 mod sort_by_expert;
 mod sum_rows;
