@@ -170,10 +170,12 @@ template <int PANELS, int CHUNK, int OWNED, bool BY_KEYS, int V_ACROSS = 0> stru
         static DEVICE void await(const Turn<STAGES>& at, int tensor) { shared().full[at.stage][tensor].await(at.lap); }
         static DEVICE void release(const Turn<STAGES>& at, int tensor) { if (lane() == 0) shared().empty[at.stage][tensor].arrive(); }
 
-        // The warpgroups take their exponentials in turn. Together they would queue for one unit, and then both leave it idle.
+        // Where exponentials are most of the work, the warpgroups take them in turn. Together they would queue for one unit,
+        // and then both leave it idle.
+        static constexpr bool TAKES_TURNS = PANELS == 1 && !BY_KEYS && !V_ACROSS;
         const int rank = warpgroup() - 1;
-        DEVICE void await_turn() const { if (REGULAR) meet(1 + rank, 2 * WARPGROUP); }
-        DEVICE void pass_turn() const { if (REGULAR) pass(2 - rank, 2 * WARPGROUP); }
+        DEVICE void await_turn() const { if (TAKES_TURNS) meet(1 + rank, 2 * WARPGROUP); }
+        DEVICE void pass_turn() const { if (TAKES_TURNS) pass(2 - rank, 2 * WARPGROUP); }
 
         // Starts c = own passingᵀ, over SLICES of 32 bytes.
         template <class T, int SLICES> DEVICE void start_scores(float (&c)[CHUNK / 2], int tensor) const {
@@ -273,34 +275,17 @@ template <int COUNT> DEVICE float largest_in_row(const float (&scores)[COUNT], i
     return reduce<4>(fmaxf(even, odd), [](float x, float y) { return fmaxf(x, y); }, (float*)nullptr);
 }
 
-// Makes scores into 2^(scale · (score − largest) + LIFT), with each row's own `largest`.
-template <int LIFT> struct Powers {
-    float scale, offsets[2], sums[4];
+// scale · (score − largest) takes one multiply-add, unless scale · largest is past this, where its rounding would show.
+constexpr float FARTHEST_OFFSET = 1024;
 
-    template <int COUNT> DEVICE Powers(float (&scores)[COUNT], const float (&largest)[2], float scale) : scale(scale), offsets{-largest[0] * scale, -largest[1] * scale} {
-        // One multiply-add does for both steps, unless the offset is so large that its rounding would show.
-        if (__any_sync(~0u, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > 1024)) {
-            UNROLL for (int i = 0; i < COUNT; i++) scores[i] -= largest[i / 2 % 2];
-            offsets[0] = offsets[1] = 0;
-        }
-        if (LIFT) offsets[0] += LIFT, offsets[1] += LIFT;
+// scores = 2^(scale · scores + the row's offset). Returns the lane's sum of each row.
+template <int COUNT> DEVICE Floats<2> exponentiate(float (&scores)[COUNT], float scale, const float (&offsets)[2]) {
+    float sums[4];
+    UNROLL for (int i = 0; i < COUNT; i++) {
+        scores[i] = fast_exp2(fmaf(scores[i], scale, offsets[i / 2 % 2]));
+        sums[i % 4] = i < 4 ? scores[i] : sums[i % 4] + scores[i];
     }
-
-    // Takes COUNT scores from `first` on. The first call starts at 0.
-    template <int COUNT, int ALL> DEVICE void raise(float (&scores)[ALL], int first) {
-        UNROLL for (int j = 0; j < COUNT; j++) {
-            const int i = first + j;
-            scores[i] = fast_exp2(fmaf(scores[i], scale, offsets[i / 2 % 2]));
-            sums[i % 4] = i < 4 ? scores[i] : sums[i % 4] + scores[i];
-        }
-    }
-
-    // Of the lane's share of a row.
-    DEVICE float sum(int half) const { return sums[2 * half] + sums[2 * half + 1]; }
-};
-
-template <int COUNT> DEVICE void rescale(float (&sums)[COUNT], const float (&factors)[2]) {
-    if (__any_sync(~0u, factors[0] != 1 || factors[1] != 1)) UNROLL for (int i = 0; i < COUNT; i++) sums[i] *= factors[i / 2 % 2];
+    return {{sums[0] + sums[1], sums[2] + sums[3]}};
 }
 
 template <class T, int COUNT> DEVICE void round_all(u32 (&pairs)[COUNT / 2], const float (&sums)[COUNT]) {

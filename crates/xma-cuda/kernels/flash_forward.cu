@@ -26,10 +26,14 @@ template <int SIZE, int CHUNK, class T> DEVICE void flash_forward(const FlashFor
                 finite[half] = largest[half] == -infinity() ? 0 : largest[half];
                 factors[half] = fast_exp2((before - finite[half]) * scale);
             }
-            Powers<0> powers(scores, finite, scale);
+            float offsets[2] = {-finite[0] * scale, -finite[1] * scale};
+            if (__any_sync(~0u, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > FARTHEST_OFFSET)) {
+                UNROLL for (int i = 0; i < CHUNK / 2; i++) scores[i] -= finite[i / 2 % 2];
+                offsets[0] = offsets[1] = 0;
+            }
             c.await_turn();
-            powers.template raise<CHUNK / 2>(scores, 0);
-            UNROLL for (int half = 0; half < 2; half++) totals[half] = fmaf(totals[half], factors[half], powers.sum(half));
+            const Floats<2> terms = exponentiate(scores, scale, offsets);
+            UNROLL for (int half = 0; half < 2; half++) totals[half] = fmaf(totals[half], factors[half], terms.v[half]);
         };
 
         if (c.chunks == 0) {
@@ -53,7 +57,7 @@ template <int SIZE, int CHUNK, class T> DEVICE void flash_forward(const FlashFor
                 pin(sums), pin(weights);
                 c.release(before, 1);
                 round_all<T>(weights, scores);
-                rescale(sums, factors);
+                if (__any_sync(~0u, factors[0] != 1 || factors[1] != 1)) UNROLL for (int i = 0; i < SIZE / 2; i++) sums[i] *= factors[i / 2 % 2];
                 c.pass_turn();
             }
             c.await(c.turn, 1);

@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 
 /// Segments that it takes for a rotation to even out the load.
-const ROTATING_SEGMENTS: usize = 8;
+const ROTATING_SEGMENTS: usize = 6;
 
 /// Item `turn · chains + chain` is one segment of one chain. A launch has no two items of the same chain.
 ///
@@ -35,9 +35,20 @@ impl Schedule {
         let is_busy = chains >= resident.min(3) * processors;
         let idles = chains.next_multiple_of(round) > chains + chains / 8;
         match equally_long && is_busy && idles && most >= ROTATING_SEGMENTS {
-            true => Self { chains, per_launch: chains / round * round, segments: least.clamp(ROTATING_SEGMENTS, most) },
+            true => {
+                let (per_launch, fewest) = (chains / round * round, least.clamp(ROTATING_SEGMENTS, most));
+                let choices = (fewest..=most.min(2 * fewest)).map(|segments| Self { chains, per_launch, segments });
+                choices.min_by(|a, b| a.cost(most).total_cmp(&b.cost(most))).expect("the range has `fewest`")
+            }
             false => Self { segments: least.clamp(1, most), ..Self::whole(chains) },
         }
+    }
+
+    /// In whole chains' times. A launch that is partly filled takes at least half as long as a full one, and each costs
+    /// a sixteenth of the shortest segment, of which a chain has `most`.
+    fn cost(self, most: usize) -> f64 {
+        let launches = (self.chains * self.segments) as f64 / self.per_launch as f64;
+        (launches + launches.ceil()) / 2.0 * (1.0 / self.segments as f64 + 1.0 / (16 * most) as f64)
     }
 
     /// Each launch's items, and the turn that it completes, if any.
@@ -57,9 +68,9 @@ mod tests {
     #[test]
     fn a_rotation_fills_the_device_and_completes_each_turn_once() {
         let launches: Vec<_> = Schedule::new(672, 132, 4, true, 1..=16).launches().collect();
-        assert_eq!(launches.len(), 11);
-        assert!(launches[..10].iter().all(|(items, _)| items.len() == 528));
-        assert!(launches.iter().filter_map(|(_, turn)| *turn).eq(0..8));
+        assert_eq!(launches.len(), 9);
+        assert!(launches[..8].iter().all(|(items, _)| items.len() == 528));
+        assert!(launches.iter().filter_map(|(_, turn)| *turn).eq(0..7));
     }
 
     #[test]

@@ -128,7 +128,7 @@ impl Pass {
             size: shape.key as u32,
             scale: op.score_scale(),
         };
-        let kernel = kernel.with_threads(384).with_shared_bytes(SHARED_BYTES).with_regular(knob("XMA_FREE", 0) == 1);
+        let kernel = kernel.with_threads(384).with_shared_bytes(SHARED_BYTES);
         hopper.gpu.launch(kernel, processors.min(streams * lines), &Arguments(flash, rest))
     }
 }
@@ -196,13 +196,7 @@ impl AttentionFp8Kernels for Hopper {
         maps[3] = self.map(v.address(), 1, v.shape()[3], across, size)?;
         let outputs = [problem.tokens(out.as_ref().map_or(y, Tensor::view)), problem.tokens(call.lse.get())];
         let rest = Arguments(outputs, [op.q, op.k, op.v].map(|blocks| blocks.scales.address()));
-        pass.launch(
-            self,
-            problem,
-            kernel!("flash_fp8.cu", "flash_fp8", size, y.dtype(), knob("XMA_MODE", 1)),
-            maps,
-            rest,
-        )?;
+        pass.launch(self, problem, kernel!("flash_fp8.cu", "flash_fp8", size, y.dtype()), maps, rest)?;
         out.take().map_or(Ok(()), |out| CopyInto::new(out.view(), call.into_inner().y).run(stream))
     }
 }

@@ -50,10 +50,6 @@ pub fn plans_only(gpu: Gpu) -> Box<dyn FastPaths> {
     Box::new(Hopper { gpu, device: None })
 }
 
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}
-
 impl FastPaths for Hopper {
     fn product(&self, product: &Product<'_>) -> Result<bool> {
         gemm::product(self, product)
@@ -103,8 +99,8 @@ mod prelude {
     pub(super) use xma_gpu::fast_paths::*;
     pub(super) use xma_gpu::{Kernel, kernel};
 
+    pub(super) use super::Hopper;
     pub(super) use super::tensor_map::{Axis, TensorMap};
-    pub(super) use super::{Hopper, knob};
 }
 
 #[cfg(test)]

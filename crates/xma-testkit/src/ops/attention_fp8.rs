@@ -64,6 +64,9 @@ fn cases(cases: &mut Cases) {
     cases.medium("a window", long().enable("causal").set("window", 150.0));
     cases.medium("a scale", long().set("scale", 0.03));
     cases.medium("a negative scale", long().enable("causal").set("scale", -0.03));
+    cases.medium("keys whose scales rise and fall", long().holding("k_scales", &[1e-3, 0.01, 0.05, 0.01, 0.1]));
+    let opposed = long().drawn("q", Values::Uniform(10.0, 100.0)).drawn("k", Values::Uniform(-100.0, -10.0));
+    cases.medium("only negative scores", opposed);
     cases.medium("heads of 80", over(F16, 1, [140, 140], [2, 1], 80));
     cases.medium("unaligned", usual(BF16).laid_out("q k v y", Layout::Unaligned));
     let many_keys = over(BF16, 1, [3, 70_000], [1, 1], 64).drawn("v", Values::Bell(200.0, 50.0));
