@@ -14,16 +14,16 @@ fn find_job(group: u32) -> bool {
     if args.is_packed == 0u {
         let each = args.lines / args.sequences;
         job.own = sequence_at(line / each);
-        job.top = line % each * SIDE;
+        job.top = line % each * EDGE;
         job.passing = Sequence(job.own.index, job.own.index * args.passing_longest, args.passing_longest);
     } else {
-        job.own = last_starting_by(line, SIDE, 1u);
-        job.top = (line - job.own.start / SIDE - job.own.index) * SIDE;
+        job.own = last_starting_by(line, EDGE, 1u);
+        job.top = (line - job.own.start / EDGE - job.own.index) * EDGE;
         let start = passing_offsets_bits(job.own.index);
         job.passing = Sequence(job.own.index, start, passing_offsets_bits(job.own.index + 1u) - start);
     }
     job.level = select(i32(job.passing.length) - i32(job.own.length), 0, args.is_placed != 0u);
-    let bounds = job.level + i32(job.top) + bitcast<vec2i>(vec2u(args.least, args.most)) + vec2i(0, i32(SIDE));
+    let bounds = job.level + i32(job.top) + bitcast<vec2i>(vec2u(args.least, args.most)) + vec2i(0, i32(EDGE));
     job.begin = u32(clamp(bounds.x, 0, i32(job.passing.length)));
     job.end = max(job.begin, u32(clamp(bounds.y, 0, i32(job.passing.length))));
     return job.top < job.own.length;
@@ -31,7 +31,7 @@ fn find_job(group: u32) -> bool {
 
 fn has_row() -> bool { return job.top + my_row() < job.own.length; }
 fn my_token() -> u32 { return job.own.start + job.top + my_row(); }
-fn chunk_count() -> u32 { return (job.end - job.begin + SIDE - 1u) / SIDE; }
+fn chunk_count() -> u32 { return (job.end - job.begin + EDGE - 1u) / EDGE; }
 
 fn own_values(tensor: u32, column: u32, left: u32) -> vec4f {
     if !has_row() { return vec4f(); }
@@ -56,14 +56,14 @@ fn forward(group: u32) {
     passing_head = job.head;
     resume(group);
     for (var turn = args.first_turn; turn < min(args.end_turn, chunk_count()); turn++) {
-        let first = job.begin + turn * SIDE;
+        let first = job.begin + turn * EDGE;
         attend(masked_scores(squashed(products(0u, first, args.key)), first), first, args.value);
     }
     if suspends(group) { return; }
-    let total = over_row(so_far.y, true);
+    let total = over_row(running_softmax.y, true);
     if !has_row() { return; }
     store_weighed(y_token(my_token(), job.head), args.value, share_of(total));
-    if my_share() == 0u { lse_set(lse_token(my_token(), job.head), keeping_nan(total, select(so_far.x + log(total), minus_infinity(), total == 0.0))); }
+    if my_share() == 0u { lse_set(lse_token(my_token(), job.head), keeping_nan(total, select(running_softmax.x + log(total), minus_infinity(), total == 0.0))); }
 }
 
 // Sets [token, head, 2] to each query's lse, or the largest float if it sees nothing, and its mean, dy · y − dlse.
@@ -91,7 +91,7 @@ fn backward(group: u32) {
     if !find_job(group) { return; }
     resume(group);
     for (var turn = args.first_turn; turn < min(args.end_turn, chunk_count() * args.members); turn++) {
-        let first = job.begin + turn % chunk_count() * SIDE;
+        let first = job.begin + turn % chunk_count() * EDGE;
         passing_head = job.head * args.members + turn / chunk_count();
         let squashed_dots = squashed(products(0u, first, args.key));
         let scores = masked_scores(squashed_dots, first);

@@ -35,32 +35,32 @@ fn passing_values(tensor: u32, place: u32, column: u32, left: u32) -> vec4f {
     return v_cache_stored4(v_cache_token(slot, job.kv_head) + column, left);
 }
 
-// Each line of SIDE queries has args.each workgroups.
+// Each line of EDGE queries has args.each workgroups.
 fn forward(group: u32) {
     let line = group / args.each % args.lines;
     job.kv_head = group / args.each / args.lines;
     job.queries = sequence_at(min(line, args.sequences - 1u));
-    job.top = group % args.each * SIDE;
+    job.top = group % args.each * EDGE;
     if args.is_packed != 0u {
-        job.queries = last_starting_by(line, SIDE, 1u);
-        job.top += (line - job.queries.start / SIDE - job.queries.index) * SIDE * args.members;
+        job.queries = last_starting_by(line, EDGE, 1u);
+        job.top += (line - job.queries.start / EDGE - job.queries.index) * EDGE * args.members;
     }
     if job.top / args.members >= job.queries.length { return; }
     let given = lengths_bits(job.queries.index);
     let length = select(given, 0u, given == OUT_OF_RANGE);
     job.level = i32(length) - i32(job.queries.length);
     job.begin = u32(max(job.level + i32(job.top / args.members) - i32(args.oldest), 0));
-    job.end = max(job.begin, u32(clamp(job.level + i32((job.top + SIDE - 1u) / args.members) + 1, 0, i32(length))));
+    job.end = max(job.begin, u32(clamp(job.level + i32((job.top + EDGE - 1u) / args.members) + 1, 0, i32(length))));
 
     resume(group);
-    for (var turn = args.first_turn; turn < min(args.end_turn, (job.end - job.begin + SIDE - 1u) / SIDE); turn++) {
-        let first = job.begin + turn * SIDE;
+    for (var turn = args.first_turn; turn < min(args.end_turn, (job.end - job.begin + EDGE - 1u) / EDGE); turn++) {
+        let first = job.begin + turn * EDGE;
         let ages = job.level + i32(my_query()) - vec4i(my_places(first));
         let is_visible = (ages >= vec4i()) & (ages <= vec4i(i32(args.oldest)));
         attend(scores_of(squashed(products(0u, first, args.dim)), slopes_get(my_head()), vec4f(ages), is_visible), first, args.dim);
     }
     if suspends(group) { return; }
-    let factor = share_of(over_row(so_far.y, true)) * select(1.0, v_scale_get(job.kv_head), v_scale_given);
+    let factor = share_of(over_row(running_softmax.y, true)) * select(1.0, v_scale_get(job.kv_head), v_scale_given);
     if my_query() >= job.queries.length { return; }
     store_weighed(y_token(job.queries.start + my_query(), my_head()), args.dim, select(factor, not_a_number(), given == OUT_OF_RANGE));
 }

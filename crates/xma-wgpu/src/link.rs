@@ -143,6 +143,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn no_file_of_the_prelude_hides_a_name_of_another() {
+        let mut names = std::collections::HashSet::new();
+        for (name, _) in PRELUDE.iter().copied().flat_map(declarations) {
+            assert!(names.insert(name), "{name} is declared twice");
+        }
+    }
+
+    #[test]
     fn only_what_a_kernel_reaches_is_kept() {
         let source = "// fn a\nfn a() {\n    let c = b(); // d()\n}\nfn b() -> u32 { return e; }\nfn c() {}\nfn d() {}\nvar<private> e: u32;";
         let mut kept = BTreeMap::new();

@@ -1,20 +1,20 @@
-// What attention's passes and paged attention share. A workgroup owns SIDE rows, and chunks of SIDE rows of the other side
-// pass by, in slices of SIDE columns. A thread has four of one row's scores, and four columns of each slice of its sums.
+// What attention's passes and paged attention share. A workgroup owns EDGE rows, and chunks of EDGE rows of the other side
+// pass by, in slices of EDGE columns. A thread has four of one row's scores, and four columns of each slice of its sums.
 //
 // A dispatch takes the turns from args.first_turn to args.end_turn, and a longer sum is handed on in `carry`. The file
 // defines own_values and passing_values, which give four columns of a row of its first or second tensor.
 
-const SIDE = 32u;
-const SHARERS = SIDE / 4u;
+const EDGE = 32u;
+const SHARERS = EDGE / 4u;
 // One more keeps neighbouring rows in different banks.
-var<workgroup> own_slice: array<array<vec4f, SHARERS + 1u>, SIDE>;
-var<workgroup> passing_slice: array<array<vec4f, SHARERS + 1u>, SIDE>;
-var<workgroup> chunk_weights: array<array<vec4f, SHARERS + 1u>, SIDE>;
+var<workgroup> own_slice: array<array<vec4f, SHARERS + 1u>, EDGE>;
+var<workgroup> passing_slice: array<array<vec4f, SHARERS + 1u>, EDGE>;
+var<workgroup> chunk_weights: array<array<vec4f, SHARERS + 1u>, EDGE>;
 var<workgroup> row_shares: array<f32, THREADS>;
 
 var<private> weighed: array<vec4f, SLICES>;
 // The largest score so far, and this thread's share of the sum of exponentials.
-var<private> so_far: vec2f;
+var<private> running_softmax: vec2f;
 
 fn my_row() -> u32 { return lane / SHARERS; }
 fn my_share() -> u32 { return lane % SHARERS; }
@@ -29,7 +29,7 @@ fn passing_rows(first: u32, share: u32) -> mat4x4f {
 // The products of the own rows of a tensor with its chunk from `first` on.
 fn products(tensor: u32, first: u32, width: u32) -> vec4f {
     var sums = vec4f();
-    for (var start = 0u; start < width; start += SIDE) {
+    for (var start = 0u; start < width; start += EDGE) {
         let column = start + 4u * my_share();
         let own = own_values(tensor, column, columns_left(column, width));
         let passing = passing_values(tensor, first + my_row(), column, columns_left(column, width));
@@ -45,7 +45,7 @@ fn products(tensor: u32, first: u32, width: u32) -> vec4f {
 // weighed = kept · weighed + weights · the chunk of a tensor.
 fn add_weighed(kept: f32, weights: vec4f, tensor: u32, first: u32, width: u32) {
     for (var slice = 0u; slice < SLICES; slice++) {
-        let column = slice * SIDE + 4u * my_share();
+        let column = slice * EDGE + 4u * my_share();
         let passing = passing_values(tensor, first + my_row(), column, columns_left(column, width));
         workgroupBarrier();
         chunk_weights[my_row()][my_share()] = weights;
@@ -87,27 +87,27 @@ fn scores_of(squashed_dots: vec4f, slope: f32, ages: vec4f, is_visible: vec4<boo
 
 // Takes a chunk's scores into the softmax, and its rows of the second tensor into the sums.
 fn attend(scores: vec4f, first: u32, width: u32) {
-    let largest = over_row(larger(larger(larger(larger(so_far.x, scores.x), scores.y), scores.z), scores.w), false);
-    let kept = exponential(so_far.x - largest);
+    let largest = over_row(larger(larger(larger(larger(running_softmax.x, scores.x), scores.y), scores.z), scores.w), false);
+    let kept = exponential(running_softmax.x - largest);
     let weights = exponentials(scores - largest);
-    so_far = vec2f(largest, so_far.y * kept + dot(weights, vec4f(1.0)));
+    running_softmax = vec2f(largest, running_softmax.y * kept + dot(weights, vec4f(1.0)));
     add_weighed(kept, weights, 1u, first, width);
 }
 
 fn carried_at(group: u32) -> u32 { return item_of(group) * (4u * SLICES + 2u); }
 
 fn resume(group: u32) {
-    so_far = vec2f(-LARGEST, 0.0);
+    running_softmax = vec2f(-LARGEST, 0.0);
     if args.first_turn == 0u { return; }
     for (var slice = 0u; slice < SLICES; slice++) { weighed[slice] = carry_get4(carried_at(group) + 4u * slice, 4u); }
-    so_far = carry_get2(carried_at(group) + 4u * SLICES, 2u);
+    running_softmax = carry_get2(carried_at(group) + 4u * SLICES, 2u);
 }
 
 // Whether a later dispatch goes on.
 fn suspends(group: u32) -> bool {
     if args.end_turn >= args.turns { return false; }
     for (var slice = 0u; slice < SLICES; slice++) { carry_set4(carried_at(group) + 4u * slice, 4u, weighed[slice]); }
-    carry_set2(carried_at(group) + 4u * SLICES, 2u, so_far);
+    carry_set2(carried_at(group) + 4u * SLICES, 2u, running_softmax);
     return true;
 }
 
@@ -115,7 +115,7 @@ fn share_of(total: f32) -> f32 { return keeping_nan(total, select(1.0 / total, 0
 
 fn store_weighed(row: u32, width: u32, factor: f32) {
     for (var slice = 0u; slice < SLICES; slice++) {
-        let column = slice * SIDE + 4u * my_share();
+        let column = slice * EDGE + 4u * my_share();
         y_set4(row + column, columns_left(column, width), weighed[slice] * factor);
     }
 }

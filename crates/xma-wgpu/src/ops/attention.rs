@@ -3,7 +3,7 @@
 use super::prelude::*;
 
 /// The rows of a workgroup and of a chunk, and the columns of a slice.
-pub(super) const SIDE: usize = 32;
+pub(super) const EDGE: usize = 32;
 const WIDEST_HEAD: usize = 256;
 /// Places are i32, and a kernel adds three.
 pub(super) const FARTHEST: usize = 1 << 29;
@@ -23,8 +23,8 @@ impl Turns {
         if widest > WIDEST_HEAD {
             return Err(stream.unsupported(format_args!("heads of {widest}; the most is {WIDEST_HEAD}")));
         }
-        let each = LOOP_BUDGET / (30 * widest.div_ceil(SIDE) + 10);
-        Ok(Self { count, each, slices: width.div_ceil(SIDE), groups })
+        let each = LOOP_BUDGET / (30 * widest.div_ceil(EDGE) + 10);
+        Ok(Self { count, each, slices: width.div_ceil(EDGE), groups })
     }
 
     /// The floats that one dispatch hands to the next.
@@ -79,15 +79,15 @@ impl<'a> Problem<'a> {
     fn lines_and_members(&self, by_keys: bool) -> (usize, usize) {
         let own = self.sides(by_keys)[0];
         let lines = match self.op.cu_seqlens_q {
-            Some(_) => own.tokens / SIDE + own.count,
-            None => own.longest.div_ceil(SIDE) * own.count,
+            Some(_) => own.tokens / EDGE + own.count,
+            None => own.longest.div_ceil(EDGE) * own.count,
         };
         (lines, if by_keys { self.shape.heads / self.shape.kv_heads } else { 1 })
     }
 
     fn turns(&self, by_keys: bool, y: View<'_>) -> Result<Turns> {
         let (lines, members) = self.lines_and_members(by_keys);
-        let count = self.sides(by_keys)[1].longest.div_ceil(SIDE) * members;
+        let count = self.sides(by_keys)[1].longest.div_ceil(EDGE) * members;
         Turns::new(self.stream, count, lines * y.shape()[2], [self.shape.key, self.shape.value], y.shape()[3])
     }
 

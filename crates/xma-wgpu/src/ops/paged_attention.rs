@@ -1,6 +1,6 @@
 //! `paged_attention` and `append_kv`.
 
-use super::attention::{FARTHEST, SIDE, Turns, check_length};
+use super::attention::{FARTHEST, EDGE, Turns, check_length};
 use super::prelude::*;
 
 impl PagedAttentionKernels for Wgpu {
@@ -11,15 +11,15 @@ impl PagedAttentionKernels for Wgpu {
         check_length(stream, longest.max(tokens))?;
         let members = heads / kv_heads;
         let (shape, lines, each) = match op.cu_seqlens_q {
-            Some(_) => ([1, tokens, heads, dim], tokens / SIDE + sequences, members),
-            None => ([tokens, 1, heads, dim], sequences, members.div_ceil(SIDE)),
+            Some(_) => ([1, tokens, heads, dim], tokens / EDGE + sequences, members),
+            None => ([tokens, 1, heads, dim], sequences, members.div_ceil(EDGE)),
         };
         let (q, y) = (op.q.reshape(&shape)?, call.y.view().reshape(&shape)?);
         let queries = match op.cu_seqlens_q {
             Some(offsets) => Sequences::checked(self, stream, offsets, tokens, tokens, faults.offsets)?,
             None => Sequences::new(self, stream, q, None)?,
         };
-        let turns = Turns::new(stream, longest.div_ceil(SIDE), kv_heads * lines * each, [dim; 2], dim)?;
+        let turns = Turns::new(stream, longest.div_ceil(EDGE), kv_heads * lines * each, [dim; 2], dim)?;
 
         // The small tensors are copied into one buffer, since a kernel has only eight bindings.
         let small = [op.k_scale, op.v_scale, op.alibi_slopes];
