@@ -27,9 +27,10 @@ template <int SIZE, int CHUNK, class T> DEVICE void flash_forward(const FlashFor
                 factors[half] = fast_exp2((before - finite[half]) * scale);
             }
             float offsets[2] = {-finite[0] * scale, -finite[1] * scale};
-            if (__any_sync(~0u, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > FARTHEST_OFFSET)) {
-                UNROLL for (int i = 0; i < CHUNK / 2; i++) scores[i] -= finite[i / 2 % 2];
-                offsets[0] = offsets[1] = 0;
+            const bool is_far[2] = {fabsf(offsets[0]) > FARTHEST_OFFSET, fabsf(offsets[1]) > FARTHEST_OFFSET};
+            if (__any_sync(~0u, is_far[0] || is_far[1])) {
+                UNROLL for (int i = 0; i < CHUNK / 2; i++) scores[i] -= is_far[i / 2 % 2] ? finite[i / 2 % 2] : 0;
+                UNROLL for (int half = 0; half < 2; half++) if (is_far[half]) offsets[half] = 0;
             }
             c.await_turn();
             const Floats<2> terms = exponentiate(scores, scale, offsets);

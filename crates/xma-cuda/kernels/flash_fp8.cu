@@ -61,8 +61,8 @@ template <int SIZE, class Y> DEVICE void flash_fp8(const FlashFp8Arguments& a) {
                 if (f.scale < 0) UNROLL for (int i = 0; i < BLOCK / 2; i++) scores[i] = -scores[i];
                 c.mask(f, scores, chunk);
             }
-            // A scale of 0 would turn hidden scores into NaN.
-            const float given = q_scale * k_scale, scale = given < 1e-30f ? 1e-30f : given;
+            // A scale of 0 would turn hidden scores into NaN. A negative one is not allowed, and must show.
+            const float given = q_scale * k_scale, scale = given < 0 ? not_a_number() : given < 1e-30f ? 1e-30f : given;
             // `leads` is how far the chunk's largest score is above the offset.
             float starts[2], leads[2];
             bool is_usual = true;

@@ -16,7 +16,8 @@ struct Barrier {
     DEVICE void arrive_expecting(u32 bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
     }
-    // Once this thread's start_copy calls have finished.
+    // Once this thread's start_copy calls have finished. Their bytes are in shared memory by then, so no proxy fence
+    // follows: on sm_90a that would only wait for the reader's own loads and stores.
     DEVICE void arrive_after_copies() { asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory"); }
     // At this barrier's twin in a block of the cluster.
     DEVICE void arrive_in(int rank) {
@@ -33,8 +34,6 @@ struct Barrier {
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 // It orders no memory but barriers.
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-// Orders threads' own accesses to shared memory before those of the matrix instructions and the copy engine.
-DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A place in a ring. The producer awaits `empty` with `!lap`, and consumers await `full` with `lap`.
 template <int STAGES> struct Turn {

@@ -10,7 +10,7 @@ const CHECK: Check = Check("attention_fp8");
 pub struct Fp8Blocks<'a> {
     /// FP8.
     pub values: View<'a>,
-    /// f32 `[batch, heads, blocks]`, none negative.
+    /// f32 `[batch, heads, blocks]`, none negative. A negative one of `q` or `k` gives NaN.
     pub scales: View<'a>,
 }
 

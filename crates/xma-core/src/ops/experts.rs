@@ -218,8 +218,13 @@ impl Experts<'_> {
 
     /// Whether [`down_backward`](Self::down_backward) is likely to need the experts' outputs.
     pub(super) fn needs_outputs(&self, stream: &Stream, nonlinearity: Nonlinearity) -> bool {
-        let is_fused = nonlinearity.glu.is_some() && self.bias.is_none() && self.weight.dtype() != DType::F32;
-        !is_fused || stream.backend().fusions().is_none()
+        !self.suits_fused_gradient(nonlinearity) || stream.backend().fusions().is_none()
+    }
+
+    /// A bias would add a term of its own to the router's gradient. And the fused pass rounds the activations times the
+    /// router's weights, which f16 would lose to underflow whatever the loss is scaled by.
+    fn suits_fused_gradient(&self, nonlinearity: Nonlinearity) -> bool {
+        nonlinearity.glu.is_some() && self.bias.is_none() && self.weight.dtype() == DType::BF16
     }
 
     /// The gradients of [`down`](Self::down), and of the nonlinearity before it.
@@ -268,7 +273,6 @@ impl Experts<'_> {
         nonlinearity.backward(stream, hidden, dactivated.view(), dx)
     }
 
-    /// A bias would add a term of its own to the router's gradient, so it takes the separate ops.
     fn fused_down_backward(
         &self,
         stream: &Stream,
@@ -277,8 +281,8 @@ impl Experts<'_> {
         to: &mut ExpertGradients<'_>,
         drouter_weights: &mut Option<ViewMut<'_>>,
     ) -> Result<bool> {
-        let (Some(Nonlinearity { activation, glu: Some(layout) }), None, None) = (nonlinearity, self.bias, &to.dbias.0)
-        else {
+        let nonlinearity = nonlinearity.filter(|&nonlinearity| self.suits_fused_gradient(nonlinearity));
+        let (Some(Nonlinearity { activation, glu: Some(layout) }), None) = (nonlinearity, &to.dbias.0) else {
             return Ok(false);
         };
         let [dx, dweight, drouter] = [

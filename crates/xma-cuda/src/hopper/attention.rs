@@ -193,7 +193,7 @@ impl AttentionFp8Kernels for Hopper {
         let (pass, size) = (Pass { by_keys: false, chunk: 128 }, key.next_multiple_of(64));
         let mut maps = pass.maps(self, problem, &[q], &[k])?;
         let across = [2, 1, 0].map(|axis| Axis { size: v.shape()[axis], stride: v.strides()[axis] });
-        maps[3] = self.map(v.address(), 1, v.shape()[3], across, size)?;
+        maps[3] = self.map(v.address(), 1, shape.keys, across, size)?;
         let outputs = [problem.tokens(out.as_ref().map_or(y, Tensor::view)), problem.tokens(call.lse.get())];
         let rest = Arguments(outputs, [op.q, op.k, op.v].map(|blocks| blocks.scales.address()));
         pass.launch(self, problem, kernel!("flash_fp8.cu", "flash_fp8", size, y.dtype()), maps, rest)?;

@@ -67,6 +67,8 @@ fn cases(cases: &mut Cases) {
     cases.medium("keys whose scales rise and fall", long().holding("k_scales", &[1e-3, 0.01, 0.05, 0.01, 0.1]));
     let opposed = long().drawn("q", Values::Uniform(10.0, 100.0)).drawn("k", Values::Uniform(-100.0, -10.0));
     cases.medium("only negative scores", opposed);
+    let stale = over(BF16, 1, [3, 11], [1, 1], 64).drawn("v", Values::Bell(0.0, 100.0).patched(f64::NAN, 11..BLOCK));
+    cases.medium("NaN in the padding of the values", stale);
     cases.medium("heads of 80", over(F16, 1, [140, 140], [2, 1], 80));
     cases.medium("unaligned", usual(BF16).laid_out("q k v y", Layout::Unaligned));
     let many_keys = over(BF16, 1, [3, 70_000], [1, 1], 64).drawn("v", Values::Bell(200.0, 50.0));

@@ -148,7 +148,7 @@ fn cases(cases: &mut Cases) {
             // Without a second bias, backward keeps no outputs where its products can carry the gate.
             let wide = case(dtype, &[333, 264], 3, sizes, Some(glu)).without("down_bias ddown_bias");
             let adds = |case: Case| case.typed("dup ddown", F32).adding_to("dup ddown");
-            cases.medium(format!("wide tiles, glu {glu}"), wide.when(dtype == F16, adds));
+            cases.medium(format!("wide tiles, glu {glu}"), wide.when((dtype == F16) != (glu == "halves"), adds));
         }
         let mostly_first = Values::Bell(0.0, 0.1).patched(0.125, 0..32);
         let skewed = with_logits(case(dtype, &[400, 32], 64, [16, 32], None)).set("top_k", 4.0);

@@ -1,6 +1,6 @@
 //! `paged_attention` and `append_kv`.
 
-use super::attention::{FARTHEST, EDGE, Turns, check_length};
+use super::attention::{EDGE, FARTHEST, Turns, check_length};
 use super::prelude::*;
 
 impl PagedAttentionKernels for Wgpu {

@@ -29,7 +29,7 @@ def _fused(activation: str | None, layout: str | None) -> tuple[str, str | None]
 
 def _backward_reads_outputs(x: Tensor, bias: Tensor | None, layout: str | None) -> bool:
     """Hopper's fused pass does without them. A wrong guess costs time or memory only."""
-    is_fused = x.is_cuda and x.element_size() == 2 and bias is None and layout is not None
+    is_fused = x.is_cuda and x.dtype == torch.bfloat16 and bias is None and layout is not None
     return not is_fused or bool(torch.version.hip) or torch.cuda.get_device_capability(x.device) != (9, 0)
 
 
