@@ -151,10 +151,10 @@ template <int PANELS, int CHUNK, int OWNED, bool BY_KEYS, int V_ACROSS = 0> stru
 
         DEVICE bool next_job() {
             shared().own_full[own.stage].await(own.lap);
-            const Job given = shared().jobs[own.stage];
+            // Only the lane that will release the stage reads it, so its arrival alone orders the read before the next write.
+            if (lane() == 0) job() = shared().jobs[own.stage];
             sync_wave();
-            if (lane() == 0) job() = given;
-            sync_wave();
+            const Job given = job();
             own_offset = uniform(own.stage * OWNED * OWN_BYTES + 64 * rank * LINE_BYTES);
             const int from = given.least + 64 * rank + 63 - given.first, to = lesser(given.most + 64 * rank + 1, given.end) - given.first;
             chunks = uniform(given.chunks), first_whole = uniform(ceil_div(greater(from, 0), CHUNK));
