@@ -118,6 +118,8 @@ impl<const N: usize> Elementwise<N> {
         } else {
             (Extent::of(shaped), is_regular(&operands, widest))
         };
+        // The last axis of positions, labels and ids counts tokens.
+        let regular = regular && !shaped.dtype().is_index();
         Self { extent, rows: operands.map(Rows::of), pack, regular, operands: views().count() }
     }
 

@@ -1,10 +1,8 @@
 //! The simulator must catch what it is there to catch. `cargo xtask test` runs the whole suite in it.
 
-use std::collections::HashSet;
+mod lengths;
 
-use xma_core::ops::{Attention, LinearAttention, Moe, SumRows};
-use xma_core::{DType, Stream, Tensor};
-use xma_gpu::{Limits, Platform};
+use xma_gpu::Platform;
 use xma_sim::Simulator;
 use xma_testkit::{Size, Suite};
 
@@ -86,38 +84,4 @@ fn a_write_past_shared_memory_fails() {
 fn too_much_shared_memory_is_refused() {
     let (passed, report) = run(&Simulator::new(Platform::Nvidia, 1024), "sum_rows", "dense f32");
     assert!(!passed && report.contains("the limit is 1024"), "{report}");
-}
-
-#[test]
-fn a_new_length_compiles_nothing() {
-    let limits = Limits {
-        platform: Platform::Nvidia,
-        processors: 132,
-        shared_bytes: 227 << 10,
-        cluster_blocks: 8,
-        blocks: Limits::MOST_BLOCKS,
-    };
-    let kernels = |tokens: usize| -> HashSet<_> {
-        let work = |stream: &Stream| {
-            let new = |shape: &[usize]| Tensor::empty(stream, DType::BF16, shape);
-            let (x, mut y, mut dx) = (new(&[tokens, 64])?, new(&[tokens, 64])?, new(&[tokens, 64])?);
-            let (gate, up, down) = (new(&[4, 64])?, new(&[4, 512, 64])?, new(&[4, 64, 256])?);
-            let experts = Moe::new(x.view(), gate.view(), up.view(), down.view(), 2);
-            let saved = experts.forward(y.view_mut()).run(stream)?;
-            experts.backward(y.view(), &saved, dx.view_mut()).run(stream)?;
-            SumRows::new(x.view()).forward(new(&[64])?.view_mut()).run(stream)?;
-            let (heads, y) = (x.view().reshape(&[1, tokens, 1, 64])?, y.view_mut().reshape(&[1, tokens, 1, 64])?);
-            let [mut dq, mut dk, mut dv] = [new(heads.shape())?, new(heads.shape())?, new(heads.shape())?];
-            let (op, mut lse) =
-                (Attention::new(heads, heads, heads), Tensor::empty(stream, DType::F32, &[1, tokens, 1])?);
-            op.forward(dq.view_mut()).lse(lse.view_mut()).run(stream)?;
-            op.backward(heads, lse.view(), heads, dq.view_mut(), dk.view_mut(), dv.view_mut()).run(stream)?;
-            LinearAttention::new(heads, heads, heads).forward(y).run(stream)
-        };
-        Simulator::kernels_of(limits, None, work).unwrap().into_iter().collect()
-    };
-    for tokens in [1000, 4099, 100_000] {
-        let (short, long) = (kernels(40), kernels(tokens));
-        assert_eq!(Vec::from_iter(long.difference(&short).map(ToString::to_string)), [""; 0], "{tokens} tokens");
-    }
 }
