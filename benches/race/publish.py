@@ -16,8 +16,7 @@ def chart(run: Run) -> str:
     """A bar for each case's training pass, or its forward pass if it has no other. The bars start at zero."""
     # "train" sorts after "fwd", and so replaces it.
     leads = {case: (which, *ahead) for (case, which), ranked in heats(run).items() if (ahead := lead(ranked))}
-    leads = {case: bar for case, bar in leads.items() if not case.startswith("sweep/")} or leads
-    leads = {case: bar for case, bar in leads.items() if not case.startswith("sweep/")}
+    leads = {case: bar for case, bar in leads.items() if not case.startswith(("sweep/", "autocast_", "skewed_"))}
     if not leads:
         raise SystemExit("no case has both a checked time of ours and a peer's")
     unit = BAR_WIDTH / math.ceil(max(1, *(speed for _, speed, _ in leads.values())))
