@@ -1,0 +1,137 @@
+//! The candle tensors that one forward or backward pass borrows.
+
+use candle_core::{DType, Device, StorageRef, Tensor, TensorId};
+use xma::{Buffer, Error, Result, Stream, View};
+
+use crate::device;
+use crate::output::Output;
+
+/// A tensor that an op reads, if it was given.
+pub struct Argument<'t> {
+    name: &'static str,
+    tensor: Option<&'t Tensor>,
+    role: Role,
+}
+
+#[derive(PartialEq)]
+enum Role {
+    Differentiable,
+    Constant,
+    Index,
+}
+
+impl<'t> Argument<'t> {
+    pub fn float(name: &'static str, tensor: impl Into<Option<&'t Tensor>>) -> Self {
+        Self { name, tensor: tensor.into(), role: Role::Differentiable }
+    }
+
+    /// Floats that get no gradient.
+    pub fn constant(name: &'static str, tensor: impl Into<Option<&'t Tensor>>) -> Self {
+        Self { name, tensor: tensor.into(), role: Role::Constant }
+    }
+
+    pub fn index(name: &'static str, tensor: impl Into<Option<&'t Tensor>>) -> Self {
+        Self { name, tensor: tensor.into(), role: Role::Index }
+    }
+
+    pub fn tensor(&self) -> Option<&'t Tensor> {
+        self.tensor
+    }
+
+    /// The tensor, if it needs a gradient.
+    pub fn tracked(&self) -> Option<&'t Tensor> {
+        self.tensor.filter(|tensor| self.role == Role::Differentiable && tensor.track_op())
+    }
+
+    /// Checks what the kernels' own checks cannot see.
+    pub fn validate(&self, op: &'static str, device: &Device) -> Result<()> {
+        let Some(tensor) = self.tensor else { return Ok(()) };
+        let (dtypes, expected) = match self.role {
+            Role::Index => ([DType::U32, DType::I32, DType::I64], "u32, i32 or i64"),
+            _ => ([DType::F32, DType::F16, DType::BF16], "f32, f16 or bf16"),
+        };
+        if !dtypes.contains(&tensor.dtype()) {
+            return Err(Error::invalid_argument(op, self.name, format!("dtype {}", tensor.dtype().as_str()), expected));
+        }
+        if !tensor.device().same_device(device) {
+            let expected = format!("the device of the first input, {device:?}");
+            return Err(Error::invalid_argument(op, self.name, format!("device {:?}", tensor.device()), expected));
+        }
+        Ok(())
+    }
+}
+
+struct Borrowed<'t> {
+    id: TensorId,
+    buffer: Buffer,
+    storage: StorageRef<'t>,
+}
+
+#[cfg(feature = "cuda")]
+impl Drop for Borrowed<'_> {
+    /// Tells candle's other streams of the reads that have been queued since the borrow began.
+    fn drop(&mut self) {
+        _ = device::extent(&self.storage);
+    }
+}
+
+pub struct Call<'t> {
+    pub stream: &'t Stream,
+    /// Whether any input needs a gradient.
+    pub training: bool,
+    device: &'t Device,
+    borrowed: Vec<Borrowed<'t>>,
+}
+
+impl<'t> Call<'t> {
+    /// Every tensor is on `device`, whose stream is `stream`.
+    pub fn new(stream: &'t Stream, device: &'t Device, tensors: &[&'t Tensor], training: bool) -> Result<Self> {
+        // Tensors may share storage, and the plain lock that candle offers deadlocks if it is taken twice while a
+        // writer waits. So each lock is found while none is held, and then taken recursively.
+        let locks: Vec<_> = tensors.iter().map(|tensor| StorageRef::rwlock(&tensor.storage_and_layout().0)).collect();
+        let mut borrowed = Vec::with_capacity(tensors.len());
+        for (tensor, lock) in tensors.iter().zip(locks) {
+            let storage = lock.read_recursive();
+            let (address, bytes) = device::extent(&storage)?;
+            // SAFETY: the lock keeps writers out while work is queued, and later writes and frees follow that work in
+            // the order of the stream.
+            let buffer = unsafe { Buffer::from_raw(stream, address, bytes) };
+            borrowed.push(Borrowed { id: tensor.id(), buffer, storage });
+        }
+        Ok(Self { stream, training, device, borrowed })
+    }
+
+    pub fn view(&self, tensor: &Tensor) -> Result<View<'_>> {
+        let found = self.borrowed.iter().find(|borrowed| borrowed.id == tensor.id());
+        let Borrowed { buffer, storage, .. } = found.expect("an op reads only the tensors that it lists");
+        let (dtype, layout) = (device::kernel_dtype(storage.dtype())?, tensor.layout());
+        View::new(buffer, dtype, layout.start_offset(), layout.dims(), layout.stride())
+    }
+
+    pub fn optional(&self, tensor: &Option<Tensor>) -> Result<Option<View<'_>>> {
+        tensor.as_ref().map(|tensor| self.view(tensor)).transpose()
+    }
+
+    pub fn output(&self, dtype: DType, shape: &[usize]) -> Result<Output> {
+        Output::new(self.stream, self.device, dtype, shape)
+    }
+
+    pub fn like(&self, tensor: &Tensor) -> Result<Output> {
+        self.output(tensor.dtype(), tensor.dims())
+    }
+
+    /// Room for the gradient of an input, if it was given and needs one.
+    pub fn wanted<'a>(&self, input: impl Into<Option<&'a Tensor>>) -> Result<Option<Output>> {
+        input.into().filter(|input| input.track_op()).map(|input| self.like(input)).transpose()
+    }
+
+    /// Room for f32 values that only the backward pass reads, if there may be one.
+    pub fn saved(&self, shape: &[usize]) -> Result<Option<xma::Tensor>> {
+        self.training.then(|| xma::Tensor::empty(self.stream, xma::DType::F32, shape)).transpose()
+    }
+
+    /// Work on the CPU is over when it returns, so its bad values need not wait for a later call.
+    pub fn finish(self) -> Result<()> {
+        if self.device.is_cpu() { self.stream.poll() } else { Ok(()) }
+    }
+}

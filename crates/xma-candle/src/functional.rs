@@ -1,0 +1,196 @@
+//! The differentiable functions, and their results.
+
+use candle_core::{Result, Tensor};
+
+use crate::autograd::run;
+use crate::ops::*;
+
+/// The results of [`rmsnorm`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RmsNormOutput {
+    /// The normalised rows.
+    pub y: Tensor,
+    /// With a residual, `x · multiplier + residual` in the residual's dtype.
+    pub sum: Option<Tensor>,
+}
+
+/// RMS normalisation over the last axis. With a [`residual`](RmsNorm::residual) this is `fused_residual_add_rmsnorm`.
+///
+/// ```text
+/// sum = x · multiplier + residual
+/// y   = sum / √(mean(sum²) + eps) · (weight + weight_offset)
+/// ```
+#[doc(alias = "fused_residual_add_rmsnorm")]
+pub fn rmsnorm(op: RmsNorm) -> Result<RmsNormOutput> {
+    match op.residual {
+        Some(_) => run(op).map(|[y, sum]| RmsNormOutput { y, sum: Some(sum) }),
+        None => run(op).map(|[y]| RmsNormOutput { y, sum: None }),
+    }
+}
+
+/// `(Σ |x · multiplier|ᵖ)^(1/p)` over the last axis, which is removed. The norms are f32.
+pub fn p_norm(op: PNorm) -> Result<Tensor> {
+    run(op).map(|[y]| y)
+}
+
+/// `softmax(x · multiplier)` over the last axis. A row that is -inf throughout gives zeros.
+pub fn softmax(op: Softmax) -> Result<Tensor> {
+    run(op).map(|[y]| y)
+}
+
+/// The cross entropy of logits against labels, in f32: a scalar, or one for each label with [`Reduction::None`].
+///
+/// ```text
+/// z    = softcap · tanh(x · multiplier / softcap), or x · multiplier
+/// lse  = log Σ exp(z)
+/// loss = lse − (1 − label_smoothing) · z[label] − label_smoothing · mean(z) + z_loss · lse²
+/// ```
+///
+/// A label out of range is an error: of this call on the CPU, and of a later one on CUDA, where the loss is NaN.
+pub fn cross_entropy(op: CrossEntropy) -> Result<Tensor> {
+    run(op).map(|[loss]| loss)
+}
+
+/// [`cross_entropy`] of `x weightᵀ`, a few rows at a time, so that the logits never exist all at once.
+///
+/// With a mean or a sum it makes the gradients at once if an input needs one. Detach the inputs for the loss alone, which
+/// is a third of the work.
+pub fn fused_linear_cross_entropy(op: FusedLinearCrossEntropy) -> Result<Tensor> {
+    run(op).map(|[loss]| loss)
+}
+
+/// `activation(gate) · up`, with SiLU unless another activation is set.
+pub fn swiglu(op: Swiglu) -> Result<Tensor> {
+    run(op).map(|[y]| y)
+}
+
+/// [`swiglu`] on one tensor `[..., 2 · width]` that holds both inputs. The result is `[..., width]`.
+pub fn swiglu_packed(op: SwigluPacked) -> Result<Tensor> {
+    run(op).map(|[y]| y)
+}
+
+/// Rotary position embedding: turns each pair `(a, b)` of a head by `position · frequency`.
+///
+/// ```text
+/// frequency[i] = theta ^ (-2i / rotary_dim)
+/// y            = (a · cos - b · sin, a · sin + b · cos)
+/// ```
+///
+/// Pair `i` is elements `(i, i + rotary_dim / 2)`, or `(2i, 2i + 1)` if interleaved.
+pub fn rope(op: Rope) -> Result<Tensor> {
+    run(op).map(|[y]| y)
+}
+
+/// The results of [`attention`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AttentionOutput {
+    /// The attended values, `[..., heads, value]`.
+    pub y: Tensor,
+    /// Each query's log-sum-exp, f32 `[..., heads]`.
+    pub lse: Tensor,
+}
+
+/// `softmax(scale · q kᵀ) v` for each head, without ever holding the scores.
+///
+/// Tokens come before heads: transpose axes 1 and 2 of a `[batch, heads, length, size]` tensor, which copies nothing.
+/// With `g` times as many query heads as key heads, query head `h` reads key head `h / g`. A query that sees no key
+/// gives zeros.
+pub fn attention(op: Attention) -> Result<AttentionOutput> {
+    run(op).map(|[y, lse]| AttentionOutput { y, lse })
+}
+
+/// The results of [`rnn`], [`gru`], [`m2rnn`] and [`linear_attention`].
+///
+/// Each input of these has its own number of heads, which divides the largest: head `n` of the results reads entry
+/// `n / (heads / count)`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RecurrentOutput {
+    /// Each token's output.
+    pub y: Tensor,
+    /// The f32 state after each sequence. As the `state` of a later call, it carries gradients back to this one.
+    pub final_state: Tensor,
+}
+
+/// `y = state = tanh(state · weight + x)`, for each head. `y` is `[..., heads, size]`.
+pub fn rnn(op: Rnn) -> Result<RecurrentOutput> {
+    run(op).map(|[y, final_state]| RecurrentOutput { y, final_state })
+}
+
+/// A gated recurrent unit for each head. `y` is `[..., heads, size]`.
+///
+/// ```text
+/// f = sigmoid(state · forget_weight + forget_x)
+/// r = sigmoid(state · reset_weight + reset_x)
+/// y = state = f · state + (1 − f) · tanh((r · state) · weight + x)
+/// ```
+///
+/// The reset gate acts before the product, unlike that of `torch.nn.GRU`.
+pub fn gru(op: Gru) -> Result<RecurrentOutput> {
+    run(op).map(|[y, final_state]| RecurrentOutput { y, final_state })
+}
+
+/// M2RNN: a recurrence whose state is a `[key, value]` matrix for each head. `y` is `[..., heads, value]`.
+///
+/// ```text
+/// z     = tanh(state · weight + k vᵀ)
+/// state = forget · state + (1 − forget) · z
+/// y     = qᵀ state
+/// ```
+pub fn m2rnn(op: M2Rnn) -> Result<RecurrentOutput> {
+    run(op).map(|[y, final_state]| RecurrentOutput { y, final_state })
+}
+
+/// `state += k vᵀ`, then `y = multiplier · qᵀ state`, for each head. `y` is `[..., heads, value]`.
+pub fn linear_attention(op: LinearAttention) -> Result<RecurrentOutput> {
+    run(op).map(|[y, final_state]| RecurrentOutput { y, final_state })
+}
+
+/// The results of [`moe`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MoeOutput {
+    /// Each token's output, `[..., outputs]`.
+    pub y: Tensor,
+    /// The router's f32 logits, `[..., experts]`, through which [`router_loss`] trains it.
+    pub router_logits: Tensor,
+    /// Each token's experts, u32 `[..., top_k]`.
+    pub experts: Tensor,
+}
+
+/// A mixture of experts, router included. No token is dropped.
+///
+/// ```text
+/// experts, weights = route(x gateᵀ, top_k)
+/// y                = Σ weights[i] · down[e] swiglu(up[e] x), where e = experts[i]
+/// ```
+pub fn moe(op: Moe) -> Result<MoeOutput> {
+    run(op).map(|[y, router_logits, experts]| MoeOutput { y, router_logits, experts })
+}
+
+/// The results of [`route`], both `[..., top_k]`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RouteOutput {
+    /// Each token's experts, in u32.
+    pub experts: Tensor,
+    /// Their f32 weights.
+    pub weights: Tensor,
+}
+
+/// Chooses each token's `top_k` experts, best first, and weighs them by a softmax over the chosen logits.
+pub fn route(op: Route) -> Result<RouteOutput> {
+    run(op).map(|[weights, experts]| RouteOutput { experts, weights })
+}
+
+/// A router's load-balancing loss and its z-loss, as f32 `[2]`.
+///
+/// ```text
+/// losses[0] = experts · Σₑ share of the choices that are e · mean(softmax(logits)[e])
+/// losses[1] = mean(logsumexp(logits)²)
+/// ```
+pub fn router_loss(op: RouterLoss) -> Result<Tensor> {
+    run(op).map(|[losses]| losses)
+}
