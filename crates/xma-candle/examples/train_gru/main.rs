@@ -9,7 +9,7 @@ mod plain;
 
 use std::time::{Duration, Instant};
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, IndexOp, Result, Tensor, Var};
 use model::{Kernels, Model};
 
 const TEXT: &[u8] = include_bytes!("model.rs");
@@ -35,21 +35,35 @@ fn main() -> Result<()> {
         }
     }
 
-    // The weights stay as they are, so every version should find the same loss.
-    let versions =
-        [("plain candle", Kernels::Plain), ("XMA's GRU", Kernels::XmaGru), ("XMA's GRU, norm and loss", Kernels::Xma)];
-    let (bytes, mut best) = (batch(0, &device)?, [(Duration::MAX, 0.0); 3]);
+    // The weights stay as they are, so the versions should agree on the loss.
+    let bytes = batch(0, &device)?;
+    let (plain, xma_gru) = (("plain candle", Kernels::Plain), ("XMA's GRU", Kernels::XmaGru));
+    println!("\nA training step of {BATCH} × {LENGTH} tokens on {:?}, best of {ROUNDS}:", device.location());
+    race(&[plain, xma_gru, ("XMA's GRU, norm and loss", Kernels::Xma)], |kernels| model.step(&bytes, kernels, 0.0))?;
+
+    let [x, forget_x, reset_x] = model.embed(&bytes.narrow(1, 0, LENGTH)?)?.map(|x| Var::from_tensor(&x));
+    let (x, forget_x, reset_x) = (x?, forget_x?, reset_x?);
+    println!("\nThe GRU alone, forward and backward:");
+    race(&[plain, xma_gru], |kernels| {
+        let y = model.gru([&x, &forget_x, &reset_x], kernels)?;
+        y.backward()?;
+        y.i((0, LENGTH - 1, 0, 0))?.to_scalar()
+    })
+}
+
+/// The versions take turns, so that other work on the machine slows them alike.
+fn race(versions: &[(&str, Kernels)], work: impl Fn(Kernels) -> Result<f32>) -> Result<()> {
+    let mut best = vec![(Duration::MAX, 0.0); versions.len()];
     for _ in 0..ROUNDS {
         for ((_, kernels), best) in versions.iter().zip(&mut best) {
             let start = Instant::now();
-            let loss = model.step(&bytes, *kernels, 0.0)?;
-            *best = (best.0.min(start.elapsed()), loss);
+            let result = work(*kernels)?;
+            *best = (best.0.min(start.elapsed()), result);
         }
     }
-    println!("\nA step of {BATCH} × {LENGTH} tokens on {:?}, best of {ROUNDS}:", device.location());
-    for ((name, _), (time, loss)) in versions.iter().zip(best) {
-        let (milliseconds, speed) = (time.as_secs_f64() * 1e3, best[0].0.div_duration_f64(time));
-        println!("{name:25} {milliseconds:7.1} ms {speed:5.1} ×   loss {loss:.5}");
+    for ((name, _), (time, result)) in versions.iter().zip(&best) {
+        let (milliseconds, speed) = (time.as_secs_f64() * 1e3, best[0].0.div_duration_f64(*time));
+        println!("{name:25} {milliseconds:7.1} ms {speed:5.1} ×   gives {result:.5}");
     }
     Ok(())
 }

@@ -39,19 +39,26 @@ impl Model {
         })
     }
 
+    /// The GRU's three inputs, for `[batch, length]` bytes.
+    pub fn embed(&self, bytes: &Tensor) -> Result<[Tensor; 3]> {
+        let ((batch, length), ids) = (bytes.dims2()?, bytes.flatten_all()?);
+        let embed = |gate: usize| self.embeddings[gate].index_select(&ids, 0)?.reshape((batch, length, HEADS, SIZE));
+        Ok([embed(0)?, embed(1)?, embed(2)?])
+    }
+
+    pub fn gru(&self, [x, forget_x, reset_x]: [&Tensor; 3], kernels: Kernels) -> Result<Tensor> {
+        let [weight, forget_weight, reset_weight] = &self.weights;
+        match kernels {
+            Kernels::Plain => plain::gru([x, forget_x, reset_x], [weight, forget_weight, reset_weight]),
+            _ => Ok(xma_candle::gru(Gru::new(x, weight, forget_x, forget_weight, reset_x, reset_weight))?.y),
+        }
+    }
+
     /// The loss of predicting each byte of `[batch, length + 1]` from those before it.
     fn loss(&self, bytes: &Tensor, kernels: Kernels) -> Result<Tensor> {
-        let (batch, length) = (bytes.dim(0)?, bytes.dim(1)? - 1);
-        let (ids, labels) = (bytes.narrow(1, 0, length)?.flatten_all()?, bytes.narrow(1, 1, length)?.flatten_all()?);
-        let embed = |gate: usize| self.embeddings[gate].index_select(&ids, 0)?.reshape((batch, length, HEADS, SIZE));
-        let (x, forget_x, reset_x) = (embed(0)?, embed(1)?, embed(2)?);
-        let [weight, forget_weight, reset_weight] = &self.weights;
-
-        let y = match kernels {
-            Kernels::Plain => plain::gru([&x, &forget_x, &reset_x], [weight, forget_weight, reset_weight])?,
-            _ => xma_candle::gru(Gru::new(&x, weight, &forget_x, forget_weight, &reset_x, reset_weight))?.y,
-        };
-        let y = y.reshape((batch * length, WIDTH))?;
+        let length = bytes.dim(1)? - 1;
+        let (inputs, labels) = (self.embed(&bytes.narrow(1, 0, length)?)?, bytes.narrow(1, 1, length)?.flatten_all()?);
+        let y = self.gru(inputs.each_ref(), kernels)?.reshape(((), WIDTH))?;
         if kernels == Kernels::Xma {
             let y = xma_candle::rmsnorm(RmsNorm::new(&y, EPS).weight(self.norm.as_tensor()))?.y;
             xma_candle::fused_linear_cross_entropy(FusedLinearCrossEntropy::new(&y, &self.head, &labels))
