@@ -48,6 +48,11 @@ impl RunDirectory {
         self.path.join("checkpoint.safetensors")
     }
 
+    /// Each build has its own built-in text, so a run keeps the one that it started on.
+    pub fn built_in_text(&self) -> PathBuf {
+        self.path.join("built-in-text.txt")
+    }
+
     pub fn curve(&self) -> PathBuf {
         self.path.join("loss.svg")
     }

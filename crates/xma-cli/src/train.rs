@@ -1,4 +1,7 @@
+use std::fs::File;
+use std::io::Write;
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -77,6 +80,9 @@ fn start(
     let claimed = flags.resume.then(claim).transpose()?;
     let saved = claimed.as_ref().map(RunDirectory::checkpoint);
     let checkpoint = saved.as_deref().filter(|path| path.exists()).map(Checkpoint::read).transpose()?;
+    let kept = claimed.as_ref().filter(|_| checkpoint.is_some() && flags.data.is_none());
+    let kept = kept.map(RunDirectory::built_in_text).filter(|path| path.exists());
+    let text = kept.map_or(Ok(text), |path| Text::read(&path))?;
     let settings = flags.settings(stream.device(), &text, checkpoint.as_ref().map(Checkpoint::settings), ranks);
     let mut trainer = match (group, &checkpoint) {
         (Some(group), checkpoint) => Trainer::data_parallel(group, text, settings, checkpoint.as_ref())?,
@@ -104,6 +110,9 @@ fn start(
     if trainer.steps_taken() == 0 {
         // The first checkpoint follows one step, so that `--overwrite` loses nothing to a run that cannot start.
         trainer.step()?;
+        if rank == 0 && !flags.no_save && flags.data.is_none() {
+            keep_text(trainer.text(), &directory.built_in_text())?;
+        }
         if trainer.any_rank(rank == 0 && !flags.no_save)? {
             trainer.save(&directory.checkpoint())?;
         }
@@ -113,6 +122,13 @@ fn start(
         }
     }
     Ok((trainer, directory, was_finished))
+}
+
+/// It reaches the disk before the checkpoint that needs it.
+fn keep_text(text: &Text, path: &Path) -> Result<()> {
+    let bytes = [text.training(), text.held_out()].concat();
+    let written = File::create(path).and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()));
+    Ok(written.map_err(|cause| format!("cannot write {}: {cause}", path.display()))?)
 }
 
 /// Trains to the end, and returns the held-out losses that were measured on the way.

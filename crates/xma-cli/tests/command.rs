@@ -70,6 +70,18 @@ fn the_built_in_text_trains_into_a_numbered_folder() {
 }
 
 #[test]
+fn a_run_on_the_built_in_text_of_another_build_resumes() {
+    let folder = Folder::new();
+    let expected = succeeds(&mut folder.train("--data text --steps 3 --out run"));
+    fails_with(&mut folder.command("train --device cpu --out run --resume"), "another text");
+    fs::copy(folder.path("text"), folder.path("run/built-in-text.txt")).unwrap();
+    assert_eq!(succeeds(&mut folder.command("train --device cpu --out run --resume")), expected);
+
+    succeeds(&mut folder.train("--steps 1 --out new"));
+    succeeds(&mut folder.command("train --device cpu --out new --resume --data new/built-in-text.txt"));
+}
+
+#[test]
 fn every_mixer_trains_and_resumes_with_and_without_experts() {
     let folder = Folder::new();
     for (mixer, experts) in [("rnn", 0), ("gru", 1), ("m2rnn", 4), ("linear-attention", 0), ("attention", 0)] {
