@@ -1,11 +1,14 @@
 //! The project's own commands.
 
 mod bench;
+mod installs;
 mod kernels;
 mod lavapipe;
 mod matrix;
 mod rocm;
+mod semver;
 mod shell;
+mod steps;
 mod support;
 mod test;
 mod tools;
@@ -33,6 +36,10 @@ enum Task {
     Bench(bench::Arguments),
     /// Builds the PyTorch package into target/wheels/
     Wheel(wheel::Arguments),
+    /// Installs the last commit outside the checkout, with cargo and pip in each way, and runs it
+    Installs,
+    /// Fails if the Rust interface breaks programs that were written against an earlier commit
+    Semver(semver::Arguments),
     /// Prints the path of an optional tool, which is fetched if need be
     Tool { tool: tools::Tool },
 }
@@ -45,6 +52,8 @@ fn main() -> ExitCode {
         Task::Kernels(arguments) => kernels::run(&arguments),
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Wheel(arguments) => wheel::run(&arguments),
+        Task::Installs => installs::run(),
+        Task::Semver(arguments) => semver::run(&arguments),
         Task::Tool { tool } => tool.path().map(|path| println!("{}", path.display())),
     };
     outcome.map_or_else(

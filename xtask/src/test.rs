@@ -1,10 +1,10 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::Instant;
 
 use crate::lavapipe::Lavapipe;
 use crate::rocm::{Rocm, SIMULATED, StandIn};
 use crate::shell::{Run, build_executable, cargo, command, root, target};
+use crate::steps::{Outcome, Steps};
 use crate::{Result, kernels, support, tools, wheel};
 
 /// Every cargo command here selects the same packages and features, so that nothing is built twice.
@@ -21,57 +21,13 @@ pub struct Arguments {
     no_skips: bool,
 }
 
-enum Outcome {
-    Passed,
-    Failed(String),
-    NeedsTool(String),
-    NeedsHardware(String),
-}
-
-impl From<Result> for Outcome {
-    fn from(result: Result) -> Self {
-        result.map_or_else(|error| Self::Failed(error.to_string()), |()| Self::Passed)
-    }
-}
-
-#[derive(Default)]
-struct Steps(Vec<(String, Outcome, u64)>);
-
-impl Steps {
-    fn step(&mut self, name: &str, work: impl FnOnce() -> Outcome) {
-        println!("\n== {name}");
-        let (start, outcome) = (Instant::now(), work());
-        self.0.push((name.into(), outcome, start.elapsed().as_secs()));
-    }
-
-    /// Runs `work` with a tool, or says why there is none.
-    fn with_tool<T>(&mut self, name: &str, tool: impl FnOnce() -> Result<T>, work: impl FnOnce(T) -> Result) {
-        self.step(name, || tool().map_or_else(|error| Outcome::NeedsTool(error.to_string()), |tool| work(tool).into()));
-    }
-
-    fn conclude(self, no_skips: bool) -> Result {
-        println!("\n== summary");
-        let mut failures = 0;
-        for (name, outcome, seconds) in self.0 {
-            let (fails, text) = match outcome {
-                Outcome::Passed => (false, format!("pass     {name} ({seconds} s)")),
-                Outcome::Failed(why) => (true, format!("FAIL     {name}: {why}")),
-                Outcome::NeedsTool(why) => (no_skips, format!("not run  {name}: {why}")),
-                Outcome::NeedsHardware(why) => (false, format!("not run  {name}: {why}")),
-            };
-            println!("{text}");
-            failures += usize::from(fails);
-        }
-        if failures == 0 { Ok(()) } else { Err(format!("{failures} of the steps failed or had to run").into()) }
-    }
-}
-
 pub fn run(arguments: &Arguments) -> Result {
     let mut steps = Steps::default();
     let suite = build_executable(cargo(&["build", "--all-targets"]).args(WORKSPACE), "xma-conformance")?;
     steps.step("Rust tests", || {
         cargo(&["test", "--no-fail-fast"]).args(WORKSPACE).env("XMA_CACHE_DIR", tools::simulator_cache()).run().into()
     });
+    steps.step("SmolLM2 answers as in transformers", downloaded_model);
     // The medium cases take minutes, so only the best instruction set gets them.
     steps.step("conformance, cpu", || conformance(&mut command(&suite), "cpu"));
     for &set in instruction_sets() {
@@ -85,6 +41,20 @@ pub fn run(arguments: &Arguments) -> Result {
     steps.step("support matrix is current", || support::run(&support::Arguments { check: true }).into());
     python_steps(&mut steps);
     steps.conclude(arguments.no_skips)
+}
+
+/// A machine may lack the Hub as it may a GPU.
+fn downloaded_model() -> Outcome {
+    let output = match cargo(&["test", "--test", "command"]).args(WORKSPACE).args(["--", "--ignored"]).output() {
+        Ok(output) => output,
+        Err(error) => return Outcome::Failed(error.to_string()),
+    };
+    let printed = String::from_utf8_lossy(&output.stdout);
+    match printed.lines().find(|line| line.contains("is no local path")) {
+        _ if output.status.success() && printed.contains("1 passed") => Outcome::Passed,
+        Some(line) => Outcome::NeedsHardware(line.into()),
+        None => Outcome::Failed(format!("{printed}{}", String::from_utf8_lossy(&output.stderr))),
+    }
 }
 
 fn instruction_sets() -> &'static [&'static str] {

@@ -10,6 +10,10 @@
 //! Each file under `ops/` has an op's f64 reference, the calls that run it, and its cases. Every case runs with its
 //! outputs and scratch full of NaN and guards around its buffers, and must give the same bits twice.
 
+#[cfg(all(doctest, feature = "cli"))]
+#[doc = include_str!("../../../README.md")]
+mod readme {}
+
 mod call;
 mod case;
 mod cases;
