@@ -17,7 +17,7 @@ pub fn attention([batch, length, heads, kv_heads, size]: [usize; 5], pass: Pass)
             let op = ops::Attention::new(q.view(), k.view(), v.view()).causal(true);
             op.forward(y.view_mut()).lse(lse.view_mut()).run(&stream)?;
             pass.then(|| {
-                op.backward(y.view(), lse.view(), dy.view(), dq.view_mut(), dk.view_mut(), dv.view_mut()).run(&stream)
+                op.backward(dy.view(), y.view(), lse.view(), dq.view_mut(), dk.view_mut(), dv.view_mut()).run(&stream)
             })
         })
     })

@@ -143,7 +143,7 @@ pub fn m2rnn(op: M2Rnn) -> Result<RecurrentOutput> {
     run(op).map(|[y, final_state]| RecurrentOutput { y, final_state })
 }
 
-/// `state += k vᵀ`, then `y = multiplier · qᵀ state`, for each head. `y` is `[..., heads, value]`.
+/// `state += k vᵀ`, then `y = scale · qᵀ state`, for each head. `y` is `[..., heads, value]`.
 pub fn linear_attention(op: LinearAttention) -> Result<RecurrentOutput> {
     run(op).map(|[y, final_state]| RecurrentOutput { y, final_state })
 }

@@ -75,7 +75,7 @@ impl TokenMixer {
             }
             MixerKind::M2Rnn => {
                 let mut config = M2RnnConfig::new(width, heads, key_size, value_size);
-                (config.query_heads, config.key_heads, config.bias, config.sigmoid_forget) =
+                (config.query_heads, config.key_heads, config.bias, config.forget_sigmoid) =
                     (key_heads, key_heads, true, true);
                 Self::Recurrent(Box::new(M2Rnn::new(initializer, config)?))
             }

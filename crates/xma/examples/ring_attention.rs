@@ -44,11 +44,11 @@ fn attend([q, k, v, dy]: &[Tensor; 4], group: Option<&mut Group>) -> xma::Result
     let gradients = (dq.view_mut(), dk.view_mut(), dv.view_mut());
     if let Some(group) = group {
         group.ring_attention(Sharding::Balanced, op.forward(y.view_mut()).lse(lse.view_mut()))?;
-        let backward = op.backward(y.view(), lse.view(), dy.view(), gradients.0, gradients.1, gradients.2);
+        let backward = op.backward(dy.view(), y.view(), lse.view(), gradients.0, gradients.1, gradients.2);
         group.ring_attention_backward(Sharding::Balanced, backward)?;
     } else {
         op.forward(y.view_mut()).lse(lse.view_mut()).run(stream)?;
-        op.backward(y.view(), lse.view(), dy.view(), gradients.0, gradients.1, gradients.2).run(stream)?;
+        op.backward(dy.view(), y.view(), lse.view(), gradients.0, gradients.1, gradients.2).run(stream)?;
     }
     Ok([y, dq, dk, dv])
 }

@@ -325,7 +325,7 @@ pub fn route(stream: &Stream, op: Route<'_>) -> Result<RouteOutput> {
 /// The results of [`sort_by_expert`], all i32.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct SortOutput {
+pub struct SortByExpertOutput {
     /// The choice at each sorted place.
     pub order: Tensor,
     /// The sorted place of each choice.
@@ -335,12 +335,12 @@ pub struct SortOutput {
 }
 
 /// Runs [`SortByExpert`] for this number of experts.
-pub fn sort_by_expert(stream: &Stream, op: SortByExpert<'_>, experts: usize) -> Result<SortOutput> {
+pub fn sort_by_expert(stream: &Stream, op: SortByExpert<'_>, experts: usize) -> Result<SortByExpertOutput> {
     let indices = |shape: &[usize]| Tensor::empty(stream, DType::I32, shape);
     let (mut order, mut places, mut offsets) =
         (indices(&[op.experts.len()])?, indices(op.experts.shape())?, indices(&[experts.saturating_add(1)])?);
     op.forward(order.view_mut(), places.view_mut(), offsets.view_mut()).run(stream)?;
-    Ok(SortOutput { order, places, offsets })
+    Ok(SortByExpertOutput { order, places, offsets })
 }
 
 /// Runs [`RouterLoss`]: the load-balancing loss and the z-loss, as f32 `[2]`.

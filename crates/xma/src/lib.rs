@@ -51,12 +51,6 @@ pub mod rocm {
     pub use xma_rocm::borrow_stream;
 }
 
-/// Working beside an application that uses wgpu.
-#[cfg(feature = "wgpu")]
-pub mod wgpu {
-    pub use xma_wgpu::Shared;
-}
-
 pub use device::{BackendStatus, backends, open};
 pub use functional::*;
 pub use xma_core::backend::{self, DeviceInfo};

@@ -100,7 +100,7 @@ impl Op for Attention {
         let (mut dq, mut dk, mut dv) = (call.like(&self.q)?, call.like(&self.k)?, call.like(&self.v)?);
         let (y, lse) = (call.view(&from.outputs[0])?, call.view(&from.outputs[1])?);
         self.borrowed(call)?
-            .backward(y, lse, call.view(&from.dy)?, dq.view_mut()?, dk.view_mut()?, dv.view_mut()?)
+            .backward(call.view(&from.dy)?, y, lse, dq.view_mut()?, dk.view_mut()?, dv.view_mut()?)
             .dlse(call.optional(&from.dsecond)?)
             .run(call.stream)?;
         Ok(vec![Some(dq), Some(dk), Some(dv)])

@@ -9,13 +9,13 @@ pub struct LinearAttention {
     v: Tensor,
     state: Option<Tensor>,
     cu_seqlens: Option<Tensor>,
-    multiplier: Option<f32>,
+    scale: Option<f32>,
 }
 
 impl LinearAttention {
     /// `q` and `k` are `[batch, length, heads, key]`, and `v` is `[batch, length, heads, value]`. They share a dtype.
     pub fn new(q: &Tensor, k: &Tensor, v: &Tensor) -> Self {
-        Self { q: q.clone(), k: k.clone(), v: v.clone(), state: None, cu_seqlens: None, multiplier: None }
+        Self { q: q.clone(), k: k.clone(), v: v.clone(), state: None, cu_seqlens: None, scale: None }
     }
 
     setters! {
@@ -24,14 +24,14 @@ impl LinearAttention {
         /// Packs sequences end to end; see [`M2Rnn::cu_seqlens`](super::M2Rnn::cu_seqlens).
         cu_seqlens: Some(&Tensor);
         /// Scales the outputs by this in place of `1 / √key`.
-        multiplier: Some(f32);
+        scale: Some(f32);
     }
 
     fn borrowed<'a>(&self, call: &'a Call) -> Result<ops::LinearAttention<'a>> {
         Ok(ops::LinearAttention::new(call.view(&self.q)?, call.view(&self.k)?, call.view(&self.v)?)
             .state(call.optional(&self.state)?)
             .cu_seqlens(call.optional(&self.cu_seqlens)?)
-            .multiplier(self.multiplier))
+            .scale(self.scale))
     }
 }
 

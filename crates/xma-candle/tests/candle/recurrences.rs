@@ -163,17 +163,17 @@ fn m2rnn() -> Result<()> {
 
 #[test]
 fn linear_attention() -> Result<()> {
-    [(Form::Batch, None), (Form::Packed, Some(0.75))].into_iter().try_for_each(|(form, multiplier)| {
+    [(Form::Batch, None), (Form::Packed, Some(0.75))].into_iter().try_for_each(|(form, scale)| {
         form.compare(
             &[&form.tokens(&[4, 4]), &form.tokens(&[2, 4]), &form.tokens(&[1, 5])],
             &[4, 4, 5],
             |t, state, offsets| {
                 let op = LinearAttention::new(&t[0], &t[1], &t[2]);
-                xma_candle::linear_attention(op.state(state).cu_seqlens(offsets).multiplier(multiplier))
+                xma_candle::linear_attention(op.state(state).cu_seqlens(offsets).scale(scale))
             },
             |t, token, state| {
                 let state = (state + outer(&token.of(&t[1])?, &token.of(&t[2])?)?)?;
-                Ok([(times(&token.of(&t[0])?, &state)? * f64::from(multiplier.unwrap_or(0.5)))?, state])
+                Ok([(times(&token.of(&t[0])?, &state)? * f64::from(scale.unwrap_or(0.5)))?, state])
             },
         )
     })

@@ -190,7 +190,7 @@ impl<'a> Ring<'a> {
                     let (mut dq_term, mut dk, mut dv) =
                         (self.empty_like(op.q)?, self.empty_like(op.k)?, self.empty_like(op.v)?);
                     let (y, lse, dy) = (part(call.y)?, part(call.lse)?, part(call.dy)?);
-                    let backward = op.backward(y, lse, dy, dq_term.view_mut(), dk.view_mut(), dv.view_mut());
+                    let backward = op.backward(dy, y, lse, dq_term.view_mut(), dk.view_mut(), dv.view_mut());
                     backward.dlse(call.dlse.map(part).transpose()?).run(stream)?;
                     terms.push((key_run, [dk, dv]));
                     add(&dq_term, &mut dq, query_run)

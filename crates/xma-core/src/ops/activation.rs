@@ -52,6 +52,15 @@ impl FromStr for Activation {
 }
 
 /// `y = activation(x)`.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[2], &[-1.0f32, 2.0])?;
+/// let y = xma::activate(&stream, Activate::new(x.view(), Activation::Relu))?;
+/// assert_eq!(y.to_f32_vec()?, [0.0, 2.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

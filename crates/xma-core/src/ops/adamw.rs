@@ -11,6 +11,18 @@ const CHECK: Check = Check("adamw");
 /// weight     = weight · (1 − lr · weight_decay)
 ///            − lr · (exp_avg / (1 − β₁ᵗ)) / (√(exp_avg_sq / (1 − β₂ᵗ)) + eps)
 /// ```
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let gradient = Tensor::full(&stream, DType::F32, &[4], 3.0)?;
+/// let zeros = || Tensor::zeros(&stream, DType::F32, &[4]);
+/// let (mut weight, mut first, mut second) = (zeros()?, zeros()?, zeros()?);
+/// let parameter = AdamWParameter::new(weight.view_mut(), gradient.view(), first.view_mut(), second.view_mut());
+/// AdamW::new(0.1).step(1, [parameter]).run(&stream)?;
+/// assert!((weight.to_f32_vec()?[0] + 0.1).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -3,6 +3,15 @@ use super::prelude::*;
 const CHECK: Check = Check("add");
 
 /// `y = a + b`. Both gradients are `dy` itself. To add in place, use [`CopyInto`](super::CopyInto) with [`Write::Add`].
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[2], &[1.0f32, 2.0])?;
+/// let y = xma::add(&stream, Add::new(x.view(), x.view()))?;
+/// assert_eq!(y.to_f32_vec()?, [2.0, 4.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -8,6 +8,19 @@ const CHECK: Check = Check("append_kv");
 /// A cache is `[blocks, block_size, kv_heads, dim]` in f32, f16, bf16 or FP8. For memory that is laid out as
 /// `[blocks, kv_heads, block_size, dim]`, pass its `transpose(1, 2)`. A token whose slot is negative is skipped. So is
 /// one whose slot is past the cache, which a later call reports. A slot that is named twice gets elements of either.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let new = Tensor::full(&stream, DType::F32, &[1, 1, 1], 5.0)?;
+/// let slots = Tensor::from_slice(&stream, &[1], &[3])?;
+/// let mut keys = Tensor::zeros(&stream, DType::F32, &[2, 2, 1, 1])?;
+/// let mut values = Tensor::zeros(&stream, DType::F32, &[2, 2, 1, 1])?;
+/// let cache = KvCacheMut::new(keys.view_mut(), values.view_mut());
+/// AppendKv::new(new.view(), new.view(), slots.view()).forward(cache).run(&stream)?;
+/// assert_eq!(keys.to_f32_vec()?, [0.0, 0.0, 0.0, 5.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

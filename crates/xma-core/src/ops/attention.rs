@@ -16,6 +16,23 @@ const CHECK: Check = Check("attention");
 /// Masks and ALiBi depend on a key's *age*: the query's position less the key's. The last query of a sequence lines up
 /// with its last key, unless [`position_offsets`](Self::position_offsets) are given. A query that sees no key gives
 /// zeros, and a log-sum-exp of −∞.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let q = Tensor::full(&stream, DType::F32, &[1, 2, 1, 1], 0.0)?;
+/// let v = Tensor::from_slice(&stream, &[1, 2, 1, 1], &[2.0f32, 4.0])?;
+/// let op = Attention::new(q.view(), q.view(), v.view()).causal(true);
+/// let out = xma::attention(&stream, op)?;
+/// assert_eq!(out.y.to_f32_vec()?, [2.0, 3.0]);
+///
+/// let dy = Tensor::full(&stream, DType::F32, &[1, 2, 1, 1], 1.0)?;
+/// let empty = || Tensor::empty(&stream, DType::F32, &[1, 2, 1, 1]);
+/// let (mut dq, mut dk, mut dv) = (empty()?, empty()?, empty()?);
+/// op.backward(dy.view(), out.y.view(), out.lse.view(), dq.view_mut(), dk.view_mut(), dv.view_mut()).run(&stream)?;
+/// assert!((dv.to_f32_vec()?[0] - 1.5).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]
@@ -265,9 +282,9 @@ impl<'a> Attention<'a> {
     /// in that attention, and `dq` is their term of its sum.
     pub fn backward(
         self,
+        dy: View<'a>,
         y: View<'a>,
         lse: View<'a>,
-        dy: View<'a>,
         dq: ViewMut<'a>,
         dk: ViewMut<'a>,
         dv: ViewMut<'a>,

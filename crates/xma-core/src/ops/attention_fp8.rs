@@ -24,6 +24,17 @@ impl<'a> Fp8Blocks<'a> {
 /// The forward pass of [`Attention`] on FP8 tensor cores. Only Hopper GPUs support it.
 ///
 /// The softmax's weights are rounded to FP8 too, each by up to 2⁻⁴, which bounds the relative error of `y`.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::full(&stream, DType::BF16, &[1, 256, 4, 64], 1.0)?;
+/// let qk = xma::quantize_fp8(&stream, QuantizeFp8::new(x.view()))?;
+/// let v = xma::quantize_fp8(&stream, QuantizeFp8::new(x.view()).transposed(true))?;
+/// let out = xma::attention_fp8(&stream, AttentionFp8::new(qk.view(), qk.view(), v.view()), DType::BF16);
+/// assert!(matches!(out, Err(xma::Error::Unsupported { .. })), "this stream is the CPU's");
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

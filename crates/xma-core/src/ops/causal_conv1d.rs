@@ -8,6 +8,17 @@ const CHECK: Check = Check("causal_conv1d");
 ///
 /// Tokens are as in [`M2Rnn`](super::M2Rnn). The state holds the `width − 1` inputs before a sequence, oldest first.
 /// `x`, `y` and their gradients share a dtype.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[1, 3, 1], &[1.0f32, 2.0, 3.0])?;
+/// let weight = Tensor::from_slice(&stream, &[1, 2], &[10.0f32, 1.0])?;
+/// let out = xma::causal_conv1d(&stream, CausalConv1d::new(x.view(), weight.view()))?;
+/// assert_eq!(out.y.to_f32_vec()?, [1.0, 12.0, 23.0]);
+/// assert_eq!(out.final_state.to_f32_vec()?, [3.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

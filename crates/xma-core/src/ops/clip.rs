@@ -2,6 +2,16 @@ use super::prelude::*;
 use super::write_empty_sum;
 
 /// The Euclidean norm of many tensors taken as one vector. It is finite whenever the true norm fits f32.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let a = Tensor::full(&stream, DType::F32, &[9], 1.0)?;
+/// let b = Tensor::full(&stream, DType::F32, &[4], 2.0)?;
+/// let norm = xma::global_norm(&stream, GlobalNorm::new([a.view(), b.view()]))?;
+/// assert_eq!(norm.to_f32_vec()?, [5.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[must_use]
@@ -24,6 +34,16 @@ pub struct GlobalNormForward<'a> {
 /// Scaling by `min(1, max_norm / (norm + 1e-6))`, as `torch.nn.utils.clip_grad_norm_` does. A NaN norm gives NaN.
 ///
 /// [`apply`](Self::apply) scales tensors in place; [`AdamW::clip`](super::AdamW::clip) saves that pass.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let mut gradient = Tensor::from_slice(&stream, &[2], &[3.0f32, 4.0])?;
+/// let norm = xma::global_norm(&stream, GlobalNorm::new([gradient.view()]))?;
+/// Clip::new(norm.view(), 1.0).apply([gradient.view_mut()]).run(&stream)?;
+/// assert!((gradient.to_f32_vec()?[0] - 0.6).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -7,6 +7,16 @@ const CHECK: Check = Check("combine_tokens");
 /// `y[token] = Σ weights[token, j] · x[places[token, j]]`, summed in f32 in the order of `j`.
 ///
 /// A place out of range makes its token's row NaN, and is reported by a later call.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let rows = Tensor::from_slice(&stream, &[4, 1], &[1.0f32, 2.0, 4.0, 8.0])?;
+/// let places = Tensor::from_slice(&stream, &[2, 2], &[0, 2, 3, 1])?;
+/// let y = xma::combine_tokens(&stream, CombineTokens::new(rows.view(), places.view()))?;
+/// assert_eq!(y.to_f32_vec()?, [5.0, 10.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -4,6 +4,15 @@ use super::write_empty_sum;
 const CHECK: Check = Check("continuous_count");
 
 /// `counts[bin]` is the number of elements of `x` that equal `bin`. Values outside the bins are not counted.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[4], &[2, 0, 2, 7])?;
+/// let counts = xma::continuous_count(&stream, ContinuousCount::new(x.view()), 3)?;
+/// assert_eq!(counts.to_vec::<i64>()?, [1, 0, 2]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

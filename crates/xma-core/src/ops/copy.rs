@@ -6,6 +6,16 @@ const CHECK: Check = Check("copy");
 ///
 /// Casts round to nearest, ties to even. A plain copy within one dtype keeps every bit, and is the only form that
 /// takes integers.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
+/// let mut y = Tensor::empty(&stream, DType::BF16, &[2, 2])?;
+/// CopyInto::new(x.view().transpose(0, 1)?, y.view_mut()).scale(2.0).run(&stream)?;
+/// assert_eq!(y.to_f32_vec()?, [2.0, 6.0, 4.0, 8.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -138,6 +138,22 @@ pub(super) use loss_setters;
 /// ```
 ///
 /// A label out of range makes its row's loss and gradient NaN, and is reported by a later call.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::full(&stream, DType::F32, &[1, 4], 0.0)?;
+/// let labels = Tensor::from_slice(&stream, &[1], &[2])?;
+/// let op = CrossEntropy::new(x.view(), labels.view());
+/// let out = xma::cross_entropy(&stream, op)?;
+/// assert!((out.loss.to_f32_vec()?[0] - 4f32.ln()).abs() < 1e-5);
+///
+/// let dloss = Tensor::full(&stream, DType::F32, &[], 1.0)?;
+/// let mut dx = Tensor::zeros(&stream, DType::F32, &[1, 4])?;
+/// op.backward(dloss.view(), out.saved.view(), dx.view_mut()).run(&stream)?;
+/// assert!((dx.to_f32_vec()?[0] - 0.25).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -7,6 +7,17 @@ use super::{CopyInto, CrossEntropy, LossOptions, Reduction};
 ///
 /// The gradient is that of the loss, or with [`Reduction::None`] of the sum of the losses, times
 /// [`gradient_scale`](Self::gradient_scale). It is rounded once, so give f16 its loss scale here.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let mut x = Tensor::zeros(&stream, DType::F32, &[1, 4])?;
+/// let labels = Tensor::from_slice(&stream, &[1], &[2])?;
+/// let mut loss = Tensor::zeros(&stream, DType::F32, &[])?;
+/// CrossEntropyOnePass::in_place(x.view_mut(), labels.view(), loss.view_mut()).run(&stream)?;
+/// assert!((x.to_f32_vec()?[0] - 0.25).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct CrossEntropyOnePass<'a> {

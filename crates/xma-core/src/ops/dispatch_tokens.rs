@@ -7,6 +7,16 @@ const CHECK: Check = Check("dispatch_tokens");
 /// `y[place] = weights[order[place]] · x[order[place] / top_k]`: a token's row for each of its choices, in sorted order.
 ///
 /// An entry of `order` out of range gives a row of NaN, and is reported by a later call.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[2, 1], &[10.0f32, 20.0])?;
+/// let order = Tensor::from_slice(&stream, &[4], &[0, 3, 1, 2])?;
+/// let rows = xma::dispatch_tokens(&stream, DispatchTokens::new(x.view(), order.view(), 2))?;
+/// assert_eq!(rows.to_f32_vec()?, [10.0, 20.0, 10.0, 20.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

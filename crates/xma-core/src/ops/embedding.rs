@@ -7,6 +7,16 @@ const CHECK: Check = Check("embedding");
 /// `y[...] = table[ids[...]]`.
 ///
 /// An id outside the table gives a row of NaN, adds nothing to the gradient, and is reported by a later call.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let table = Tensor::from_slice(&stream, &[2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
+/// let ids = Tensor::from_slice(&stream, &[2], &[1, 0])?;
+/// let y = xma::embedding(&stream, Embedding::new(table.view(), ids.view()))?;
+/// assert_eq!(y.to_f32_vec()?, [3.0, 4.0, 1.0, 2.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

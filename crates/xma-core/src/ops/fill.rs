@@ -5,6 +5,15 @@ use super::prelude::*;
 const CHECK: Check = Check("fill");
 
 /// `y = value`, for any dtype.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let mut y = Tensor::zeros(&stream, DType::F32, &[3])?;
+/// Fill::new(y.view_mut().narrow(0, 1, 2)?, 7.0).run(&stream)?;
+/// assert_eq!(y.to_f32_vec()?, [0.0, 7.0, 7.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -11,6 +11,23 @@ const CHECK: Check = Check("fused_linear_cross_entropy");
 /// The logits are never rounded. With a mean or a sum, forward makes the gradients too, unrounded, if it is given
 /// [`saved`](FusedLinearCrossEntropyForward::saved), and backward only scales them. Otherwise backward makes the logits
 /// again. `x` and `weight` share a dtype.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::full(&stream, DType::F32, &[1, 8], 1.0)?;
+/// let weight = Tensor::full(&stream, DType::F32, &[4, 8], 0.0)?;
+/// let labels = Tensor::from_slice(&stream, &[1], &[2])?;
+/// let op = FusedLinearCrossEntropy::new(x.view(), weight.view(), labels.view());
+/// let out = xma::fused_linear_cross_entropy(&stream, op)?;
+/// assert!((out.loss.to_f32_vec()?[0] - 4f32.ln()).abs() < 1e-5);
+///
+/// let dloss = Tensor::full(&stream, DType::F32, &[], 1.0)?;
+/// let mut dweight = Tensor::zeros(&stream, DType::F32, &[4, 8])?;
+/// op.backward(dloss.view()).saved(out.saved.view()).dweight(dweight.view_mut(), Write::Add).run(&stream)?;
+/// assert!((dweight.to_f32_vec()?[0] - 0.25).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

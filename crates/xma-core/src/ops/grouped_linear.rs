@@ -8,6 +8,17 @@ const CHECK: Check = Check("grouped_linear");
 ///
 /// `x`, `weight` and `dy` share a dtype, and each result has that dtype or f32. Rows past the last offset get zeros, and an
 /// expert with no rows gets zero gradients. Bad offsets make `y` and `dx` NaN, and are reported by a later call.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[3, 1], &[1.0f32, 2.0, 3.0])?;
+/// let weight = Tensor::from_slice(&stream, &[2, 1, 1], &[10.0f32, 100.0])?;
+/// let offsets = Tensor::from_slice(&stream, &[3], &[0, 2, 3])?;
+/// let y = xma::grouped_linear(&stream, GroupedLinear::new(x.view(), weight.view(), offsets.view()))?;
+/// assert_eq!(y.to_f32_vec()?, [10.0, 20.0, 300.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

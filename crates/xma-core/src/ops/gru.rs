@@ -14,6 +14,18 @@ const CHECK: Check = Check("gru");
 ///
 /// Tokens and shared heads are as in [`M2Rnn`](super::M2Rnn). The per-token tensors share a dtype.
 /// The state is carried in f32.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::full(&stream, DType::F32, &[1, 1, 1, 1], 1.0)?;
+/// let gates = Tensor::full(&stream, DType::F32, &[1, 1, 1, 1], 0.0)?;
+/// let weight = Tensor::full(&stream, DType::F32, &[1, 1, 1], 0.5)?;
+/// let (gates, weight) = (gates.view(), weight.view());
+/// let out = xma::gru(&stream, Gru::new(x.view(), weight, gates, weight, gates, weight))?;
+/// assert!((out.y.to_f32_vec()?[0] - 0.5 * 1f32.tanh()).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -6,6 +6,21 @@ const CHECK: Check = Check("linear");
 /// `y = x weightᵀ + bias`.
 ///
 /// `x`, `weight` and `dy` share a dtype, and each result has that dtype or f32.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[1, 2], &[1.0f32, 2.0])?;
+/// let weight = Tensor::from_slice(&stream, &[1, 2], &[3.0f32, 4.0])?;
+/// let op = Linear::new(x.view(), weight.view());
+/// assert_eq!(xma::linear(&stream, op)?.to_f32_vec()?, [11.0]);
+///
+/// let dy = Tensor::full(&stream, DType::F32, &[1, 1], 1.0)?;
+/// let mut dweight = Tensor::zeros(&stream, DType::F32, &[1, 2])?;
+/// op.backward(dy.view()).dweight(dweight.view_mut(), Write::Add).run(&stream)?;
+/// assert_eq!(dweight.to_f32_vec()?, [1.0, 2.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -3,10 +3,20 @@ use super::sequences::{Tokens, pass_through};
 
 const CHECK: Check = Check("linear_attention");
 
-/// Causal attention without a softmax: `state += k vᵀ`, then `y = multiplier · qᵀ state`, for each head.
+/// Causal attention without a softmax: `state += k vᵀ`, then `y = scale · qᵀ state`, for each head.
 ///
 /// Tokens and shared heads are as in [`M2Rnn`](super::M2Rnn). `q`, `k`, `v`, `y` and their gradients share a
 /// dtype. The state is carried in f32.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let ones = Tensor::full(&stream, DType::F32, &[1, 3, 1, 1], 1.0)?;
+/// let v = Tensor::from_slice(&stream, &[1, 3, 1, 1], &[1.0f32, 2.0, 3.0])?;
+/// let out = xma::linear_attention(&stream, LinearAttention::new(ones.view(), ones.view(), v.view()))?;
+/// assert_eq!(out.y.to_f32_vec()?, [1.0, 3.0, 6.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]
@@ -22,7 +32,7 @@ pub struct LinearAttention<'a> {
     /// i32 or i64 `[sequences + 1]`: where each packed sequence starts, and where the last ends.
     pub cu_seqlens: Option<View<'a>>,
     /// `1 / √key` if absent.
-    pub multiplier: Option<f32>,
+    pub scale: Option<f32>,
 }
 
 /// [`LinearAttention`] with its outputs.
@@ -93,7 +103,7 @@ pub trait LinearAttentionKernels {
 impl<'a> LinearAttention<'a> {
     /// Runs each sequence of a batch from a zero state.
     pub fn new(q: View<'a>, k: View<'a>, v: View<'a>) -> Self {
-        Self { q, k, v, state: None, cu_seqlens: None, multiplier: None }
+        Self { q, k, v, state: None, cu_seqlens: None, scale: None }
     }
 
     setters! {
@@ -102,7 +112,7 @@ impl<'a> LinearAttention<'a> {
         /// Packs sequences end to end; see [`M2Rnn::cu_seqlens`](super::M2Rnn::cu_seqlens).
         cu_seqlens: Some(View<'a>);
         /// Scales the outputs by this in place of `1 / √key`.
-        multiplier: Some(f32);
+        scale: Some(f32);
     }
 
     /// Validates the inputs and returns their sizes.
@@ -114,12 +124,12 @@ impl<'a> LinearAttention<'a> {
         let heads = tokens.most_heads(&[("q", q_heads), ("k", k_heads), ("v", v_heads)])?;
         let shape = LinearAttentionShape { sequences: tokens.sequences, tokens: tokens.count(), heads, key, value };
         CHECK.floats("state", self.state, &shape.state())?;
-        CHECK.finite("multiplier", self.scale()).map(|()| shape)
+        CHECK.finite("scale", self.score_scale()).map(|()| shape)
     }
 
-    /// The multiplier, or its default.
-    pub fn scale(&self) -> f32 {
-        self.multiplier.unwrap_or_else(|| (self.q.shape().last().copied().unwrap_or(1) as f32).sqrt().recip())
+    /// The scale, or its default.
+    pub fn score_scale(&self) -> f32 {
+        self.scale.unwrap_or_else(|| (self.q.shape().last().copied().unwrap_or(1) as f32).sqrt().recip())
     }
 
     /// Validates the inputs and returns the shape of `y`.

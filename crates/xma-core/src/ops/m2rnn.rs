@@ -15,6 +15,24 @@ const CHECK: Check = Check("m2rnn");
 /// Tokens are `[batch, length]`, or `[tokens]` with [`cu_seqlens`](Self::cu_seqlens). Each input has its own number
 /// of heads, which divides the largest: head `n` reads entry `n / (heads / count)`, and a shared entry's gradient is
 /// the sum over its readers. `q`, `k`, `v`, `y` and their gradients share a dtype. The state is carried in f32.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::full(&stream, DType::F32, &[1, 1, 1, 1], 1.0)?;
+/// let weight = Tensor::full(&stream, DType::F32, &[1, 1, 1], 0.5)?;
+/// let forget = Tensor::full(&stream, DType::F32, &[1, 1, 1], 0.25)?;
+/// let op = M2Rnn::new(x.view(), x.view(), x.view(), weight.view(), forget.view());
+/// let out = xma::m2rnn(&stream, op)?;
+/// assert!((out.y.to_f32_vec()?[0] - 0.75 * 1f32.tanh()).abs() < 1e-5);
+///
+/// let like = |tensor: &Tensor| Tensor::empty(&stream, DType::F32, tensor.shape());
+/// let (mut dq, mut dk, mut dv, mut dforget) = (like(&x)?, like(&x)?, like(&x)?, like(&forget)?);
+/// let backward = op.backward(x.view(), dq.view_mut(), dk.view_mut(), dv.view_mut(), dforget.view_mut());
+/// backward.checkpoints(out.checkpoints.view()).run(&stream)?;
+/// assert!((dforget.to_f32_vec()?[0] + 1f32.tanh()).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -6,6 +6,15 @@ const CHECK: Check = Check("matmul");
 /// `y = scale · a b + bias`, summed in f32: `[m, k]` by `[k, n]`, or a batch `[batch, m, k]` by `[batch, k, n]`.
 ///
 /// `a`, `b` and `dy` share a dtype, and each result has that dtype or f32. Transposed views are read in place.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let a = Tensor::from_slice(&stream, &[2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
+/// let y = xma::matmul(&stream, Matmul::new(a.view(), a.view().transpose(0, 1)?))?;
+/// assert_eq!(y.to_f32_vec()?, [5.0, 11.0, 11.0, 25.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

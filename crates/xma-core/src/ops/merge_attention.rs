@@ -11,6 +11,18 @@ const CHECK: Check = Check("merge_attention");
 ///
 /// Start from zeros and −∞, and keep `y` in f32 to round only once. Gradients need no pass here: see
 /// [`Attention::backward`](super::Attention::backward).
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let part_y = Tensor::full(&stream, DType::F32, &[1, 1, 1, 1], 4.0)?;
+/// let part_lse = Tensor::full(&stream, DType::F32, &[1, 1, 1], 0.0)?;
+/// let mut y = Tensor::full(&stream, DType::F32, &[1, 1, 1, 1], 2.0)?;
+/// let mut lse = Tensor::zeros(&stream, DType::F32, &[1, 1, 1])?;
+/// MergeAttention::new(part_y.view(), part_lse.view(), y.view_mut(), lse.view_mut()).run(&stream)?;
+/// assert!((y.to_f32_vec()?[0] - 3.0).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 #[must_use]

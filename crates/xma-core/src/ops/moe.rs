@@ -14,6 +14,20 @@ const CHECK: Check = Check("moe");
 /// [`GroupedLinear`](super::GroupedLinear)s around the activation, and [`CombineTokens`](super::CombineTokens); use
 /// those to route tokens yourself. `x`, the three weights and `dy` share a dtype, and the gradients of the weights have
 /// that dtype or f32. Experts are chosen from f32 logits.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::full(&stream, DType::F32, &[1, 1], 1.0)?;
+/// let gate = Tensor::from_slice(&stream, &[2, 1], &[0.0f32, 1.0])?;
+/// let up = Tensor::full(&stream, DType::F32, &[2, 2, 1], 2.0)?;
+/// let down = Tensor::from_slice(&stream, &[2, 1, 1], &[10.0f32, 100.0])?;
+/// let op = Moe::new(x.view(), gate.view(), up.view(), down.view(), 1).activation(Activation::Relu);
+/// let out = xma::moe(&stream, op)?;
+/// assert_eq!(out.saved.experts().to_vec::<i32>()?, [1]);
+/// assert_eq!(out.y.to_f32_vec()?, [400.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -5,6 +5,15 @@ const CHECK: Check = Check("p_norm");
 /// `y = (Σ |x · multiplier|ᵖ)^(1/p)` over the last axis, finite whenever the true norm is.
 ///
 /// With an infinite `p` it is the largest magnitude, whose ties share the gradient equally. The gradient is 0 where `x` is 0.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[1, 2], &[3.0f32, -4.0])?;
+/// let y = xma::p_norm(&stream, PNorm::new(x.view(), 2.0))?;
+/// assert_eq!(y.to_f32_vec()?, [5.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

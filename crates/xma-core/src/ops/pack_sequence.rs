@@ -35,6 +35,16 @@ impl FromStr for PaddingSide {
 ///
 /// Padding, and rows past the last offset, are set to zero. Each direction is the other's backward pass. Bad offsets
 /// give zeros throughout, and are reported by a later call.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let padded = Tensor::from_slice(&stream, &[2, 2], &[0.0f32, 1.0, 2.0, 3.0])?;
+/// let cu_seqlens = Tensor::from_slice(&stream, &[3], &[0, 1, 3])?;
+/// let packed = xma::pack_sequence(&stream, padded.view(), cu_seqlens.view(), 3, PaddingSide::Left)?;
+/// assert_eq!(packed.to_f32_vec()?, [1.0, 2.0, 3.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 #[must_use]

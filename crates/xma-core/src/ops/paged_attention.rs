@@ -13,6 +13,18 @@ const CHECK: Check = Check("paged_attention");
 ///
 /// A bad length makes its sequence's results NaN, a bad block those of the queries that see it, and a bad offset all.
 /// A later call reports each.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let q = Tensor::full(&stream, DType::F32, &[1, 1, 1], 0.0)?;
+/// let cache = Tensor::from_slice(&stream, &[2, 2, 1, 1], &[9.0f32, 9.0, 2.0, 4.0])?;
+/// let table = Tensor::from_slice(&stream, &[1, 1], &[1])?;
+/// let lengths = Tensor::from_slice(&stream, &[1], &[2])?;
+/// let op = PagedAttention::new(q.view(), cache.view(), cache.view(), table.view(), lengths.view());
+/// assert_eq!(xma::paged_attention(&stream, op)?.to_f32_vec()?, [3.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

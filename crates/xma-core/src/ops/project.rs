@@ -8,6 +8,19 @@ const CHECK: Check = Check("project");
 ///
 /// For a few rows a GPU does all this in one kernel, which reads the weight once. Otherwise it is made of the separate
 /// ops, and a GPU rounds `x` and `h` to the weight's dtype. The CPU keeps both in f32.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::full(&stream, DType::F32, &[1, 4], 3.0)?;
+/// let weight = Tensor::full(&stream, DType::F32, &[2, 4], 1.0)?;
+/// let gain = Tensor::full(&stream, DType::F32, &[4], 1.0)?;
+/// let mut residual = Tensor::full(&stream, DType::F32, &[1, 2], 10.0)?;
+/// let op = Project::new(x.view(), weight.view()).rmsnorm(gain.view(), 1e-6);
+/// op.forward(residual.view_mut(), Write::Add).run(&stream)?;
+/// assert!((residual.to_f32_vec()?[0] - 14.0).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

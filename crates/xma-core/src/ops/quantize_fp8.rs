@@ -11,6 +11,16 @@ const CHECK: Check = Check("quantize_fp8");
 /// ```
 ///
 /// A NaN stays one, and leaves its block alone. An infinity makes its block's scale infinite.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[1, 1, 1, 2], &[896.0f32, 2.0])?;
+/// let out = xma::quantize_fp8(&stream, QuantizeFp8::new(x.view()))?;
+/// assert_eq!(out.scales.to_f32_vec()?, [2.0]);
+/// assert_eq!(out.values.to_vec::<xma::f8e4m3>()?[0].to_f32(), 448.0);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

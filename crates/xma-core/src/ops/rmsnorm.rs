@@ -8,6 +8,22 @@ use super::write_empty_sum;
 /// rstd = 1 / √(mean(sum²) + eps)
 /// y    = sum · rstd · (weight + weight_offset)
 /// ```
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[1, 2], &[1.0f32, -3.0])?;
+/// let residual = Tensor::full(&stream, DType::F32, &[1, 2], 1.0)?;
+/// let op = RmsNorm::new(x.view(), 1e-6).residual(residual.view());
+/// let out = xma::rmsnorm(&stream, op)?;
+/// assert!((out.y.to_f32_vec()?[0] - 1.0).abs() < 1e-5);
+///
+/// let dy = Tensor::full(&stream, DType::F32, &[1, 2], 1.0)?;
+/// let mut dx = Tensor::zeros(&stream, DType::F32, &[1, 2])?;
+/// op.backward(dy.view(), out.rstd.view(), dx.view_mut()).run(&stream)?;
+/// assert!((dx.to_f32_vec()?[0] - 0.5).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -8,6 +8,16 @@ const CHECK: Check = Check("rnn");
 ///
 /// Tokens and shared heads are as in [`M2Rnn`](super::M2Rnn). `x`, `y` and their gradients share a dtype.
 /// The state is carried in f32.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[1, 2, 1, 1], &[1.0f32, 0.0])?;
+/// let weight = Tensor::full(&stream, DType::F32, &[1, 1, 1], 0.5)?;
+/// let out = xma::rnn(&stream, Rnn::new(x.view(), weight.view()))?;
+/// assert!((out.final_state.to_f32_vec()?[0] - (0.5 * 1f32.tanh()).tanh()).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -11,6 +11,16 @@ const CHECK: Check = Check("rope");
 ///
 /// Pair `i` is elements `(i, i + rotary_dim / 2)`, or `(2i, 2i + 1)` if interleaved. Elements from `rotary_dim` on are
 /// copied. Whole turns are taken out of an angle before it is rounded to f32, so late positions lose nothing.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[1, 1, 2], &[1.0f32, 0.0])?;
+/// let positions = Tensor::from_slice(&stream, &[1], &[2])?;
+/// let y = xma::rope(&stream, Rope::new(x.view(), Rotary::new(positions.view())))?;
+/// assert!((y.to_f32_vec()?[1] - 2f32.sin()).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

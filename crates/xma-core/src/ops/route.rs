@@ -7,6 +7,16 @@ const CHECK: Check = Check("route");
 /// Chooses each token's `top_k` experts, best first, and weighs them by a softmax over the chosen logits.
 ///
 /// Ties go to the lower index. NaN ranks above every number, and makes its token's weights NaN.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let logits = Tensor::from_slice(&stream, &[1, 4], &[0.0f32, 3.0, 1.0, 3.0])?;
+/// let out = xma::route(&stream, Route::new(logits.view(), 2))?;
+/// assert_eq!(out.experts.to_vec::<i32>()?, [1, 3]);
+/// assert_eq!(out.weights.to_f32_vec()?, [0.5, 0.5]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -12,6 +12,16 @@ const CHECK: Check = Check("router_loss");
 ///
 /// The first is the Switch Transformer's load-balancing loss, which is 1 for an even load. The second is the z-loss.
 /// Choices of an expert that does not exist are not counted.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let logits = Tensor::full(&stream, DType::F32, &[2, 2], 0.0)?;
+/// let experts = Tensor::from_slice(&stream, &[2, 1], &[0, 1])?;
+/// let losses = xma::router_loss(&stream, RouterLoss::new(logits.view(), experts.view()))?;
+/// assert!((losses.to_f32_vec()?[0] - 1.0).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

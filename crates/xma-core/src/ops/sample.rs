@@ -8,6 +8,15 @@ const CHECK: Check = Check("sample");
 /// `top_k` and then `top_p` narrow a draw. Tokens that tie with the last one kept are kept too. The random numbers
 /// depend only on the seed, the row's entry of `draws` and the token, so they are the same on every backend and in any
 /// batch. A row with NaN or +∞, or with nothing but −∞, gives −1, and a later call reports it.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let logits = Tensor::from_slice(&stream, &[1, 3], &[0.0f32, 2.0, 1.0])?;
+/// let tokens = xma::sample(&stream, Sample::new(logits.view()))?;
+/// assert_eq!(tokens.to_vec::<i64>()?, [1]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -10,6 +10,16 @@ const CHECK: Check = Check("sgd");
 /// velocity = g at step 1, and then momentum · velocity + (1 − dampening) · g
 /// weight  -= lr · (g without momentum; velocity; or g + momentum · velocity with Nesterov's form)
 /// ```
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let gradient = Tensor::from_slice(&stream, &[2], &[2.0f32, -4.0])?;
+/// let mut weight = Tensor::zeros(&stream, DType::F32, &[2])?;
+/// Sgd::new(0.5).step(1, [SgdParameter::new(weight.view_mut(), gradient.view())]).run(&stream)?;
+/// assert_eq!(weight.to_f32_vec()?, [-1.0, 2.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

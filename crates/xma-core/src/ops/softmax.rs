@@ -5,6 +5,15 @@ const CHECK: Check = Check("softmax");
 /// `y = softmax(x · multiplier)` over the last axis.
 ///
 /// -inf in `x` stays masked under any multiplier, and a row that is masked throughout gives zeros.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[1, 3], &[1.0, f32::NEG_INFINITY, 1.0])?;
+/// let y = xma::softmax(&stream, Softmax::new(x.view()))?;
+/// assert_eq!(y.to_f32_vec()?, [0.5, 0.0, 0.5]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -6,6 +6,16 @@ const CHECK: Check = Check("sort_by_expert");
 /// A stable sort of choices by their expert. Choices are numbered in row-major order.
 ///
 /// A choice of an expert that does not exist is put after the last offset, and is reported by a later call.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let experts = Tensor::from_slice(&stream, &[2, 2], &[0, 1, 2, 0])?;
+/// let out = xma::sort_by_expert(&stream, SortByExpert::new(experts.view()), 3)?;
+/// assert_eq!(out.order.to_vec::<i32>()?, [0, 3, 1, 2]);
+/// assert_eq!(out.offsets.to_vec::<i32>()?, [0, 2, 3, 4]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

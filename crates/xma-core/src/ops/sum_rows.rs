@@ -4,6 +4,16 @@ use super::write_empty_sum;
 const CHECK: Check = Check("sum_rows");
 
 /// `y[j] = Σ x[..., j]`, summed in f32 in a fixed order: the gradient of a bias.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
+/// let mut y = Tensor::zeros(&stream, DType::F32, &[2])?;
+/// SumRows::new(x.view()).forward(y.view_mut()).run(&stream)?;
+/// assert_eq!(y.to_f32_vec()?, [4.0, 6.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -4,6 +4,16 @@ use super::{Activation, SwigluPackedBackward, SwigluPackedForward};
 const CHECK: Check = Check("swiglu");
 
 /// `y = activation(gate) · up`, with SiLU unless another activation is set.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let gate = Tensor::full(&stream, DType::F32, &[1], 1.0)?;
+/// let up = Tensor::full(&stream, DType::F32, &[1], 2.0)?;
+/// let y = xma::swiglu(&stream, Swiglu::new(gate.view(), up.view()))?;
+/// assert!((y.to_f32_vec()?[0] - 2.0 / (1.0 + (-1f32).exp())).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -10,6 +10,18 @@ const CHECK: Check = Check("swiglu_mlp");
 /// For a packed weight, pass its halves from [`View::split`] as `w1` and `w2`, and likewise for their gradients:
 /// neighbours in memory go through one matrix product. `x`, the weights and `dy` share a dtype, and `y` and the
 /// gradients of `x` and the weights have that dtype or f32.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::full(&stream, DType::F32, &[1, 2], 1.0)?;
+/// let w12 = Tensor::full(&stream, DType::F32, &[6, 2], 1.0)?;
+/// let w3 = Tensor::full(&stream, DType::F32, &[1, 3], 1.0)?;
+/// let (w1, w2) = w12.view().split(0, 3)?;
+/// let out = xma::swiglu_mlp(&stream, SwigluMlp::new(x.view(), w1, w2, w3.view()).activation(Activation::Relu))?;
+/// assert_eq!(out.y.to_f32_vec()?, [12.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

@@ -34,6 +34,15 @@ impl FromStr for GateLayout {
 }
 
 /// [`Swiglu`] on one tensor `[..., 2 · width]` that holds both inputs. The result is `[..., width]`.
+///
+/// ```
+/// # use xma::{Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let x = Tensor::from_slice(&stream, &[1, 4], &[1.0f32, 2.0, 3.0, 4.0])?;
+/// let op = SwigluPacked::new(x.view()).layout(GateLayout::Halves).activation(Activation::Relu);
+/// assert_eq!(xma::swiglu_packed(&stream, op)?.to_f32_vec()?, [3.0, 8.0]);
+/// # Ok::<(), xma::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[must_use]

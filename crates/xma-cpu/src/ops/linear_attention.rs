@@ -83,8 +83,13 @@ impl LinearAttentionKernels for Cpu {
         let (sequences, y) = (self.sequences(stream, op.cu_seqlens, count, tokens), PerTokenMut::new(y));
         let (inputs, states) =
             ([op.q, op.k, op.v].map(|view| PerToken::new(view, heads)), Matrices { rows: key, width: value });
-        let scan =
-            Scan { inputs: inputs.each_ref(), scaled: 0, multiplier: op.scale(), state: states, is_reversed: false };
+        let scan = Scan {
+            inputs: inputs.each_ref(),
+            scaled: 0,
+            multiplier: op.score_scale(),
+            state: states,
+            is_reversed: false,
+        };
         let (initial, last) = (op.state.map(Row::of), final_state.map(RowsMut::flat));
         let lengths = [key * padded(value), scan.lengths().iter().sum()];
         parallel::tasks_with_scratch(stream, count * heads, lengths.iter().sum(), |task, scratch| {
@@ -113,8 +118,13 @@ impl LinearAttentionKernels for Cpu {
 
         let [q, k, v, dy] = &[op.q, op.k, op.v, dy].map(|view| PerToken::new(view, heads));
         let (states, turned) = (Matrices { rows: key, width: value }, Matrices { rows: value, width: key });
-        let scan =
-            |inputs, scaled, state, is_reversed| Scan { inputs, scaled, multiplier: op.scale(), state, is_reversed };
+        let scan = |inputs, scaled, state, is_reversed| Scan {
+            inputs,
+            scaled,
+            multiplier: op.score_scale(),
+            state,
+            is_reversed,
+        };
         let scans =
             [scan([dy, v, k], 0, turned, false), scan([v, dy, q], 1, turned, true), scan([k, q, dy], 2, states, true)];
         let (initial, dlast, dinitial) = (op.state.map(Row::of), dfinal_state.map(Row::of), dstate.map(RowsMut::flat));

@@ -105,7 +105,7 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
             .then(|| Tensor::empty(stream, DType::F32, &[strips, segments, plan.depth, plan.strip]))
             .transpose()?;
         let y = Summed::new(stream, scan.y, shape.heads)?;
-        let (in_scale, out_scale) = if scan.reverse { (op.scale(), 1.0) } else { (1.0, op.scale()) };
+        let (in_scale, out_scale) = if scan.reverse { (op.score_scale(), 1.0) } else { (1.0, op.score_scale()) };
         let arguments = Arguments {
             sequences: sequences.argument(),
             inputs: scan.inputs.map(|input| Tokens::of(&input, shape.heads)),

@@ -27,7 +27,7 @@ passes! {
     ) -> (dq: Tensor, dk: Tensor, dv: Tensor)
     with (options: Options) as "attention", |stream| {
         let op = with_options([q, k, v], [cu_seqlens_q, cu_seqlens_k, alibi_slopes], options);
-        op.backward(y, lse, dy, dq, dk, dv).dlse(dlse).run(stream)
+        op.backward(dy, y, lse, dq, dk, dv).dlse(dlse).run(stream)
     }
 
     fn quantize_fp8(x: Tensor) -> (values: Tensor, scales: Tensor) with (transposed: bool) as "quantize_fp8", |stream| {

@@ -93,7 +93,7 @@ passes! {
     fn linear_attention(q: Tensor, k: Tensor, v: Tensor, state: Optional, cu_seqlens: Optional)
         -> (y: Tensor, final_state: Optional)
     with (multiplier: Option<f32>) as "linear_attention", |stream| {
-        let op = ops::LinearAttention::new(q, k, v).state(state).cu_seqlens(cu_seqlens).multiplier(multiplier);
+        let op = ops::LinearAttention::new(q, k, v).state(state).cu_seqlens(cu_seqlens).scale(multiplier);
         op.forward(y).final_state(final_state).run(stream)
     }
 
@@ -101,7 +101,7 @@ passes! {
         q: Tensor, k: Tensor, v: Tensor, state: Optional, cu_seqlens: Optional, dy: Tensor, dfinal_state: Optional
     ) -> (dq: Tensor, dk: Tensor, dv: Tensor, dstate: Optional)
     with (multiplier: Option<f32>) as "linear_attention", |stream| {
-        let op = ops::LinearAttention::new(q, k, v).state(state).cu_seqlens(cu_seqlens).multiplier(multiplier);
+        let op = ops::LinearAttention::new(q, k, v).state(state).cu_seqlens(cu_seqlens).scale(multiplier);
         op.backward(dy, dq, dk, dv).dfinal_state(dfinal_state).dstate(dstate).run(stream)
     }
 

@@ -55,7 +55,7 @@ fn attention(stream: &Stream, dtype: DType, size: usize) -> Result<()> {
     let [mut merged] = tensors(stream, F32, x.shape())?;
     MergeAttention::new(x, lse.view(), merged.view_mut(), tensors::<1>(stream, F32, lse.shape())?[0].view_mut())
         .run(stream)?;
-    op.backward(x, lse.view(), x, y.view_mut(), dk.view_mut(), dv.view_mut()).run(stream)
+    op.backward(x, x, lse.view(), y.view_mut(), dk.view_mut(), dv.view_mut()).run(stream)
 }
 
 /// What only Hopper supports.

@@ -60,7 +60,7 @@ fn attention(stream: &Stream, tokens: usize) -> Result<()> {
         let (offsets, positions) = ((leading.len() == 1).then(|| offsets.view()), Tensor::empty(stream, I64, leading)?);
         let op = Attention::new(x, x, x).cu_seqlens_q(offsets).cu_seqlens_k(offsets);
         op.forward(y.view_mut()).lse(lse.view_mut()).run(stream)?;
-        op.backward(x, lse.view(), x, y.view_mut(), dk.view_mut(), dv.view_mut()).run(stream)?;
+        op.backward(x, x, lse.view(), y.view_mut(), dk.view_mut(), dv.view_mut()).run(stream)?;
         LinearAttention::new(x, x, x).cu_seqlens(offsets).forward(y.view_mut()).run(stream)?;
         Rope::new(x, Rotary::new(positions.view())).forward(y.view_mut()).run(stream)?;
     }

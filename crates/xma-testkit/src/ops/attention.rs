@@ -76,7 +76,7 @@ fn run(call: &Call<'_>) -> Result<()> {
     let mut lse = call.wanted("lse").or(call.optional("dy").map(|_| saved.view_mut()));
     op.forward(y.reborrow()).lse(lse.as_mut().map(|lse| lse.reborrow())).run(call.stream)?;
     let Some((dy, lse)) = call.backward_from("dy").zip(lse) else { return Ok(()) };
-    let backward = op.backward(y.view(), lse.view(), dy, call.output("dq"), call.output("dk"), call.output("dv"));
+    let backward = op.backward(dy, y.view(), lse.view(), call.output("dq"), call.output("dk"), call.output("dv"));
     backward.dlse(call.optional("dlse")).run(call.stream)
 }
 

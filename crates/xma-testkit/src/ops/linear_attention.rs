@@ -16,7 +16,7 @@ fn reference(given: &Given<'_>) -> Arrays {
     let (Sequences { ranges, count, tokens, unreached }, key) =
         (Sequences::of(given, token_axes), given.case.width("q"));
     let [mut q, mut k, mut v] = ["q", "k", "v"].map(|name| Shared::per_token(given, name, heads, unreached));
-    let scale = given.case.number("multiplier").unwrap_or((key as f64).sqrt().recip());
+    let scale = given.case.number("scale").unwrap_or((key as f64).sqrt().recip());
     let (mut y, dy) = (vec![unreached; tokens * heads * value], given.or_zeros("dy", tokens * heads * value));
     let [mut state, mut dstate] =
         ["state", "dfinal_state"].map(|name| given.or_zeros(name, count * heads * key * value));
@@ -45,7 +45,7 @@ fn reference(given: &Given<'_>) -> Arrays {
 fn run(call: &Call<'_>) -> Result<()> {
     let op = ops::LinearAttention::new(call.input("q"), call.input("k"), call.input("v"));
     let op = op.state(call.optional("state")).cu_seqlens(call.optional("cu_seqlens"));
-    let op = call.option(op, "multiplier", |op, multiplier| op.multiplier(multiplier));
+    let op = call.option(op, "scale", |op, scale| op.scale(scale));
     op.forward(call.output("y")).final_state(call.wanted("final_state")).run(call.stream)?;
     let Some(dy) = call.backward_from("dy") else { return Ok(()) };
     let backward = op.backward(dy, call.output("dq"), call.output("dk"), call.output("dv"));
@@ -89,29 +89,29 @@ fn cases(cases: &mut Cases) {
         }
     }
     let usual = |dtype| dense(dtype, 2, 5, [4; 3], [16, 16]);
-    for multiplier in [-1.5, 0.0] {
-        cases.in_each_dtype(format!("multiplier {multiplier}"), |dtype| usual(dtype).set("multiplier", multiplier));
+    for scale in [-1.5, 0.0] {
+        cases.in_each_dtype(format!("scale {scale}"), |dtype| usual(dtype).set("scale", scale));
     }
     size_cases(cases);
     for (dtype, size) in [(F32, 1), (F32, 16), (BF16, 16)] {
-        let ones = dense(dtype, 1, 70_000, [1; 3], [size; 2]).without("state dfinal_state").set("multiplier", 1.0);
+        let ones = dense(dtype, 1, 70_000, [1; 3], [size; 2]).without("state dfinal_state").set("scale", 1.0);
         let ones = ones.holding("q k v dy", &[1.0]).typed("final_state dstate", F32).expecting("final_state", &[7e4]);
         cases.medium(
             format!("70000 ones of size {size}"),
             ones.when(dtype == F32, |case| case.accuracy(Accuracy::Exact)),
         );
     }
-    let large = || stateless(dense(F16, 1, 70, [1; 3], [64, 16])).forward_alone().set("multiplier", 1.0 / 1024.0);
+    let large = || stateless(dense(F16, 1, 70, [1; 3], [64, 16])).forward_alone().set("scale", 1.0 / 1024.0);
     cases.medium("q times k past f16", large().holding("q k", &[64.0]).holding("v", &[1.0 / 64.0]));
     cases.medium("a state past f16", large().holding("k v", &[64.0]).holding("q", &[1.0 / 64.0]));
     cases.wrong_shapes(&usual(BF16), "k state y final_state dy dfinal_state dq dk dv dstate");
-    cases.wrong_options(&usual(BF16), &[("multiplier", f64::NAN), ("multiplier", f64::INFINITY)]);
+    cases.wrong_options(&usual(BF16), &[("scale", f64::NAN), ("scale", f64::INFINITY)]);
     cases.small("heads that do not divide", dense(BF16, 2, 3, [4, 3, 4], [16, 16]).refused_for("k"));
     cases.small("v of another dtype", usual(BF16).typed("v", F16).refused_for("v"));
     cases.properties(24, |random, dtype| {
         let (sizes, heads) = (random.pick(&[[16, 16], [9, 5], [64, 64], [33, 20]]), sequences::random_heads(random));
         sequences::random_case(random, dtype, &|dtype, tokens, count| over(dtype, tokens, count, heads, sizes))
-            .when(random.coin(), |case| case.set("multiplier", 0.75))
+            .when(random.coin(), |case| case.set("scale", 0.75))
     });
     let tiled = Demand::Tiled(10_925, &["q", "k", "v", "y", "dy", "dq", "dk", "dv"]);
     cases.huge("past 2^31", stateless(dense(BF16, 3, 256, [4; 3], [64, 64])).demand(tiled));

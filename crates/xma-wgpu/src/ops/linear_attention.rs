@@ -21,7 +21,7 @@ impl Scan<'_> {
         let (LinearAttentionShape { heads, key, value, .. }, y) = (op.shape()?, self.y);
         let (depth, width, strides) =
             if self.is_transposed { (value, key, [1, value]) } else { (key, value, [value, 1]) };
-        let scales = if self.is_reverse { [op.scale(), 1.0] } else { [1.0, op.scale()] };
+        let scales = if self.is_reverse { [op.score_scale(), 1.0] } else { [1.0, op.score_scale()] };
         let is_shared = y.shape()[2] < heads;
         let parts_shape = [if is_shared { y.shape()[0] } else { 0 }, y.shape()[1], heads, width];
         let scratch = Scratch::new(stream, [&[sequences.count, heads, key, value], &parts_shape])?;

@@ -39,7 +39,7 @@ fn attend(inputs: &[Tensor; 5], options: Options, mut ring: Option<(&mut Group, 
         Some((group, sharding)) => group.ring_attention(*sharding, forward)?,
         None => forward.run(stream)?,
     }
-    let backward = op.backward(y.view(), lse.view(), dy, dq.view_mut(), dk.view_mut(), dv.view_mut()).dlse(dlse);
+    let backward = op.backward(dy, y.view(), lse.view(), dq.view_mut(), dk.view_mut(), dv.view_mut()).dlse(dlse);
     match ring {
         Some((group, sharding)) => group.ring_attention_backward(sharding, backward)?,
         None => backward.run(stream)?,

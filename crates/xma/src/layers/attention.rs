@@ -205,7 +205,7 @@ impl Attention {
         let (dq, dk) =
             dturned.as_mut().map_or(dscored.reborrow(), Tensor::view_mut).split(tokens.len(), config.heads)?;
         let op = self.op(turned.as_ref().map_or(scored, Tensor::view), v, &input)?;
-        op.backward(y.view(), lse.view(), dattended.view(), dq, dk, dv).run(stream)?;
+        op.backward(dattended.view(), y.view(), lse.view(), dq, dk, dv).run(stream)?;
         if let Some((rope, dturned)) = self.rope(scored, &input).zip(dturned.as_ref()) {
             rope.backward(dturned.view(), dscored).run(stream)?;
         }

@@ -28,7 +28,7 @@ pub struct M2RnnConfig {
     /// Whether the input projection has a bias. The output projection never does.
     pub bias: bool,
     /// Whether the forget gate goes through a sigmoid. Upstream XMA's does not.
-    pub sigmoid_forget: bool,
+    pub forget_sigmoid: bool,
     /// See [`ops::M2Rnn::gradient_clipping`].
     pub gradient_clipping: Option<f32>,
     /// On `q`, `k` and `v`.
@@ -50,7 +50,7 @@ impl M2RnnConfig {
             forget_heads: heads,
             weight_heads: heads,
             bias: false,
-            sigmoid_forget: false,
+            forget_sigmoid: false,
             gradient_clipping: None,
             convolution: None,
         }
@@ -65,7 +65,7 @@ pub struct M2Rnn(Projected<Cell, 4>);
 #[derive(Debug)]
 struct Cell {
     state_weight: Parameter,
-    sigmoid_forget: bool,
+    forget_sigmoid: bool,
     gradient_clipping: Option<f32>,
 }
 
@@ -75,7 +75,7 @@ module!(Cell { own: [state_weight], optional: [], inner: [] });
 impl M2Rnn {
     /// A layer that is ready to train. With a bias and the sigmoid, its heads start with memories of different lengths.
     pub fn new(initializer: &mut Initializer, config: M2RnnConfig) -> Result<Self> {
-        let M2RnnConfig { key_size, value_size, sigmoid_forget, gradient_clipping, .. } = config;
+        let M2RnnConfig { key_size, value_size, forget_sigmoid, gradient_clipping, .. } = config;
         let M2RnnConfig { query_heads, key_heads, value_heads, forget_heads, weight_heads, .. } = config;
         let counts = named![query_heads, key_heads, value_heads, forget_heads, weight_heads];
         let heads = most_heads(Cell::NAME, &named![key_size, value_size], &counts)?;
@@ -91,13 +91,13 @@ impl M2Rnn {
             convolution: config.convolution,
         };
         let bias = |part, share| match part {
-            3 if sigmoid_forget => forget_bias(share),
+            3 if forget_sigmoid => forget_bias(share),
             3 => 0.5,
             _ => 0.0,
         };
         let cell = |initializer: &mut _| {
             let state_weight = state_weight(initializer, weight_heads, value_size)?;
-            Ok(Cell { state_weight, sigmoid_forget, gradient_clipping })
+            Ok(Cell { state_weight, forget_sigmoid, gradient_clipping })
         };
         frame.around(initializer, bias, cell).map(Self)
     }
@@ -126,7 +126,7 @@ impl Recurrence<4> for Cell {
     /// Saves the checkpoints, and then any gate. That is in f32: 16 bits cannot tell long memories apart.
     fn forward(&self, operands: &Operands<'_, 4>) -> Result<(RecurrentOutput, Vec<Tensor>)> {
         let (stream, input) = (operands.stream, gate_input(operands)?);
-        let mut gate = self.sigmoid_forget.then(|| Tensor::empty(stream, DType::F32, input.shape())).transpose()?;
+        let mut gate = self.forget_sigmoid.then(|| Tensor::empty(stream, DType::F32, input.shape())).transpose()?;
         if let Some(gate) = &mut gate {
             Activate::new(input, Activation::Sigmoid).forward(gate.view_mut()).run(stream)?;
         }

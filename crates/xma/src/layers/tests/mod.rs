@@ -25,8 +25,8 @@ fn assert_close(values: &[f32], expected: &[f32]) {
 #[test]
 fn m2rnn_has_upstreams_names_and_split() {
     let (stream, mut initializer) = start(DType::F32);
-    for (sigmoid_forget, forget) in [(false, 0.25), (true, 1.0 / (1.0 + (-0.25f32).exp()))] {
-        let config = M2RnnConfig { sigmoid_forget, ..M2RnnConfig::new(1, 1, 1, 1) };
+    for (forget_sigmoid, forget) in [(false, 0.25), (true, 1.0 / (1.0 + (-0.25f32).exp()))] {
+        let config = M2RnnConfig { forget_sigmoid, ..M2RnnConfig::new(1, 1, 1, 1) };
         let mut layer = M2Rnn::new(&mut initializer, config).unwrap();
         let weights: [(&str, &[f32]); 3] = [
             ("state_weight", &[0.5]),
