@@ -15,8 +15,8 @@ use xma::{DType, Stream, Tensor};
 
 use crate::{Error, Result, Settings, Text};
 
-/// Rises when the layout, the model or the training recipe changes, since a resumed run could not give the same bits.
-const VERSION: u64 = 2;
+/// Rises when the layout or the model changes. Earlier versions must still open: see the files in `checkpoints/`.
+pub(crate) const VERSION: u64 = 2;
 /// The only metadata key. Several would be written in no fixed order.
 const HEADER_KEY: &str = "xma";
 const CHECKSUM: &str = "sha256";

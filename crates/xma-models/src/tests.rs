@@ -242,6 +242,23 @@ fn a_damaged_checkpoint_is_refused_by_name() {
     assert!(refusal(&newer).contains("format version 7; this build reads version 2"));
 }
 
+/// A file is a run on [`text`] that has every kind of parameter, and lacks its last two steps.
+#[test]
+fn a_checkpoint_of_each_version_opens_and_resumes() {
+    // The held-out loss of each file, from version 2 on, and that after its last step.
+    const LOSSES: [[f64; 2]; checkpoint::VERSION as usize - 1] = [[3.280253, 3.268037]];
+    for (version, expected) in (2..).zip(LOSSES) {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("checkpoints/version-{version}.safetensors"));
+        let checkpoint = Checkpoint::read(&path).unwrap();
+        let mut trainer = Trainer::resume(&cpu(), text(), *checkpoint.settings(), &checkpoint).unwrap();
+        let before = trainer.validation_loss().unwrap();
+        (0..2).for_each(|_| trainer.step().unwrap());
+        let found = [before, trainer.validation_loss().unwrap()];
+        assert!(trainer.is_finished(), "version {version}");
+        assert!(found.iter().zip(expected).all(|(found, loss)| (found - loss).abs() < 1e-4), "{version}: {found:?}");
+    }
+}
+
 #[test]
 fn a_resume_names_what_changed() {
     let folder = tempfile::tempdir().unwrap();
