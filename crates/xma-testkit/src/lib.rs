@@ -14,6 +14,14 @@
 #[doc = include_str!("../../../README.md")]
 mod readme {}
 
+#[cfg(all(doctest, feature = "cli"))]
+#[doc = include_str!("../../../docs/ops.md")]
+mod ops_page {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/adding-a-backend.md")]
+mod backend_page {}
+
 mod call;
 mod case;
 mod cases;
