@@ -8,6 +8,8 @@ use xma_core::{Result, Stream, Tensor};
 use xma_gpu::{Limits, Platform};
 use xma_sim::Simulator;
 
+type Work = fn(&Stream, usize) -> Result<()>;
+
 fn tensors<const N: usize>(stream: &Stream, shapes: [&[usize]; N]) -> [Tensor; N] {
     shapes.map(|shape| Tensor::empty(stream, BF16, shape).unwrap())
 }
@@ -85,8 +87,7 @@ fn a_new_length_compiles_nothing() {
     let mut new = Vec::new();
     for fast_paths in [None, Some(xma_cuda::hopper::plans_only as fn(_) -> _)] {
         // A weight's gradient from one token multiplies a lone column, which has no stride to tell its layout by.
-        let works: [(fn(&Stream, usize) -> _, _); 5] =
-            [(experts, 2), (mlp, 2), (loss, 2), (attention, 1), (shared_positions, 1)];
+        let works: [(Work, _); 5] = [(experts, 2), (mlp, 2), (loss, 2), (attention, 1), (shared_positions, 1)];
         for (work, fewest) in works {
             let kernels = |tokens| -> HashSet<_> {
                 Simulator::kernels_of(limits, fast_paths, |stream| work(stream, tokens)).unwrap().into_iter().collect()
