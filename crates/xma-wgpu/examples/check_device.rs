@@ -4,7 +4,7 @@
 use std::error::Error;
 use std::task::{Context, Poll, Waker};
 
-use xma_core::ops::{CopyInto, Embedding, Fill, LinearAttention, Softmax};
+use xma_core::ops::{CopyInto, Embedding, Fill, LinearAttention, PNorm, Softmax};
 use xma_core::{DType, Tensor, Write, bf16};
 use xma_wgpu::Shared;
 use xma_wgpu::wgpu::{self, BufferUsages};
@@ -85,15 +85,22 @@ fn limits(shared: &Shared) -> Result {
     let stream = shared.stream();
     assert_names(Tensor::empty(stream, DType::U8, &[1 << 30]), "max_buffer_size is 268435456");
     let mut large = Tensor::empty(stream, DType::F32, &[5 << 20])?;
-    assert_names(Fill::new(large.view_mut(), 1.0).run(stream), "max_storage_buffer_binding_size is 16777216");
-    // Only the part that a view spans is bound.
+    // Fills and copies are split to fit, and other ops are not.
+    Fill::new(large.view_mut(), 1.0).run(stream)?;
     Fill::new(large.view_mut().narrow(0, (5 << 20) - 3, 3)?, 7.0).run(stream)?;
     assert_eq!(large.view().narrow(0, (5 << 20) - 3, 3)?.to_f32_vec()?, [7.0; 3]);
+    let mut copy = large.view().to_tensor()?;
+    let copied = copy.to_f32_vec()?;
+    assert!(copied.iter().enumerate().all(|(at, &value)| value == if at < (5 << 20) - 3 { 1.0 } else { 7.0 }));
+    assert_names(
+        Softmax::new(large.view()).forward(copy.view_mut()).run(stream),
+        "max_storage_buffer_binding_size is 16777216",
+    );
 
     // More workgroups than one dimension of a dispatch holds.
     let (x, mut y) =
-        (Tensor::zeros(stream, DType::F32, &[66_001, 1])?, Tensor::zeros(stream, DType::F32, &[66_001, 1])?);
-    Softmax::new(x.view()).forward(y.view_mut()).run(stream)?;
+        (Tensor::full(stream, DType::F32, &[66_001, 1], 1.0)?, Tensor::zeros(stream, DType::F32, &[66_001])?);
+    PNorm::new(x.view(), 1.0).forward(y.view_mut()).run(stream)?;
     assert!(y.to_f32_vec()?.iter().all(|&value| value == 1.0));
     Ok(())
 }

@@ -11,6 +11,9 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
+/// The one kernel that Metal and DX12 are never given.
+const ONLY_FOR_VULKAN: &str = "matmul_cooperative.multiply";
+
 /// The name, without its extension, and the text of each WGSL file.
 fn shaders_in(folder: &Path) -> Result<Vec<(String, String)>> {
     let mut shaders = Vec::new();
@@ -25,8 +28,7 @@ fn shaders_in(folder: &Path) -> Result<Vec<(String, String)>> {
 
 fn translate(source: &str) -> Result {
     let module = naga::front::wgsl::parse_str(source)?;
-    let capabilities = Capabilities::SUBGROUP;
-    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
+    let info = Validator::new(ValidationFlags::all(), Capabilities::SUBGROUP).validate(&module)?;
 
     let options = msl::Options { lang_version: (2, 4), ..Default::default() };
     let (_, written) = msl::write_string(&module, &info, &options, &Default::default())?;
@@ -45,13 +47,17 @@ fn main() -> Result {
         missing.extend(kernels.map(|kernel| format!("{file}.{kernel}")));
     }
     let (kernels, shaders) = (missing.len(), shaders_in(folder.as_ref())?);
+    let mut translated = 0;
     for (name, source) in &shaders {
-        translate(source).map_err(|error| format!("{name}: {error}"))?;
+        if !name.starts_with(ONLY_FOR_VULKAN) {
+            translate(source).map_err(|error| format!("{name}: {error}"))?;
+            translated += 1;
+        }
         missing.remove(name.rsplit_once('.').map_or("", |(kernel, _hash)| kernel));
     }
     if !missing.is_empty() {
         return Err(format!("the run never compiled {missing:?}").into());
     }
-    println!("{} variants of {kernels} kernels translate to MSL and HLSL", shaders.len());
+    println!("{translated} variants of {} kernels translate to MSL and HLSL", kernels - 1);
     Ok(())
 }

@@ -8,7 +8,7 @@ fn piece_norms(group: u32) {
     let unit = unit_near(max_over(largest));
     var squares = 0.0;
     for (var i = first; i < end; i += THREADS) {
-        let ratio = x_get(i) / unit;
+        let ratio = settled(x_get(i) / unit);
         squares += ratio * ratio;
     }
     squares = sum_over(squares);

@@ -20,6 +20,15 @@ fn move_bits(group: u32) {
     y_set_bits(at.y, select(pattern, x_bits(at.x), x_given));
 }
 
+// The same, 16 bytes at a time. Sizes and strides are in words.
+fn move_units(group: u32) {
+    let item = item_of(group);
+    if item >= args.items { return; }
+    let units = args.axes[0].x / 4u;
+    let at = starts_of(item / units) + item % units * 4u;
+    y_set_unit(at.y, select(vec2u(args.low, args.high).xyxy, x_unit(at.x), x_given));
+}
+
 // y = x · scale · scale_by, set or added.
 fn convert(group: u32) {
     let p = pair_of(group);

@@ -1,40 +1,66 @@
 // Sums, activations and gated activations. Every result is set.
 
 fn add(group: u32) {
-    let p = pair_of(group);
+    let p = pack_of(group);
     if p.left == 0u { return; }
-    y_set2(y_row(p.row) + p.column, p.left, a_get2(a_row(p.row) + p.column, p.left) + b_get2(b_row(p.row) + p.column, p.left));
+    var y = a_pack(a_start(p.row), p.column);
+    let b = b_pack(b_start(p.row), p.column);
+    for e in 0..PACK { y[e] += b[e]; }
+    y_set_pack(y_start(p.row), p.column, y);
 }
 
-// The gates and then the ups, which are 1 if there are none. Where INTERLEAVED, `gate` alternates the two.
-fn gated_inputs(p: Pair) -> mat2x2f {
+// The ups are 1 if there are none.
+struct Gated { gate: Pack, up: Pack }
+
+// Where INTERLEAVED, `gate` alternates gates and ups, so a pack of each comes from two packs of it.
+fn gated_inputs(p: Pair) -> Gated {
+    var x: Gated;
     if INTERLEAVED != 0u {
-        let both = gate_get4(gate_row(p.row) + 2u * p.column, 2u * p.left);
-        return mat2x2f(both.xz, both.yw);
+        let start = gate_start(p.row) + 2u * p.column;
+        let both = array(gate_whole_pack(start), gate_whole_pack(start + select(0u, PACK, p.left > 1u)));
+        for e in 0..PACK {
+            x.gate[e] = both[2u * e / PACK][2u * e % PACK];
+            x.up[e] = both[2u * e / PACK][2u * e % PACK + 1u];
+        }
+        return x;
     }
-    return mat2x2f(gate_get2(gate_row(p.row) + p.column, p.left), select(vec2f(1.0), up_get2(up_row(p.row) + p.column, p.left), up_given));
+    x = Gated(gate_pack(gate_start(p.row), p.column), up_pack(up_start(p.row), p.column));
+    if !up_given { for e in 0..PACK { x.up[e] = 1.0; } }
+    return x;
 }
 
 // y = activation(gate) · up
 fn gated_forward(group: u32) {
-    let p = pair_of(group);
+    let p = pack_of(group);
     if p.left == 0u { return; }
-    let x = gated_inputs(p);
-    y_set2(y_row(p.row) + p.column, p.left, activate2(x[0])[0] * x[1]);
+    var x = gated_inputs(p);
+    for e in 0..PACK { x.up[e] *= activate(x.gate[e]).x; }
+    y_set_pack(y_start(p.row), p.column, x.up);
 }
 
 // dgate = dy · up · activation'(gate);  dup = dy · activation(gate)
 fn gated_backward(group: u32) {
-    let p = pair_of(group);
+    let p = pack_of(group);
     if p.left == 0u { return; }
     let x = gated_inputs(p);
-    let activated = activate2(x[0]);
-    let dy = dy_get2(dy_row(p.row) + p.column, p.left);
-    let d = vec4f(activated[1] * x[1] * dy, activated[0] * dy);
-    if INTERLEAVED != 0u {
-        dgate_set4(dgate_row(p.row) + 2u * p.column, 2u * p.left, d.xzyw);
-    } else {
-        dgate_set2(dgate_row(p.row) + p.column, p.left, d.xy);
-        dup_set2(dup_row(p.row) + p.column, p.left, d.zw);
+    let dy = dy_pack(dy_start(p.row), p.column);
+    var d: Gated;
+    for e in 0..PACK {
+        let activated = activate(x.gate[e]);
+        d.gate[e] = activated.y * x.up[e] * dy[e];
+        d.up[e] = activated.x * dy[e];
     }
+    if INTERLEAVED == 0u {
+        dgate_set_pack(dgate_start(p.row), p.column, d.gate);
+        dup_set_pack(dup_start(p.row), p.column, d.up);
+        return;
+    }
+    var both: array<Pack, 2>;
+    for e in 0..PACK {
+        both[2u * e / PACK][2u * e % PACK] = d.gate[e];
+        both[2u * e / PACK][2u * e % PACK + 1u] = d.up[e];
+    }
+    let start = dgate_start(p.row) + 2u * p.column;
+    dgate_set_whole_pack(start, both[0]);
+    if p.left > 1u { dgate_set_whole_pack(start + PACK, both[1]); }
 }

@@ -8,11 +8,11 @@ const P_INFINITE = 3u;
 
 // r to the power p, or p − 1. For the infinite norm, 1 marks the ties.
 fn power(x: f32, largest: f32, whole: bool) -> f32 {
-    let ratio = abs(x) / unit_near(largest);
+    let ratio = settled(abs(x) / unit_near(largest));
     if KIND == P_INFINITE { return keeping_nan(x, f32(abs(x) == largest)); }
     if KIND == ANY_P {
-        // In a unit that is not the largest, a high power could overflow.
-        let r = select(ratio / (largest / unit_near(largest)), ratio, !is_finite(largest));
+        // A high power could overflow, unless the largest is exactly 1.
+        let r = select(select(min(divided(abs(x), largest), 1.0), 1.0, abs(x) == largest), ratio, !is_finite(largest));
         return select(abs(x), select(pow(r, select(args.p - 1.0, args.p, whole)), 0.0, x == 0.0), is_finite(x));
     }
     return select(1.0, ratio, KIND == P_TWO) * select(1.0, ratio, whole);
@@ -34,7 +34,7 @@ fn norm(group: u32) {
     if KIND == P_TWO { root = sqrt(total); }
     if KIND == ANY_P && is_finite(total) && total > 0.0 { root = pow(total, 1.0 / args.p); }
     if KIND == P_INFINITE { root = keeping_nan(total, 1.0); }
-    if lane == 0u { y_set(group, args.gain * select(unit_near(largest), largest, KIND == ANY_P || KIND == P_INFINITE) * root); }
+    if lane == 0u { y_set(group, settled(args.gain * select(unit_near(largest), largest, KIND == ANY_P || KIND == P_INFINITE)) * root); }
     if !dx_given { return; }
     let outer = dy_get(group) * args.gain * select(root / total, 1.0, KIND == P_ONE);
     let dx = dx_row(group);

@@ -77,6 +77,6 @@ fn append(group: u32) {
         return;
     }
     var values = x_get2(x_row(p.row) + p.column, p.left);
-    if scale_given { values /= scale_get(head); }
+    if scale_given { values = vec2f(exact_quotient(values.x, scale_get(head)), exact_quotient(values.y, scale_get(head))); }
     cache_store2(cache_token(slots_index(token), head) + p.column, p.left, values);
 }

@@ -1,72 +1,125 @@
 // sum = x · multiplier + residual;  rstd = 1 / √(mean(sum²) + eps);  y = sum · rstd · (weight + weight_offset)
 
-// Where a row starts in x and in the residual.
-fn input_rows(row: u32) -> vec2u { return vec2u(x_row(row), residual_row(row)); }
+var<private> held_sums: array<Pack, HELD>;
 
-fn sums_at(rows: vec2u, column: u32) -> vec2f {
-    let left = args.width - column;
-    return fma(x_get2(rows.x + column, left), vec2f(args.multiplier), residual_get2(rows.y + column, left));
+fn hold_sums(row: Row, turn: u32) {
+    let at = vec2u(x_start(row.index), residual_start(row.index));
+    for i in 0..HELD {
+        let x = x_pack(at.x, readable(column_at(turn, i)));
+        let residual = residual_pack(at.y, readable(column_at(turn, i)));
+        for e in 0..PACK { held_sums[i][e] = fma(x[e], args.multiplier, residual[e]); }
+    }
 }
 
-fn gains_at(column: u32) -> vec2f { return select(vec2f(1.0), weight_get2(column, args.width - column) + args.weight_offset, weight_given); }
+fn gain_of(weight: f32) -> f32 { return select(1.0, weight + args.weight_offset, weight_given); }
 
-fn pair_sum(terms: vec2f, column: u32) -> f32 { return terms.x + select(0.0, terms.y, column + 1u < args.width); }
+// Squares that leave f32's range are taken in one of these scales.
+const GROW = 0x1p80f;
+const SHRINK = 0x1p-80f;
 
-fn mean_square(rows: vec2u, scale: f32) -> f32 {
-    var total = 0.0;
-    for (var column = 2u * lane; column < args.width; column += 2u * THREADS) {
-        let sums = sums_at(rows, column) * scale;
-        total += pair_sum(sums * sums, column);
-    }
-    return sum_over(total) / f32(args.width) + args.eps * scale * scale;
+fn squares_of(x: f32) -> vec3f {
+    let scaled = vec3f(x, settled(x * GROW), settled(x * SHRINK));
+    return scaled * scaled;
 }
 
 // Sets y, and rstd and sum if they are given.
 fn forward(group: u32) {
-    let rows = input_rows(group);
-    var square = mean_square(rows, 1.0);
-    // Squares that leave f32's range are summed again, scaled by a power of two.
-    let scale = select(0x1p-80f, select(1.0, 0x1p80f, square < 1e-30), is_finite(square));
-    if scale != 1.0 { square = mean_square(rows, scale); }
-    let inverse_root = inverseSqrt(square);
-    if lane == 0u { rstd_set(group, scale * inverse_root); }
-    let results = vec2u(y_row(group), sum_row(group));
-    for (var column = 2u * lane; column < args.width; column += 2u * THREADS) {
-        let sums = sums_at(rows, column);
-        sum_set2(results.y + column, args.width - column, sums);
-        // rstd itself may be subnormal, and flushed to zero.
-        var scaled = sums;
-        if scale != 1.0 { scaled *= scale; }
-        y_set2(results.x + column, args.width - column, scaled * inverse_root * gains_at(column));
+    let row = row_at(team_of(group));
+    var squares = vec3f();
+    for (var turn = 0u; turn < args.rounds; turn++) {
+        hold_sums(row, turn);
+        for i in 0..HELD {
+            let column = column_at(turn, i);
+            var part = vec3f();
+            for e in 0..PACK { part += select(vec3f(), squares_of(held_sums[i][e]), is_within(column, e)); }
+            squares += select(vec3f(), part, column < args.width);
+        }
     }
+    let plain = sum_over(squares.x) / f32(args.width) + args.eps;
+    let chosen = select(vec2f(SHRINK, squares.z), select(vec2f(1.0, squares.x), vec2f(GROW, squares.y), plain < 1e-30), is_finite(plain));
+    let scale = chosen.x;
+    let inverse_root = inverseSqrt(sum_over(chosen.y) / f32(args.width) + settled(args.eps * scale) * scale);
+    if leads(row) { rstd_set(row.index, scale * inverse_root); }
+    let at = vec2u(y_start(row.index), sum_start(row.index));
+    for (var left = args.rounds; left > 0u; left--) {
+        if left < args.rounds { hold_sums(row, left - 1u); }
+        for i in 0..HELD {
+            let column = column_at(left - 1u, i);
+            var y = weight_pack(0u, readable(column));
+            if column < row.width {
+                // rstd itself may be subnormal, and flushed to zero.
+                for e in 0..PACK { y[e] = settled(held_sums[i][e] * scale) * inverse_root * gain_of(y[e]); }
+                sum_set_pack(at.y, column, held_sums[i]);
+                y_set_pack(at.x, column, y);
+            }
+        }
+    }
+}
+
+var<private> held_dy: array<Pack, HELD>;
+var<private> held_dweight: array<Pack, HELD>;
+
+// The sums become n.
+fn hold_normalised(row: Row, turn: u32, rstd: f32) {
+    hold_sums(row, turn);
+    let start = dy_start(row.index);
+    for i in 0..HELD {
+        held_dy[i] = dy_pack(start, readable(column_at(turn, i)));
+        for e in 0..PACK { held_sums[i][e] = settled(held_sums[i][e] * rstd); }
+    }
+}
+
+// The team's sum of dy · n stays in registers to the end of its run, if a row takes one round.
+fn flush_dweight(team: u32, pack: u32, column: u32, is_first: bool) {
+    var sums = held_dweight[pack];
+    if !is_first {
+        let earlier = parts_pack(team * args.width, column);
+        for e in 0..PACK { sums[e] += earlier[e]; }
+    }
+    parts_set_pack(team * args.width, column, sums);
+    held_dweight[pack] = Pack();
 }
 
 // With n = sum · rstd and d = dy · gain, sets dresidual = rstd · (d − n · mean(d · n)) + dsum, and dx to a multiple.
-fn backward(group: u32) {
-    let rows = input_rows(group);
-    let rstd = rstd_get(group);
-    let at = vec4u(dy_row(group), dsum_row(group), dx_row(group), dresidual_row(group));
+fn backward_row(team: u32, place: u32) {
+    let row = row_at(team * args.run_length + place);
+    let rstd = rstd_get(row.index);
     var along = 0.0;
-    for (var column = 2u * lane; column < args.width; column += 2u * THREADS) {
-        along += pair_sum(dy_get2(at.x + column, args.width - column) * gains_at(column) * (sums_at(rows, column) * rstd), column);
+    for (var turn = 0u; turn < args.rounds; turn++) {
+        hold_normalised(row, turn, rstd);
+        for i in 0..HELD {
+            let column = column_at(turn, i);
+            let weight = weight_pack(0u, readable(column));
+            var part = 0.0;
+            for e in 0..PACK { part += select(0.0, held_dy[i][e] * gain_of(weight[e]) * held_sums[i][e], is_within(column, e)); }
+            along += select(0.0, part, column < args.width);
+        }
     }
     along = sum_over(along) / f32(args.width);
-    for (var column = 2u * lane; column < args.width; column += 2u * THREADS) {
-        let left = args.width - column;
-        let own = dy_get2(at.x + column, left) * gains_at(column) - sums_at(rows, column) * rstd * along;
-        let whole = own * rstd + dsum_get2(at.y + column, left);
-        dx_set2(at.z + column, left, whole * args.dx_multiplier);
-        dresidual_set2(at.w + column, left, whole);
+    let at = vec3u(dsum_start(row.index), dx_start(row.index), dresidual_start(row.index));
+    let flushes = args.rounds > 1u || place + 1u == args.run_length || row.index + 1u == args.rows;
+    for (var left = args.rounds; left > 0u; left--) {
+        if left < args.rounds { hold_normalised(row, left - 1u, rstd); }
+        for i in 0..HELD {
+            let column = column_at(left - 1u, i);
+            let weight = weight_pack(0u, readable(column));
+            var whole = dsum_pack(at.x, readable(column));
+            if column < row.width {
+                var dx: Pack;
+                for e in 0..PACK {
+                    whole[e] += (held_dy[i][e] * gain_of(weight[e]) - held_sums[i][e] * along) * rstd;
+                    dx[e] = whole[e] * args.dx_multiplier;
+                    held_dweight[i][e] += held_dy[i][e] * held_sums[i][e];
+                }
+                dx_set_pack(at.y, column, dx);
+                dresidual_set_pack(at.z, column, whole);
+                if parts_given && flushes { flush_dweight(team, i, column, args.rounds == 1u || place == 0u); }
+            }
+        }
     }
 }
 
-// Sets each row of `parts` to the sum of dy · n over a run of rows.
-fn weight_parts(group: u32) {
-    let p = pair_of(group);
-    if p.left == 0u { return; }
-    var total = vec2f();
-    for (var row = p.row * args.run_length; row < min(args.rows, (p.row + 1u) * args.run_length); row++) {
-        total += dy_get2(dy_row(row) + p.column, p.left) * (sums_at(input_rows(row), p.column) * rstd_get(row));
-    }
-    parts_set2(p.row * args.width + p.column, p.left, total);
+// A team takes a run of rows, and sets a row of `parts` to its share of dweight.
+fn backward(group: u32) {
+    for (var place = 0u; place < args.run_length; place++) { backward_row(team_of(group), place); }
 }

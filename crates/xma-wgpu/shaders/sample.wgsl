@@ -15,7 +15,7 @@ fn weight_from(row: u32, key: u32, largest: f32) -> f32 {
     var total = 0.0;
     for (var i = lane; i < args.width; i += THREADS) {
         let x = logits_get(row + i);
-        if logit_key(x) >= key { total += select(1.0, exponential((x - largest) / args.temperature), args.by_mass != 0u); }
+        if logit_key(x) >= key { total += select(1.0, exponential(divided(x - largest, args.temperature)), args.by_mass != 0u); }
     }
     return sum_over(total);
 }
@@ -54,7 +54,7 @@ fn choose(group: u32) {
         var lead = x;
         if args.temperature > 0.0 {
             let drawn = min((f32(split_mix(state, vec2u(i, 0u)).y) + 0.5) * 0x1p-32f, 1.0 - 0x1p-24f);
-            lead = (x - largest) / args.temperature - log(-log_one_plus(-drawn));
+            lead = divided(x - largest, args.temperature) - log(-log_one_plus(-drawn));
         }
         if logit_key(x) >= least_bits(group) && logit_key(lead) > best.x { best = vec2u(logit_key(lead), i); }
     }

@@ -40,7 +40,13 @@ fn sum_parts(group: u32) {
     }
     if step < args.first_step || step >= segment_end(s) { return; }
     var sums = vec2f();
-    for (var part = 0u; part < args.count; part++) { sums += parts_get2((p.row * args.count + part) * args.width + p.column, p.left); }
+    // Eight loads are in flight at once.
+    for (var first = 0u; first < args.count; first += 8u) {
+        for i in 0..8 {
+            let part = parts_get2((p.row * args.count + min(first + i, args.count - 1u)) * args.width + p.column, p.left);
+            sums += select(vec2f(), part, first + i < args.count);
+        }
+    }
     y_set2(y_token(s.start + step, p.row % args.y.inner) + p.column, p.left, sums);
 }
 

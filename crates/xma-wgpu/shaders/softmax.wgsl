@@ -1,29 +1,61 @@
 // Sets y = softmax(x · multiplier), and zeros for a row that is masked throughout.
 fn forward(group: u32) {
-    let x = x_row(group);
-    var largest = -LARGEST;
-    for (var i = lane; i < args.width; i += THREADS) { largest = larger(largest, unscaled_logit(x_get(x + i))); }
-    largest = max_over(largest);
-    var total = 0.0;
-    for (var i = lane; i < args.width; i += THREADS) { total += logit_term(unscaled_logit(x_get(x + i)), largest); }
-    total = sum_over(total);
-    let share = keeping_nan(total, select(1.0 / total, 0.0, total == 0.0));
-    let y = y_row(group);
-    for (var i = 2u * lane; i < args.width; i += 2u * THREADS) {
-        let logits = x_get2(x + i, args.width - i);
-        let terms = vec2f(logit_term(unscaled_logit(logits.x), largest), logit_term(unscaled_logit(logits.y), largest));
-        y_set2(y + i, args.width - i, terms * share);
+    let row = row_at(team_of(group));
+    let at = vec2u(x_start(row.index), y_start(row.index));
+    var found = Statistics(-LARGEST, 0.0);
+    for (var turn = 0u; turn < args.rounds; turn++) {
+        hold_logits(at.x, turn);
+        found = with_held_logits(found, turn, OUT_OF_RANGE);
+    }
+    found = statistics_over(found);
+    let share = keeping_nan(found.total, select(1.0 / found.total, 0.0, found.total == 0.0));
+    for (var left = args.rounds; left > 0u; left--) {
+        if left < args.rounds { hold_logits(at.x, left - 1u); }
+        for i in 0..HELD {
+            let column = column_at(left - 1u, i);
+            if column < row.width {
+                var y: Pack;
+                for e in 0..PACK { y[e] = logit_term(held_logits[i][e], found.largest) * share; }
+                y_set_pack(at.y, column, y);
+            }
+        }
+    }
+}
+
+var<private> held_y: array<Pack, HELD>;
+var<private> held_dy: array<Pack, HELD>;
+
+fn hold_results(at: vec3u, turn: u32) {
+    for i in 0..HELD {
+        held_y[i] = y_pack(at.x, readable(column_at(turn, i)));
+        held_dy[i] = dy_pack(at.y, readable(column_at(turn, i)));
     }
 }
 
 // Sets dx = multiplier · y · (dy − Σ y · dy).
 fn backward(group: u32) {
-    let at = vec3u(y_row(group), dy_row(group), dx_row(group));
+    let row = row_at(team_of(group));
+    let at = vec3u(y_start(row.index), dy_start(row.index), dx_start(row.index));
     var along = 0.0;
-    for (var i = lane; i < args.width; i += THREADS) { along += y_get(at.x + i) * dy_get(at.y + i); }
+    for (var turn = 0u; turn < args.rounds; turn++) {
+        hold_results(at, turn);
+        for i in 0..HELD {
+            let column = column_at(turn, i);
+            var part = 0.0;
+            for e in 0..PACK { part += select(0.0, held_y[i][e] * held_dy[i][e], is_within(column, e)); }
+            along += select(0.0, part, column < args.width);
+        }
+    }
     along = sum_over(along);
-    for (var i = 2u * lane; i < args.width; i += 2u * THREADS) {
-        let left = args.width - i;
-        dx_set2(at.z + i, left, y_get2(at.x + i, left) * (dy_get2(at.y + i, left) - along) * args.multiplier);
+    for (var left = args.rounds; left > 0u; left--) {
+        if left < args.rounds { hold_results(at, left - 1u); }
+        for i in 0..HELD {
+            let column = column_at(left - 1u, i);
+            if column < row.width {
+                var dx: Pack;
+                for e in 0..PACK { dx[e] = held_y[i][e] * (held_dy[i][e] - along) * args.multiplier; }
+                dx_set_pack(at.z, column, dx);
+            }
+        }
     }
 }

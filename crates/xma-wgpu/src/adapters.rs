@@ -8,6 +8,7 @@ use xma_core::backend::DeviceInfo;
 use xma_core::{Error, Result, Stream};
 
 use crate::backend::Wgpu;
+use crate::cooperative::Cooperative;
 use crate::device::{Device, wait_for};
 use crate::{NAME, lock};
 
@@ -74,13 +75,24 @@ pub fn open_hardware() -> Result<Stream> {
 
 fn request(index: usize, adapter: &wgpu::Adapter) -> Result<Device> {
     let mut settings = wgpu::DeviceDescriptor { label: Some("xma"), ..Default::default() };
+    if adapter.get_info().device_type == DeviceType::Cpu {
+        // Large blocks would be cleared by the host each time that one is taken.
+        settings.memory_hints = wgpu::MemoryHints::MemoryUsage;
+    }
+    let mut cooperative = None;
     if std::env::var_os("XMA_WGPU_BASELINE").is_none_or(|value| value != "1") {
         settings.required_features = adapter.features() & wgpu::Features::SUBGROUP;
         settings.required_limits = adapter.limits();
+        cooperative = Cooperative::of(adapter);
+    }
+    if cooperative.is_some() {
+        settings.required_features |= Cooperative::FEATURES;
+        // SAFETY: one kernel uses the feature, with a shape that the adapter offers, on its own workgroup memory.
+        settings.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
     }
     let (device, queue) =
         wait_for(adapter.request_device(&settings)).map_err(|error| Error::unavailable(NAME, error))?;
-    let device = Device::new(index, device, queue)?;
+    let device = Device::new(index, device, queue, cooperative)?;
     let lost = Arc::clone(&device.lost);
     device.raw.set_device_lost_callback(move |reason, message| _ = lost.set(format!("{reason:?} {message}")));
     Ok(device)

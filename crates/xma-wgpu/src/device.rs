@@ -10,6 +10,8 @@ use wgpu::ErrorFilter;
 use xma_core::backend::DeviceInfo;
 use xma_core::{Error, Result};
 
+use crate::cooperative::Cooperative;
+use crate::launch::MOST_BINDINGS;
 use crate::link::{Access, Variant};
 use crate::{NAME, adapters, lock};
 
@@ -19,6 +21,9 @@ pub(crate) struct Device {
     pub info: DeviceInfo,
     pub limits: wgpu::Limits,
     pub is_software: bool,
+    /// The largest workgroup: a power of two.
+    pub most_threads: usize,
+    pub cooperative: Option<Cooperative>,
     /// Why the device was lost, once it is.
     pub lost: Arc<OnceLock<String>>,
     pipelines: Mutex<HashMap<Variant, Pipeline>>,
@@ -42,10 +47,10 @@ pub(crate) fn wait_for<T>(future: impl Future<Output = T>) -> T {
 }
 
 impl Device {
-    pub fn new(index: usize, raw: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
+    pub fn new(index: usize, raw: wgpu::Device, queue: wgpu::Queue, cooperative: Option<Cooperative>) -> Result<Self> {
         let (limits, adapter) = (raw.limits(), raw.adapter_info());
         let needs = [
-            ("storage buffers", limits.max_storage_buffers_per_shader_stage, 8),
+            ("storage buffers", limits.max_storage_buffers_per_shader_stage, MOST_BINDINGS as u32),
             ("threads in a workgroup", limits.max_compute_invocations_per_workgroup, 256),
             ("bytes of workgroup memory", limits.max_compute_workgroup_storage_size, 16384),
         ];
@@ -53,7 +58,20 @@ impl Device {
             return Err(Error::unavailable(NAME, format!("{} allows {has} {what}; {needed} are needed", adapter.name)));
         }
         let (info, is_software) = (adapters::describe(index, &adapter), adapter.device_type == wgpu::DeviceType::Cpu);
-        Ok(Self { raw, queue, info, limits, is_software, lost: Arc::default(), pipelines: Mutex::default() })
+        let allowed = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        // Metal allows fewer threads than its limit to a kernel that takes many registers.
+        let most_threads = if adapter.backend == wgpu::Backend::Metal { 256 } else { 1 << allowed.ilog2() };
+        Ok(Self {
+            raw,
+            queue,
+            info,
+            limits,
+            is_software,
+            most_threads,
+            cooperative,
+            lost: Arc::default(),
+            pipelines: Mutex::default(),
+        })
     }
 
     pub fn check(&self) -> Result<()> {
@@ -102,15 +120,23 @@ impl Device {
         let name = format!("{}.{}", variant.kernel.file, variant.kernel.function);
         let source = variant.link(self.raw.features().contains(wgpu::Features::SUBGROUP));
         save(&name, &source)?;
-        let pipeline = self.attempt(&format!("compiling {name}"), || self.compile(&name, &source, &variant.buffers))?;
+        let mut remarks = String::new();
+        let pipeline = (self
+            .attempt(&format!("compiling {name}"), || self.compile(&name, &source, &variant, &mut remarks)))
+        .map_err(|error| {
+            if remarks.is_empty() { error } else { Error::device(NAME, format!("compiling {name} failed: {remarks}")) }
+        })?;
         lock(&self.pipelines).insert(variant, pipeline.clone());
         Ok(pipeline)
     }
 
-    fn compile(&self, name: &str, source: &str, buffers: &[Access]) -> Pipeline {
+    /// What is wrong with a shader is not in wgpu's error, and goes to `remarks`.
+    fn compile(&self, name: &str, source: &str, variant: &Variant, remarks: &mut String) -> Pipeline {
         let label = Some(name);
-        let storage =
-            buffers.iter().map(|&access| wgpu::BufferBindingType::Storage { read_only: access == Access::Read });
+        let storage = variant
+            .buffers
+            .iter()
+            .map(|&access| wgpu::BufferBindingType::Storage { read_only: access == Access::Read });
         let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
@@ -124,10 +150,12 @@ impl Device {
             wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&bindings)], immediate_size: 0 };
         let shader = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
         // The counters that wgpu adds keep loops from being unrolled, which lavapipe takes seconds to compile.
-        let force_loop_bounding = self.is_software;
-        let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding, ..wgpu::ShaderRuntimeChecks::checked() };
-        // SAFETY: every loop of the kernels ends.
+        let (force_loop_bounding, bounds_checks) = (self.is_software, !variant.is_tuned);
+        let checks =
+            wgpu::ShaderRuntimeChecks { force_loop_bounding, bounds_checks, ..wgpu::ShaderRuntimeChecks::checked() };
+        // SAFETY: every loop of the kernels ends, and a tuned kernel keeps its indices in range.
         let module = unsafe { self.raw.create_shader_module_trusted(shader, checks) };
+        remarks.extend(wait_for(module.get_compilation_info()).messages.into_iter().map(|remark| remark.message));
         let raw = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,
             layout: Some(&self.raw.create_pipeline_layout(&layout)),

@@ -7,7 +7,8 @@ use xma_core::backend::Fault;
 use xma_core::{Error, Result, View, Write};
 
 use crate::backend::Wgpu;
-use crate::link::{Access, Kernel, Variant};
+use crate::device::Device;
+use crate::link::{Access, Form, Kernel, Variant};
 use crate::memory::Memory;
 use crate::operand::Operand;
 use crate::{NAME, lock};
@@ -18,6 +19,12 @@ pub(crate) const THREADS: usize = 256;
 /// The turns of loops that a plan gives a thread in one dispatch. It keeps a dispatch far shorter than a watchdog
 /// allows, and under the 65535 turns after which lavapipe leaves every loop.
 pub(crate) const LOOP_BUDGET: usize = 30_000;
+
+/// WebGPU's default limit. Keeping to it everywhere gives a kernel the same source under any limits.
+pub(crate) const MOST_BINDINGS: usize = 8;
+
+/// Up to this many, a kernel takes too little time to be worth compiling for each dtype.
+const FEW_ELEMENTS: usize = 1 << 14;
 
 /// Indices are 32 bits wide, and a kernel may add two.
 const MOST_ELEMENTS: usize = 1 << 31;
@@ -33,6 +40,11 @@ pub(crate) struct Launch<'a> {
     numbers: Vec<(&'static str, &'static str)>,
     values: Vec<usize>,
     fault: Option<Fault>,
+    team: Option<usize>,
+    /// The tensors whose dtypes the kernel is compiled for.
+    tuned: &'static [&'static str],
+    /// Whether those are moved 16 bytes at a time.
+    is_wide: bool,
 }
 
 /// The bytes of a buffer that a dispatch uses. Tensors in one buffer share a binding, since a buffer cannot be bound
@@ -55,6 +67,9 @@ impl Wgpu {
             numbers: Vec::new(),
             values: Vec::new(),
             fault: None,
+            team: None,
+            tuned: &[],
+            is_wide: false,
         }
     }
 }
@@ -112,8 +127,52 @@ impl<'a> Launch<'a> {
         self
     }
 
+    /// The function of the same name in another file.
+    pub fn in_file(self, file: &'static str) -> Self {
+        Self { kernel: Kernel { file, ..self.kernel }, ..self }
+    }
+
     pub fn threads(self, threads: usize) -> Self {
         Self { threads, ..self }
+    }
+
+    /// The threads that a reduction is over: a power of two.
+    pub fn team(self, threads: usize) -> Self {
+        Self { team: Some(threads), ..self }
+    }
+
+    /// Compiles the kernel for the dtypes of the named tensors, and without clamping its indices, which it must keep in range.
+    pub fn tuned(self, names: &'static [&'static str]) -> Self {
+        Self { tuned: names, ..self }
+    }
+
+    /// Tunes the kernel, and lets it move the named tensors 16 bytes at a time if they all allow that. Every tensor
+    /// must have been given by now.
+    pub fn in_packs(self, names: &'static [&'static str]) -> Self {
+        let buffer_of = |tensor: &Operand<'a>| Memory::buffer_of(tensor.storage?).ok();
+        let named = || self.tensors.iter().filter(|(name, ..)| names.contains(name)).map(|(_, tensor, _)| tensor);
+        let allows = |(name, tensor, access): &(&str, Operand<'a>, Access)| match buffer_of(tensor) {
+            Some(_) if names.contains(name) => tensor.is_aligned,
+            // The binding that it shares will be in units of 16 bytes, of which none can be written in part.
+            Some(own) if named().any(|wide| buffer_of(wide) == Some(own)) => {
+                *access == Access::Read && tensor.end.next_multiple_of(16) as u64 <= own.size()
+            }
+            _ => true,
+        };
+        Self { is_wide: self.tensors.iter().all(allows), ..self.tuned(names) }
+    }
+
+    pub fn is_wide(&self) -> bool {
+        self.is_wide
+    }
+
+    /// The elements of a pack.
+    pub fn pack(&self) -> usize {
+        if self.is_wide() { 8 } else { 2 }
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.gpu.device
     }
 
     /// What the kernel's `raise` reports.
@@ -153,7 +212,9 @@ impl<'a> Launch<'a> {
         }
         let (gpu, device, threads) = (self.gpu, &self.gpu.device, self.threads);
         let code = self.fault.map_or(0, |fault| lock(&gpu.queue).code_of(fault));
-        let launch = self.count("groups", groups).count("fault", code as usize).constant("THREADS", threads);
+        let launch = self.count("groups", groups).count("fault", code as usize).count("zero", 0);
+        let (team, pack) = (launch.team.unwrap_or(threads), launch.pack());
+        let launch = launch.count("team", team).constant("THREADS", threads).constant("PACK", pack);
         let (bindings, places) = launch.bind()?;
 
         let mut arguments = Vec::new();
@@ -166,12 +227,15 @@ impl<'a> Launch<'a> {
         }
 
         // On a software adapter, every kernel with a binding to spare reports a loop that was cut short.
-        let has_room = bindings.len() < device.limits.max_storage_buffers_per_shader_stage as usize;
-        let has_flags = code != 0 || (device.is_software && has_room);
+        let has_flags = code != 0 || (device.is_software && bindings.len() < MOST_BINDINGS);
+        let is_large = launch.tensors.iter().any(|(_, tensor, _)| tensor.elements > FEW_ELEMENTS);
         let tensors = launch.tensors.iter().zip(places).map(|((name, tensor, access), place)| {
             // Scratch is read often and has one dtype. The dtype of what is only read is not worth a kernel of its own.
             let is_fixed = *access != Access::Read || place.is_none_or(|place| bindings[place].access != Access::Read);
-            (*name, is_fixed.then_some(tensor.element_size), place)
+            let is_tuned = launch.tuned.contains(name) && (launch.is_wide || is_large);
+            let size = (is_fixed || is_tuned).then_some(tensor.element_size);
+            let is_bf16 = is_tuned.then_some(tensor.is_bf16);
+            Form { name, size, is_bf16, is_wide: is_tuned && launch.is_wide, buffer: place }
         });
         let pipeline = device.pipeline(Variant {
             kernel: launch.kernel,
@@ -180,6 +244,7 @@ impl<'a> Launch<'a> {
             numbers: launch.numbers,
             buffers: bindings.iter().map(|binding| binding.access).chain(has_flags.then_some(Access::Atomic)).collect(),
             has_flags,
+            is_tuned: !launch.tuned.is_empty(),
         })?;
         let buffers = bindings.iter().map(|Binding { buffer, bytes, .. }| wgpu::BufferBinding {
             buffer,
@@ -194,15 +259,17 @@ impl<'a> Launch<'a> {
     /// The bindings, and which of them holds each tensor.
     fn bind(&self) -> Result<(Vec<Binding<'a>>, Vec<Option<usize>>)> {
         let limits = &self.gpu.device.limits;
-        let alignment = limits.min_storage_buffer_offset_alignment.max(8) as usize;
+        let alignment = limits.min_storage_buffer_offset_alignment.max(16) as usize;
         let (mut bindings, mut places) = (Vec::<Binding<'a>>::new(), Vec::new());
         for &(name, tensor, access) in &self.tensors {
             let Some(storage) = tensor.storage else {
                 places.push(None);
                 continue;
             };
-            let (buffer, bytes) =
-                (Memory::buffer_of(storage)?, tensor.start / alignment * alignment..tensor.end.next_multiple_of(4));
+            let buffer = Memory::buffer_of(storage)?;
+            let end =
+                tensor.end.next_multiple_of(if self.is_wide() { 16 } else { 4 }).min(buffer.size() as usize / 4 * 4);
+            let bytes = tensor.start / alignment * alignment..end;
             let place = bindings.iter().position(|binding| binding.buffer == buffer).unwrap_or_else(|| {
                 bindings.push(Binding { buffer, bytes: bytes.clone(), access });
                 bindings.len() - 1

@@ -4,15 +4,18 @@
 
 mod adapters;
 mod backend;
+mod cooperative;
 mod device;
 mod launch;
 mod link;
 mod memory;
 mod operand;
 mod ops;
+mod packs;
 mod queue;
 mod sequences;
 mod shared;
+mod unroll;
 
 pub use adapters::{devices, open, open_hardware};
 pub use shared::Shared;

@@ -6,19 +6,28 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use crate::unroll::unroll;
+
 const PRELUDE: &[&str] = &[
     include_str!("../shaders/prelude/activations.wgsl"),
     include_str!("../shaders/prelude/attention.wgsl"),
     include_str!("../shaders/prelude/bands.wgsl"),
     include_str!("../shaders/prelude/elements.wgsl"),
     include_str!("../shaders/prelude/entry.wgsl"),
+    include_str!("../shaders/prelude/logits.wgsl"),
     include_str!("../shaders/prelude/long.wgsl"),
     include_str!("../shaders/prelude/math.wgsl"),
+    include_str!("../shaders/prelude/packs.wgsl"),
+    include_str!("../shaders/prelude/products.wgsl"),
+    include_str!("../shaders/prelude/quotient.wgsl"),
     include_str!("../shaders/prelude/sequences.wgsl"),
 ];
 const REDUCE_IN_SUBGROUPS: &str = include_str!("../shaders/prelude/reduce_in_subgroups.wgsl");
 const REDUCE_IN_MEMORY: &str = include_str!("../shaders/prelude/reduce_in_memory.wgsl");
 const TENSOR: &str = include_str!("../shaders/prelude/tensor.wgsl");
+const TENSOR_NARROW: &str = include_str!("../shaders/prelude/tensor_narrow.wgsl");
+const TENSOR_WIDE: &str = include_str!("../shaders/prelude/tensor_wide.wgsl");
+const COOPERATIVE: &str = "enable f16;\nenable wgpu_cooperative_matrix;\n";
 const BUFFERS: &str = include_str!("../shaders/prelude/buffers.wgsl");
 
 /// A function of a file in shaders/ that does the work of one workgroup.
@@ -34,8 +43,9 @@ macro_rules! sources {
 
 const SOURCES: &[(&str, &str)] = sources!(
     "attention" "causal_conv1d" "clip" "continuous_count" "copy" "cross_entropy" "dispatch_tokens" "elementwise"
-    "embedding" "linear_attention" "m2rnn" "matmul" "optimizers" "p_norm" "pack_sequence" "paged_attention" "project"
-    "quantize_fp8" "rmsnorm" "rnn" "rope" "route" "sample" "sequences" "softmax" "sort_by_expert" "sum_rows"
+    "embedding" "linear_attention" "m2rnn" "m2rnn_narrow" "matmul" "matmul_cooperative" "optimizers" "p_norm"
+    "pack_sequence" "paged_attention" "project" "quantize_fp8" "rmsnorm" "rnn" "rope" "route" "sample" "sequences"
+    "softmax" "sort_by_expert" "sum_rows"
 );
 
 /// How a kernel uses a buffer. Each includes those before it.
@@ -47,18 +57,31 @@ pub(crate) enum Access {
     Atomic,
 }
 
+/// What a compiled kernel knows of a tensor.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Form {
+    pub name: &'static str,
+    /// The bytes of an element, if they are fixed.
+    pub size: Option<usize>,
+    pub is_bf16: Option<bool>,
+    /// Whether it is moved 16 bytes at a time.
+    pub is_wide: bool,
+    /// The place among the buffers.
+    pub buffer: Option<usize>,
+}
+
 /// All that a compiled kernel depends on.
 #[derive(PartialEq, Eq, Hash)]
 pub(crate) struct Variant {
     pub kernel: Kernel,
     pub constants: Vec<(&'static str, usize)>,
-    /// The name, the bytes of an element if they are fixed, and the place among `buffers`.
-    pub tensors: Vec<(&'static str, Option<usize>, Option<usize>)>,
+    pub tensors: Vec<Form>,
     /// The name and the WGSL type.
     pub numbers: Vec<(&'static str, &'static str)>,
     pub buffers: Vec<Access>,
     /// Whether the last buffer holds the flags.
     pub has_flags: bool,
+    pub is_tuned: bool,
 }
 
 impl Variant {
@@ -70,12 +93,17 @@ impl Variant {
         let mut kept = BTreeMap::new();
         keep("kernel", &known, &mut kept);
         keep(if kept.contains_key("subgroup") { "main_with_subgroups" } else { "main" }, &known, &mut kept);
-        kept.into_values().collect::<Vec<_>>().join("\n")
+        let linked = unroll(&kept.into_values().collect::<Vec<_>>().join("\n"), &self.constants);
+        // The size of a cooperative matrix is part of its type's name.
+        match self.constants.iter().find(|(name, _)| *name == "MATRIX") {
+            Some((_, edge)) => COOPERATIVE.to_owned() + &linked.replace("MATRIXxMATRIX", &format!("{edge}x{edge}")),
+            None => linked,
+        }
     }
 
     /// What the launch declares.
     fn declare(&self) -> String {
-        let places = self.tensors.iter().map(|&(name, ..)| (name, "Place"));
+        let places = self.tensors.iter().map(|tensor| (tensor.name, "Place"));
         let fields: String =
             places.chain(self.numbers.iter().copied()).map(|(name, ty)| format!("{name}: {ty}, ")).collect();
         let mut parts = vec![format!("struct Arguments {{ {fields}}}")];
@@ -83,17 +111,25 @@ impl Variant {
         parts.extend(self.constants.iter().map(|(name, value)| format!("const {name} = {value}u;")));
 
         let binding = |buffer: usize| (buffer + 1).to_string();
-        let prefix = |buffer: Option<usize>| match buffer.map(|buffer| (self.buffers[buffer], binding(buffer))) {
-            None => "absent".into(),
-            Some((Access::Read, binding)) => format!("read{binding}"),
-            Some((Access::Write, binding)) => format!("write{binding}"),
-            Some((Access::Atomic, binding)) => format!("atomic{binding}"),
+        let prefix = |buffer: usize| {
+            let is_wide = self.tensors.iter().any(|tensor| tensor.is_wide && tensor.buffer == Some(buffer));
+            let form = match (self.buffers[buffer], is_wide) {
+                (Access::Read, false) => "read",
+                (Access::Write, false) => "write",
+                (Access::Atomic, false) => "atomic",
+                (Access::Read, true) => "wide_read",
+                (_, true) => "wide_write",
+            };
+            format!("{form}{}", binding(buffer))
         };
         parts.extend((0..self.buffers.len()).map(|buffer| BUFFERS.replace("BINDING", &binding(buffer))));
-        let flags = ("flags", Some(4), self.buffers.len().checked_sub(1).filter(|_| self.has_flags));
-        for &(name, size, buffer) in self.tensors.iter().chain([&flags]) {
-            let size = size.map_or(format!("size_of(args.{name})"), |size| format!("{size}u"));
-            let tensor = TENSOR.replace("NAME", name).replace("SIZE", &size).replace("BUFFER", &prefix(buffer));
+        let buffer = self.buffers.len().checked_sub(1).filter(|_| self.has_flags);
+        let flags = Form { name: "flags", size: Some(4), buffer, ..Form::default() };
+        for &Form { name, size, is_bf16, is_wide, buffer } in self.tensors.iter().chain([&flags]) {
+            let tensor = ([TENSOR, if is_wide { TENSOR_WIDE } else { TENSOR_NARROW }].concat().replace("NAME", name))
+                .replace("SIZE", &size.map_or(format!("size_of(args.{name})"), |size| format!("{size}u")))
+                .replace("BRAIN", &is_bf16.map_or(format!("is_bf16(args.{name})"), |is_bf16| is_bf16.to_string()))
+                .replace("BUFFER", &buffer.map_or("absent".into(), prefix));
             parts.push(tensor.replace("GIVEN", &buffer.is_some().to_string()));
         }
         parts.join("\n")
@@ -109,7 +145,8 @@ fn declarations(source: &str) -> Vec<(&str, &str)> {
     let (mut starts, mut start) = (Vec::new(), 0);
     for line in source.split_inclusive('\n') {
         if line.starts_with(|first: char| first.is_ascii_alphabetic() || first == '@' || first == '/') {
-            let before_name = ["//", "fn ", "const ", "struct ", "> "].iter().find_map(|mark| line.split_once(mark));
+            let before_name =
+                ["//", "fn ", "const ", "struct ", "alias ", "> "].iter().find_map(|mark| line.split_once(mark));
             let name = before_name
                 .filter(|_| !line.starts_with('/'))
                 .and_then(|(_, rest)| rest.split(|c| !is_in_name(c)).next());

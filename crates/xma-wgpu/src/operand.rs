@@ -12,7 +12,9 @@ pub(crate) struct Operand<'a> {
     pub end: usize,
     pub elements: usize,
     pub element_size: usize,
-    is_bf16: bool,
+    pub is_bf16: bool,
+    /// Whether its rows are whole packs of eight, and start on multiples of 16 bytes.
+    pub is_aligned: bool,
     /// The size and stride of three axes, innermost first.
     axes: [(usize, usize); 3],
     /// Heads that share each entry of the innermost axis.
@@ -37,10 +39,15 @@ impl<'a> Operand<'a> {
         Self { readers: heads / view.shape()[2], ..Self::strided(view) }
     }
 
+    /// For a kernel that does not go along the last axis, and has judged its own.
+    pub fn aligned_if(self, is_aligned: bool) -> Self {
+        Self { is_aligned, ..self }
+    }
+
     /// The same bytes as elements of another size, which must divide the start and the strides.
     pub fn in_units(self, unit: usize) -> Self {
         let axes = self.axes.map(|(size, stride)| (size, stride * self.element_size / unit));
-        Self { axes, element_size: unit, elements: self.elements * self.element_size / unit, ..self }
+        Self { axes, element_size: unit, is_bf16: false, elements: self.elements * self.element_size / unit, ..self }
     }
 
     /// The widest unit, up to a word, that the start, the strides and rows of `width` elements are made of.
@@ -72,6 +79,14 @@ pub(crate) fn widest_unit(bytes: impl Iterator<Item = usize>) -> usize {
     1 << bytes.fold(4, |all, bytes| all | bytes).trailing_zeros()
 }
 
+fn is_aligned(view: View<'_>) -> bool {
+    let mut axes = view.shape().iter().zip(view.strides()).rev();
+    let is_whole = |elements: usize| (elements * view.dtype().size()).is_multiple_of(16);
+    axes.next().is_some_and(|(&width, &stride)| width.is_multiple_of(8) && stride == 1)
+        && axes.all(|(&size, &stride)| size == 1 || is_whole(stride))
+        && is_whole(view.offset())
+}
+
 impl<'a> From<View<'a>> for Operand<'a> {
     fn from(view: View<'a>) -> Self {
         if view.is_empty() {
@@ -89,6 +104,7 @@ impl<'a> From<View<'a>> for Operand<'a> {
             elements: view.len(),
             element_size,
             is_bf16: view.dtype() == DType::BF16,
+            is_aligned: is_aligned(view),
             axes,
             readers: 1,
         }

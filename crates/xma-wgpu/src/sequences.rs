@@ -118,7 +118,11 @@ impl Sequences {
     pub fn sum_parts(&self, gpu: &Wgpu, segment: Segment, parts: View<'_>, y: View<'_>) -> Result<()> {
         let (heads, width) = (y.shape()[2], y.shape().get(3).copied().unwrap_or(1));
         let rows = self.slots(segment.steps) * heads;
-        let launch = gpu.kernel("sequences", "sum_parts").reads("parts", parts).writes("y", Operand::strided(y));
+        let launch = gpu
+            .kernel("sequences", "sum_parts")
+            .tuned(&["parts"])
+            .reads("parts", parts)
+            .writes("y", Operand::strided(y));
         self.describe_segment(launch, segment).count("count", parts.len() / (rows * width)).run_pairs(rows, width)
     }
 

@@ -23,7 +23,7 @@ pub struct Shared {
 impl Shared {
     /// The device needs WebGPU's default limits. Subgroups are used if it has them. Its callbacks are left alone.
     pub fn new(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
-        let backend = Wgpu::new(Arc::new(Device::new(0, device, queue)?))?;
+        let backend = Wgpu::new(Arc::new(Device::new(0, device, queue, None)?))?;
         Ok(Self { queue: Arc::clone(&backend.queue), stream: Stream::new(backend) })
     }
 

@@ -1,4 +1,4 @@
-// The three forms of a binding. A launch uses one.
+// The five forms of a binding. A launch uses one.
 
 @group(0) @binding(BINDING) var<storage, read> readBINDING: array<u32>;
 fn readBINDING_load(word: u32) -> u32 { return readBINDING[word]; }
@@ -14,8 +14,14 @@ fn atomicBINDING_store(word: u32, bits: u32) { atomicStore(&atomicBINDING[word],
 fn atomicBINDING_add(word: u32, count: u32) { atomicAdd(&atomicBINDING[word], count); }
 fn atomicBINDING_max(word: u32, bits: u32) { atomicMax(&atomicBINDING[word], bits); }
 
-// The rest of the word may be another thread's.
-fn atomicBINDING_merge(word: u32, bits: u32, mask: u32) {
-    atomicAnd(&atomicBINDING[word], ~mask);
-    atomicOr(&atomicBINDING[word], bits & mask);
-}
+// The rest of the word may be another thread's. One atomic, since lavapipe is slow to compile each.
+fn atomicBINDING_merge(word: u32, bits: u32, mask: u32) { atomicXor(&atomicBINDING[word], (atomicBINDING_load(word) ^ bits) & mask); }
+
+@group(0) @binding(BINDING) var<storage, read> wide_readBINDING: array<vec4u>;
+fn wide_readBINDING_load(word: u32) -> u32 { return wide_readBINDING[word / 4u][word % 4u]; }
+fn wide_readBINDING_unit(unit: u32) -> vec4u { return wide_readBINDING[unit]; }
+
+@group(0) @binding(BINDING) var<storage, read_write> wide_writeBINDING: array<vec4u>;
+fn wide_writeBINDING_load(word: u32) -> u32 { return wide_writeBINDING[word / 4u][word % 4u]; }
+fn wide_writeBINDING_unit(unit: u32) -> vec4u { return wide_writeBINDING[unit]; }
+fn wide_writeBINDING_set_unit(unit: u32, bits: vec4u) { wide_writeBINDING[unit] = bits; }

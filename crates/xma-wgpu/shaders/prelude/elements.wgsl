@@ -34,11 +34,29 @@ fn narrow(value: f32, brain_float: bool) -> u32 {
     return select(select(as_f16, as_bf16, brain_float), 0x7fffu, is_nan(value)) | ((bits >> 16u) & 0x8000u);
 }
 
+fn widen4(words: vec2u, brain_float: bool) -> vec4f {
+    if brain_float { return bitcast<vec4f>(vec4u(words << vec2u(16u), words & vec2u(0xffff0000u)).xzyw); }
+    return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
+}
+
+// As `narrow`, and in fewer steps for bf16.
+fn narrow4(values: vec4f, brain_float: bool) -> vec2u {
+    if brain_float {
+        let bits = bitcast<vec4u>(values);
+        let nearest = bits + 0x7fffu + ((bits >> vec4u(16u)) & vec4u(1u));
+        let rounded = select(nearest, vec4u(0x7fff0000u), bits + bits > vec4u(0xff000000u));
+        return (rounded.xz >> vec2u(16u)) | (rounded.yw & vec2u(0xffff0000u));
+    }
+    return vec2u(narrow(values.x, false) | (narrow(values.y, false) << 16u), narrow(values.z, false) | (narrow(values.w, false) << 16u));
+}
+
 fn first_of(values: vec4f, count: u32) -> vec4f { return select(vec4f(), values, vec4u(0u, 1u, 2u, 3u) < vec4u(count)); }
 
 fn absent_load(word: u32) -> u32 { return 0u; }
 fn absent_store(word: u32, bits: u32) {}
 fn absent_merge(word: u32, bits: u32, mask: u32) {}
+fn absent_unit(unit: u32) -> vec4u { return vec4u(); }
+fn absent_set_unit(unit: u32, bits: vec4u) {}
 fn absent_max(word: u32, bits: u32) {}
 
 const LARGEST_F8 = 448.0;

@@ -19,13 +19,16 @@ fn enter(thread: u32, group: u32) {
     if flags_given {
         var left = args.groups | 4u;
         while left != 0u { left >>= 1u; }
-        if left != 0u { flags_raise(1u, 1u); }
+        if left != 0u { flags_mark(1u); }
     }
 }
 
 fn raise() { flags_raise(0u, args.fault); }
 
 fn item_of(group: u32) -> u32 { return group * THREADS + lane; }
+
+// This thread's place in its team, whose size is a power of two.
+fn member() -> u32 { return lane & (args.team - 1u); }
 
 // Two neighbours in a row, so that 16-bit results are stored a word at a time. `left` elements of the row remain, and 0
 // means that this thread has no work.

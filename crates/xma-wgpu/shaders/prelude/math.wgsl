@@ -10,6 +10,15 @@ fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u
 fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) < 0x7f800000u; }
 fn is_masked(x: f32) -> bool { return bitcast<u32>(x) == 0xff800000u; }
 
+// Compilers regroup products, so that (0 · huge) · huge becomes NaN. They cannot see through this.
+fn settled(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) | args.zero); }
+
+// A GPU multiplies by the reciprocal, which it flushes to zero if the divisor is past 2¹²⁶.
+fn divided(a: f32, b: f32) -> f32 {
+    let shrink = select(1.0, 0.25, abs(b) > 0x1p126f);
+    return settled(a * shrink) / settled(b * shrink);
+}
+
 // `result`, unless `x` is NaN.
 fn keeping_nan(x: f32, result: f32) -> f32 { return select(result, x, is_nan(x)); }
 
@@ -53,21 +62,15 @@ fn key_of(x: f32) -> u32 {
 
 fn float_of(key: u32) -> f32 { return bitcast<f32>(select(~key, key & 0x7fffffffu, key >= 0x80000000u)); }
 
-// Over the workgroup.
+// Over the team, which is the workgroup unless the launch divides it.
+fn sum_over(x: f32) -> f32 { return bitcast<f32>(reduce_bits(bitcast<u32>(x), true)); }
+fn max_key_over(key: u32) -> u32 { return reduce_bits(key, false); }
 fn max_over(x: f32) -> f32 { return float_of(max_key_over(key_of(x))); }
-
-// A scaled logit is kept as args.scale · u with a positive scale, and the largest u is subtracted before scaling.
-fn unscaled_logit(x: f32) -> f32 {
-    var u = x * args.gain;
-    if CAPPED != 0u { u = args.softcap * hyperbolic_tangent(u); }
-    return select(u, x, is_masked(x));
-}
-
-fn logit_term(u: f32, largest: f32) -> f32 { return exponential((u - largest) * args.scale); }
+fn combined(a: u32, b: u32, is_sum: bool) -> u32 { return select(max(a, b), bitcast<u32>(bitcast<f32>(a) + bitcast<f32>(b)), is_sum); }
 
 // What gradients are scaled by to keep their norm within args.max_norm.
 fn clip_factor() -> f32 {
     if !norm_given { return 1.0; }
-    let ratio = args.max_norm / (norm_get(0u) + 1e-6);
+    let ratio = divided(args.max_norm, norm_get(0u) + 1e-6);
     return keeping_nan(ratio, min(ratio, 1.0));
 }

@@ -1,33 +1,27 @@
-// Reductions over a workgroup, by subgroups of any size. Every thread must call them, and all get the same result.
+// Reductions over a team, by subgroups of any size. Every thread must call them, and a team gets one result.
 
-// This thread's subgroup, how many there are, and its place in its own.
-var<private> subgroup: vec3u;
-var<workgroup> reduced: array<u32, THREADS>;
+// This thread's subgroup, and its size.
+var<private> subgroup: vec2u;
+var<workgroup> reduced: array<u32, THREADS / 4u>;
 
 @compute @workgroup_size(THREADS) fn main_with_subgroups(
-    @builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u,
-    @builtin(subgroup_id) own: u32, @builtin(num_subgroups) count: u32, @builtin(subgroup_invocation_id) place: u32,
+    @builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u,
+    @builtin(subgroup_id) own: u32, @builtin(subgroup_size) size: u32, @builtin(subgroup_invocation_id) place: u32,
 ) {
-    subgroup = vec3u(own, count, place);
-    enter(thread, id.y * grid.x + id.x);
+    subgroup = vec2u(own, size);
+    enter(own * size + place, id.y * grid.x + id.x);
 }
 
-fn post(bits: u32) {
+fn reduce_bits(bits: u32, is_sum: bool) -> u32 {
+    var whole = bits;
+    for (var apart = 1u; apart < min(args.team, subgroup.y); apart *= 2u) { whole = combined(whole, subgroupShuffleXor(whole, apart), is_sum); }
+    if args.team <= subgroup.y { return whole; }
     workgroupBarrier();
-    if subgroup.z == 0u { reduced[subgroup.x] = bits; }
+    if lane == subgroup.x * subgroup.y { reduced[subgroup.x] = whole; }
     workgroupBarrier();
-}
-
-fn sum_over(x: f32) -> f32 {
-    post(bitcast<u32>(subgroupAdd(x)));
-    var total = 0.0;
-    for (var i = 0u; i < subgroup.y; i++) { total += bitcast<f32>(reduced[i]); }
-    return total;
-}
-
-fn max_key_over(key: u32) -> u32 {
-    post(subgroupMax(key));
-    var most = 0u;
-    for (var i = 0u; i < subgroup.y; i++) { most = max(most, reduced[i]); }
-    return most;
+    let count = args.team >> countTrailingZeros(subgroup.y);
+    let first = subgroup.x & ~(count - 1u);
+    whole = reduced[first];
+    for (var i = 1u; i < count; i++) { whole = combined(whole, reduced[first + i], is_sum); }
+    return whole;
 }

@@ -1,7 +1,8 @@
 // What a kernel can do with the tensor NAME, whose elements have SIZE bytes and lie in BUFFER. An index counts elements
 // from the tensor's first, and `left` is how many of its row remain from there.
 
-// SIZE is a constant only where the tensor is written, so that one kernel reads every dtype.
+// SIZE, and BRAIN for whether it is bf16, are constants where the launch is tuned for it. Otherwise only the SIZE of what
+// is written is, so that one kernel reads every dtype.
 
 const NAME_given = GIVEN;
 
@@ -10,11 +11,12 @@ fn NAME_row(row: u32) -> u32 { return row_start(args.NAME, row); }
 // `token` counts from the start of the whole batch.
 fn NAME_token(token: u32, head: u32) -> u32 { return row_start(args.NAME, token * args.NAME.inner + head / args.NAME.readers); }
 
+// The word that holds an element. Nothing waits for the load until it is used.
+fn NAME_word(index: u32) -> u32 { return BUFFER_load((args.NAME.offset + index) >> (2u - min(SIZE, 4u) / 2u)); }
+fn NAME_bits_in(word: u32, index: u32) -> u32 { return word >> ((args.NAME.offset + index) * SIZE % 4u * 8u); }
+
 // An element of up to a word, in the low bits.
-fn NAME_bits(index: u32) -> u32 {
-    let at = args.NAME.offset + index;
-    return BUFFER_load(at >> (2u - SIZE / 2u)) >> (at * SIZE % 4u * 8u);
-}
+fn NAME_bits(index: u32) -> u32 { return NAME_bits_in(NAME_word(index), index); }
 
 fn NAME_set_bits(index: u32, bits: u32) {
     let at = args.NAME.offset + index;
@@ -26,30 +28,34 @@ fn NAME_set_bits(index: u32, bits: u32) {
     }
 }
 
-fn NAME_get(index: u32) -> f32 {
-    let bits = NAME_bits(index);
-    return select(bitcast<f32>(bits), widen(bits, is_bf16(args.NAME)), SIZE == 2u);
+fn NAME_value_in(word: u32, index: u32) -> f32 {
+    let bits = NAME_bits_in(word, index);
+    return select(bitcast<f32>(bits), widen(bits, BRAIN), SIZE == 2u);
 }
 
+fn NAME_get(index: u32) -> f32 { return NAME_value_in(NAME_word(index), index); }
+
 fn NAME_set(index: u32, value: f32) {
-    if SIZE == 2u { NAME_set_bits(index, narrow(value, is_bf16(args.NAME))); } else { NAME_set_bits(index, bitcast<u32>(value)); }
+    if SIZE == 2u { NAME_set_bits(index, narrow(value, BRAIN)); } else { NAME_set_bits(index, bitcast<u32>(value)); }
 }
 
 // Past the end of the row, the first element comes again.
 fn NAME_get2(index: u32, left: u32) -> vec2f { return vec2f(NAME_get(index), NAME_get(index + u32(left > 1u))); }
 
+// `count` elements of 16 bits, one at a time.
+fn NAME_set_halves(index: u32, count: u32, words: vec2u) {
+    for (var i = 0u; i < count; i++) { NAME_set_bits(index + i, select(words.x, words.y, i > 1u) >> (i % 2u * 16u)); }
+}
+
 fn NAME_set2(index: u32, left: u32, values: vec2f) {
-    var bits = bitcast<vec2u>(values);
+    let at = args.NAME.offset + index;
     if SIZE == 2u {
-        bits = vec2u(narrow(values.x, is_bf16(args.NAME)), narrow(values.y, is_bf16(args.NAME)));
-        let at = args.NAME.offset + index;
-        if left > 1u && at % 2u == 0u {
-            BUFFER_store(at / 2u, bits.x | (bits.y << 16u));
-            return;
-        }
+        let word = narrow(values.x, BRAIN) | (narrow(values.y, BRAIN) << 16u);
+        if left > 1u && at % 2u == 0u { BUFFER_store(at / 2u, word); } else { NAME_set_halves(index, min(left, 2u), vec2u(word)); }
+        return;
     }
-    NAME_set_bits(index, bits.x);
-    if left > 1u { NAME_set_bits(index + 1u, bits.y); }
+    BUFFER_store(at, bitcast<u32>(values.x));
+    if left > 1u { BUFFER_store(at + 1u, bitcast<u32>(values.y)); }
 }
 
 // Sets, or adds under `args.add`.
@@ -67,8 +73,18 @@ fn NAME_get4(index: u32, left: u32) -> vec4f {
 }
 
 fn NAME_set4(index: u32, left: u32, values: vec4f) {
-    if left > 0u { NAME_set2(index, left, values.xy); }
-    if left > 2u { NAME_set2(index + 2u, left - 2u, values.zw); }
+    let at = args.NAME.offset + index;
+    if SIZE != 2u {
+        for i in 0..4 { if i < left { BUFFER_store(at + i, bitcast<u32>(values[i])); } }
+        return;
+    }
+    let words = narrow4(values, BRAIN);
+    if left < 4u || at % 2u == 1u {
+        NAME_set_halves(index, min(left, 4u), words);
+        return;
+    }
+    BUFFER_store(at / 2u, words.x);
+    BUFFER_store(at / 2u + 1u, words.y);
 }
 
 // For a cache, which may be in FP8.
@@ -104,3 +120,4 @@ fn NAME_index(index: u32) -> u32 {
 fn NAME_increase(index: u32, count: u32) { BUFFER_add((args.NAME.offset + index) * (SIZE / 4u), count); }
 
 fn NAME_raise(word: u32, code: u32) { BUFFER_max(word, code); }
+fn NAME_mark(word: u32) { BUFFER_store(word, 1u); }

@@ -20,6 +20,11 @@ impl Bands {
         Ok(Self { rows: rows.next_power_of_two().min(THREADS / quads), quads, matrices })
     }
 
+    /// For a kernel that pads its rows to `size` and shares out its own work.
+    pub fn of_one_weight(rows: usize, size: usize) -> Self {
+        Self { rows, quads: size / 4, matrices: 1 }
+    }
+
     pub fn threads(&self) -> usize {
         self.rows * self.quads
     }

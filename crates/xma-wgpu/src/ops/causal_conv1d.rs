@@ -1,6 +1,8 @@
 use super::elementwise::activated;
 use super::prelude::*;
-use super::sum_rows::RUN_LENGTH;
+
+/// Tokens whose share of the weight's gradient one thread adds up.
+const RUN_LENGTH: usize = 64;
 
 struct Convolution<'a> {
     gpu: &'a Wgpu,

@@ -30,6 +30,12 @@ impl Axes {
         unit
     }
 
+    /// Whether, with strides in words, each row is dense and made of units of 16 bytes.
+    fn has_whole_units(&self) -> bool {
+        let ([size, 1, 1], outer) = (self.0[0], &self.0[1..]) else { return false };
+        outer.iter().flat_map(|axis| [axis[1], axis[2]]).chain([size]).all(|words| words % 4 == 0)
+    }
+
     fn describe<'a>(&self, launch: Launch<'a>) -> Launch<'a> {
         let mut table = [[0; 4]; MAX_RANK + 1];
         table.iter_mut().zip(&self.0).for_each(|(row, axis)| row[..3].copy_from_slice(axis));
@@ -38,18 +44,36 @@ impl Axes {
 }
 
 impl Wgpu {
-    /// Without `x`, repeats the element `bits`.
+    /// Without `x`, repeats the element `bits`. What is past the limit of a binding is taken in halves.
     fn move_bits(&self, x: Option<View<'_>>, y: View<'_>, bits: u64) -> Result<()> {
         if y.is_empty() {
             return Ok(());
         }
         let (size, [from, to]) = (y.dtype().size(), [Operand::from(x), y.into()]);
+        // A binding starts up to an alignment early.
+        let limits = &self.device.limits;
+        let room = limits.max_storage_buffer_binding_size - u64::from(limits.min_storage_buffer_offset_alignment) - 32;
+        let spans = [(x.unwrap_or(y), from.end - from.start), (y, to.end - to.start)];
+        if let Some((long, _)) = spans.into_iter().find(|&(_, bytes)| bytes as u64 > room) {
+            let axes = (0..y.shape().len()).filter(|&axis| y.shape()[axis] > 1);
+            let axis = axes.max_by_key(|&axis| long.strides()[axis]).expect("one element fits");
+            let (xs, ys) =
+                (x.map(|x| x.split(axis, y.shape()[axis] / 2)).transpose()?, y.split(axis, y.shape()[axis] / 2)?);
+            self.move_bits(xs.map(|xs| xs.0), ys.0, bits)?;
+            return self.move_bits(xs.map(|xs| xs.1), ys.1, bits);
+        }
         let mut axes = Axes::of(x, y, size);
         let unit = axes.widen([from.start, to.start]);
         let pattern = (0..8).step_by(size).fold(0, |pattern, byte| pattern | (bits << (64 - 8 * size) >> (8 * byte)));
-        let launch = axes.describe(self.kernel("copy", "move_bits")).long(pattern);
         let from = if x.is_some() { from.in_units(unit) } else { from };
-        launch.reads("x", from).writes("y", to.in_units(unit)).run_items(y.len() * size / unit)
+        let is_wide = unit == 4 && axes.has_whole_units() && [from.start, to.start].iter().all(|start| start % 16 == 0);
+        let launch = axes.describe(self.kernel("copy", if is_wide { "move_units" } else { "move_bits" })).long(pattern);
+        let [from, to] = [from, to.in_units(unit)].map(|tensor| tensor.aligned_if(is_wide));
+        let launch = launch.reads("x", from).writes("y", to);
+        match is_wide {
+            true => launch.in_packs(&["x", "y"]).run_items(y.len() * size / 16),
+            false => launch.run_items(y.len() * size / unit),
+        }
     }
 
     fn convert(&self, x: View<'_>, y: View<'_>, scale: f32, scale_by: Option<View<'_>>, write: Write) -> Result<()> {

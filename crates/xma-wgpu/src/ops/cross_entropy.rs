@@ -15,7 +15,7 @@ fn over_logits<'a>(gpu: &'a Wgpu, stream: &Stream, kernel: &'static str, op: &Cr
 impl CrossEntropyKernels for Wgpu {
     fn rows(&self, stream: &Stream, call: Checked<LossRows<'_>>) -> Result<()> {
         let launch = over_logits(self, stream, "losses", &call.op).writes("losses", &call.losses);
-        launch.writes("statistics", &call.statistics).run_rows_of(call.op.x)
+        launch.writes("statistics", &call.statistics).in_packs(&["x"]).run_teams_of(call.op.x, 1)
     }
 
     fn reduce(&self, _: &Stream, call: Checked<LossReduce<'_>>) -> Result<()> {
@@ -33,12 +33,13 @@ impl CrossEntropyKernels for Wgpu {
             .reads("dloss", Operand::strided(call.dloss))
             .reads("weight", call.weight)
             .writes("dx", &call.dx)
-            .run_rows_of(call.op.x)
+            .in_packs(&["x", "dx"])
+            .run_teams_of(call.op.x, 1)
     }
 
     fn one_pass(&self, stream: &Stream, call: Checked<LossOnePass<'_>>) -> Result<()> {
         let launch = over_logits(self, stream, "one_pass", &call.op).reads("weight", call.weight);
         let launch = launch.float("gradient_scale", call.gradient_scale);
-        launch.writes("losses", &call.losses).writes("dx", &call.dx).run_rows_of(call.op.x)
+        launch.writes("losses", &call.losses).writes("dx", &call.dx).in_packs(&["x", "dx"]).run_teams_of(call.op.x, 1)
     }
 }

@@ -31,7 +31,7 @@ impl<'a> Gated<'a> {
     }
 
     fn forward(self, gpu: &'a Wgpu, stream: &Stream, y: View<'a>) -> Result<()> {
-        self.launch(gpu, stream, "gated_forward")?.writes("y", y).run_pairs_of(y)
+        self.launch(gpu, stream, "gated_forward")?.writes("y", y).in_packs(&["gate", "up", "y"]).run_packs_of(y)
     }
 
     fn backward(
@@ -46,14 +46,15 @@ impl<'a> Gated<'a> {
             .reads("dy", dy)
             .writes("dgate", dgate)
             .writes("dup", dup)
-            .run_pairs_of(dy)
+            .in_packs(&["gate", "up", "dy", "dgate", "dup"])
+            .run_packs_of(dy)
     }
 }
 
 impl AddKernels for Wgpu {
     fn forward(&self, _: &Stream, call: Checked<AddForward<'_>>) -> Result<()> {
         let launch = self.kernel("elementwise", "add").reads("a", call.op.a).reads("b", call.op.b);
-        launch.writes("y", &call.y).run_pairs_of(call.op.a)
+        launch.writes("y", &call.y).in_packs(&["a", "b", "y"]).run_packs_of(call.op.a)
     }
 }
 

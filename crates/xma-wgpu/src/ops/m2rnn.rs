@@ -4,6 +4,11 @@ use super::prelude::*;
 const INTERVAL: usize = M2RnnShape::CHECKPOINT_INTERVAL;
 /// The widest state whose backward pass takes a whole interval in one dispatch.
 const WIDEST: usize = 512;
+/// Up to this value size, a thread keeps a whole row, and a band has this many rows: see m2rnn_narrow.wgsl.
+const NARROW: usize = 16;
+const NARROW_ROWS: usize = 32;
+/// Its steps in a dispatch, which bound the scratch for their parts.
+const NARROW_STEPS: usize = 256;
 
 struct Plan<'a> {
     gpu: &'a Wgpu,
@@ -11,6 +16,7 @@ struct Plan<'a> {
     shape: M2RnnShape,
     sequences: Sequences,
     bands: Bands,
+    is_narrow: bool,
     /// The bands of a head.
     count: usize,
     /// The steps of a dispatch: whole intervals.
@@ -20,11 +26,15 @@ struct Plan<'a> {
 impl<'a> Plan<'a> {
     fn new(gpu: &'a Wgpu, stream: &Stream, op: M2Rnn<'a>) -> Result<Self> {
         let shape = op.shape()?;
-        let bands = Bands::new(stream, shape.key, shape.value, WIDEST, 1)?;
+        let is_narrow = shape.value <= NARROW;
+        let bands = match is_narrow {
+            true => Bands::of_one_weight(NARROW_ROWS, NARROW),
+            false => Bands::new(stream, shape.key, shape.value, WIDEST, 1)?,
+        };
         let turns_of_a_step = 12 * bands.quads + bands.rows + 32;
-        let steps = (LOOP_BUDGET / turns_of_a_step / INTERVAL).max(1) * INTERVAL;
+        let steps = if is_narrow { NARROW_STEPS } else { (LOOP_BUDGET / turns_of_a_step / INTERVAL).max(1) * INTERVAL };
         let sequences = Sequences::new(gpu, stream, op.q, op.cu_seqlens)?;
-        Ok(Self { gpu, op, shape, sequences, bands, count: shape.key.div_ceil(bands.rows), steps })
+        Ok(Self { gpu, op, shape, sequences, bands, is_narrow, count: shape.key.div_ceil(bands.rows), steps })
     }
 
     fn groups(&self) -> usize {
@@ -51,7 +61,17 @@ impl<'a> Plan<'a> {
         let (gpu, op, input) = (self.gpu, &self.op, |x| Operand::tokens(x, self.shape.heads));
         self.bands.lay_out(gpu, &[op.weight], weights)?;
         gpu.assign(state, carry)?;
-        Ok((self.bands.describe(gpu, gpu.kernel("m2rnn", kernel), weights).constant("INTERVAL", INTERVAL))
+        let launch = match self.is_narrow {
+            true => (gpu
+                .kernel("m2rnn_narrow", kernel)
+                .tuned(&["q", "k", "v", "dy", "checkpoints"])
+                .threads(NARROW_ROWS)
+                .reads("weights", weights))
+            .constant("IS_ROUGH", (op.q.dtype() != DType::F32).into())
+            .count("heads", self.shape.heads),
+            false => self.bands.describe(gpu, gpu.kernel("m2rnn", kernel), weights),
+        };
+        Ok((launch.constant("INTERVAL", INTERVAL))
             .reads("q", input(op.q))
             .reads("k", input(op.k))
             .reads("v", input(op.v))
@@ -89,7 +109,7 @@ impl M2RnnKernels for Wgpu {
         let [weights, carry, parts] = scratch.views()?;
         let launch = plan.begin("forward", weights, carry, call.op.state)?;
         plan.scan(
-            launch.writes("checkpoints", &call.checkpoints).writes("y_parts", parts),
+            launch.reads("dy", None).writes("checkpoints", &call.checkpoints).writes("y_parts", parts),
             false,
             &[(parts, call.y.view())],
         )?;
@@ -107,7 +127,7 @@ impl M2RnnKernels for Wgpu {
             &[plan.groups(), INTERVAL.min(plan.sequences.longest), 4 * bands.threads()],
             &of_rows,
             &of_rows,
-            &of_rows,
+            &plan.parts_shape(if plan.is_narrow { plan.count } else { key }),
             &plan.parts_shape(plan.count * value),
             &[if call.dweight.is_some() { plan.groups() * shares } else { 0 }, value * value],
         ];

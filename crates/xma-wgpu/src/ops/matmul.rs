@@ -2,15 +2,36 @@
 
 use super::prelude::*;
 
-const TILE: usize = 64;
+/// The side of the smaller tile of matmul.wgsl.
+const SMALL_TILE: usize = 64;
 /// The terms of a sum that one dispatch takes.
-const MOST_TERMS: usize = LOOP_BUDGET / 2 / TILE * TILE;
+const MOST_TERMS: usize = LOOP_BUDGET / 2 / SMALL_TILE * SMALL_TILE;
 
 /// What each expert has a run of.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Grouping {
     Rows = 1,
     Terms = 2,
+}
+
+/// How an operand is loaded.
+struct Runs {
+    /// Whether along the terms, and not along its rows or columns.
+    along: bool,
+    are_aligned: bool,
+}
+
+impl Runs {
+    /// `operand` has the terms last. An expert's share may start and end anywhere, so no pack lies along that axis.
+    fn of(operand: View<'_>, grouping: Option<Grouping>) -> Result<Self> {
+        let along = operand.strides().last() == Some(&1) && operand.shape().last() != Some(&1);
+        let (dense, cut_by) = if along { (operand, Grouping::Terms) } else { (transposed(operand)?, Grouping::Rows) };
+        Ok(Self { along, are_aligned: Operand::from(dense).is_aligned && grouping != Some(cut_by) })
+    }
+}
+
+fn transposed(matrices: View<'_>) -> Result<View<'_>> {
+    matrices.transpose(matrices.shape().len() - 2, matrices.shape().len() - 1)
 }
 
 /// `y = scale · a b + bias`. `a` and `b` have any strides, and `y` has dense rows.
@@ -32,19 +53,33 @@ impl<'a> Product<'a> {
         let ((lines, columns), (_, terms)) = (rows_and_width(y), rows_and_width(a));
         let rows = y.shape()[y.shape().len() - 2];
         let carry = Tensor::empty(stream, DType::F32, &[if terms > MOST_TERMS { y.len() } else { 0 }])?;
-        let launch =
-            gpu.kernel("matmul", "multiply").constant("GROUPING", self.groups.map_or(0, |(by, _)| by as usize));
-        let (launch, row_tiles) = match self.groups {
-            Some((Grouping::Rows, experts)) => (experts.describe(launch), rows / TILE + experts.count),
-            Some((Grouping::Terms, experts)) => (experts.describe(launch), rows.div_ceil(TILE)),
-            None => (
-                launch.reads("offsets", None).flag("is_packed", false).count("sequences", 0).count("longest", 0),
-                rows.div_ceil(TILE),
-            ),
+        let grouping = self.groups.map(|(by, _)| by);
+        let (a_runs, b_runs) =
+            (Runs::of(a, grouping)?, Runs::of(transposed(b)?, grouping.filter(|&by| by == Grouping::Terms))?);
+        let launch = gpu.kernel("matmul", "multiply").constant("GROUPING", grouping.map_or(0, |by| by as usize));
+        let launch = match self.groups {
+            Some((_, experts)) => experts.describe(launch),
+            None => launch.reads("offsets", None).flag("is_packed", false).count("sequences", 0).count("longest", 0),
         };
-        let launch = (launch.reads("a", Operand::strided(a)).reads("b", Operand::strided(b)).reads("bias", self.bias))
+        let launch = (launch.reads("a", Operand::strided(a).aligned_if(a_runs.are_aligned)).reads("bias", self.bias))
+            .reads("b", Operand::strided(b).aligned_if(b_runs.are_aligned))
             .writes("y", Operand::strided(y))
             .writes("carry", carry.view())
+            .in_packs(&["a", "b"]);
+        let is_f16 = [a, b].iter().all(|operand| operand.dtype() == DType::F16);
+        let span = if rows.min(columns) > SMALL_TILE { 2 } else { 1 };
+        let (launch, tile) = match gpu.device.cooperative.filter(|_| is_f16 && launch.is_wide()) {
+            Some(matrices) => matrices.describe(
+                launch.constant("A_ALONG", a_runs.along.into()).constant("B_ALONG", b_runs.along.into()),
+                span,
+            ),
+            None => (launch.flag("a_along", a_runs.along).flag("b_along", b_runs.along), span * SMALL_TILE),
+        };
+        let row_tiles = match self.groups {
+            Some((Grouping::Rows, experts)) => rows / tile + experts.count,
+            _ => rows.div_ceil(tile),
+        };
+        let launch = (launch.constant("TILE", tile))
             .count("rows", rows)
             .count("columns", columns)
             .count("terms", terms)
@@ -53,7 +88,7 @@ impl<'a> Product<'a> {
             .adds(self.write);
         (0..terms.max(1)).step_by(MOST_TERMS).try_for_each(|first| {
             let launch = launch.clone().count("first_term", first).count("end_term", terms.min(first + MOST_TERMS));
-            launch.run(lines / rows.max(1) * row_tiles * columns.div_ceil(TILE))
+            launch.run(lines / rows.max(1) * row_tiles * columns.div_ceil(tile))
         })
     }
 }

@@ -1,5 +1,16 @@
 use super::prelude::*;
-use super::sum_rows::RUN_LENGTH;
+use crate::packs::Teams;
+
+/// Workgroups that fill a large GPU. Past that, each takes more rows, which leaves fewer parts of dweight to add up.
+const ENOUGH_GROUPS: usize = 512;
+const LONGEST_RUN: usize = 32;
+
+const IN_PACKS: &[&str] = &["x", "residual", "weight", "dy", "dsum", "dx", "dresidual", "parts"];
+
+/// Backward holds three tensors, so its threads need more registers than those of the largest workgroups have.
+fn teams(launch: &Launch<'_>, x: View<'_>) -> Teams {
+    Teams::new(launch, x, 2, 512)
+}
 
 fn with_sum<'a>(launch: Launch<'a>, op: &RmsNorm<'a>, multiplier: f32) -> Launch<'a> {
     launch.reads("x", op.x).reads("residual", op.residual).float("multiplier", multiplier)
@@ -14,23 +25,31 @@ impl RmsNormKernels for Wgpu {
         let op = &call.op;
         let launch =
             with_weight(with_sum(self.kernel("rmsnorm", "forward"), op, op.multiplier), op).float("eps", op.eps);
-        launch.writes("y", &call.y).writes("rstd", &call.rstd).writes("sum", &call.sum).run_rows_of(op.x)
+        let launch = launch.writes("y", &call.y).writes("rstd", &call.rstd).writes("sum", &call.sum);
+        launch.in_packs(&["x", "residual", "weight", "y", "sum"]).run_teams_of(op.x, 1)
     }
 
     fn backward(&self, stream: &Stream, call: Checked<RmsNormBackward<'_>>) -> Result<()> {
         let (op, (rows, width)) = (&call.op, rows_and_width(call.op.x));
         let multiplier = if call.x_is_sum { 1.0 } else { op.multiplier };
-        let launch = |kernel| {
-            with_sum(self.kernel("rmsnorm", kernel), op, multiplier).reads("dy", call.dy).reads("rstd", call.rstd)
-        };
-        (with_weight(launch("backward"), op).reads("dsum", call.dsum).float("dx_multiplier", op.multiplier))
+        let launch = with_weight(with_sum(self.kernel("rmsnorm", "backward"), op, multiplier), op)
+            .reads("dy", call.dy)
+            .reads("dsum", call.dsum)
             .writes("dx", &call.dx)
             .writes("dresidual", &call.dresidual)
-            .run_rows(rows, width)?;
-        let Some(dweight) = view_of(&call.dweight) else { return Ok(()) };
-        let parts = Tensor::empty(stream, DType::F32, &[rows.div_ceil(RUN_LENGTH), width])?;
-        let launch = launch("weight_parts").writes("parts", parts.view()).count("rows", rows);
-        launch.count("run_length", RUN_LENGTH).run_pairs_of(parts.view())?;
-        self.add_up(stream, parts.view(), dweight, call.dweight_write)
+            .float("dx_multiplier", op.multiplier);
+        let run = |rstd: View<'_>, parts: Option<View<'_>>, run_length: usize| {
+            let launch = launch.clone().reads("rstd", rstd).writes("parts", parts).in_packs(IN_PACKS);
+            teams(&launch, op.x).run(launch.count("run_length", run_length), run_length)
+        };
+        let Some(dweight) = view_of(&call.dweight) else { return run(call.rstd, None, 1) };
+        let groups = teams(&launch.clone().in_packs(IN_PACKS), op.x).groups(1);
+        let run_length = (groups / ENOUGH_GROUPS).clamp(2, LONGEST_RUN);
+        // With a copy of rstd, since a kernel has only eight bindings.
+        let scratch = Scratch::new(stream, [&[rows.div_ceil(run_length), width], call.rstd.shape()])?;
+        let [parts, rstd] = scratch.views()?;
+        self.assign(call.rstd, rstd)?;
+        run(rstd, Some(parts), run_length)?;
+        self.add_up(stream, parts, dweight, call.dweight_write)
     }
 }

@@ -11,11 +11,11 @@ pub(super) fn with_logits<'a>(launch: Launch<'a>, x: View<'a>, multiplier: f32, 
 impl SoftmaxKernels for Wgpu {
     fn forward(&self, _: &Stream, call: Checked<SoftmaxForward<'_>>) -> Result<()> {
         let launch = with_logits(self.kernel("softmax", "forward"), call.op.x, call.op.multiplier, None);
-        launch.writes("y", &call.y).run_rows_of(call.op.x)
+        launch.writes("y", &call.y).in_packs(&["x", "y"]).run_teams_of(call.op.x, 1)
     }
 
     fn backward(&self, _: &Stream, call: Checked<SoftmaxBackward<'_>>) -> Result<()> {
         let launch = self.kernel("softmax", "backward").reads("y", call.y).reads("dy", call.dy).writes("dx", &call.dx);
-        launch.float("multiplier", call.op.multiplier).run_rows_of(call.y)
+        launch.float("multiplier", call.op.multiplier).in_packs(&["y", "dy", "dx"]).run_teams_of(call.y, 2)
     }
 }

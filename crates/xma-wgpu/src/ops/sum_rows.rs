@@ -1,7 +1,7 @@
 use super::prelude::*;
 
-/// Rows that one thread adds up.
-pub(super) const RUN_LENGTH: usize = 64;
+/// Rows that one thread adds up, each after waiting for the last.
+const RUN_LENGTH: usize = 16;
 
 impl Wgpu {
     /// Each row of the contiguous `y`, as wide as those of `x`, gets the sum of an equal share of them.

@@ -1,0 +1,58 @@
+// What the matrix products share. y = scale · a b + bias is set or added, and a workgroup makes TILE · TILE of it.
+//
+// A dispatch takes the terms from args.first_term to args.end_term. A longer sum is handed on in `carry`.
+
+// The experts each have a run of the rows of a and y, or of the terms.
+const GROUPED_ROWS = 1u;
+const GROUPED_TERMS = 2u;
+
+// A tile's lines are its rows of a, or its columns of b. `ends` are those of the lines and of the terms.
+struct Source { start: u32, first_line: u32, ends: vec2u, strides: vec2u }
+struct Tile { batch: u32, first_term: u32, first_bias: u32, a: Source, b: Source }
+var<private> tile: Tile;
+
+// False if the workgroup has no rows.
+fn find_tile(group: u32) -> bool {
+    let across = (args.columns + TILE - 1u) / TILE;
+    let down = group / across % args.row_tiles;
+    let batch = group / across / args.row_tiles;
+    var rows = vec2u(down * TILE, args.rows);
+    var terms = vec2u(args.first_term, args.end_term);
+    var b_entry = batch;
+    if GROUPING == GROUPED_ROWS {
+        let expert = last_starting_by(down, TILE, 1u);
+        rows = expert.start + vec2u((down - expert.start / TILE - expert.index) * TILE, expert.length);
+        b_entry = expert.index;
+    } else if GROUPING == GROUPED_TERMS {
+        let expert = sequence_at(batch);
+        terms = vec2u(max(terms.x, expert.start), min(terms.y, expert.start + expert.length));
+    }
+    let a = Source(batch * args.a.outer_stride, rows.x, vec2u(rows.y, terms.y), vec2u(args.a.middle_stride, args.a.inner_stride));
+    let b = Source(b_entry * args.b.outer_stride, group % across * TILE, vec2u(args.columns, terms.y), vec2u(args.b.inner_stride, args.b.middle_stride));
+    tile = Tile(batch, terms.x, select(0u, b_entry * args.columns, GROUPING == GROUPED_ROWS), a, b);
+    return rows.x < rows.y;
+}
+
+// Where a load of `extent` lines and terms starts. One past the end repeats the last: such lines make sums that are never
+// stored, and the caller puts zeros for such terms.
+fn load_place(source: Source, place: vec2u, extent: vec2u) -> vec2u { return min(place, source.ends - extent); }
+fn load_index(source: Source, place: vec2u) -> u32 { return source.start + place.x * source.strides.x + place.y * source.strides.y; }
+
+// Four columns of one of the tile's rows.
+fn store_sums(down: u32, across: u32, sums: vec4f) {
+    let row = tile.a.first_line + down;
+    let column = tile.b.first_line + across;
+    if row >= tile.a.ends.x || column >= args.columns { return; }
+    let left = args.columns - column;
+    let carried = (tile.batch * args.rows + row) * args.columns + column;
+    var total = sums;
+    if args.first_term > 0u { total += carry_get4(carried, left); }
+    if args.end_term < args.terms {
+        carry_set4(carried, left, total);
+        return;
+    }
+    let at = tile.batch * args.y.outer_stride + row * args.y.middle_stride + column;
+    total = total * args.scale + bias_get4(tile.first_bias + column, left);
+    if args.add != 0u { total += y_get4(at, left); }
+    y_set4(at, left, total);
+}

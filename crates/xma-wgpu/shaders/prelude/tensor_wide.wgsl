@@ -1,0 +1,43 @@
+// The tensor NAME in packs of eight, where its rows are made of whole, aligned units of 16 bytes.
+
+// Most tensors have their rows on one axis, and need no division.
+fn NAME_start(row: u32) -> u32 {
+    if row < args.NAME.inner { return row * args.NAME.inner_stride; }
+    return NAME_row(row);
+}
+
+// The unit that holds an element.
+fn NAME_unit(index: u32) -> vec4u { return BUFFER_unit((args.NAME.offset + index) >> (4u - SIZE / 2u)); }
+fn NAME_set_unit(index: u32, bits: vec4u) { BUFFER_set_unit((args.NAME.offset + index) >> (4u - SIZE / 2u), bits); }
+
+fn NAME_whole_pack(index: u32) -> Pack {
+    let first = NAME_unit(index);
+    var second = first;
+    if SIZE == 4u { second = NAME_unit(index + 4u); }
+    let low = NAME_quad(first, 0u);
+    let high = NAME_quad(second, 4u);
+    return Pack(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w);
+}
+
+fn NAME_set_whole_pack(index: u32, values: Pack) {
+    let low = vec4f(values[0], values[1], values[2], values[3]);
+    let high = vec4f(values[4], values[5], values[6], values[7]);
+    if SIZE == 4u {
+        NAME_set_unit(index, bitcast<vec4u>(low));
+        NAME_set_unit(index + 4u, bitcast<vec4u>(high));
+    } else {
+        NAME_set_unit(index, vec4u(narrow4(low, BRAIN), narrow4(high, BRAIN)));
+    }
+}
+
+fn NAME_pack(start: u32, column: u32) -> Pack { return NAME_whole_pack(start + column); }
+fn NAME_set_pack(start: u32, column: u32, values: Pack) { NAME_set_whole_pack(start + column, values); }
+
+// Four neighbours, for NAME_quad to finish. Nothing waits for the load until then.
+fn NAME_fetch(index: u32, stride: u32, left: u32) -> vec4u { return NAME_unit(index); }
+
+// `place` is the first one's column.
+fn NAME_quad(fetched: vec4u, place: u32) -> vec4f {
+    if SIZE == 4u { return bitcast<vec4f>(fetched); }
+    return widen4(select(fetched.xy, fetched.zw, place % 8u == 4u), BRAIN);
+}

@@ -1,0 +1,59 @@
+//! Launches that take rows a pack of neighbouring elements at a time. Mirrors prelude/packs.wgsl.
+
+use xma_core::{Result, View};
+
+use crate::launch::{Launch, THREADS, rows_and_width};
+
+/// So few leave a GPU idle unless each has a thread of its own.
+const FEW_PACKS: usize = 1 << 15;
+
+/// How a team of threads takes a row: in rounds, of which each gives every thread `held` packs.
+#[derive(Clone, Copy)]
+pub(crate) struct Teams {
+    rows: usize,
+    width: usize,
+    held: usize,
+    threads: usize,
+    team: usize,
+    rounds: usize,
+}
+
+impl Teams {
+    /// A workgroup grows up to `most_threads`, so that a wide row is held whole, or is still cached when read again.
+    pub fn new(launch: &Launch<'_>, shaped: View<'_>, held: usize, most_threads: usize) -> Self {
+        let (rows, width) = rows_and_width(shaped);
+        let packs = width.div_ceil(launch.pack());
+        let held = if packs <= THREADS && rows * packs <= FEW_PACKS { 1 } else { held };
+        let wanted = packs.div_ceil(held);
+        let threads = if wanted > THREADS { most_threads.min(launch.device().most_threads) } else { THREADS };
+        let team = wanted.next_power_of_two().min(threads);
+        Self { rows, width, held, threads, team, rounds: wanted.div_ceil(team) }
+    }
+
+    /// The workgroups, if each team takes `run_length` rows.
+    pub fn groups(&self, run_length: usize) -> usize {
+        self.rows.div_ceil(run_length).div_ceil(self.threads / self.team)
+    }
+
+    pub fn run(&self, launch: Launch<'_>, run_length: usize) -> Result<()> {
+        (launch.threads(self.threads).team(self.team).constant("HELD", self.held))
+            .count("rows", self.rows)
+            .count("width", self.width)
+            .count("rounds", self.rounds)
+            .run(self.groups(run_length))
+    }
+}
+
+impl Launch<'_> {
+    /// Gives a thread to each pack.
+    pub fn run_packs_of(self, shaped: View<'_>) -> Result<()> {
+        let (rows, width) = rows_and_width(shaped);
+        let packs = width.div_ceil(self.pack());
+        self.count("width", width).run_items(rows * packs)
+    }
+
+    /// Gives a team to each row. A thread has the registers for four packs in all, of the `tensors` that it holds.
+    pub fn run_teams_of(self, shaped: View<'_>, tensors: usize) -> Result<()> {
+        Teams::new(&self, shaped, 4 / tensors, 1024).run(self, 1)
+    }
+}
