@@ -276,6 +276,9 @@ pub unsafe trait Backend: Send + Sync + 'static {
 pub trait Storage: Any + Send + Sync {
     /// Where the memory starts on the device, or 0 on a backend without addresses.
     fn address(&self) -> u64;
+
+    /// Called when a graph's work takes the address. A backend that records launches must keep the memory for the graph.
+    fn note_use_in_graph(&self) {}
 }
 
 /// A source of memory that stands in for the backend's own; see [`Stream::with_allocator`].

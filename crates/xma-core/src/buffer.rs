@@ -53,7 +53,11 @@ impl Buffer {
         &self.storage
     }
 
+    /// Every pointer that a kernel gets comes from here.
     pub(crate) fn address(&self) -> u64 {
+        if crate::recording::is_in_graph() {
+            self.storage.note_use_in_graph();
+        }
         self.address
     }
 }

@@ -62,13 +62,15 @@ pub(crate) trait Call<'a>: Sized {
         stand_ins: &'a StandIns,
         kernel: impl FnOnce(Checked<Self>) -> Result<T>,
     ) -> Result<T> {
-        let mut results = Vec::new();
-        self.operands(&mut Visit { stream, job: Job::Stage { stand_ins, results: &mut results } })?;
-        let returned = kernel(Checked(self))?;
-        results
-            .into_iter()
-            .try_for_each(|(stand_in, output)| CopyInto::new(stand_in, output).run(stream))
-            .map(|()| returned)
+        crate::recording::as_op(|| {
+            let mut results = Vec::new();
+            self.operands(&mut Visit { stream, job: Job::Stage { stand_ins, results: &mut results } })?;
+            let returned = kernel(Checked(self))?;
+            results
+                .into_iter()
+                .try_for_each(|(stand_in, output)| CopyInto::new(stand_in, output).run(stream))
+                .map(|()| returned)
+        })
     }
 }
 

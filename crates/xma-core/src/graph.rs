@@ -58,7 +58,8 @@ const REPLACED: &str = "a tensor that the work replaced";
 
 impl<S: GraphState> Graph<S> {
     /// Records `work` without running it. It may allocate, but may not wait for the stream, copy to or from the host,
-    /// or replace a tensor of the state. While it is being recorded, other threads that use the stream get an error.
+    /// use another stream or a [`Group`](crate::distributed::Group), or replace a tensor of the state. While it is being
+    /// recorded, other threads that use the stream get an error.
     ///
     /// A backend that does not record launches reports a mistake in the work at the first replay.
     pub fn capture(

@@ -8,20 +8,36 @@ use crate::backend::{Graphs, Replay};
 use crate::{Error, Result};
 
 thread_local! {
+    static IN_GRAPH: Cell<InGraph> = const { Cell::new(InGraph { stream: std::ptr::null(), is_in_op: false }) };
+}
+
+#[derive(Clone, Copy)]
+struct InGraph {
     /// The stream on which this thread is running a graph's work. It is only compared.
-    static IN_GRAPH: Cell<*const Recording> = const { Cell::new(std::ptr::null()) };
+    stream: *const Recording,
+    /// While an op waits for its threads, rayon may give this one an unrelated job, on any stream.
+    is_in_op: bool,
 }
 
 /// Whether some thread is recording a stream's launches.
 #[derive(Default)]
 pub(crate) struct Recording(AtomicBool);
 
-struct Restore(*const Recording);
+struct Restore(InGraph);
 
 impl Drop for Restore {
     fn drop(&mut self) {
         IN_GRAPH.set(self.0);
     }
+}
+
+pub(crate) fn is_in_graph() -> bool {
+    !IN_GRAPH.get().stream.is_null()
+}
+
+pub(crate) fn as_op<T>(op: impl FnOnce() -> T) -> T {
+    let _restore = Restore(IN_GRAPH.replace(InGraph { is_in_op: true, ..IN_GRAPH.get() }));
+    op()
 }
 
 fn busy(op: &'static str) -> Error {
@@ -35,12 +51,20 @@ fn busy(op: &'static str) -> Error {
 
 impl Recording {
     pub fn is_this_thread(&self) -> bool {
-        std::ptr::eq(IN_GRAPH.get(), self)
+        std::ptr::eq(IN_GRAPH.get().stream, self)
     }
 
-    /// Another thread's launches would be recorded too, and not run.
+    /// Another thread's launches would be recorded too, and not run. Another stream's would run once, and not be recorded.
     pub fn check_queuing(&self, op: &'static str) -> Result<()> {
-        if self.0.load(Ordering::Acquire) && !self.is_this_thread() { Err(busy(op)) } else { Ok(()) }
+        if self.is_this_thread() {
+            Ok(())
+        } else if is_in_graph() && !IN_GRAPH.get().is_in_op {
+            Err(Error::invalid_argument(op, "stream", "work in another stream's graph", "the graph's own stream"))
+        } else if self.0.load(Ordering::Acquire) {
+            Err(busy(op))
+        } else {
+            Ok(())
+        }
     }
 
     /// A recorded copy would use host memory that is gone, and a wait has nothing to wait for.
@@ -54,7 +78,7 @@ impl Recording {
 
     pub fn as_graph<T>(&self, op: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check_outside(op)?;
-        let _restore = Restore(IN_GRAPH.replace(self));
+        let _restore = Restore(IN_GRAPH.replace(InGraph { stream: self, is_in_op: false }));
         work()
     }
 

@@ -1,7 +1,7 @@
 //! A stream's memory. Work on a stream runs in order, so a block can be reused as soon as it is dropped, unless a
 //! graph may run on it again.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -24,11 +24,11 @@ struct State {
     idle: HashMap<usize, Vec<u64>>,
     /// Blocks handed out so far.
     serial: u64,
-    /// While a graph is being recorded, the serial number of its first block.
+    /// While a graph is being recorded, the serial number that names it. Its own blocks have later ones.
     recording: Option<u64>,
-    /// The serial number after each live graph's last block. It may use any block before that.
-    graphs: Vec<u64>,
-    /// Dropped, but perhaps used by a graph.
+    /// The addresses that each live graph uses.
+    graphs: HashMap<u64, HashSet<u64>>,
+    /// Dropped, but used by a graph, or dropped during a recording, when nothing can be freed.
     reserved: Vec<Memory>,
 }
 
@@ -44,11 +44,10 @@ struct Block {
     memory: Memory,
 }
 
-/// Keeps the memory that a graph may use from being given to anything else.
+/// Keeps the memory that a graph uses from being given to anything else.
 pub(crate) struct Reservation {
     pool: Arc<Pool>,
-    /// `None` while the graph is being recorded.
-    end: Option<u64>,
+    graph: u64,
 }
 
 /// Sizes are rounded up by at most an eighth, so that similar requests share blocks.
@@ -96,20 +95,19 @@ impl Pool {
         self.peak_bytes.load(Relaxed)
     }
 
-    /// Runs `record`, and reserves every block that was in use meanwhile.
+    /// Runs `record`, and reserves every block whose address it took.
     pub fn reserving<T>(self: &Arc<Self>, record: impl FnOnce() -> Result<T>) -> Result<(T, Reservation)> {
         let mut state = self.state();
         if state.recording.is_some() {
             return Err(Error::unsupported("capture", self.driver.device().backend, "a graph within a graph"));
         }
-        state.recording = Some(state.serial);
+        let graph = state.serial;
+        (state.recording, state.serial) = (Some(graph), graph + 1);
         drop(state);
-        let mut reservation = Reservation { pool: Arc::clone(self), end: None };
+        let reservation = Reservation { pool: Arc::clone(self), graph };
         let recorded = record()?;
-        let mut state = self.state();
-        let end = state.serial;
-        state.graphs.push(end);
-        (state.recording, reservation.end) = (None, Some(end));
+        self.state().recording = None;
+        self.release_reserved();
         Ok((recorded, reservation))
     }
 
@@ -132,7 +130,7 @@ impl Pool {
 
     fn give_back(&self, memory: Memory) {
         let mut state = self.state();
-        if state.recording.is_some() || state.graphs.iter().any(|&end| memory.serial < end) {
+        if state.recording.is_some() || state.graphs.values().any(|used| used.contains(&memory.address)) {
             state.reserved.push(memory);
         } else if self.keeps_blocks && memory.bytes == size_class(memory.bytes) {
             state.idle.entry(memory.bytes).or_default().push(memory.address);
@@ -140,6 +138,11 @@ impl Pool {
             drop(state);
             self.free(memory.address, memory.bytes);
         }
+    }
+
+    fn release_reserved(&self) {
+        let reserved = std::mem::take(&mut self.state().reserved);
+        reserved.into_iter().for_each(|memory| self.give_back(memory));
     }
 
     fn release_idle(&self) {
@@ -159,19 +162,23 @@ impl Drop for Pool {
 impl Drop for Reservation {
     fn drop(&mut self) {
         let mut state = self.pool.state();
-        match state.graphs.iter().position(|&end| Some(end) == self.end) {
-            Some(graph) => drop(state.graphs.remove(graph)),
-            None => state.recording = None,
-        }
-        let reserved = std::mem::take(&mut state.reserved);
+        state.graphs.remove(&self.graph);
+        state.recording.take_if(|graph| *graph == self.graph);
         drop(state);
-        reserved.into_iter().for_each(|memory| self.pool.give_back(memory));
+        self.pool.release_reserved();
     }
 }
 
 impl Storage for Block {
     fn address(&self) -> u64 {
         self.memory.address
+    }
+
+    fn note_use_in_graph(&self) {
+        let mut state = self.pool.state();
+        if let Some(graph) = state.recording {
+            state.graphs.entry(graph).or_default().insert(self.memory.address);
+        }
     }
 }
 

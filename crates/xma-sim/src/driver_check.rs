@@ -32,11 +32,13 @@ pub fn check_driver(driver: Arc<dyn Driver>) {
     check_graph_memory(stream);
 }
 
-/// A graph reuses its own temporaries, and keeps them and its dropped inputs from all others until it is dropped.
+/// A graph reuses its own temporaries, and keeps them and its dropped inputs, and nothing else, until it is dropped.
 pub fn check_graph_memory(stream: &Stream) {
     const LEN: usize = 3000;
     let full = |value| Tensor::full(stream, DType::F32, &[LEN], value);
     let (x, mut total) = (full(1.0).unwrap(), full(0.0).unwrap());
+    let large = || Tensor::empty(stream, DType::F32, &[100 * LEN]).unwrap();
+    let unrelated = large();
     let mut step = || {
         (0..8).try_for_each(|_| {
             let doubled = full(0.0)
@@ -48,7 +50,10 @@ pub fn check_graph_memory(stream: &Stream) {
     assert!(stream.capture(|| step().and(stream.capture(|| Ok(())).map(drop))).is_err());
     let mut replay = stream.capture(step).unwrap();
     assert!(stream.peak_memory().unwrap() < before + 2 * 4 * LEN, "the eight temporaries must share a block");
-    drop(x);
+    let peak = stream.peak_memory();
+    drop((x, unrelated));
+    let _in_its_place = large();
+    assert_eq!(stream.peak_memory(), peak, "a graph must not keep memory that it does not use");
 
     let litter = [(); 3].map(|()| full(f64::NAN).unwrap());
     replay().and_then(|()| replay()).unwrap();

@@ -32,6 +32,8 @@ pub mod distributed;
 mod functional;
 pub mod layers;
 pub mod optim;
+#[cfg(all(test, feature = "cpu"))]
+mod tests;
 
 /// Working beside another library that has threads.
 #[cfg(feature = "cpu")]

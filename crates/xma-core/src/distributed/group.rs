@@ -136,6 +136,8 @@ impl Group {
 
     /// Every rank's note, if all have come for the same `purpose`.
     fn exchange(&mut self, purpose: &str, note: &[u8]) -> Result<Vec<Vec<u8>>> {
+        // A replay could not compare the ranks' calls, nor time a transfer.
+        self.stream.check_outside_graphs("group")?;
         let (heading, rank) = ([purpose.as_bytes(), b"\0"].concat(), self.rank);
         let fits = note.len().max(heading.len()) <= Self::LONGEST_NOTE;
         Check("gather").value("note", format_args!("of {} bytes", note.len()), fits, "at most 1 MiB")?;

@@ -157,6 +157,20 @@ fn a_rank_that_leaves_or_stalls_is_an_error_for_the_others() {
 }
 
 #[test]
+fn a_group_is_refused_in_a_graph_and_stays_usable() {
+    let outcomes = on_ranks(2, PATIENT, |group| {
+        let (stream, group) = (group.stream().clone(), std::sync::Arc::new(std::sync::Mutex::new(group)));
+        let sum = move |x: &mut Tensor| group.lock().unwrap().sum(&mut [x.view_mut()]);
+        let mut x = Tensor::full(&stream, DType::F32, &[1], 1.0).unwrap();
+        let outcome = crate::Graph::capture(&stream, &mut x, sum.clone()).and_then(|mut graph| graph.replay(&mut x));
+        sum(&mut x).unwrap();
+        assert_eq!(x.to_f32_vec().unwrap(), [2.0]);
+        outcome
+    });
+    assert_all_say(&outcomes, "a graph's work in progress");
+}
+
+#[test]
 fn joining_needs_a_gpu_and_a_valid_launch() {
     let join = |launch: Launch| Group::join(&open("cpu", &launch)?, &launch).map(drop);
     assert_all_say(&[join(Launch::new(1, 2, "127.0.0.1", 1))], "needs CUDA or ROCm");
