@@ -54,9 +54,9 @@ impl Launch {
     }
 
     fn from_variables(get: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
-        let Some(&[size, rank, local_rank, local_size]) = LAUNCHERS.iter().find(|names| get(names[0]).is_some()) else {
-            return Ok(None);
-        };
+        // A script may export `WORLD_SIZE` for PyTorch, and leave the rank to srun.
+        let with = |count| LAUNCHERS.iter().find(|names| names[..count].iter().all(|name| get(name).is_some()));
+        let Some(&[size, rank, local_rank, local_size]) = with(2).or_else(|| with(1)) else { return Ok(None) };
         let missing = |name, expected: &str| Error::invalid_argument(OP, name, "no value", expected);
         let required =
             |name| number(get, name)?.ok_or_else(|| missing(name, &format!("a number, since {size} is set")));
@@ -118,6 +118,7 @@ mod tests {
         let torchrun = "WORLD_SIZE=4 RANK=3 LOCAL_RANK=2 MASTER_ADDR=a MASTER_PORT=900 TORCHELASTIC_RUN_ID=x";
         for (variables, (rank, ranks, local_rank, host, port)) in [
             (slurm, (9, 16, 1, "rack2-node07", 20007)),
+            (&format!("WORLD_SIZE=16 {slurm}"), (9, 16, 1, "rack2-node07", 20007)),
             (torchrun, (3, 4, 2, "a", 901)),
             (&format!("{slurm} {torchrun}"), (3, 4, 2, "a", 901)),
             (
