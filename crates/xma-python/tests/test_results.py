@@ -175,6 +175,17 @@ def test_no_rows(device):
     assert loss == 0 and x.grad.shape == (0, 8) and not weight.grad.any()
 
 
+@pytest.mark.parametrize("trained", [0, 1])
+def test_the_fused_loss_keeps_no_gradient_of_a_frozen_input(device, trained):
+    inputs = [torch.randn(rows, 8, device=device, requires_grad=True) for rows in (16, 64)]
+    labels = torch.arange(16, device=device)
+    expected = torch.autograd.grad(functional.fused_linear_cross_entropy(*inputs, labels), inputs)
+    inputs[1 - trained].requires_grad_(False)
+    loss = functional.fused_linear_cross_entropy(*inputs, labels)
+    assert loss.grad_fn.saved_tensors[-1].numel() == inputs[trained].numel() + 1
+    assert torch.equal(torch.autograd.grad(loss, inputs[trained])[0], expected[trained])
+
+
 def test_a_float32_state_carries_a_sequence_across_calls(device):
     q, k, v = (torch.randn(1, 40, 2, 16, device=device).bfloat16() / 2 for _ in range(3))
     weight, forget = torch.randn(2, 16, 16, device=device) / 8, torch.rand(1, 40, 2, device=device)

@@ -24,6 +24,11 @@ impl Scratch {
         Arc::new(Self { blocks: Mutex::default(), allocations_allowed })
     }
 
+    /// The bytes of the largest allocation.
+    pub fn largest(&self) -> usize {
+        self.blocks.lock().unwrap_or_else(PoisonError::into_inner).iter().map(|(_, bytes)| *bytes).max().unwrap_or(0)
+    }
+
     pub fn check_guards(&self, stream: &Stream) -> Result<(), Failure> {
         let blocks = std::mem::take(&mut *self.blocks.lock().unwrap_or_else(PoisonError::into_inner));
         for (storage, bytes) in blocks {

@@ -43,6 +43,8 @@ impl FusedLinearCrossEntropy {
         Ok(ops::FusedLinearCrossEntropy::new(call.view(&self.x)?, call.view(&self.weight)?, call.view(&self.labels)?)
             .scratch_budget(self.scratch_budget)
             .allow_tf32(self.allow_tf32)
+            .frozen_x(!self.x.track_op())
+            .frozen_weight(!self.weight.track_op())
             .options(self.options))
     }
 }

@@ -44,6 +44,10 @@ pub struct FusedLinearCrossEntropy<'a> {
     pub scratch_budget: usize,
     /// Whether f32 operands may be rounded to TF32 where that is faster.
     pub allow_tf32: bool,
+    /// Whether `x` needs no gradient.
+    pub frozen_x: bool,
+    /// Whether the weight needs no gradient.
+    pub frozen_weight: bool,
 }
 
 /// [`FusedLinearCrossEntropy`] with its outputs.
@@ -80,7 +84,16 @@ struct Gradients<'a> {
 impl<'a> FusedLinearCrossEntropy<'a> {
     /// The mean loss, ignoring labels of -100.
     pub fn new(x: View<'a>, weight: View<'a>, labels: View<'a>) -> Self {
-        Self { x, weight, labels, options: LossOptions::default(), scratch_budget: 1 << 30, allow_tf32: false }
+        Self {
+            x,
+            weight,
+            labels,
+            options: LossOptions::default(),
+            scratch_budget: 1 << 30,
+            allow_tf32: false,
+            frozen_x: false,
+            frozen_weight: false,
+        }
     }
 
     loss_setters!();
@@ -90,6 +103,10 @@ impl<'a> FusedLinearCrossEntropy<'a> {
         scratch_budget: usize;
         /// Lets f32 operands be rounded to TF32.
         allow_tf32: bool;
+        /// Spares forward the time and the room for the gradient of `x`, which backward then cannot give.
+        frozen_x: bool;
+        /// Spares forward the time and the room for the weight's gradient, which backward then cannot give.
+        frozen_weight: bool;
     }
 
     /// Validates the inputs and returns the shape of the loss: `[]`, or that of the labels with [`Reduction::None`].
@@ -105,14 +122,19 @@ impl<'a> FusedLinearCrossEntropy<'a> {
     }
 
     /// The length of the opaque f32 vector that forward saves for backward. It is 0 with [`Reduction::None`], and
-    /// otherwise the lengths of `x` and `weight`, each rounded up to a multiple of 64, plus 1.
+    /// otherwise the lengths of `x` and `weight`, unless frozen, each rounded up to a multiple of 64, plus 1.
     pub fn saved_len(&self) -> usize {
         if self.options.reduction == Reduction::None { 0 } else { self.saved_parts().iter().sum::<usize>() + 1 }
     }
 
     /// Padded, so that both gradients start where a fast matrix product can write.
     fn saved_parts(&self) -> [usize; 2] {
-        [self.x.len(), self.weight.len()].map(|len| len.next_multiple_of(64))
+        self.gradient_lens().map(|len| len.next_multiple_of(64))
+    }
+
+    fn gradient_lens(&self) -> [usize; 2] {
+        [(self.x, self.frozen_x), (self.weight, self.frozen_weight)]
+            .map(|(of, frozen)| if frozen { 0 } else { of.len() })
     }
 
     /// Writes the f32 loss.
@@ -228,11 +250,11 @@ impl<'a> FusedLinearCrossEntropy<'a> {
 
     /// Sets a mean or summed `loss`, and `saved`: the gradients of the sum, then the reduction's weight.
     fn pass_saving(&self, stream: &Stream, loss: ViewMut<'_>, saved: ViewMut<'_>) -> Result<()> {
-        let [x_part, weight_part] = self.saved_parts();
+        let ([x_len, weight_len], [x_part, weight_part]) = (self.gradient_lens(), self.saved_parts());
         let (dx, rest) = saved.split(0, x_part)?;
         let (dweight, weight) = rest.split(0, weight_part)?;
-        let (dx, dx_padding) = dx.split(0, self.x.len())?;
-        let (dweight, dweight_padding) = dweight.split(0, self.weight.len())?;
+        let (dx, dx_padding) = dx.split(0, x_len)?;
+        let (dweight, dweight_padding) = dweight.split(0, weight_len)?;
         for padding in [dx_padding, dweight_padding] {
             write_empty_sum(stream, Some(padding), Write::Set)?;
         }
@@ -240,8 +262,8 @@ impl<'a> FusedLinearCrossEntropy<'a> {
         let gradients = Gradients {
             dloss: per_row(lift.view(), self.labels.len())?,
             rescale: self.lift().recip(),
-            dx: Some(flat_mut(dx.reshape(self.x.shape())?)?),
-            dweight: Some(dweight.reshape(self.weight.shape())?),
+            dx: (!self.frozen_x).then(|| flat_mut(dx.reshape(self.x.shape())?)).transpose()?,
+            dweight: (!self.frozen_weight).then(|| dweight.reshape(self.weight.shape())).transpose()?,
         };
         reduced(stream, self.options, self.labels, loss, weight.select(0, 0)?, |losses| {
             self.pass(stream, losses, Some(gradients))
@@ -288,11 +310,15 @@ impl<'a> FusedLinearCrossEntropyBackward<'a> {
         CHECK.exactly("saved", call.saved, DType::F32, &[call.op.saved_len()])?;
         CHECK.floats("dx", &call.dx, call.op.x.shape())?;
         CHECK.floats("dweight", &call.dweight, call.op.weight.shape())?;
+        CHECK.value("frozen_x", true, !call.op.frozen_x || call.dx.is_none(), "false, since `dx` is wanted")?;
+        let is_possible = !call.op.frozen_weight || call.dweight.is_none();
+        CHECK.value("frozen_weight", true, is_possible, "false, since `dweight` is wanted")?;
         let stream = &call.begin(CHECK.0, stream)?;
-        call.dispatch(stream, &stand_ins, |Checked(call)| match (call.op.options.reduction, call.saved) {
+        call.dispatch(stream, &stand_ins, |Checked(mut call)| match (call.op.options.reduction, call.saved) {
             (Reduction::None, _) => call.per_row(stream),
             (_, Some(saved)) => call.scale_saved(stream, saved),
             (_, None) => {
+                (call.op.frozen_x, call.op.frozen_weight) = (call.dx.is_none(), call.dweight.is_none());
                 let mut loss = Tensor::empty(stream, DType::F32, &[])?;
                 let mut saved = Tensor::empty(stream, DType::F32, &[call.op.saved_len()])?;
                 call.op.pass_saving(stream, loss.view_mut(), saved.view_mut())?;
@@ -302,10 +328,10 @@ impl<'a> FusedLinearCrossEntropyBackward<'a> {
     }
 
     fn scale_saved(self, stream: &Stream, saved: View<'_>) -> Result<()> {
-        let [x_part, weight_part] = self.op.saved_parts();
+        let ([x_len, weight_len], [x_part, weight_part]) = (self.op.gradient_lens(), self.op.saved_parts());
         let mut factor = Tensor::empty(stream, DType::F32, &[])?;
         CopyInto::new(self.dloss, factor.view_mut()).scale_by(saved.select(0, x_part + weight_part)?).run(stream)?;
-        let sums = [saved.narrow(0, 0, self.op.x.len())?, saved.narrow(0, x_part, self.op.weight.len())?];
+        let sums = [saved.narrow(0, 0, x_len)?, saved.narrow(0, x_part, weight_len)?];
         self.write_results(stream, sums, Some(factor.view()))
     }
 

@@ -203,7 +203,7 @@ def fused_linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy` of `x @ weight.T`, with at most `scratch_budget` bytes of logits at a time.
 
-    With a mean or a sum, the gradients are made during forward if any will be needed.
+    With a mean or a sum, the gradients that will be needed are made during forward.
     """
     check_backend("fused_linear_cross_entropy", kernel_backend)
     if scratch_budget < 0:
@@ -212,7 +212,8 @@ def fused_linear_cross_entropy(
     saves_gradients = reduction != "none" and needs_gradients(x, weight)
     multiplier = 1.0 if logits_multiplier is None else logits_multiplier
     options = reduction, multiplier, ignore_index, label_smoothing, z_loss, softcap, scratch_budget, allow_tf32
-    loss: Tensor = _linear_loss.fused_linear_cross_entropy(x, weight, labels, saves_gradients, *options)[0]
+    frozen = not needs_gradients(x), not needs_gradients(weight)
+    loss: Tensor = _linear_loss.fused_linear_cross_entropy(x, weight, labels, saves_gradients, *options, *frozen)[0]
     return loss
 
 

@@ -36,15 +36,19 @@ passes! {
     }
 
     fn fused_linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor) -> (loss: Tensor, saved: Optional)
-    with (options: Loss, scratch_budget: usize, allow_tf32: bool) as "fused_linear_cross_entropy", |stream| {
+    with (options: Loss, scratch_budget: usize, allow_tf32: bool, frozen_x: bool, frozen_weight: bool)
+    as "fused_linear_cross_entropy", |stream| {
         let op = ops::FusedLinearCrossEntropy::new(x, weight, labels).options(loss_options(options)?);
+        let op = op.frozen_x(frozen_x).frozen_weight(frozen_weight);
         op.scratch_budget(scratch_budget).allow_tf32(allow_tf32).forward(loss).saved(saved).run(stream)
     }
 
     fn fused_linear_cross_entropy_backward(x: Tensor, weight: Tensor, labels: Tensor, saved: Optional, dloss: Tensor)
         -> (dx: Optional, dweight: Optional)
-    with (options: Loss, scratch_budget: usize, allow_tf32: bool) as "fused_linear_cross_entropy", |stream| {
+    with (options: Loss, scratch_budget: usize, allow_tf32: bool, frozen_x: bool, frozen_weight: bool)
+    as "fused_linear_cross_entropy", |stream| {
         let op = ops::FusedLinearCrossEntropy::new(x, weight, labels).options(loss_options(options)?);
+        let op = op.frozen_x(frozen_x).frozen_weight(frozen_weight);
         let backward = op.scratch_budget(scratch_budget).allow_tf32(allow_tf32).backward(dloss).saved(saved);
         backward.dx(dx, Write::Set).dweight(dweight, Write::Set).run(stream)
     }
