@@ -132,6 +132,10 @@ fn cases(cases: &mut Cases) {
     cases.golden(golden!["attention.causal", "attention.full", "attention.options", "attention.packed"], empty);
     cases.list.iter_mut().for_each(|case| *case = allowing_lone_keys(case.clone()));
     cases.standard(|dtype| with_alibi(with_dlse(dense(dtype, 2, [3, 5], [2, 2], 16))));
+    // Hopper's kernels take neither ALiBi nor heads so narrow.
+    let first = cases.list.len();
+    cases.standard(|dtype| with_dlse(dense(dtype, 2, [3, 5], [2, 2], 64)).enable("causal"));
+    cases.list[first..].iter_mut().for_each(|case| case.name += ", heads of 64");
     option_cases(cases);
     packed_cases(cases);
     size_cases(cases);

@@ -50,6 +50,8 @@ fn cases(cases: &mut Cases) {
     let usual = |dtype| over(dtype, 2, [9, 11], [4, 2], 128);
     cases.small("dense", usual(BF16));
     cases.small("dense", usual(F16));
+    cases.small("in a graph", usual(BF16).demand(Demand::Replayed));
+    cases.small("threads", usual(BF16).demand(Demand::SharedByThreads));
     cases.small("no lse", usual(BF16).without("lse"));
     cases.small("no keys", over(BF16, 2, [3, 0], [2, 1], 128));
     cases.small("spaced", usual(BF16).laid_out("q k v q_scales k_scales v_scales y lse", Layout::Spaced));
