@@ -80,10 +80,12 @@ fn request(index: usize, adapter: &wgpu::Adapter) -> Result<Device> {
         settings.memory_hints = wgpu::MemoryHints::MemoryUsage;
     }
     let mut cooperative = None;
-    if std::env::var_os("XMA_WGPU_BASELINE").is_none_or(|value| value != "1") {
+    let is_on = |name| std::env::var_os(name).is_some_and(|value| value == "1");
+    if !is_on("XMA_WGPU_BASELINE") {
         settings.required_features = adapter.features() & wgpu::Features::SUBGROUP;
         settings.required_limits = adapter.limits();
-        cooperative = Cooperative::of(adapter);
+        // With them naga takes Vulkan's memory model, but emits barriers that promise nothing under it (wgpu issue 8805).
+        cooperative = Cooperative::of(adapter).filter(|_| is_on("XMA_WGPU_COOPERATIVE"));
     }
     if cooperative.is_some() {
         settings.required_features |= Cooperative::FEATURES;

@@ -23,6 +23,7 @@ pub(crate) struct Device {
     pub is_software: bool,
     /// The largest workgroup: a power of two.
     pub most_threads: usize,
+    has_subgroups: bool,
     pub cooperative: Option<Cooperative>,
     /// Why the device was lost, once it is.
     pub lost: Arc<OnceLock<String>>,
@@ -61,7 +62,10 @@ impl Device {
         let allowed = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
         // Metal allows fewer threads than its limit to a kernel that takes many registers.
         let most_threads = if adapter.backend == wgpu::Backend::Metal { 256 } else { 1 << allowed.ilog2() };
+        // MoltenVK can report subgroups wider than those that it runs, and threads are numbered by their subgroup.
+        let is_moltenvk = cfg!(target_vendor = "apple") && adapter.backend == wgpu::Backend::Vulkan;
         Ok(Self {
+            has_subgroups: raw.features().contains(wgpu::Features::SUBGROUP) && !is_moltenvk,
             raw,
             queue,
             info,
@@ -118,7 +122,7 @@ impl Device {
             return Ok(pipeline.clone());
         }
         let name = format!("{}.{}", variant.kernel.file, variant.kernel.function);
-        let source = variant.link(self.raw.features().contains(wgpu::Features::SUBGROUP));
+        let source = variant.link(self.has_subgroups);
         save(&name, &source)?;
         let mut remarks = String::new();
         let pipeline = (self

@@ -45,6 +45,7 @@ pub(crate) struct Launch<'a> {
     tuned: &'static [&'static str],
     /// Whether those are moved 16 bytes at a time.
     is_wide: bool,
+    is_contended: bool,
 }
 
 /// The bytes of a buffer that a dispatch uses. Tensors in one buffer share a binding, since a buffer cannot be bound
@@ -70,6 +71,7 @@ impl Wgpu {
             team: None,
             tuned: &[],
             is_wide: false,
+            is_contended: false,
         }
     }
 }
@@ -162,6 +164,11 @@ impl<'a> Launch<'a> {
         Self { is_wide: self.tensors.iter().all(allows), ..self.tuned(names) }
     }
 
+    /// Lets several threads write one element, which then gets the whole value of one of them.
+    pub fn contended(self) -> Self {
+        Self { is_contended: true, ..self }
+    }
+
     pub fn is_wide(&self) -> bool {
         self.is_wide
     }
@@ -245,6 +252,7 @@ impl<'a> Launch<'a> {
             buffers: bindings.iter().map(|binding| binding.access).chain(has_flags.then_some(Access::Atomic)).collect(),
             has_flags,
             is_tuned: !launch.tuned.is_empty(),
+            is_contended: launch.is_contended,
         })?;
         let buffers = bindings.iter().map(|Binding { buffer, bytes, .. }| wgpu::BufferBinding {
             buffer,

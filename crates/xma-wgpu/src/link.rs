@@ -82,6 +82,8 @@ pub(crate) struct Variant {
     /// Whether the last buffer holds the flags.
     pub has_flags: bool,
     pub is_tuned: bool,
+    /// Whether several threads may write one element.
+    pub is_contended: bool,
 }
 
 impl Variant {
@@ -122,7 +124,8 @@ impl Variant {
             };
             format!("{form}{}", binding(buffer))
         };
-        parts.extend((0..self.buffers.len()).map(|buffer| BUFFERS.replace("BINDING", &binding(buffer))));
+        let forms = BUFFERS.replace("MERGE", if self.is_contended { "exchange" } else { "flip" });
+        parts.extend((0..self.buffers.len()).map(|buffer| forms.replace("BINDING", &binding(buffer))));
         let buffer = self.buffers.len().checked_sub(1).filter(|_| self.has_flags);
         let flags = Form { name: "flags", size: Some(4), buffer, ..Form::default() };
         for &Form { name, size, is_bf16, is_wide, buffer } in self.tensors.iter().chain([&flags]) {

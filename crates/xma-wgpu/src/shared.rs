@@ -55,7 +55,7 @@ impl Shared {
 /// Answers the first request with the application's buffer. The tensor's stream keeps it for later ones too.
 struct Loan(Mutex<Option<wgpu::Buffer>>);
 
-// SAFETY: `borrow` has checked the buffer's size and usage, and wgpu validates every access to it.
+// SAFETY: `borrow` has checked the buffer's size and usage, and ops keep within the views that they are given.
 unsafe impl Allocator for Loan {
     fn allocate(&self, backend: &dyn Backend, bytes: usize) -> Result<Arc<dyn Storage>> {
         match lock(&self.0).take() {

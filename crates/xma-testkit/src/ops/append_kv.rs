@@ -69,6 +69,10 @@ fn cases(cases: &mut Cases) {
     cases.small("heads before tokens", usual.clone().laid_out(caches, Layout::HeadsFirst));
     cases
         .small("padding slots", case(BF16, 2, USUAL_CACHE).holding("slots", &[0.0, -1.0]).holding(caches, &[f64::NAN]));
+    for dtype in [BF16, DType::F8E4M3] {
+        let twice = case(BF16, 2, [4, 3, 1, 3]).holding("slots", &[5.0]).holding("k v", &[1.0]).typed(caches, dtype);
+        cases.small(format!("a slot named twice, in {dtype}"), twice);
+    }
     cases.small("no tokens", case(BF16, 0, USUAL_CACHE));
     cases.small("odd heads", case(BF16, 4, [5, 1, 85, 3]));
     cases.medium("f32 into f16", case(F32, 5, USUAL_CACHE).typed(caches, F16));

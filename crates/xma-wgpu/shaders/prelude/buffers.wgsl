@@ -14,8 +14,18 @@ fn atomicBINDING_store(word: u32, bits: u32) { atomicStore(&atomicBINDING[word],
 fn atomicBINDING_add(word: u32, count: u32) { atomicAdd(&atomicBINDING[word], count); }
 fn atomicBINDING_max(word: u32, bits: u32) { atomicMax(&atomicBINDING[word], bits); }
 
-// The rest of the word may be another thread's. One atomic, since lavapipe is slow to compile each.
-fn atomicBINDING_merge(word: u32, bits: u32, mask: u32) { atomicXor(&atomicBINDING[word], (atomicBINDING_load(word) ^ bits) & mask); }
+// The rest of the word may be another thread's.
+fn atomicBINDING_merge(word: u32, bits: u32, mask: u32) { atomicBINDING_MERGE(word, bits, mask); }
+
+// One atomic, since lavapipe is slow to compile each. Two threads that wrote the same element would undo each other.
+fn atomicBINDING_flip(word: u32, bits: u32, mask: u32) { atomicXor(&atomicBINDING[word], (atomicBINDING_load(word) ^ bits) & mask); }
+
+fn atomicBINDING_exchange(word: u32, bits: u32, mask: u32) {
+    loop {
+        let old = atomicBINDING_load(word);
+        if atomicCompareExchangeWeak(&atomicBINDING[word], old, (old & ~mask) | (bits & mask)).exchanged { return; }
+    }
+}
 
 @group(0) @binding(BINDING) var<storage, read> wide_readBINDING: array<vec4u>;
 fn wide_readBINDING_load(word: u32) -> u32 { return wide_readBINDING[word / 4u][word % 4u]; }

@@ -62,6 +62,7 @@ impl AppendKvKernels for Wgpu {
                 .writes("cache", Operand::strided(cache.view()))
                 .count("capacity", cache.shape()[0] * cache.shape()[1])
                 .fault(AppendKv::fault(stream))
+                .contended()
                 .run_pairs_of(x)?;
         }
         Ok(())
