@@ -50,7 +50,7 @@ fn downloaded_model() -> Outcome {
         Err(error) => return Outcome::Failed(error.to_string()),
     };
     let printed = String::from_utf8_lossy(&output.stdout);
-    match printed.lines().find(|line| line.contains("is no local path")) {
+    match printed.lines().find(|line| line.contains("the Hub is out of reach")) {
         _ if output.status.success() && printed.contains("1 passed") => Outcome::Passed,
         Some(line) => Outcome::NeedsHardware(line.into()),
         None => Outcome::Failed(format!("{printed}{}", String::from_utf8_lossy(&output.stderr))),

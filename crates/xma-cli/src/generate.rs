@@ -48,6 +48,9 @@ pub struct GenerateFlags {
     /// The KV cache's dtype, which may also be f8e4m3 [default: the weights', or f32 on the CPU]
     #[arg(long)]
     cache_dtype: Option<DType>,
+    /// Goes on without the checkpoint's repetition penalty, banned words and the like, which are not implemented
+    #[arg(long)]
+    ignore_token_rules: bool,
     /// Launches each step's kernels one by one
     #[arg(long)]
     no_graph: bool,
@@ -60,6 +63,7 @@ pub fn run(flags: &GenerateFlags) -> Result<()> {
     let mut options = GenerateOptions::default();
     (options.max_tokens, options.chat, options.system) = (flags.max_tokens, flags.chat, flags.system.clone());
     (options.cache_dtype, options.graphs) = (flags.cache_dtype, !flags.no_graph);
+    options.ignore_token_rules = flags.ignore_token_rules;
     let sampling = &mut options.sampling;
     (sampling.temperature, sampling.seed) = (flags.temperature, flags.seed);
     (sampling.top_k, sampling.top_p) = (flags.top_k, flags.top_p.unwrap_or(sampling.top_p));

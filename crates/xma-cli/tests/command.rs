@@ -7,6 +7,9 @@ use std::time::{Duration, Instant};
 
 const SMALL_MODEL: &str = "--device cpu --layers 1 --width 16 --heads 2 --mlp-width 16 --batch 2 --context 16";
 
+const TINY_LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 8, "hidden_size": 8, "intermediate_size": 8,
+    "num_hidden_layers": 1, "num_attention_heads": 1}"#;
+
 /// A working directory with a text in it.
 struct Folder(tempfile::TempDir);
 
@@ -270,43 +273,97 @@ fn a_trained_model_continues_its_text() {
     fails_with(&mut generate("--prompt a --model text"), "damaged");
 }
 
-/// A stand-in for the Hub, which has a config and a tokenizer and breaks off within the weights.
-#[cfg(feature = "hub")]
 #[test]
-fn a_broken_download_is_not_kept() {
+fn the_decoding_benchmark_times_both_parts() {
+    let folder = Folder::new();
+    folder.write("config.json", TINY_LLAMA);
+    let flags = "--device cpu --config config.json --context 16 --batch 2 --prompt-tokens 3 --steps 2";
+    let printed = succeeds(&mut folder.command(&format!("bench decode {flags}")));
+    assert!(["copy: ", "f8e4m3", "graph", "plain"].iter().all(|part| printed.contains(part)), "{printed}");
+}
+
+#[cfg(feature = "hub")]
+mod hub {
     use std::io::{BufRead, BufReader, Write};
-    const CONFIG: &str = r#"{"model_type": "llama", "vocab_size": 8, "hidden_size": 8, "intermediate_size": 8,
-        "num_hidden_layers": 1, "num_attention_heads": 1}"#;
-    let (folder, hub) = (Folder::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-    let endpoint = format!("http://{}", hub.local_addr().unwrap());
-    std::thread::spawn(move || {
-        for connection in hub.incoming().flatten() {
-            let lines = BufReader::new(&connection).lines().map_while(Result::ok);
-            let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
-            let (status, body, length) = match request[0].split(' ').nth(1).unwrap().strip_prefix("/a/b/resolve/main/")
-            {
-                Some("config.json" | "tokenizer.json") => (200, CONFIG, CONFIG.len()),
-                Some("model.safetensors") => (200, "part", 1000),
-                _ => (404, "", 0),
-            };
-            _ = write!(
-                &connection,
-                "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n{body}"
-            );
+    use std::net::TcpListener;
+
+    use serde_json::{Map, json};
+
+    use super::*;
+
+    const TOKENIZER: &str =
+        r#"{"model": {"type": "BPE", "merges": [], "vocab": {"a": 0, "b": 1}}, "decoder": {"type": "Fuse"}}"#;
+
+    /// A shard for each weight. All are 0, so the model writes its first token.
+    fn files() -> Vec<(String, Vec<u8>)> {
+        let layer = |part: &str| format!("model.layers.0.{part}");
+        let vectors = ["model.norm".into(), layer("input_layernorm"), layer("post_attention_layernorm")];
+        let projections =
+            ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"];
+        let matrices = projections.map(|part| layer(&format!("{part}_proj"))).into_iter();
+        let matrices = matrices.chain(["model.embed_tokens".into(), "lm_head".into()]);
+        let (mut files, mut index) = (Vec::new(), Map::new());
+        for (name, shape) in
+            vectors.map(|name| (name, vec![8])).into_iter().chain(matrices.map(|name| (name, vec![8, 8])))
+        {
+            let (weight, bytes) = (format!("{name}.weight"), 4 * shape.iter().product::<usize>());
+            let header = json!({ &weight: { "dtype": "F32", "shape": shape, "data_offsets": [0, bytes] } }).to_string();
+            index.insert(weight, json!(name));
+            files.push((name, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; bytes]].concat()));
         }
-    });
-    for (model, cause) in [("a/b", "model.safetensors could not be downloaded"), ("a/c", "the Hub has no config.json")]
-    {
-        let mut command = folder.command(&format!("generate --device cpu --prompt a --model {model}"));
-        command.envs([
-            ("HF_ENDPOINT", &*endpoint),
-            ("HF_TOKEN", ""),
-            ("NO_PROXY", "127.0.0.1"),
-            ("XMA_MODEL_DIR", "models"),
-        ]);
-        fails_with(&mut command, cause);
+        let index = json!({ "weight_map": index }).to_string();
+        let texts =
+            [("config.json", TINY_LLAMA), ("tokenizer.json", TOKENIZER), ("model.safetensors.index.json", &index)];
+        files.extend(texts.map(|(name, text)| (name.into(), text.into())));
+        files
     }
-    assert_eq!(fs::read_dir(folder.path("models/a/b")).unwrap().count(), 2, "only the two whole files may stay");
+
+    /// A stand-in for the Hub. Its one model, `a/b`, needs a token, and the first download of its head breaks off.
+    fn serve() -> String {
+        let (hub, files, mut has_broken) = (TcpListener::bind("127.0.0.1:0").unwrap(), files(), false);
+        let endpoint = format!("http://{}", hub.local_addr().unwrap());
+        std::thread::spawn(move || {
+            for mut connection in hub.incoming().flatten() {
+                let lines = BufReader::new(&connection).lines().map_while(Result::ok);
+                let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+                let wanted = request[0].split(' ').nth(1).unwrap().strip_prefix("/a/b/resolve/main/");
+                let (status, body) = match files.iter().find(|(name, _)| wanted == Some(name)) {
+                    _ if !request.iter().any(|line| line.ends_with(": Bearer open")) => (401, &[][..]),
+                    Some((_, body)) => (200, &body[..]),
+                    None => (404, &[][..]),
+                };
+                let breaks = wanted == Some("lm_head") && !std::mem::replace(&mut has_broken, true);
+                let length = body.len() + usize::from(breaks);
+                _ = write!(connection, "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n");
+                _ = connection.write_all(body);
+            }
+        });
+        endpoint
+    }
+
+    #[test]
+    fn a_download_is_kept_only_when_whole() {
+        let (folder, endpoint) = (Folder::new(), serve());
+        let generate = |model: &str, endpoint: &str, token: &str| {
+            let mut command =
+                folder.command(&format!("generate --device cpu --prompt b --max-tokens 3 --model {model}"));
+            command.envs([("HF_ENDPOINT", endpoint), ("HF_TOKEN", token)]);
+            command.envs([("NO_PROXY", "127.0.0.1"), ("XMA_MODEL_DIR", "models")]);
+            command
+        };
+        fails_with(&mut generate("a/b", &endpoint, ""), "needs a token in HF_TOKEN");
+        fails_with(&mut generate("a/c", &endpoint, "open"), "the Hub has no config.json");
+        fails_with(&mut generate("a/b", &endpoint, "open"), "lm_head could not be downloaded");
+        assert!(!folder.path("models/a/b/lm_head").exists() && !folder.path("models/a/b/lm_head.partial").exists());
+
+        folder.write("models/a/b/lm_head.partial", "left by a process that was killed");
+        assert_eq!(succeeds(&mut generate("a/b", &endpoint, "open")), "aaa");
+        assert!(!folder.path("models/a/b/lm_head.partial").exists());
+
+        let closed = format!("http://{}", TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
+        assert_eq!(succeeds(&mut generate("a/b", &closed, "")), "aaa");
+        fails_with(&mut generate("a/c", &closed, ""), "the Hub is out of reach");
+    }
 }
 
 /// The texts are those of transformers in f32, with which benches/decode/check_smollm.py compares afresh.

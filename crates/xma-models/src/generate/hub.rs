@@ -12,6 +12,8 @@ use crate::{Error, LlamaConfig, Result};
 
 /// Written last, so that a folder that has it is whole.
 const COMPLETE: &str = ".complete";
+/// Held while a file is written, so that processes take turns, and can overwrite what a killed one left.
+const LOCK: &str = ".lock";
 
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
@@ -25,6 +27,20 @@ fn cache() -> Option<PathBuf> {
             .or(env::home_dir().map(|home| home.join(".cache")))
     };
     variable("XMA_MODEL_DIR").map(PathBuf::from).or_else(|| Some(of_user()?.join("xma-models")))
+}
+
+fn is_unreachable(error: &ureq::Error) -> bool {
+    use std::io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
+    match error {
+        ureq::Error::HostNotFound | ureq::Error::ConnectionFailed | ureq::Error::ConnectProxyFailed(_) => true,
+        ureq::Error::Timeout(stage) => matches!(stage, ureq::Timeout::Resolve | ureq::Timeout::Connect),
+        // A name that cannot be looked up has no kind of its own.
+        ureq::Error::Io(cause) => {
+            matches!(cause.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable)
+                || cause.to_string().contains("failed to lookup")
+        }
+        _ => false,
+    }
 }
 
 struct Repository<'a> {
@@ -55,10 +71,16 @@ impl Repository<'_> {
             Err(ureq::Error::StatusCode(401 | 403)) => {
                 Err(failed(&"there is no such model, or it needs a token in HF_TOKEN"))?
             }
+            Err(cause) if is_unreachable(&cause) => Err(failed(&format_args!("the Hub is out of reach ({cause})")))?,
             Err(cause) => Err(failed(&cause))?,
         };
         fs::create_dir_all(self.folder).map_err(Error::file("create", self.folder))?;
-        let partial = self.folder.join(format!("{file}.{}.partial", std::process::id()));
+        let lock = File::create(self.folder.join(LOCK)).and_then(|lock| lock.lock().map(|()| lock));
+        let _lock = lock.map_err(Error::file("lock", self.folder))?;
+        if path.exists() {
+            return Ok(true);
+        }
+        let partial = self.folder.join(format!("{file}.partial"));
         let mut target = File::create(&partial).map_err(Error::file("write", &partial))?;
         let saved = std::io::copy(&mut body.into_reader(), &mut target).and_then(|_| target.sync_all());
         drop(target);
@@ -89,7 +111,7 @@ pub(super) fn download(name: &str) -> Result<PathBuf> {
     let config = ureq::Agent::config_builder()
         .tls_config(tls.root_certs(RootCerts::PlatformVerifier).build())
         .timeout_connect(Some(Duration::from_secs(30)))
-        .timeout_recv_response(Some(Duration::from_secs(300)));
+        .timeout_per_read(Some(Duration::from_secs(300)));
     let repository = Repository { agent: config.build().into(), name, folder: &folder };
     // A model that would be refused is refused before its weights are fetched.
     repository.require("config.json")?;

@@ -6,6 +6,7 @@ mod chat;
 mod hub;
 mod locate;
 mod stepping;
+mod token_rules;
 mod vocabulary;
 
 use std::ops::ControlFlow;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use locate::Located;
 use stepping::ByteDecoder;
+use token_rules::TokenRules;
 use vocabulary::Vocabulary;
 use xma::{DType, Stream};
 
@@ -34,6 +36,8 @@ pub struct GenerateOptions {
     pub cache_dtype: Option<DType>,
     /// See [`DecoderOptions::graphs`].
     pub graphs: bool,
+    /// Whether to go on without a checkpoint's repetition penalty, banned words and the like, which are otherwise refused.
+    pub ignore_token_rules: bool,
 }
 
 impl Default for GenerateOptions {
@@ -45,6 +49,7 @@ impl Default for GenerateOptions {
             system: None,
             cache_dtype: None,
             graphs: true,
+            ignore_token_rules: false,
         }
     }
 }
@@ -112,6 +117,7 @@ enum Network {
 pub struct Generator {
     network: Network,
     vocabulary: Vocabulary,
+    rules: TokenRules,
 }
 
 /// Sequences that advance together, named by the index of their prompt.
@@ -143,11 +149,15 @@ impl Generator {
         Ok(match locate::locate(model.as_ref())? {
             Located::Llama(folder) => {
                 let network = Network::Llama(Llama::load(stream, &folder, dtype)?);
-                Self { network, vocabulary: Vocabulary::read(&folder)? }
+                Self { network, vocabulary: Vocabulary::read(&folder)?, rules: TokenRules::read(&folder)? }
             }
             Located::Trained(file) => {
                 let model = Model::load(stream, &Checkpoint::read(&file)?, dtype)?;
-                Self { network: Network::Bytes(model.into()), vocabulary: Vocabulary::Bytes }
+                Self {
+                    network: Network::Bytes(model.into()),
+                    vocabulary: Vocabulary::Bytes,
+                    rules: TokenRules::default(),
+                }
             }
         })
     }
@@ -163,6 +173,9 @@ impl Generator {
         Error::unless(options.max_tokens > 0, "max_tokens", 0, "at least 1")?;
         Error::unless(!prompts.is_empty(), "prompts", "empty", "at least one")?;
         Error::unless(options.chat || options.system.is_none(), "system", "given", "`chat` too")?;
+        if !options.ignore_token_rules {
+            self.rules.refuse_any()?;
+        }
         let prompts = prompts
             .iter()
             .map(|prompt| self.vocabulary.encode(prompt.as_ref(), options))

@@ -1,5 +1,6 @@
 //! Text to tokens, and back.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
 use tokenizers::Tokenizer;
@@ -16,16 +17,26 @@ pub(super) enum Vocabulary {
     Tokenizer { tokenizer: Box<Tokenizer>, folder: PathBuf },
 }
 
-fn failure(folder: &Path, what: &str) -> impl FnOnce(tokenizers::Error) -> Error {
-    move |cause| Error::model(&folder.join(FILE), format!("{what}: {cause}"))
+/// The tokenizers crate panics on some files that it does not expect.
+fn attempt<T>(folder: &Path, failure: &str, call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+    let outcome = catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(message.unwrap_or("the tokenizers library failed").into())
+    });
+    outcome.map_err(|cause| Error::model(&folder.join(FILE), format!("{failure}: {cause}")))
 }
 
 impl Vocabulary {
     pub fn read(folder: &Path) -> Result<Self> {
-        let mut tokenizer: Tokenizer =
-            read_text(&folder.join(FILE))?.parse().map_err(failure(folder, "is not a tokenizer"))?;
-        // Either would change a prompt without a word.
-        tokenizer.with_padding(None).with_truncation(None).map_err(failure(folder, "is not a tokenizer"))?;
+        let text = read_text(&folder.join(FILE))?;
+        let tokenizer = attempt(folder, "is not a tokenizer", || {
+            // Bad JSON is among those files, and is common enough to be refused without the noise of a panic.
+            serde_json::from_str::<serde::de::IgnoredAny>(&text)?;
+            let mut tokenizer: Tokenizer = text.parse()?;
+            // Either would change a prompt without a word.
+            tokenizer.with_padding(None).with_truncation(None)?;
+            Ok(tokenizer)
+        })?;
         Ok(Self::Tokenizer { tokenizer: tokenizer.into(), folder: folder.to_owned() })
     }
 
@@ -36,8 +47,7 @@ impl Vocabulary {
         };
         let text = if options.chat { &chat::render(folder, options.system.as_deref(), prompt)? } else { prompt };
         // A template writes its own special tokens.
-        let encoding =
-            tokenizer.encode_fast(text, !options.chat).map_err(failure(folder, "cannot encode the prompt"))?;
+        let encoding = attempt(folder, "cannot encode the prompt", || tokenizer.encode_fast(text, !options.chat))?;
         Ok(encoding.get_ids().to_vec())
     }
 
@@ -45,7 +55,7 @@ impl Vocabulary {
         match self {
             Self::Bytes => Ok(String::from_utf8_lossy(&Vec::from_iter(tokens.iter().map(|&token| token as u8))).into()),
             Self::Tokenizer { tokenizer, folder } => {
-                tokenizer.decode(tokens, true).map_err(failure(folder, "cannot decode"))
+                attempt(folder, "cannot decode", || tokenizer.decode(tokens, true))
             }
         }
     }

@@ -53,6 +53,7 @@ const NOT_IMPLEMENTED: &[&str] = &[
     "query_pre_attn_scalar",
     "residual_multiplier",
     "rope_interleaved",
+    "rope_traditional",
     "sliding_window",
     "use_qk_norm",
     "use_sliding_window",

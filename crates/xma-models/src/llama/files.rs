@@ -1,4 +1,4 @@
-//! A checkpoint's safetensors files. Tensors are read one at a time, so the host never holds more than the largest.
+//! A checkpoint's safetensors files. Tensors are read as they are needed, so the host never holds the whole model.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -22,6 +22,19 @@ struct Entry {
     /// Where the file's tensors start.
     base: u64,
     info: TensorInfo,
+}
+
+impl Entry {
+    fn read(&self) -> Result<Vec<u8>> {
+        let ((start, end), mut bytes) = (self.info.data_offsets, Vec::new());
+        bytes.try_reserve_exact(end - start).map_err(|_| xma::Error::out_of_memory("host", end - start))?;
+        let read = |mut file: File| {
+            file.seek(SeekFrom::Start(self.base + start as u64))?;
+            file.take((end - start) as u64).read_to_end(&mut bytes)
+        };
+        File::open(&self.path).and_then(read).map_err(Error::file("read", &self.path))?;
+        Ok(bytes)
+    }
 }
 
 /// The tensors that have not been taken yet.
@@ -108,15 +121,21 @@ impl WeightFiles {
 
     pub fn take(&mut self, stream: &Stream, name: &str, shape: &[usize]) -> Result<Tensor> {
         let dtype = self.dtype(name, shape)?;
-        let Entry { path, base, info } = self.entries.remove(name).expect("it has a dtype");
-        let ((start, end), mut bytes) = (info.data_offsets, Vec::new());
-        bytes.try_reserve_exact(end - start).map_err(|_| xma::Error::out_of_memory("host", end - start))?;
-        let read = |mut file: File| {
-            file.seek(SeekFrom::Start(base + start as u64))?;
-            file.take((end - start) as u64).read_to_end(&mut bytes)
-        };
-        File::open(&path).and_then(read).map_err(Error::file("read", &path))?;
-        Ok(Tensor::from_bytes(stream, dtype, shape, &bytes)?)
+        let entry = self.entries.remove(name).expect("it has a dtype");
+        Ok(Tensor::from_bytes(stream, dtype, shape, &entry.read()?)?)
+    }
+
+    /// Forgets `copy`, which need not be there, if it is the same as `original`.
+    pub fn drop_tied(&mut self, copy: &str, original: &str) -> Result<()> {
+        let (Some(entry), Some(other)) = (self.entries.remove(copy), self.entries.get(original)) else { return Ok(()) };
+        if (entry.info.dtype, &entry.info.shape) == (other.info.dtype, &other.info.shape)
+            && entry.read()? == other.read()?
+        {
+            return Ok(());
+        }
+        let problem =
+            format!("has a `{copy}` that differs from `{original}`, but config.json sets `tie_word_embeddings`");
+        Err(Error::model(&entry.path, problem))
     }
 
     /// A weight that nothing took belongs to some other architecture.

@@ -54,8 +54,11 @@ impl Llama {
         config.end_tokens = generation.tokens("eos_token_id")?.unwrap_or(config.end_tokens);
         let mut files = WeightFiles::open(folder)?;
         let dtype = dtype.map_or_else(|| files.dtype(EMBEDDING, &[config.vocabulary, config.width]), check_dtype)?;
+        if config.is_tied {
+            files.drop_tied(HEAD, EMBEDDING)?;
+        }
         let weights = Weights::load(stream, &config, dtype, &mut files)?;
-        files.check_all_taken(|name| name == HEAD || name.ends_with("rotary_emb.inv_freq"))?;
+        files.check_all_taken(|name| name.ends_with("rotary_emb.inv_freq"))?;
         Ok(Self { config, weights: Arc::new(weights) })
     }
 

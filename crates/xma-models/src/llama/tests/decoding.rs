@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 
+use safetensors::Dtype;
 use xma::{DType, Stream};
 
 use super::fixture::{Fixture, VOCABULARY};
@@ -49,8 +50,32 @@ fn logits_match_the_reference() {
     decode(&fixture, &load(&cpu(), &fixture, None), |_| {}, 2e-5);
     decode(&fixture, &load(&cpu(), &fixture, None), |options| options.cache_dtype = Some(DType::F16), 3e-3);
     fixture.config["tie_word_embeddings"] = true.into();
+    fixture.tensors.insert("lm_head.weight".into(), fixture.tensors["model.embed_tokens.weight"].clone());
+    decode(&fixture, &load(&cpu(), &fixture, None), |_| {}, 2e-5);
     fixture.tensors.remove("lm_head.weight");
     decode(&fixture, &load(&cpu(), &fixture, None), |_| {}, 2e-5);
+}
+
+#[test]
+fn each_option_of_a_checkpoint_reaches_the_logits() {
+    let activated = ["relu", "gelu", "gelu_pytorch_tanh"].map(|name| {
+        let mut fixture = Fixture::new();
+        fixture.config["hidden_act"] = name.into();
+        fixture
+    });
+    let stored = [Dtype::F16, Dtype::BF16].map(|dtype| Fixture::new().stored_as(dtype));
+    for fixture in activated.into_iter().chain(stored).chain([Fixture::new().with_attention_bias()]) {
+        decode(&fixture, &load(&cpu(), &fixture, None), |_| {}, 2e-5);
+    }
+}
+
+/// FP8 keeps 7 bits fewer than f16, whose bound this is 2^7 times.
+#[test]
+fn a_cache_may_be_fp8() {
+    let fixture = Fixture::new();
+    let model = load(&cpu(), &fixture, None);
+    let rounded = decode(&fixture, &model, |options| options.cache_dtype = Some(DType::F8E4M3), 0.384);
+    assert_ne!(rounded, decode(&fixture, &model, |_| {}, 2e-5));
 }
 
 #[test]

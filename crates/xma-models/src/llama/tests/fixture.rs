@@ -1,6 +1,7 @@
 //! A tiny random checkpoint, and its logits in f64.
 
 use std::collections::BTreeMap;
+use std::f64::consts::TAU;
 use std::fs;
 use std::path::Path;
 
@@ -8,6 +9,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 use xma::layers::Random;
+use xma::{bf16, f16};
 
 pub const VOCABULARY: usize = 24;
 const WIDTH: usize = 32;
@@ -20,6 +22,7 @@ const LAYERS: usize = 2;
 pub struct Fixture {
     pub config: Value,
     pub tensors: BTreeMap<String, (Vec<usize>, Vec<f32>)>,
+    stored: Dtype,
     folder: tempfile::TempDir,
 }
 
@@ -53,11 +56,44 @@ impl Fixture {
                 add(format!("{layer}.mlp.{name}_proj.bias"), &shape[..1], 0.0);
             }
         }
-        Self { config, tensors, folder: tempfile::tempdir().unwrap() }
+        Self { config, tensors, stored: Dtype::F32, folder: tempfile::tempdir().unwrap() }
+    }
+
+    /// The values become multiples of 1/128, which f16 and bf16 both hold.
+    pub fn stored_as(mut self, stored: Dtype) -> Self {
+        self.tensors.values_mut().flat_map(|(_, values)| values).for_each(|x| *x = (*x * 128.0).round() / 128.0);
+        Self { stored, ..self }
+    }
+
+    pub fn with_attention_bias(mut self) -> Self {
+        self.config["attention_bias"] = true.into();
+        for (name, (shape, values)) in self.tensors.clone().into_iter().filter(|(name, _)| name.contains("self_attn")) {
+            self.tensors.insert(name.replace("weight", "bias"), (vec![shape[0]], values[..shape[0]].to_vec()));
+        }
+        self
+    }
+
+    fn encoded(&self, x: f32) -> Vec<u8> {
+        match self.stored {
+            Dtype::F16 => f16::from_f32(x).to_le_bytes().into(),
+            Dtype::BF16 => bf16::from_f32(x).to_le_bytes().into(),
+            _ => x.to_le_bytes().into(),
+        }
+    }
+
+    fn activated(&self, x: f64) -> f64 {
+        // The normal distribution's integral up to `x`, by the midpoint rule.
+        let density = |step: i32| (-(x * (f64::from(step) + 0.5) / 400.0).powi(2) / 2.0).exp() / TAU.sqrt();
+        match self.config["hidden_act"].as_str() {
+            Some("relu") => x.max(0.0),
+            Some("gelu") => x * (0.5 + (0..400).map(density).sum::<f64>() * x / 400.0),
+            Some("gelu_pytorch_tanh") => x / 2.0 * (1.0 + ((4.0 / TAU).sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+            _ => x / (1.0 + (-x).exp()),
+        }
     }
 
     /// Token `i` is the letter `a + i`, apart from the first, which starts every text.
-    fn tokenizer() -> Value {
+    pub fn tokenizer() -> Value {
         let letters = (1..VOCABULARY).map(|id| (char::from(b'a' + id as u8).to_string(), json!(id)));
         let start = json!({ "id": 0, "content": "<s>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false });
         let text = json!({ "Sequence": { "id": "A", "type_id": 0 } });
@@ -83,12 +119,12 @@ impl Fixture {
             if shards == 1 { "model.safetensors".into() } else { format!("part-{}.safetensors", index % shards) }
         };
         let bytes = Vec::from_iter(
-            self.tensors.values().map(|(_, values)| Vec::from_iter(values.iter().flat_map(|x| x.to_le_bytes()))),
+            self.tensors.values().map(|(_, values)| Vec::from_iter(values.iter().flat_map(|&x| self.encoded(x)))),
         );
         for shard in 0..shards {
             let own = self.tensors.iter().zip(&bytes).skip(shard).step_by(shards);
             let views = own
-                .map(|((name, (shape, _)), bytes)| (name, TensorView::new(Dtype::F32, shape.clone(), bytes).unwrap()));
+                .map(|((name, (shape, _)), bytes)| (name, TensorView::new(self.stored, shape.clone(), bytes).unwrap()));
             self.write(&file(shard), safetensors::serialize(views, None).unwrap());
         }
         let map = BTreeMap::from_iter(self.tensors.keys().enumerate().map(|(index, name)| (name, file(index))));
@@ -128,7 +164,7 @@ impl Fixture {
                 add_to(x, self.linear(&name("self_attn.o_proj"), &attend(&turned(q, position), &keys, &values)));
                 let normed = self.norm(&name("post_attention_layernorm"), x);
                 let [gate, up] = ["mlp.gate_proj", "mlp.up_proj"].map(|part| self.linear(&name(part), &normed));
-                let hidden = Vec::from_iter(gate.iter().zip(up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up));
+                let hidden = Vec::from_iter(gate.iter().zip(up).map(|(&gate, up)| self.activated(gate) * up));
                 add_to(x, self.linear(&name("mlp.down_proj"), &hidden));
             }
         }

@@ -88,6 +88,42 @@ fn bad_requests_are_refused() {
     let folder = fixture.save(1);
     assert_refused(Generator::open(&cpu(), folder.join("model.safetensors"), None), &["name its folder"]);
     assert_refused(Generator::open(&cpu(), folder.join("absent"), None), &["does not exist"]);
-    fixture.write("tokenizer.json", "{\"version\": ");
-    assert_refused(Generator::open(&cpu(), folder, None), &["tokenizer.json is not a tokenizer"]);
+}
+
+#[test]
+fn a_damaged_tokenizer_is_refused() {
+    let fixture = Fixture::new();
+    let folder = fixture.save(1);
+    let run = |text: &str| {
+        fixture.write("tokenizer.json", text);
+        let generator = Generator::open(&cpu(), folder, None)?;
+        generator.generate(&["b"], &GenerateOptions::default(), |_| ControlFlow::Break(()))
+    };
+    let whole = Fixture::tokenizer().to_string();
+    for length in (0..whole.len()).step_by(7) {
+        assert_refused(run(&whole[..length]), &["tokenizer.json is not a tokenizer"]);
+    }
+    let [mut unmapped, mut unlisted] = [Fixture::tokenizer(), Fixture::tokenizer()];
+    unmapped["normalizer"] = json!({ "type": "Precompiled", "precompiled_charsmap": null });
+    assert_refused(run(&unmapped.to_string()), &["tokenizer.json is not a tokenizer"]);
+    unlisted["post_processor"]["special_tokens"] = json!({});
+    assert_refused(run(&unlisted.to_string()), &["tokenizer.json"]);
+}
+
+#[test]
+fn rules_that_would_change_the_tokens_are_refused_unless_waived() {
+    let mut fixture = Fixture::new();
+    let plain = generate(&fixture, &["b"], |_| {}).unwrap();
+    fixture.config["num_beams"] = 4.into();
+    assert_refused(generate(&fixture, &["b"], |_| {}), &["config.json has `num_beams`: 4"]);
+    let harmless = json!({ "repetition_penalty": 1.0, "num_beams": 1, "suppress_tokens": [], "bad_words_ids": null, "top_p": 0.9 });
+    fixture.write("generation_config.json", harmless.to_string());
+    assert_eq!(generate(&fixture, &["b"], |_| {}).unwrap(), plain);
+    for (key, value) in
+        [("repetition_penalty", json!(1.1)), ("suppress_tokens", json!([3])), ("forced_bos_token_id", json!(0))]
+    {
+        fixture.write("generation_config.json", json!({ key: value }).to_string());
+        assert_refused(generate(&fixture, &["b"], |_| {}), &["generation_config.json", key, "--ignore-token-rules"]);
+        assert_eq!(generate(&fixture, &["b"], |options| options.ignore_token_rules = true).unwrap(), plain);
+    }
 }

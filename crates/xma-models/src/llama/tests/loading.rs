@@ -37,6 +37,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         (json!({ "sliding_window": 4096 }), "`sliding_window`"),
         (json!({ "quantization_config": { "bits": 4 } }), "`quantization_config`"),
         (json!({ "layer_types": ["sliding_attention"] }), "`layer_types`"),
+        (json!({ "rope_traditional": true }), "`rope_traditional`"),
         (json!({ "hidden_act": "relu2" }), "relu2"),
         (json!({ "partial_rotary_factor": 0.5 }), "`partial_rotary_factor`"),
         (json!({ "rope_scaling": { "rope_type": "yarn", "factor": 4 } }), "yarn"),
@@ -76,6 +77,10 @@ fn bad_weights_are_refused_by_name() {
     };
     assert_refused(load(|fixture| drop(fixture.tensors.remove(UP))), &["lacks", UP]);
     assert_refused(load(|fixture| fixture.tensors.get_mut(UP).unwrap().0.reverse()), &[UP, "[32, 48]", "[48, 32]"]);
+    assert_refused(
+        load(|fixture| fixture.config["tie_word_embeddings"] = true.into()),
+        &["`lm_head.weight` that differs"],
+    );
     assert_refused(load(|fixture| fixture.config["mlp_bias"] = false.into()), &["down_proj.bias", "no place"]);
     assert_refused(load(|fixture| fixture.config["num_hidden_layers"] = (1 << 28).into()), &["model.layers.2."]);
     assert_refused(load(|fixture| fixture.config["intermediate_size"] = (1 << 28).into()), &["gate_proj.weight"]);
