@@ -1,6 +1,9 @@
 //! Paths of the checkout, and running other programs in it.
 
+use std::cell::RefCell;
 use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -38,6 +41,23 @@ pub fn add_library_folder(command: &mut Command, folder: PathBuf) -> &mut Comman
     command.env("LD_LIBRARY_PATH", std::env::join_paths(folders).unwrap_or_default())
 }
 
+thread_local! {
+    static LOG: RefCell<Option<File>> = const { RefCell::new(None) };
+}
+
+/// From now on, what this thread says and what the programs that it runs print go to `log`.
+pub fn log_to(log: File) {
+    LOG.set(Some(log));
+}
+
+fn log() -> Option<File> {
+    LOG.with_borrow(|log| log.as_ref()?.try_clone().ok())
+}
+
+pub fn say(text: &str) {
+    log().map_or_else(|| println!("{text}"), |mut log| _ = writeln!(log, "{text}"));
+}
+
 pub trait Run {
     /// Fails unless the program succeeds.
     fn run(&mut self) -> Result;
@@ -47,6 +67,9 @@ pub trait Run {
 
 impl Run for Command {
     fn run(&mut self) -> Result {
+        if let Some(log) = log() {
+            self.stdout(log.try_clone()?).stderr(log);
+        }
         let status =
             self.status().map_err(|error| format!("cannot start {}: {error}", self.get_program().display()))?;
         if status.success() { Ok(()) } else { Err(format!("`{}` ended with {status}", line(self)).into()) }

@@ -1,8 +1,11 @@
 //! A list of checks, each of which passes, fails or says why it was not run.
 
+use std::fs::File;
+use std::path::Path;
 use std::time::Instant;
 
 use crate::Result;
+use crate::shell::{log_to, say};
 
 pub enum Outcome {
     Passed,
@@ -22,7 +25,7 @@ pub struct Steps(Vec<(String, Outcome, u64)>);
 
 impl Steps {
     pub fn step(&mut self, name: &str, work: impl FnOnce() -> Outcome) {
-        println!("\n== {name}");
+        say(&format!("\n== {name}"));
         let (start, outcome) = (Instant::now(), work());
         self.0.push((name.into(), outcome, start.elapsed().as_secs()));
     }
@@ -30,6 +33,26 @@ impl Steps {
     /// Runs `work` with a tool, or says why there is none.
     pub fn with_tool<T>(&mut self, name: &str, tool: impl FnOnce() -> Result<T>, work: impl FnOnce(T) -> Result) {
         self.step(name, || tool().map_or_else(|error| Outcome::NeedsTool(error.to_string()), |tool| work(tool).into()));
+    }
+
+    /// Runs two lists of steps at once. The second's output waits in `log` until both have ended.
+    pub fn at_once(
+        &mut self,
+        first: impl FnOnce(&mut Self),
+        second: impl FnOnce(&mut Self) + Send,
+        log: &Path,
+    ) -> Result {
+        let (file, mut others) = (File::create(log)?, Self::default());
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                log_to(file);
+                second(&mut others);
+            });
+            first(self);
+            say(&format!("\n== waiting for the steps that write to {}", log.display()));
+        });
+        self.0.extend(others.0);
+        Ok(std::io::copy(&mut File::open(log)?, &mut std::io::stdout()).map(drop)?)
     }
 
     pub fn conclude(self, no_skips: bool) -> Result {

@@ -24,23 +24,36 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result {
     let mut steps = Steps::default();
     let suite = build_executable(cargo(&["build", "--all-targets"]).args(WORKSPACE), "xma-conformance")?;
+    // The build with rocm will replace the suite.
+    let kept = target().join("test");
+    let suite_without_rocm = kept.join(suite.file_name().unwrap_or_default());
+    std::fs::create_dir_all(&kept)?;
+    std::fs::copy(&suite, &suite_without_rocm)?;
+    let on_every_core = |steps: &mut Steps| {
+        cpu_steps(steps, &suite);
+        gpu_steps(steps, &suite);
+        rocm_steps(steps);
+    };
+    let on_one_core = |steps: &mut Steps| {
+        wgpu_steps(steps, &suite_without_rocm);
+        python_steps(steps);
+    };
+    steps.at_once(on_every_core, on_one_core, &kept.join("wgpu-and-python.log"))?;
+    steps.step("support matrix is current", || support::run(&support::Arguments { check: true }).into());
+    steps.conclude(arguments.no_skips)
+}
+
+fn cpu_steps(steps: &mut Steps, suite: &Path) {
     steps.step("Rust tests", || {
         cargo(&["test", "--no-fail-fast"]).args(WORKSPACE).env("XMA_CACHE_DIR", tools::simulator_cache()).run().into()
     });
     steps.step("SmolLM2 answers as in transformers", downloaded_model);
     // The medium cases take minutes, so only the best instruction set gets them.
-    steps.step("conformance, cpu", || conformance(&mut command(&suite), "cpu"));
+    steps.step("conformance, cpu", || conformance(&mut command(suite), "cpu"));
     for &set in instruction_sets() {
         let name = format!("small conformance, cpu with {set}");
-        steps.step(&name, || conformance(command(&suite).env("XMA_CPU_SIMD", set).arg("--size=small"), "cpu"));
+        steps.step(&name, || conformance(command(suite).env("XMA_CPU_SIMD", set).arg("--size=small"), "cpu"));
     }
-    steps.step("conformance, cuda", || conformance(&mut command(&suite), "cuda"));
-    gpu_steps(&mut steps);
-    wgpu_steps(&mut steps, &suite);
-    rocm_steps(&mut steps);
-    steps.step("support matrix is current", || support::run(&support::Arguments { check: true }).into());
-    python_steps(&mut steps);
-    steps.conclude(arguments.no_skips)
 }
 
 /// A machine may lack the Hub as it may a GPU.
@@ -70,7 +83,8 @@ fn example(name: &str) -> PathBuf {
     target().join("debug/examples").join(name)
 }
 
-fn gpu_steps(steps: &mut Steps) {
+fn gpu_steps(steps: &mut Steps, suite: &Path) {
+    steps.step("conformance, cuda", || conformance(&mut command(suite), "cuda"));
     steps.step("events and graphs, cuda", || on_device(command(example("check_driver")).arg("cuda")));
     steps.with_tool("conformance, simulated NVIDIA", tools::cxx, |()| {
         command(example("simulate")).arg("nvidia").env("XMA_CACHE_DIR", tools::simulator_cache()).run()
@@ -94,10 +108,12 @@ fn gpu_steps(steps: &mut Steps) {
 fn wgpu_steps(steps: &mut Steps, suite: &Path) {
     let shaders = target().join("wgpu-shaders");
     _ = std::fs::remove_dir_all(&shaders);
-    for (baseline, with) in [("0", "subgroups"), ("1", "no features and the default limits")] {
+    for (baseline, with) in [("0", "subgroups and cooperative matrices"), ("1", "no features and the default limits")] {
         steps.with_tool(&format!("conformance, wgpu on lavapipe with {with}"), Lavapipe::fetch, |lavapipe| {
             let mut suite = command(suite);
             lavapipe.select(&mut suite).env("XMA_WGPU_BASELINE", baseline).env("XMA_WGPU_SAVE_SHADERS", &shaders);
+            // Small cases spend their time in LLVM's optimiser.
+            suite.env("XMA_WGPU_COOPERATIVE", "1").env("GALLIVM_PERF", "nopt");
             suite.args(["--backend", "wgpu", "--require-support", "--size", "small"]).run()
         });
     }
@@ -109,11 +125,11 @@ fn wgpu_steps(steps: &mut Steps, suite: &Path) {
     });
 }
 
-/// Builds everything again with the backend, which also proves that the command and the benchmarks link with it.
+/// Builds the programs again with the backend, which also proves that the command and the benchmarks link with it.
 fn rocm_steps(steps: &mut Steps) {
     let mut built = None;
     steps.with_tool("build with rocm", Rocm::find, |rocm| {
-        let mut build = cargo(&["build", "--lib", "--bins", "--examples", "--bench", "rocm"]);
+        let mut build = cargo(&["build", "--bins", "--example", "check_driver", "--bench", "rocm"]);
         rocm.for_building(&mut build).args(WORKSPACE).args(["--features", "xma/rocm,xma-sim/rocm"]);
         built = Some((build_executable(&mut build, "xma-conformance")?, StandIn::already_built()?, rocm));
         Ok(())
@@ -167,7 +183,9 @@ fn python_steps(steps: &mut Steps) {
         "PyTorch package, cpu",
         || Ok((tools::python()?, tools::maturin()?)),
         |(python, maturin)| {
-            let wheel = wheel::build(&maturin, &target().join("wheel-test"), &["--profile", "dev"])?;
+            // The wheel's features make cargo compile the kernels again, and its tests are small.
+            let options = ["--profile", "dev", "--config", "profile.dev.package.xma-cpu.opt-level=1"];
+            let wheel = wheel::build(&maturin, &target().join("wheel-test"), &options)?;
             tools::pip_install(&python)
                 .args(["--no-deps", "--upgrade", "--target"])
                 .args([&installed, &wheel])
