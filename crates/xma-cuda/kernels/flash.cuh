@@ -151,6 +151,8 @@ template <int PANELS, int CHUNK, int OWNED, bool BY_KEYS, int V_ACROSS = 0> stru
 
         DEVICE bool next_job() {
             shared().own_full[own.stage].await(own.lap);
+            // The other lanes may still be reading the last job.
+            sync_wave();
             // Only the lane that will release the stage reads it, so its arrival alone orders the read before the next write.
             if (lane() == 0) job() = shared().jobs[own.stage];
             sync_wave();
