@@ -1,22 +1,22 @@
 //! Inputs for the benchmarks. They are random, since matrix units and memory run faster on zeros.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use xma::ops::CopyInto;
 use xma::{DType, Element, Result, Stream, Tensor};
 
 /// Values made on the host; the device repeats them. A prime, so that rows differ.
 const TILE: usize = 65_521;
 
-fn scrambled(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+/// A few multiplications, since the tests run it unoptimised.
+fn scrambled(value: usize) -> u64 {
+    let round = |bits: u64| (bits ^ (bits >> 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let bits = round(round(round(value as u64)));
+    bits ^ (bits >> 32)
 }
 
 /// Spread evenly from `low` to `high`.
 pub fn uniform(stream: &Stream, dtype: DType, shape: &[usize], low: f32, high: f32) -> Result<Tensor> {
-    let draw = |place| low + (high - low) * (scrambled((place, shape)) as f32 / u64::MAX as f32);
+    let first = shape.iter().fold(1, |seed, size| scrambled(seed ^ size) as usize);
+    let draw = |place| low + (high - low) * (scrambled(first ^ place) as f32 / u64::MAX as f32);
     let tile = Tensor::from_f32(stream, dtype, &[TILE], &(0..TILE).map(draw).collect::<Vec<_>>())?;
     let len = shape.iter().product();
     let mut tensor = Tensor::empty(stream, dtype, &[len])?;
