@@ -1,6 +1,7 @@
 //! Runs the conformance suite on one device. It needs nothing beside it, so it can be copied to a machine with a GPU.
 
 use std::error::Error;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -52,7 +53,8 @@ fn run(arguments: Arguments) -> Result<bool, Box<dyn Error>> {
         suite = suite.threads(threads);
     }
     let report = suite.run(|| xma::open(&arguments.backend))?;
-    println!("{report}");
+    // A closed pipe must not cost the record or the exit code.
+    _ = writeln!(std::io::stdout(), "{report}");
     if report.passed() + report.failed() + report.unsupported() == 0 {
         return Err("no case matches --op and --case".into());
     }
