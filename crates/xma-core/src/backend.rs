@@ -272,6 +272,17 @@ pub unsafe trait Backend: Send + Sync + 'static {
     }
 }
 
+/// The [`Backend`] accessors of the ops whose kernel traits the backend implements itself.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! accessors_to_self {
+    ($($op:ident: $kernels:ident,)*) => {$(
+        fn $op(&self) -> Option<&dyn $kernels> {
+            Some(self)
+        }
+    )*};
+}
+
 /// A backend's handle to an allocation. Dropping it frees the memory in stream order.
 pub trait Storage: Any + Send + Sync {
     /// Where the memory starts on the device, or 0 on a backend without addresses.

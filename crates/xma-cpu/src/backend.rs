@@ -24,14 +24,6 @@ impl Cpu {
     }
 }
 
-macro_rules! provide {
-    ($($op:ident: $kernels:ident),* $(,)?) => {$(
-        fn $op(&self) -> Option<&dyn $kernels> {
-            Some(self)
-        }
-    )*};
-}
-
 // SAFETY: memory is the host's, kernels write only through their `ViewMut`s, and no work outlives its call.
 unsafe impl Backend for Cpu {
     fn device(&self) -> &DeviceInfo {
@@ -62,7 +54,7 @@ unsafe impl Backend for Cpu {
         self.fault.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
 
-    provide! {
+    xma_core::accessors_to_self! {
         activation: ActivationKernels,
         adamw: AdamWKernels,
         add: AddKernels,

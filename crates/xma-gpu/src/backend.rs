@@ -115,147 +115,42 @@ unsafe impl Backend for Gpu {
         self.fast_paths.as_deref().map(|fast_paths| fast_paths as _)
     }
 
-    fn activation(&self) -> Option<&dyn ActivationKernels> {
-        Some(self)
-    }
-
-    fn adamw(&self) -> Option<&dyn AdamWKernels> {
-        Some(self)
-    }
-
-    fn add(&self) -> Option<&dyn AddKernels> {
-        Some(self)
-    }
-
-    fn append_kv(&self) -> Option<&dyn AppendKvKernels> {
-        Some(self)
-    }
-
-    fn attention(&self) -> Option<&dyn AttentionKernels> {
-        Some(self)
-    }
-
-    fn causal_conv1d(&self) -> Option<&dyn CausalConv1dKernels> {
-        Some(self)
-    }
-
-    fn clip(&self) -> Option<&dyn ClipKernels> {
-        Some(self)
-    }
-
-    fn combine_tokens(&self) -> Option<&dyn CombineTokensKernels> {
-        Some(self)
-    }
-
-    fn continuous_count(&self) -> Option<&dyn ContinuousCountKernels> {
-        Some(self)
-    }
-
-    fn copy(&self) -> Option<&dyn CopyKernels> {
-        Some(self)
-    }
-
-    fn cross_entropy(&self) -> Option<&dyn CrossEntropyKernels> {
-        Some(self)
-    }
-
-    fn dispatch_tokens(&self) -> Option<&dyn DispatchTokensKernels> {
-        Some(self)
-    }
-
-    fn embedding(&self) -> Option<&dyn EmbeddingKernels> {
-        Some(self)
-    }
-
-    fn fill(&self) -> Option<&dyn FillKernels> {
-        Some(self)
-    }
-
-    fn grouped_linear(&self) -> Option<&dyn GroupedLinearKernels> {
-        Some(self)
-    }
-
-    fn gru(&self) -> Option<&dyn GruKernels> {
-        Some(self)
-    }
-
-    fn linear_attention(&self) -> Option<&dyn LinearAttentionKernels> {
-        Some(self)
-    }
-
-    fn m2rnn(&self) -> Option<&dyn M2RnnKernels> {
-        Some(self)
-    }
-
-    fn matmul(&self) -> Option<&dyn MatmulKernels> {
-        Some(self)
-    }
-
-    fn merge_attention(&self) -> Option<&dyn MergeAttentionKernels> {
-        Some(self)
-    }
-
-    fn p_norm(&self) -> Option<&dyn PNormKernels> {
-        Some(self)
-    }
-
-    fn pack_sequence(&self) -> Option<&dyn PackSequenceKernels> {
-        Some(self)
-    }
-
-    fn paged_attention(&self) -> Option<&dyn PagedAttentionKernels> {
-        Some(self)
-    }
-
-    fn project(&self) -> Option<&dyn ProjectKernels> {
-        Some(self)
-    }
-
-    fn quantize_fp8(&self) -> Option<&dyn QuantizeFp8Kernels> {
-        Some(self)
-    }
-
-    fn rmsnorm(&self) -> Option<&dyn RmsNormKernels> {
-        Some(self)
-    }
-
-    fn rnn(&self) -> Option<&dyn RnnKernels> {
-        Some(self)
-    }
-
-    fn rope(&self) -> Option<&dyn RopeKernels> {
-        Some(self)
-    }
-
-    fn route(&self) -> Option<&dyn RouteKernels> {
-        Some(self)
-    }
-
-    fn router_loss(&self) -> Option<&dyn RouterLossKernels> {
-        Some(self)
-    }
-
-    fn sample(&self) -> Option<&dyn SampleKernels> {
-        Some(self)
-    }
-
-    fn sgd(&self) -> Option<&dyn SgdKernels> {
-        Some(self)
-    }
-
-    fn softmax(&self) -> Option<&dyn SoftmaxKernels> {
-        Some(self)
-    }
-
-    fn sort_by_expert(&self) -> Option<&dyn SortByExpertKernels> {
-        Some(self)
-    }
-
-    fn sum_rows(&self) -> Option<&dyn SumRowsKernels> {
-        Some(self)
-    }
-
-    fn swiglu(&self) -> Option<&dyn SwigluKernels> {
-        Some(self)
+    xma_core::accessors_to_self! {
+        activation: ActivationKernels,
+        adamw: AdamWKernels,
+        add: AddKernels,
+        append_kv: AppendKvKernels,
+        attention: AttentionKernels,
+        causal_conv1d: CausalConv1dKernels,
+        clip: ClipKernels,
+        combine_tokens: CombineTokensKernels,
+        continuous_count: ContinuousCountKernels,
+        copy: CopyKernels,
+        cross_entropy: CrossEntropyKernels,
+        dispatch_tokens: DispatchTokensKernels,
+        embedding: EmbeddingKernels,
+        fill: FillKernels,
+        grouped_linear: GroupedLinearKernels,
+        gru: GruKernels,
+        linear_attention: LinearAttentionKernels,
+        m2rnn: M2RnnKernels,
+        matmul: MatmulKernels,
+        merge_attention: MergeAttentionKernels,
+        p_norm: PNormKernels,
+        pack_sequence: PackSequenceKernels,
+        paged_attention: PagedAttentionKernels,
+        project: ProjectKernels,
+        quantize_fp8: QuantizeFp8Kernels,
+        rmsnorm: RmsNormKernels,
+        rnn: RnnKernels,
+        rope: RopeKernels,
+        route: RouteKernels,
+        router_loss: RouterLossKernels,
+        sample: SampleKernels,
+        sgd: SgdKernels,
+        softmax: SoftmaxKernels,
+        sort_by_expert: SortByExpertKernels,
+        sum_rows: SumRowsKernels,
+        swiglu: SwigluKernels,
     }
 }

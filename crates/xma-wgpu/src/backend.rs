@@ -21,15 +21,6 @@ impl Wgpu {
     }
 }
 
-/// Accessors that return the backend itself.
-macro_rules! supported {
-    ($($op:ident: $kernels:ident,)*) => {
-        $(fn $op(&self) -> Option<&dyn $kernels> {
-            Some(self)
-        })*
-    };
-}
-
 // SAFETY: the kernels bounds-check every index that they read from a tensor, and wgpu keeps a buffer alive for the work
 // that uses it.
 unsafe impl Backend for Wgpu {
@@ -75,7 +66,7 @@ unsafe impl Backend for Wgpu {
         lock(&self.queue).take_fault()
     }
 
-    supported! {
+    xma_core::accessors_to_self! {
         activation: ActivationKernels,
         adamw: AdamWKernels,
         add: AddKernels,
