@@ -127,6 +127,7 @@ impl Cell {
             cases.medium("saturated", saturated.forward_alone());
             let equal = dense(dtype, 64, 64, &[1, 1], 16).holding("x state dy dfinal_state", &[0.5]);
             cases.medium("thousands of equal terms", equal);
+            cases.medium("a prime number of tokens", dense(dtype, 1, 1543, &[3, 1], 5));
         }
         cases.medium("size 64 a long scan", dense(BF16, 1, LONG_SCAN, &[1, 1], 64));
         sequences::many_sequences(cases, &|dtype, tokens, count| self.case(empty(dtype), tokens, count, &[1; 6], 3));

@@ -4,6 +4,9 @@ use super::bands::{Bands, gradient_limit};
 use super::matmul::Product;
 use super::prelude::*;
 
+/// The tokens in one f32 sum of a weight's gradient.
+const RUN_LENGTH: usize = 512;
+
 struct Cell<'a> {
     shape: RnnShape,
     /// Of the candidate, and then of a GRU's forget and reset gates.
@@ -113,14 +116,35 @@ impl<'a> Cell<'a> {
             sequences.sum_parts(gpu, sequences.whole(), slopes, dx)?;
             sequences.fill_tail(gpu, dx)?;
             let Some(dweight) = dweight else { continue };
-            let (factors, of_heads) =
-                (factors.select(0, gate.min(1))?, Tensor::empty(stream, DType::F32, &[heads, size, size])?);
-            Product::new(factors.transpose(0, 1)?.transpose(1, 2)?, slopes.transpose(0, 1)?, of_heads.view())
-                .run(gpu, stream)?;
+            let of_heads = sum_outer_products(gpu, stream, factors.select(0, gate.min(1))?, slopes)?;
             gpu.add_up(stream, of_heads.view().reshape(&[heads, size * size])?, dweight, write)?;
         }
         gpu.assign(carry, dstate)
     }
+}
+
+/// For each head, the sum over the tokens of `a bᵀ`. Both are `[tokens, heads, size]`. The tokens are dealt out to runs,
+/// since one long sum would lose digits and keep only one workgroup busy.
+fn sum_outer_products(gpu: &Wgpu, stream: &Stream, a: View<'_>, b: View<'_>) -> Result<Tensor> {
+    let [tokens, heads, size] = [0, 1, 2].map(|axis| a.shape()[axis]);
+    let runs = tokens.div_ceil(RUN_LENGTH.max(size));
+    let (length, left_over) = (tokens / runs, tokens % runs);
+    let parts = Tensor::empty(stream, DType::F32, &[runs + usize::from(left_over > 0), heads * size * size])?;
+    let multiply = |first: usize, length: usize, first_run: usize, runs: usize| {
+        let [a, b] =
+            [a, b].map(|x| x.narrow(0, first, length * runs)?.reshape(&[length, runs * heads, size])?.transpose(0, 1));
+        let sums = parts.view().narrow(0, first_run, runs)?.reshape(&[runs * heads, size, size])?;
+        Product::new(a?.transpose(1, 2)?, b?, sums).run(gpu, stream)
+    };
+    multiply(0, length, 0, runs)?;
+    if left_over > 0 {
+        multiply(tokens - left_over, left_over, runs, 1)?;
+    }
+    if runs == 1 {
+        return Ok(parts);
+    }
+    let sums = Tensor::empty(stream, DType::F32, &[heads * size * size])?;
+    gpu.add_up(stream, parts.view(), sums.view(), Write::Set).map(|()| sums)
 }
 
 impl RnnKernels for Wgpu {
