@@ -121,12 +121,13 @@ fn store_row_gradients(step: u32, terms: vec4f) {
     dforget_parts_set(at, sums.z);
 }
 
+fn history_at(group: u32, step: u32) -> u32 { return 4u * (history_entry(band.s, step, group) * THREADS + lane); }
+
 // The states of one interval are recomputed into the thread's own part of `history`, and then walked in reverse.
 fn backward(group: u32) {
     choose_band(group);
     if args.first_step >= band.s.length { return; }
     choose_weights(band.head);
-    let history = 4u * (group * min(INTERVAL, args.longest) * THREADS + lane);
     let dy_start = dy_token(band.s.start, band.head) + own_column();
     var g = carry_get4(state_at(band.s.index), band.left);
     var end = segment_end(band.s);
@@ -134,13 +135,13 @@ fn backward(group: u32) {
         let first = (end - 1u) / INTERVAL * INTERVAL;
         var after = checkpoints_get4(checkpoint_at(first), band.left);
         for (var step = first; step < end; step++) {
-            history_set4(history + 4u * THREADS * (step - first), 4u, after);
+            history_set4(history_at(group, step), 4u, after);
             after = next_state(after, inputs_at(step));
         }
         for (; end > first; end--) {
             let step = end - 1u;
             let now = inputs_at(step);
-            let h = history_get4(history + 4u * THREADS * (step - first), 4u);
+            let h = history_get4(history_at(group, step), 4u);
             let z = candidate_of(h, now);
             let dy = dy_get4(dy_start + step * args.dy.middle_stride, band.left);
             let whole = first_of(clamp_magnitude4(g + now.q * dy, args.limit), band.left);

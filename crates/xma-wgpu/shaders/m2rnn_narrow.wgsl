@@ -131,8 +131,8 @@ fn forward(group: u32) {
     carry_on(h);
 }
 
-// In [group, step of the interval, column, thread], so that a subgroup's accesses are dense.
-fn history_at(group: u32, step: u32) -> u32 { return (group * min(INTERVAL, args.longest) + step % INTERVAL) * 16u * THREADS + lane; }
+// In [entry, column, thread], so that a subgroup's accesses are dense.
+fn history_at(group: u32, step: u32) -> u32 { return history_entry(band.s, step, group) * 16u * THREADS + lane; }
 
 fn recall(group: u32, step: u32) -> Line {
     var h: Line;

@@ -33,3 +33,9 @@ fn segment_end(s: Sequence) -> u32 { return min(s.length, args.first_step + args
 fn slot_of(s: Sequence, step: u32) -> u32 {
     return select(s.index * args.steps + step - args.first_step, s.start + step, args.slots_are_tokens != 0u);
 }
+
+// M2RNN's entry in a buffer of [slot, head, band] that holds one interval of each sequence.
+fn history_entry(s: Sequence, step: u32, group: u32) -> u32 {
+    let slot = select(s.index * INTERVAL, s.start, args.history_is_by_tokens != 0u) + step % INTERVAL;
+    return slot * args.heads * args.bands + group % (args.heads * args.bands);
+}

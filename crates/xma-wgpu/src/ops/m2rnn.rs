@@ -26,7 +26,8 @@ struct Plan<'a> {
 impl<'a> Plan<'a> {
     fn new(gpu: &'a Wgpu, stream: &Stream, op: M2Rnn<'a>) -> Result<Self> {
         let shape = op.shape()?;
-        let is_narrow = shape.value <= NARROW;
+        // With few rows, most of a narrow band and of its scratch would be padding.
+        let is_narrow = shape.value <= NARROW && shape.key > NARROW_ROWS / 4;
         let bands = match is_narrow {
             true => Bands::of_one_weight(NARROW_ROWS, NARROW),
             false => Bands::new(stream, shape.key, shape.value, WIDEST, 1)?,
@@ -120,11 +121,11 @@ impl M2RnnKernels for Wgpu {
         let plan = Plan::new(self, stream, call.op)?;
         let (M2RnnShape { heads, key, value, .. }, bands) = (plan.shape, plan.bands);
         let shares = (bands.rows / (4 * bands.quads)).max(1);
-        let of_rows = plan.parts_shape(key);
+        let (of_rows, recalled) = (plan.parts_shape(key), plan.sequences.slots(INTERVAL));
         let shapes: [&[usize]; 8] = [
             &bands.weights_shape(heads),
             &plan.state_shape(),
-            &[plan.groups(), INTERVAL.min(plan.sequences.longest), 4 * bands.threads()],
+            &[recalled, heads, plan.count, 4 * bands.threads()],
             &of_rows,
             &of_rows,
             &plan.parts_shape(if plan.is_narrow { plan.count } else { key }),
@@ -143,6 +144,7 @@ impl M2RnnKernels for Wgpu {
             .writes("dv_parts", dv)
             .writes("dforget_parts", dforget)
             .writes("dweight_parts", dweight)
+            .flag("history_is_by_tokens", recalled == plan.sequences.tokens)
             .float("limit", gradient_limit(call.op.gradient_clipping));
         let results = [(dq, &call.dq), (dk, &call.dk), (dv, &call.dv), (dforget, &call.dforget)];
         plan.scan(launch, true, &results.map(|(parts, result)| (parts, result.view())))?;
