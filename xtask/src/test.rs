@@ -113,7 +113,7 @@ fn wgpu_steps(steps: &mut Steps, suite: &Path) {
             let mut suite = command(suite);
             lavapipe.select(&mut suite).env("XMA_WGPU_BASELINE", baseline).env("XMA_WGPU_SAVE_SHADERS", &shaders);
             // Small cases spend their time in LLVM's optimiser.
-            suite.env("XMA_WGPU_COOPERATIVE", "1").env("GALLIVM_PERF", "nopt");
+            suite.env("GALLIVM_PERF", "nopt");
             suite.args(["--backend", "wgpu", "--require-support", "--size", "small"]).run()
         });
     }

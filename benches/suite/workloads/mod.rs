@@ -6,7 +6,7 @@ mod experts;
 mod recurrences;
 mod rows;
 
-use xma::DType::{BF16, F32};
+use xma::DType::{BF16, F16, F32};
 use xma::{DType, Result, Stream, Tensor, ops};
 
 use self::data::{several, uniform};
@@ -105,6 +105,7 @@ pub fn all(on_gpu: bool, fewer: usize) -> Vec<Workload> {
         sgd(sized(1 << 27, 1 << 23)),
         matmul(BF16, fixed(4096, 1024)),
         matmul(BF16, fixed(8192, 512)),
+        matmul(F16, fixed(4096, 1024)),
         matmul(F32, fixed(4096, 1024)),
         rows::fused_linear_cross_entropy([sized(8192, 256), fixed(2304, 512), fixed(256_000, 32000)]),
     ]);

@@ -80,12 +80,11 @@ fn request(index: usize, adapter: &wgpu::Adapter) -> Result<Device> {
         settings.memory_hints = wgpu::MemoryHints::MemoryUsage;
     }
     let mut cooperative = None;
-    let is_on = |name| std::env::var_os(name).is_some_and(|value| value == "1");
-    if !is_on("XMA_WGPU_BASELINE") {
+    let is_set_to = |name, value: &str| std::env::var_os(name).is_some_and(|set| set == value);
+    if !is_set_to("XMA_WGPU_BASELINE", "1") {
         settings.required_features = adapter.features() & wgpu::Features::SUBGROUP;
         settings.required_limits = adapter.limits();
-        // With them naga takes Vulkan's memory model, but emits barriers that promise nothing under it (wgpu issue 8805).
-        cooperative = Cooperative::of(adapter).filter(|_| is_on("XMA_WGPU_COOPERATIVE"));
+        cooperative = Cooperative::of(adapter).filter(|_| !is_set_to("XMA_WGPU_COOPERATIVE", "0"));
     }
     if cooperative.is_some() {
         settings.required_features |= Cooperative::FEATURES;

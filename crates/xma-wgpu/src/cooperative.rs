@@ -13,8 +13,10 @@ pub(crate) struct Cooperative {
 }
 
 impl Cooperative {
-    pub const FEATURES: Features =
-        Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+    pub const FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+        .union(Features::SHADER_F16)
+        .union(Features::SUBGROUP)
+        .union(Features::PASSTHROUGH_SHADERS);
 
     /// The largest that suits. The kernel needs exactly eight subgroups, and wgpu cannot choose their size, so the
     /// adapter must have only one. Its loads from vectors are SPIR-V's.

@@ -13,7 +13,7 @@ use xma_core::{Error, Result};
 use crate::cooperative::Cooperative;
 use crate::launch::MOST_BINDINGS;
 use crate::link::{Access, Variant};
-use crate::{NAME, adapters, lock};
+use crate::{NAME, adapters, lock, spirv};
 
 pub(crate) struct Device {
     pub raw: wgpu::Device,
@@ -84,7 +84,7 @@ impl Device {
 
     /// Makes calls to wgpu, which would otherwise panic on an error.
     pub fn attempt<T>(&self, what: &str, calls: impl FnOnce() -> T) -> Result<T> {
-        self.attempt_or(calls, |error| Error::device(NAME, format!("{what} failed: {error}")))
+        self.attempt_or(calls, |error| failed(what, error))
     }
 
     pub fn attempt_or<T>(&self, calls: impl FnOnce() -> T, explain: impl FnOnce(wgpu::Error) -> Error) -> Result<T> {
@@ -124,18 +124,46 @@ impl Device {
         let name = format!("{}.{}", variant.kernel.file, variant.kernel.function);
         let source = variant.link(self.has_subgroups);
         save(&name, &source)?;
-        let mut remarks = String::new();
-        let pipeline = (self
-            .attempt(&format!("compiling {name}"), || self.compile(&name, &source, &variant, &mut remarks)))
-        .map_err(|error| {
-            if remarks.is_empty() { error } else { Error::device(NAME, format!("compiling {name} failed: {remarks}")) }
-        })?;
+        let what = format!("compiling {name}");
+        let module = match variant.matrix_edge() {
+            Some(_) => self.module_from_spirv(&what, &source)?,
+            None => self.module_from_wgsl(&what, &source, variant.is_tuned)?,
+        };
+        let pipeline = self.attempt(&what, || self.assemble(&name, &module, &variant))?;
         lock(&self.pipelines).insert(variant, pipeline.clone());
         Ok(pipeline)
     }
 
-    /// What is wrong with a shader is not in wgpu's error, and goes to `remarks`.
-    fn compile(&self, name: &str, source: &str, variant: &Variant, remarks: &mut String) -> Pipeline {
+    fn module_from_wgsl(&self, what: &str, source: &str, is_tuned: bool) -> Result<wgpu::ShaderModule> {
+        let shader = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
+        // The counters that wgpu adds keep loops from being unrolled, which lavapipe takes seconds to compile.
+        let (force_loop_bounding, bounds_checks) = (self.is_software, !is_tuned);
+        let checks =
+            wgpu::ShaderRuntimeChecks { force_loop_bounding, bounds_checks, ..wgpu::ShaderRuntimeChecks::checked() };
+        // What is wrong with a shader is not in wgpu's error.
+        let mut remarks = String::new();
+        let module = self.attempt(what, || {
+            // SAFETY: every loop of the kernels ends, and a tuned kernel keeps its indices in range.
+            let module = unsafe { self.raw.create_shader_module_trusted(shader, checks) };
+            remarks.extend(wait_for(module.get_compilation_info()).messages.into_iter().map(|remark| remark.message));
+            module
+        });
+        module.map_err(|error| if remarks.is_empty() { error } else { failed(what, remarks) })
+    }
+
+    fn module_from_spirv(&self, what: &str, source: &str) -> Result<wgpu::ShaderModule> {
+        let words = spirv::translate(source, self.is_software).map_err(|why| failed(what, why))?;
+        let entry = wgpu::PassthroughShaderEntryPoint { name: "main_with_subgroups".into(), workgroup_size: (0, 0, 0) };
+        let shader = wgpu::ShaderModuleDescriptorPassthrough {
+            entry_points: vec![entry].into(),
+            spirv: Some(words.into()),
+            ..Default::default()
+        };
+        // SAFETY: naga has validated the kernel, which is a tuned one, and whose bindings are those of its layout.
+        self.attempt(what, || unsafe { self.raw.create_shader_module_passthrough(shader) })
+    }
+
+    fn assemble(&self, name: &str, module: &wgpu::ShaderModule, variant: &Variant) -> Pipeline {
         let label = Some(name);
         let storage = variant
             .buffers
@@ -152,18 +180,10 @@ impl Device {
         let bindings = self.raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
         let layout =
             wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&bindings)], immediate_size: 0 };
-        let shader = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
-        // The counters that wgpu adds keep loops from being unrolled, which lavapipe takes seconds to compile.
-        let (force_loop_bounding, bounds_checks) = (self.is_software, !variant.is_tuned);
-        let checks =
-            wgpu::ShaderRuntimeChecks { force_loop_bounding, bounds_checks, ..wgpu::ShaderRuntimeChecks::checked() };
-        // SAFETY: every loop of the kernels ends, and a tuned kernel keeps its indices in range.
-        let module = unsafe { self.raw.create_shader_module_trusted(shader, checks) };
-        remarks.extend(wait_for(module.get_compilation_info()).messages.into_iter().map(|remark| remark.message));
         let raw = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,
             layout: Some(&self.raw.create_pipeline_layout(&layout)),
-            module: &module,
+            module,
             entry_point: None,
             compilation_options: wgpu::PipelineCompilationOptions {
                 constants: &[],
@@ -173,6 +193,10 @@ impl Device {
         });
         Pipeline { raw, bindings }
     }
+}
+
+fn failed(what: &str, why: impl std::fmt::Display) -> Error {
+    Error::device(NAME, format!("{what} failed: {why}"))
 }
 
 /// Keeps a copy of a shader, if the environment names a folder for that.

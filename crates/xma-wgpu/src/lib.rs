@@ -15,6 +15,7 @@ mod packs;
 mod queue;
 mod sequences;
 mod shared;
+mod spirv;
 mod unroll;
 
 pub use adapters::{devices, open, open_hardware};

@@ -97,10 +97,15 @@ impl Variant {
         keep(if kept.contains_key("subgroup") { "main_with_subgroups" } else { "main" }, &known, &mut kept);
         let linked = unroll(&kept.into_values().collect::<Vec<_>>().join("\n"), &self.constants);
         // The size of a cooperative matrix is part of its type's name.
-        match self.constants.iter().find(|(name, _)| *name == "MATRIX") {
-            Some((_, edge)) => COOPERATIVE.to_owned() + &linked.replace("MATRIXxMATRIX", &format!("{edge}x{edge}")),
+        match self.matrix_edge() {
+            Some(edge) => COOPERATIVE.to_owned() + &linked.replace("MATRIXxMATRIX", &format!("{edge}x{edge}")),
             None => linked,
         }
+    }
+
+    /// The side of the kernel's cooperative matrices, if it has them.
+    pub fn matrix_edge(&self) -> Option<usize> {
+        self.constants.iter().find(|(name, _)| *name == "MATRIX").map(|&(_, edge)| edge)
     }
 
     /// What the launch declares.

@@ -1,0 +1,147 @@
+//! SPIR-V for a kernel with cooperative matrices.
+//!
+//! They need Vulkan's memory model. naga declares it, but leaves accesses private and barriers without availability, so
+//! that under it no thread need see another's writes (wgpu issue 8805). This adds both for workgroup memory.
+
+use std::collections::{HashMap, HashSet};
+
+use naga::back::spv;
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+
+const HEADER_WORDS: usize = 5;
+/// The header's word that is larger than every id.
+const BOUND: usize = 3;
+
+const OP_CAPABILITY: u32 = 17;
+const OP_TYPE_POINTER: u32 = 32;
+const OP_CONSTANT: u32 = 43;
+const OP_FUNCTION: u32 = 54;
+const OP_FUNCTION_PARAMETER: u32 = 55;
+const OP_VARIABLE: u32 = 59;
+const OP_LOAD: u32 = 61;
+const OP_STORE: u32 = 62;
+const OP_ACCESS_CHAIN: u32 = 65;
+const OP_CONTROL_BARRIER: u32 = 224;
+const OP_MATRIX_LOAD: u32 = 4457;
+const OP_MATRIX_STORE: u32 = 4458;
+
+const WORKGROUP: u32 = 4;
+const NON_PRIVATE_POINTER: u32 = 0x20;
+const MAKE_AVAILABLE_AND_VISIBLE: u32 = 0x6000;
+/// The capability that atomics on buffers need under the model.
+const DEVICE_SCOPE: u32 = 5346;
+
+/// An opcode, and then its operands.
+type Instruction = Vec<u32>;
+
+/// No index is clamped, as for a tuned kernel.
+pub(crate) fn translate(source: &str, force_loop_bounding: bool) -> Result<Vec<u32>, String> {
+    with_shared_workgroup_memory(&from_naga(source, force_loop_bounding)?)
+}
+
+fn from_naga(source: &str, force_loop_bounding: bool) -> Result<Vec<u32>, String> {
+    let module = naga::front::wgsl::parse_str(source).map_err(|error| error.emit_to_string(source))?;
+    let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
+    let options = spv::Options {
+        lang_version: (1, 3),
+        flags: spv::WriterFlags::empty(),
+        zero_initialize_workgroup_memory: spv::ZeroInitializeWorkgroupMemoryMode::None,
+        force_loop_bounding,
+        ..Default::default()
+    };
+    let info = info.map_err(|error| error.emit_to_string(source))?;
+    spv::write_vec(&module, &info, &options, None).map_err(|error| error.to_string())
+}
+
+fn instructions(words: &[u32]) -> Vec<Instruction> {
+    let (mut rest, mut all) = (&words[HEADER_WORDS..], Vec::new());
+    while let Some(&first) = rest.first() {
+        let (own, later) = rest.split_at((first >> 16) as usize);
+        all.push([&[first & 0xffff], &own[1..]].concat());
+        rest = later;
+    }
+    all
+}
+
+fn with_shared_workgroup_memory(words: &[u32]) -> Result<Vec<u32>, String> {
+    let (mut header, mut all) = (words[..HEADER_WORDS].to_vec(), instructions(words));
+    let (mut types, mut pointers, mut constants) = (HashSet::new(), HashSet::new(), HashMap::new());
+    let mut new_constants = Vec::new();
+    for instruction in &mut all {
+        match instruction[..] {
+            [OP_TYPE_POINTER, id, WORKGROUP, _] => _ = types.insert(id),
+            [OP_VARIABLE | OP_ACCESS_CHAIN | OP_FUNCTION_PARAMETER, ty, id, ..] if types.contains(&ty) => {
+                pointers.insert(id);
+            }
+            [OP_CONSTANT, ty, id, value] => _ = constants.insert(id, (ty, value)),
+            [OP_LOAD, _, _, pointer]
+            | [OP_STORE, pointer, _]
+            | [OP_MATRIX_LOAD, _, _, pointer, _, _]
+            | [OP_MATRIX_STORE, pointer, _, _, _]
+                if pointers.contains(&pointer) =>
+            {
+                instruction.push(NON_PRIVATE_POINTER)
+            }
+            [OP_CONTROL_BARRIER, _, _, semantics] => {
+                let &(ty, bits) = constants.get(&semantics).ok_or("a barrier's semantics are no constant")?;
+                new_constants.push(vec![OP_CONSTANT, ty, header[BOUND], bits | MAKE_AVAILABLE_AND_VISIBLE]);
+                instruction[3] = header[BOUND];
+                header[BOUND] += 1;
+            }
+            _ => {}
+        }
+    }
+    let functions = all.iter().take_while(|instruction| instruction[0] != OP_FUNCTION).count();
+    all.splice(functions..functions, new_constants);
+    all.insert(0, vec![OP_CAPABILITY, DEVICE_SCOPE]);
+    all.iter_mut().for_each(|instruction| instruction[0] |= (instruction.len() as u32) << 16);
+    Ok([header, all.concat()].concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OP_MEMORY_MODEL: u32 = 14;
+    const SOURCE: &str = "
+        enable wgpu_cooperative_matrix;
+        @group(0) @binding(0) var<storage, read_write> y: array<f32>;
+        var<workgroup> tile: array<f32, 64>;
+        @compute @workgroup_size(64) fn main(@builtin(local_invocation_index) lane: u32) {
+            tile[lane] = y[lane];
+            workgroupBarrier();
+            coopStore(coopLoadT<coop_mat8x8<f32, C>>(&tile[0], 8u), &tile[0], 8u);
+            workgroupBarrier();
+            y[lane] = tile[lane];
+        }";
+
+    #[test]
+    fn every_access_to_workgroup_memory_is_shared_and_every_barrier_publishes() {
+        let all = instructions(&translate(SOURCE, false).unwrap());
+        let is_shared = |instruction: &&Instruction| {
+            matches!(
+                instruction[..],
+                [OP_LOAD, _, _, _, NON_PRIVATE_POINTER]
+                    | [OP_STORE, _, _, NON_PRIVATE_POINTER]
+                    | [OP_MATRIX_LOAD, _, _, _, _, _, NON_PRIVATE_POINTER]
+                    | [OP_MATRIX_STORE, _, _, _, _, NON_PRIVATE_POINTER]
+            )
+        };
+        let shared: Vec<_> = all.iter().filter(is_shared).map(|instruction| instruction[0]).collect();
+        assert_eq!(shared, [OP_STORE, OP_MATRIX_LOAD, OP_MATRIX_STORE, OP_LOAD]);
+        let value_of = |id: u32| all.iter().find(|it| it[0] == OP_CONSTANT && it[2] == id).unwrap()[3];
+        let semantics: Vec<_> = all.iter().filter(|it| it[0] == OP_CONTROL_BARRIER).map(|it| value_of(it[3])).collect();
+        // With acquire, release and workgroup memory.
+        assert_eq!(semantics, [0x6108; 2]);
+    }
+
+    #[test]
+    fn only_a_kernel_with_cooperative_matrices_takes_vulkans_model() {
+        let model = |source: &str| {
+            instructions(&from_naga(source, false).unwrap()).iter().find(|it| it[0] == OP_MEMORY_MODEL).unwrap()[2]
+        };
+        let plain: Vec<_> = SOURCE.lines().filter(|line| !line.contains("coop")).collect();
+        // Vulkan, and GLSL450.
+        assert_eq!([model(SOURCE), model(&plain.join("\n"))], [3, 1]);
+    }
+}
