@@ -7,9 +7,15 @@ fn count(group: u32) {
     let tallied = min(args.bins, TALLIES);
     for (var bin = lane; bin < tallied; bin += THREADS) { atomicStore(&tallies[bin], 0u); }
     workgroupBarrier();
-    for (var i = group * args.piece + lane; i < min(args.length, (group + 1u) * args.piece); i += THREADS) {
-        let bin = x_index(i);
-        if bin < tallied { atomicAdd(&tallies[bin], 1u); } else if bin < args.bins { counts_increase(bin, 1u); }
+    let end = min(args.length, (group + 1u) * args.piece);
+    for (var first = group * args.piece + lane; first < end; first += 8u * THREADS) {
+        // Loaded first, so that they are in flight together.
+        var bins: array<u32, 8>;
+        for i in 0..8 { bins[i] = x_index(min(first + i * THREADS, end - 1u)); }
+        for i in 0..8 {
+            let bin = select(OUT_OF_RANGE, bins[i], first + i * THREADS < end);
+            if bin < tallied { atomicAdd(&tallies[bin], 1u); } else if bin < args.bins { counts_increase(bin, 1u); }
+        }
     }
     workgroupBarrier();
     for (var bin = lane; bin < tallied; bin += THREADS) {

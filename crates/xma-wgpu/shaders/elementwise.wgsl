@@ -3,10 +3,7 @@
 fn add(group: u32) {
     let p = pack_of(group);
     if p.left == 0u { return; }
-    var y = a_pack(a_start(p.row), p.column);
-    let b = b_pack(b_start(p.row), p.column);
-    for e in 0..PACK { y[e] += b[e]; }
-    y_set_pack(y_start(p.row), p.column, y);
+    y_set_pack(y_start(p.row), p.column, pack_sum(a_pack(a_start(p.row), p.column), b_pack(b_start(p.row), p.column)));
 }
 
 // The ups are 1 if there are none.

@@ -22,24 +22,48 @@ fn slope(x: f32, largest: f32, outer: f32) -> f32 {
     return keeping_nan(x, select(select(outer, -outer, x < 0.0) * power(x, largest, false), 0.0, x == 0.0));
 }
 
+// Those past the end of the row repeat others.
+var<private> held: array<Pack, HELD>;
+
+fn hold(start: u32, turn: u32) { for i in 0..HELD { held[i] = x_pack(start, readable(column_at(turn, i))); } }
+
 fn norm(group: u32) {
-    let x = x_row(group);
+    let row = row_at(team_of(group));
+    let at = vec2u(x_start(row.index), dx_start(row.index));
     var largest = 0.0;
-    for (var i = lane; i < args.width; i += THREADS) { largest = larger(largest, abs(x_get(x + i))); }
+    for (var turn = 0u; turn < args.rounds; turn++) {
+        hold(at.x, turn);
+        for i in 0..HELD { for e in 0..PACK { largest = larger(largest, abs(held[i][e])); } }
+    }
     largest = max_over(largest);
     var total = 0.0;
-    for (var i = lane; i < args.width; i += THREADS) { total += power(x_get(x + i), largest, true); }
+    for (var left = args.rounds; left > 0u; left--) {
+        if left < args.rounds { hold(at.x, left - 1u); }
+        for i in 0..HELD {
+            let column = column_at(left - 1u, i);
+            if column < args.width {
+                for e in 0..PACK { total += select(0.0, power(held[i][e], largest, true), is_within(column, e)); }
+            }
+        }
+    }
     total = sum_over(total);
     var root = total;
     if KIND == P_TWO { root = sqrt(total); }
     if KIND == ANY_P && is_finite(total) && total > 0.0 { root = pow(total, 1.0 / args.p); }
     if KIND == P_INFINITE { root = keeping_nan(total, 1.0); }
-    if lane == 0u { y_set(group, settled(args.gain * select(unit_near(largest), largest, KIND == ANY_P || KIND == P_INFINITE)) * root); }
+    let unit = select(unit_near(largest), largest, KIND == ANY_P || KIND == P_INFINITE);
+    if member() == 0u && team_of(group) < args.rows { y_set(row.index, settled(args.gain * unit) * root); }
     if !dx_given { return; }
-    let outer = dy_get(group) * args.gain * select(root / total, 1.0, KIND == P_ONE);
-    let dx = dx_row(group);
-    for (var i = 2u * lane; i < args.width; i += 2u * THREADS) {
-        let values = x_get2(x + i, args.width - i);
-        dx_set2(dx + i, args.width - i, vec2f(slope(values.x, largest, outer), slope(values.y, largest, outer)));
+    let outer = dy_get(row.index) * args.gain * select(root / total, 1.0, KIND == P_ONE);
+    for (var turn = 0u; turn < args.rounds; turn++) {
+        if turn > 0u { hold(at.x, turn); }
+        for i in 0..HELD {
+            let column = column_at(turn, i);
+            if column < row.width {
+                var dx: Pack;
+                for e in 0..PACK { dx[e] = slope(held[i][e], largest, outer); }
+                dx_set_pack(at.y, column, dx);
+            }
+        }
     }
 }

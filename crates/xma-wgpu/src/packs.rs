@@ -46,10 +46,14 @@ impl Teams {
 
 impl Launch<'_> {
     /// Gives a thread to each pack.
-    pub fn run_packs_of(self, shaped: View<'_>) -> Result<()> {
-        let (rows, width) = rows_and_width(shaped);
+    pub fn run_packs(self, rows: usize, width: usize) -> Result<()> {
         let packs = width.div_ceil(self.pack());
         self.count("width", width).run_items(rows * packs)
+    }
+
+    pub fn run_packs_of(self, shaped: View<'_>) -> Result<()> {
+        let (rows, width) = rows_and_width(shaped);
+        self.run_packs(rows, width)
     }
 
     /// Gives a team to each row. A thread has the registers for four packs in all, of the `tensors` that it holds.

@@ -4,6 +4,12 @@
 alias Pack = array<f32, PACK>;
 const IS_WIDE = PACK == 8u;
 
+fn pack_sum(a: Pack, b: Pack) -> Pack {
+    var sums: Pack;
+    for e in 0..PACK { sums[e] = a[e] + b[e]; }
+    return sums;
+}
+
 // The pack of a thread that has only one. `left` elements of its row remain, and 0 means that it has no work.
 fn pack_of(group: u32) -> Pair {
     let item = item_of(group);

@@ -2,6 +2,10 @@
 
 fn NAME_start(row: u32) -> u32 { return NAME_row(row); }
 
+// A unit is one element's bits.
+fn NAME_unit(index: u32) -> vec4u { return vec4u(NAME_bits(index)); }
+fn NAME_set_unit(index: u32, bits: vec4u) { NAME_set_bits(index, bits.x); }
+
 fn NAME_whole_pack(index: u32) -> Pack { return Pack(NAME_get(index), NAME_get(index + 1u)); }
 fn NAME_set_whole_pack(index: u32, values: Pack) { NAME_set2(index, 2u, vec2f(values[0], values[1])); }
 

@@ -10,6 +10,7 @@ impl ContinuousCountKernels for Wgpu {
         self.zero(counts)?;
         let launch =
             self.kernel("continuous_count", "count").reads("x", x).tensor("counts", counts.into(), Access::Atomic);
-        launch.count("bins", counts.len()).count("length", x.len()).count("piece", PIECE).run(x.len().div_ceil(PIECE))
+        let launch = launch.tuned(&["x"]).count("bins", counts.len()).count("length", x.len());
+        launch.count("piece", PIECE).run(x.len().div_ceil(PIECE))
     }
 }

@@ -20,7 +20,8 @@ impl AdamWKernels for Wgpu {
                 .writes("exp_avg", &parameter.exp_avg)
                 .writes("exp_avg_sq", &parameter.exp_avg_sq)
                 .writes("working_copy", &parameter.working_copy)
-                .run_pairs(1, parameter.weight.len())
+                .in_packs(&["gradient", "weight", "exp_avg", "exp_avg_sq", "working_copy"])
+                .run_packs(1, parameter.weight.len())
         })
     }
 }
@@ -40,7 +41,8 @@ impl SgdKernels for Wgpu {
             (launch.clone().reads("gradient", parameter.gradient).writes("weight", &parameter.weight))
                 .writes("velocity", &parameter.velocity)
                 .writes("working_copy", &parameter.working_copy)
-                .run_pairs(1, parameter.weight.len())
+                .in_packs(&["gradient", "weight", "velocity", "working_copy"])
+                .run_packs(1, parameter.weight.len())
         })
     }
 }

@@ -4,7 +4,8 @@ fn run(gpu: &Wgpu, op: &PNorm<'_>, [y, dy, dx]: [Option<View<'_>>; 3]) -> Result
     let kind = [1.0, 2.0, f32::INFINITY].iter().position(|&p| p == op.p).map_or(0, |place| place + 1);
     let launch =
         gpu.kernel("p_norm", "norm").constant("KIND", kind).float("p", op.p).float("gain", op.multiplier.abs());
-    launch.reads("x", op.x).reads("dy", dy).writes("y", y).writes("dx", dx).run_rows_of(op.x)
+    let launch = launch.reads("x", op.x).reads("dy", dy).writes("y", y).writes("dx", dx);
+    launch.in_packs(&["x", "dx"]).run_teams_of(op.x, 1)
 }
 
 impl PNormKernels for Wgpu {

@@ -1,5 +1,8 @@
 use super::prelude::*;
 
+/// The units that a thread moves, for one search among the offsets.
+const HELD: usize = 4;
+
 impl PackSequenceKernels for Wgpu {
     fn run(&self, stream: &Stream, call: Checked<PackSequence<'_>>) -> Result<()> {
         let (x, y) = (call.x, call.y.view());
@@ -8,11 +11,13 @@ impl PackSequenceKernels for Wgpu {
         let ((rows, width), [from, to]) = (rows_and_width(y), [x, y].map(Operand::from));
         let unit = from.widest_unit(width).min(to.widest_unit(width));
         let width = width * y.dtype().size() / unit;
-        (sequences.describe(self.kernel("pack_sequence", "move_tokens")).reads("x", from.in_units(unit)))
-            .writes("y", to.in_units(unit))
-            .flag("pads_left", call.padding_side == PaddingSide::Left)
-            .flag("unpacks", call.unpacks)
+        let [from, to] = [from, to].map(|x| x.in_units(unit).aligned_if(x.is_aligned && unit == 4 && width % 4 == 0));
+        let launch = sequences.describe(self.kernel("pack_sequence", "move_tokens")).reads("x", from).writes("y", to);
+        let launch = launch.in_packs(&["x", "y"]).constant("HELD", HELD);
+        let sharers = width.div_ceil(HELD * if launch.is_wide() { 4 } else { 1 });
+        (launch.flag("pads_left", call.padding_side == PaddingSide::Left).flag("unpacks", call.unpacks))
             .count("width", width)
-            .run_items(rows * width)
+            .count("sharers", sharers)
+            .run_items(rows * sharers)
     }
 }
