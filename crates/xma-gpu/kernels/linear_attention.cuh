@@ -22,6 +22,15 @@ struct ScanArguments {
     float in_scale, out_scale;
 };
 
+// Scans of one shape. They take blocks in turn, so that one finds in the cache what another has just read.
+struct Scans {
+    ScanArguments each[3];
+    i64 count;
+
+    DEVICE i64 item(i64 job) const { return divide(job, count); }
+    DEVICE const ScanArguments& of(i64 job) const { return each[(int)(job - item(job) * count)]; }
+};
+
 // A matrix in shared memory, with rows padded by 16 bytes.
 template <class T, int ROWS, int COLUMNS> struct Block {
     static constexpr int STRIDE = COLUMNS + 16 / sizeof(T);

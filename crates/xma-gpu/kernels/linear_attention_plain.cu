@@ -25,7 +25,7 @@ template <class B> DEVICE void put(B& block, int top, int left, const Sums& sums
     UNROLL for (int e = 0; e < PER_LANE; e++) *block.at(top + tile_row(e), left + tile_column(e)).get() = sums.v[e];
 }
 
-template <int CHUNK, int DEPTH, int STRIP> DEVICE void linear_scan_plain(const ScanArguments& a) {
+template <int CHUNK, int DEPTH, int STRIP> DEVICE void linear_scan_plain(const Scans& scans) {
     struct Shared {
         Block<float, CHUNK, DEPTH> a, b;
         Block<float, CHUNK, STRIP> c;
@@ -39,8 +39,9 @@ template <int CHUNK, int DEPTH, int STRIP> DEVICE void linear_scan_plain(const S
     const auto down = [](auto& block, int first) { return [&block, first](int line, int step) { return *block.at(step, first + line).get(); }; };
 
     using Work = Strip<float, STRIP>;
-    FOR_EACH_BLOCK(item, Work::count(a)) {
-        const Work strip(a, item);
+    FOR_EACH_BLOCK(job, scans.count * Work::count(scans.each[0])) {
+        const ScanArguments& a = scans.of(job);
+        const Work strip(a, scans.item(job));
         const i64 chunks = ceil_div<i64>(strip.s.length, CHUNK);
         Sums state[ceil_div(DEPTH / TILE * (STRIP / TILE), WAVES)] = {};
         const auto each_element = [&](auto body) {

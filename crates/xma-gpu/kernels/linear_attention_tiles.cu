@@ -19,7 +19,7 @@ template <class T, int DEEP> DEVICE float scale_into_range(const Sums (&state)[D
     return bit_cast<float>((2 * 127 + 14 - exponent) << 23);
 }
 
-template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE auto scan(const ScanArguments& a) {
+template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE auto scan(const Scans& scans) {
     constexpr int STRIP = WAVES * TILE, RUNS = CHUNK / TILE, DEEP = DEPTH / TILE;
     // y takes the place of c.
     struct Stage {
@@ -34,8 +34,9 @@ template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE auto s
     Shared& shared = *shared_memory<Shared>();
 
     using Work = Strip<T, STRIP>;
-    FOR_EACH_BLOCK(item, Work::count(a) * a.segments) {
-        const i64 whole = divide(item, a.segments), earlier_segments = item - whole * a.segments;
+    FOR_EACH_BLOCK(job, scans.count * Work::count(scans.each[0]) * scans.each[0].segments) {
+        const ScanArguments& a = scans.of(job);
+        const i64 item = scans.item(job), whole = divide(item, a.segments), earlier_segments = item - whole * a.segments;
         const Work strip(a, whole);
         const Segment segment = {a.reverse ? a.segments - 1 - earlier_segments : earlier_segments, a.segments};
         const bool is_last = earlier_segments + 1 == a.segments;
@@ -118,9 +119,9 @@ template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE auto s
 }
 
 // Both launches are one kernel, so that a longer sequence compiles nothing.
-template <int CHUNK, int STAGES, int DEPTH, class T> DEVICE void linear_scan_tiles(const ScanArguments& a) {
-    if (a.y.data.address) scan<CHUNK, STAGES, DEPTH, true, T>(a);
-    else scan<CHUNK, STAGES, DEPTH, false, T>(a);
+template <int CHUNK, int STAGES, int DEPTH, class T> DEVICE void linear_scan_tiles(const Scans& scans) {
+    if (scans.each[0].y.data.address) scan<CHUNK, STAGES, DEPTH, true, T>(scans);
+    else scan<CHUNK, STAGES, DEPTH, false, T>(scans);
 }
 
 }  // namespace xma

@@ -10,6 +10,13 @@ const MOST_DEPTH: usize = 256;
 const MOST_SEGMENTS: usize = 16;
 
 #[repr(C)]
+struct Scans {
+    each: [Arguments; 3],
+    count: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
 struct Arguments {
     sequences: SequencesArgument,
     inputs: [Tokens; 3],
@@ -37,6 +44,21 @@ struct Scan<'a> {
     transposed: bool,
     /// The gradient's scan runs in reverse, and scales what goes into the state in place of what comes out.
     reverse: bool,
+}
+
+impl Scan<'_> {
+    fn depth_and_width(&self) -> (usize, usize) {
+        (self.inputs[0].shape()[3], self.inputs[2].shape()[3])
+    }
+
+    fn is_regular(&self, heads: usize) -> bool {
+        are_regular(self.inputs.into_iter().chain([self.y]), heads)
+    }
+
+    /// A result of shared heads is summed from parts, whose scratch is held for one scan at a time.
+    fn shares_launch_with(&self, other: &Self, heads: usize) -> bool {
+        self.depth_and_width() == other.depth_and_width() && [self, other].iter().all(|scan| scan.y.shape()[2] == heads)
+    }
 }
 
 /// A block's strip of the state, and the steps that it fetches at once.
@@ -91,42 +113,46 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
         return Err(unsupported());
     }
     let sequences = Sequences::new(gpu, stream, shape.sequences, op.q.shape()[1], op.cu_seqlens)?;
-    scans.iter().try_for_each(|scan| {
-        let (depth, width) = (scan.inputs[0].shape()[3], scan.inputs[2].shape()[3]);
+    scans.chunk_by(|first, second| first.shares_launch_with(second, shape.heads)).try_for_each(|scans| {
+        let ((depth, width), count) = (scans[0].depth_and_width(), scans.len());
         let plan = Plan::choose(gpu, depth, width, dtype).ok_or_else(unsupported)?;
         let strips = shape.sequences * shape.heads * width.div_ceil(plan.strip);
         // Segments read b and c twice, which pays only where most of the device would be idle.
         let places = gpu.limits.processors * gpu.limits.resident_blocks(plan.shared_bytes(dtype));
-        let segments = match (places / strips).min(Segment::most(shape.tokens, shape.sequences)) {
+        let segments = match (places / (count * strips)).min(Segment::most(shape.tokens, shape.sequences)) {
             segments @ 3.. if plan.stages.is_some() => segments.min(MOST_SEGMENTS),
             _ => 1,
         };
         let additions = (segments > 1)
-            .then(|| Tensor::empty(stream, DType::F32, &[strips, segments, plan.depth, plan.strip]))
+            .then(|| Tensor::empty(stream, DType::F32, &[count, strips, segments, plan.depth * plan.strip]))
             .transpose()?;
-        let y = Summed::new(stream, scan.y, shape.heads)?;
-        let (in_scale, out_scale) = if scan.reverse { (op.score_scale(), 1.0) } else { (1.0, op.score_scale()) };
-        let arguments = Arguments {
-            sequences: sequences.argument(),
-            inputs: scan.inputs.map(|input| Tokens::of(&input, shape.heads)),
-            y: y.argument(),
-            states: scan.states.map(AnyFloats::of),
-            heads: shape.heads,
-            depth,
-            width,
-            state_strides: if scan.transposed { [1, depth] } else { [width, 1] },
-            reverse: scan.reverse.into(),
-            additions: additions.as_ref().map(Tensor::view).pointer(),
-            segments,
-            in_scale,
-            out_scale,
-        };
-        let kernel = plan.kernel(gpu, dtype, are_regular(scan.inputs.into_iter().chain([scan.y]), shape.heads));
-        if segments > 1 {
-            gpu.launch(kernel, strips * segments, &Arguments { y: Tokens::default(), ..arguments })?;
+        let results = scans.iter().map(|scan| Summed::new(stream, scan.y, shape.heads)).collect::<Result<Vec<_>>>()?;
+        let mut each = [Arguments::default(); 3];
+        for (index, (scan, y)) in scans.iter().zip(&results).enumerate() {
+            let (in_scale, out_scale) = if scan.reverse { (op.score_scale(), 1.0) } else { (1.0, op.score_scale()) };
+            each[index] = Arguments {
+                sequences: sequences.argument(),
+                inputs: scan.inputs.map(|input| Tokens::of(&input, shape.heads)),
+                y: y.argument(),
+                states: scan.states.map(AnyFloats::of),
+                heads: shape.heads,
+                depth,
+                width,
+                state_strides: if scan.transposed { [1, depth] } else { [width, 1] },
+                reverse: scan.reverse.into(),
+                additions: additions.as_ref().map(|all| all.view().select(0, index)).transpose()?.pointer(),
+                segments,
+                in_scale,
+                out_scale,
+            };
         }
-        gpu.launch(kernel, strips * segments, &arguments)?;
-        sequences.finish(gpu, y)
+        let kernel = plan.kernel(gpu, dtype, scans.iter().all(|scan| scan.is_regular(shape.heads)));
+        if segments > 1 {
+            let each = each.map(|scan| Arguments { y: Tokens::default(), ..scan });
+            gpu.launch(kernel, count * strips * segments, &Scans { each, count })?;
+        }
+        gpu.launch(kernel, count * strips * segments, &Scans { each, count })?;
+        results.into_iter().try_for_each(|y| sequences.finish(gpu, y))
     })
 }
 
