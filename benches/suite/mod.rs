@@ -8,7 +8,7 @@ use std::time::Duration;
 use criterion::{Criterion, SamplingMode, Throughput};
 use xma::Stream;
 
-use workloads::{Work, Workload};
+use workloads::{Step, Work, Workload};
 
 const SAMPLES: usize = 10;
 
@@ -52,21 +52,17 @@ fn measure(criterion: &mut Criterion, stream: &Stream, workload: &Workload) -> x
         Work::Flops(flops) => Throughput::Elements(flops as u64),
     });
     let (mut step, mut samples, mut failure) = (None, Vec::new(), None);
-    // Made on first use, so that a workload that is filtered out takes no memory. The first step compiles.
-    let mut time = |steps: u64| {
-        let step = match &mut step {
-            Some(step) => step,
-            None => step.insert((workload.prepare)(stream).and_then(|mut step| step().map(|()| step))?),
-        };
-        stream.time(|| (0..steps).try_for_each(|_| step()))
-    };
     group.bench_function(&workload.name, |bencher| {
+        // Made on first use, so that a workload that is filtered out takes no memory. Within `iter_custom`, compiling
+        // would use up the warm-up, and leave each sample a single step.
+        if step.is_none() && failure.is_none() {
+            step = prepared(workload, stream).map_err(|error| failure = Some(error)).ok();
+        }
         bencher.iter_custom(|steps| {
+            let timed = step.as_mut().map(|step| stream.time(|| (0..steps).try_for_each(|_| step())));
+            let elapsed = timed.and_then(|timed| timed.map_err(|error| failure = Some(error)).ok());
             // Criterion cannot be stopped, so after a failure it is given long times, which end it soon.
-            let elapsed = time(steps).unwrap_or_else(|error| {
-                failure.get_or_insert(error);
-                Duration::from_secs(steps + samples.len() as u64)
-            });
+            let elapsed = elapsed.unwrap_or_else(|| Duration::from_secs(steps + samples.len() as u64));
             samples.push(elapsed.as_secs_f64() / steps as f64);
             elapsed
         });
@@ -77,6 +73,13 @@ fn measure(criterion: &mut Criterion, stream: &Stream, workload: &Workload) -> x
     let Some(warm_up) = samples.len().checked_sub(SAMPLES) else { return Ok(None) };
     samples[warm_up..].sort_by(f64::total_cmp);
     Ok(Some(samples[warm_up + SAMPLES / 2]))
+}
+
+/// With its kernels compiled, by a first step.
+fn prepared(workload: &Workload, stream: &Stream) -> xma::Result<Step> {
+    let mut step = (workload.prepare)(stream)?;
+    step()?;
+    stream.synchronize().map(|()| step)
 }
 
 fn row(workload: &Workload, seconds: f64, copy_rate: &mut Option<f64>) -> String {

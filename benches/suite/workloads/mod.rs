@@ -17,7 +17,7 @@ pub enum Work {
     Flops(usize),
 }
 
-type Step = Box<dyn FnMut() -> Result<()>>;
+pub type Step = Box<dyn FnMut() -> Result<()>>;
 type Prepare = Box<dyn Fn(&Stream) -> Result<Step>>;
 
 pub struct Workload {
