@@ -1,22 +1,29 @@
-// The recurrence of m2rnn.wgsl for values of up to 16, with the same parts and carry. A thread keeps a whole row of the
-// state in registers, padded with zeros, so threads meet only for the sums over rows. Each step's inputs are loaded during
-// the step before.
+// The recurrence of m2rnn.wgsl for values of up to 16, with the same parts and carry. Reads of workgroup memory bound it,
+// so a thread keeps a block of 4 · 4 of the state, padded with zeros, and its columns of W in registers. Four neighbours,
+// a crew, have the same rows. Each step's inputs are loaded during the step before.
 
-alias Line = array<vec4f, 4>;
+alias Block = array<vec4f, 4>;
 
-struct Band { s: Sequence, head: u32, index: u32, row: u32, left: u32, within: u32, starts: vec4u, dy_start: u32 }
+// `left` is the columns that exist, from the thread's first, in each of its rows.
+struct Band { s: Sequence, head: u32, index: u32, row: u32, left: vec4u, within: u32, starts: vec4u, dy_start: u32 }
 var<private> band: Band;
 
-// W, and then its transpose.
-var<workgroup> matrices: array<vec4f, 128>;
-// A step's v, and then its dy.
-var<workgroup> tokens: array<f32, 32>;
-// A line for each row. The fifth four keeps neighbouring rows in different banks.
-var<workgroup> terms: array<array<vec4f, 5>, THREADS>;
-var<workgroup> states: array<array<vec4f, 5>, THREADS>;
-var<workgroup> inners: array<array<vec4f, 5>, THREADS>;
+var<private> own_weights: array<vec4f, 16>;
+var<workgroup> transposed: array<vec4f, 64>;
+// A step's v and dy, and then the band's q and k.
+var<workgroup> tokens: array<f32, 3u * THREADS>;
+// Each thread's block, by its rows.
+var<workgroup> states: array<array<vec4f, THREADS>, 4>;
+var<workgroup> inners: array<array<vec4f, THREADS>, 4>;
+// For each crew, its sums down 16 columns and then its threads' shares of dforget.
+var<workgroup> column_terms: array<array<f32, 20>, THREADS / 4u>;
+// Each thread's shares of dq and of dk.
+var<workgroup> row_terms: array<array<vec4f, THREADS>, 2>;
 
-// False if the band has no steps in this dispatch.
+fn crew() -> u32 { return lane / 4u; }
+fn quad() -> u32 { return lane % 4u; }
+
+// False if the band has no steps in this dispatch. A thread loads and stores for `band.row`.
 fn choose_band(group: u32) -> bool {
     let head = group / args.bands % args.heads;
     let s = sequence_at(group / args.bands / args.heads);
@@ -24,26 +31,26 @@ fn choose_band(group: u32) -> bool {
     let row = group % args.bands * THREADS + lane;
     let read = min(vec2u(row, lane % 16u), vec2u(args.key, args.value) - 1u);
     let starts = vec4u(q_token(s.start, head) + read.x, k_token(s.start, head) + read.x, v_token(s.start, head) + read.y, forget_token(s.start, head));
-    let left = select(0u, args.value, row < args.key);
-    band = Band(s, head, group % args.bands, row, left, (head * args.key + row) * args.value, starts, dy_token(s.start, head) + read.y);
-    for (var quad = lane; quad < 128u; quad += THREADS) { matrices[quad] = weights_get4(512u * head + 4u * quad, 4u); }
+    let left = select(vec4u(), vec4u(max(args.value, 4u * quad()) - 4u * quad()), row - quad() + vec4u(0u, 1u, 2u, 3u) < vec4u(args.key));
+    let within = (head * args.key + row - quad()) * args.value + 4u * quad();
+    band = Band(s, head, group % args.bands, row, left, within, starts, dy_token(s.start, head) + read.y);
+    for i in 0..16 { own_weights[i] = weights_get4(512u * head + 16u * i + 4u * quad(), 4u); }
     return true;
 }
 
 fn state_at(entry: u32) -> u32 { return entry * args.heads * args.key * args.value + band.within; }
 fn checkpoint_at(step: u32) -> u32 { return state_at(band.s.start / INTERVAL + band.s.index + step / INTERVAL); }
-fn left_in(quad: u32) -> u32 { return max(band.left, 4u * quad) - 4u * quad; }
 
 // Zeros in the padding, where an infinite input would have left NaN.
-fn trimmed(line: Line) -> Line {
-    var kept = line;
-    if band.left < 16u { for j in 0..4 { kept[j] = first_of(kept[j], left_in(j)); } }
+fn trimmed(block: Block) -> Block {
+    var kept = block;
+    if IS_PADDED != 0u { for i in 0..4 { kept[i] = first_of(kept[i], band.left[i]); } }
     return kept;
 }
 
 // The words that hold this thread's q, k, column of v, forget, and column of dy.
 struct Words { inputs: vec4u, dy: u32 }
-struct Step { q: f32, k: f32, forget: f32 }
+struct Step { q: vec4f, k: vec4f, v: vec4f, dy: vec4f, forget: f32 }
 
 fn inputs_at(step: u32) -> vec4u { return band.starts + step * vec4u(args.q.middle_stride, args.k.middle_stride, args.v.middle_stride, args.forget.middle_stride); }
 fn dy_at(step: u32) -> u32 { return band.dy_start + step * args.dy.middle_stride; }
@@ -53,22 +60,24 @@ fn fetch(step: u32) -> Words {
     return Words(vec4u(q_word(at.x), k_word(at.y), v_word(at.z), forget_word(at.w)), dy_word(dy_at(step)));
 }
 
-fn begin_step(step: u32, words: Words) -> Step {
+fn token_quad(at: u32) -> vec4f { return vec4f(tokens[4u * at], tokens[4u * at + 1u], tokens[4u * at + 2u], tokens[4u * at + 3u]); }
+
+// Shares the inputs, and `h`, the state before the step.
+fn begin_step(step: u32, words: Words, h: Block) -> Step {
     let at = inputs_at(step);
     let token = select(v_value_in(words.inputs.z, at.z), dy_value_in(words.dy, dy_at(step)), lane >= 16u);
     workgroupBarrier();
     tokens[lane] = select(0.0, token, lane % 16u < args.value);
+    tokens[THREADS + lane] = select(0.0, q_value_in(words.inputs.x, at.x), band.row < args.key);
+    tokens[2u * THREADS + lane] = select(0.0, k_value_in(words.inputs.y, at.y), band.row < args.key);
+    for i in 0..4 { states[i][lane] = h[i]; }
     workgroupBarrier();
-    return Step(q_value_in(words.inputs.x, at.x), k_value_in(words.inputs.y, at.y), forget_value_in(words.inputs.w, at.w));
+    return Step(token_quad(8u + crew()), token_quad(16u + crew()), token_quad(quad()), token_quad(4u + quad()), forget_value_in(words.inputs.w, at.w));
 }
 
-fn token_quad(quad: u32) -> vec4f { return vec4f(tokens[4u * quad], tokens[4u * quad + 1u], tokens[4u * quad + 2u], tokens[4u * quad + 3u]); }
-
-// start + line · W, or with `transposed` of 1 line · Wᵀ.
-fn plus_product(start: Line, line: Line, transposed: u32) -> Line {
-    var sums = start;
-    for i in 0..16 { for j in 0..4 { sums[j] = fma(vec4f(line[i / 4u][i % 4u]), matrices[64u * transposed + 4u * i + j], sums[j]); } }
-    return sums;
+// start + Σ factors[i] · lines[i]
+fn plus_mix(start: vec4f, factors: vec4f, lines: Block) -> vec4f {
+    return fma(factors.wwww, lines[3], fma(factors.zzzz, lines[2], fma(factors.yyyy, lines[1], fma(factors.xxxx, lines[0], start))));
 }
 
 // As `hyperbolic_tangent`, in fewer steps. Beside 16-bit tokens, it may be off by 3e-5 of its size.
@@ -79,39 +88,54 @@ fn quick_tanh(x: vec4f) -> vec4f {
     return select(far, x + x * q * (-1.0 / 3.0 + q * (2.0 / 15.0 + q * (-17.0 / 315.0 + q * (62.0 / 2835.0 - q * (1382.0 / 155925.0))))), abs(x) < vec4f(0.35));
 }
 
-fn candidate_of(h: Line, now: Step) -> Line {
-    var z: Line;
-    for j in 0..4 { z[j] = now.k * token_quad(j); }
-    z = plus_product(z, h, 0u);
-    for j in 0..4 { z[j] = quick_tanh(z[j]); }
+// From the state that `begin_step` has shared.
+fn candidate_of(now: Step) -> Block {
+    var z: Block;
+    for i in 0..4 { z[i] = now.k[i] * now.v; }
+    for j in 0..4 {
+        let lines = Block(own_weights[4u * j], own_weights[4u * j + 1u], own_weights[4u * j + 2u], own_weights[4u * j + 3u]);
+        for i in 0..4 { z[i] = plus_mix(z[i], states[i][4u * crew() + j], lines); }
+    }
+    for i in 0..4 { z[i] = quick_tanh(z[i]); }
     return trimmed(z);
 }
 
 fn mixed(h: vec4f, z: vec4f, now: Step) -> vec4f { return now.forget * h + (1.0 - now.forget) * z; }
 
-fn next_state(h: Line, now: Step) -> Line {
-    var next = candidate_of(h, now);
-    for j in 0..4 { next[j] = mixed(h[j], next[j], now); }
+fn next_state(h: Block, now: Step) -> Block {
+    var next = candidate_of(now);
+    for i in 0..4 { next[i] = mixed(h[i], next[i], now); }
     return trimmed(next);
 }
 
-// The sum of a column of `terms`.
+fn share_columns(factors: vec4f, block: Block) {
+    let sums = plus_mix(vec4f(), factors, block);
+    for e in 0..4 { column_terms[crew()][4u * quad() + e] = sums[e]; }
+}
+
 fn sum_down(column: u32) -> f32 {
-    var sums = vec4f();
-    for i in 0..8 { for j in 0..4 { sums[j] += terms[4u * i + j][column / 4u][column % 4u]; } }
-    return (sums.x + sums.y) + (sums.z + sums.w);
+    var sums = vec2f();
+    for i in 0..8 { sums[i % 2u] += column_terms[i][column]; }
+    return sums.x + sums.y;
+}
+
+// For `band.row`. Crews start at different places, and so in different banks.
+fn sum_across(kind: u32) -> f32 {
+    var sum = 0.0;
+    for j in 0..4 { sum += row_terms[kind][4u * crew() + (j + lane / 8u) % 4u][quad()]; }
+    return sum;
 }
 
 // In [slot, head, band].
 fn part_of(step: u32) -> u32 { return (slot_of(band.s, step) * args.heads + band.head) * args.bands + band.index; }
 
-fn carried() -> Line {
-    var line: Line;
-    for j in 0..4 { line[j] = carry_get4(state_at(band.s.index) + 4u * j, left_in(j)); }
-    return line;
+fn carried() -> Block {
+    var block: Block;
+    for i in 0..4 { block[i] = carry_get4(state_at(band.s.index) + i * args.value, band.left[i]); }
+    return block;
 }
 
-fn carry_on(line: Line) { for j in 0..4 { carry_set4(state_at(band.s.index) + 4u * j, left_in(j), line[j]); } }
+fn carry_on(block: Block) { for i in 0..4 { carry_set4(state_at(band.s.index) + i * args.value, band.left[i], block[i]); } }
 
 // Sets the checkpoints and the parts of y.
 fn forward(group: u32) {
@@ -120,33 +144,34 @@ fn forward(group: u32) {
     var h = carried();
     var words = fetch(args.first_step);
     for (var step = args.first_step; step < end; step++) {
-        if step % INTERVAL == 0u { for j in 0..4 { checkpoints_set4(checkpoint_at(step) + 4u * j, left_in(j), h[j]); } }
-        let now = begin_step(step, words);
+        if step % INTERVAL == 0u { for i in 0..4 { checkpoints_set4(checkpoint_at(step) + i * args.value, band.left[i], h[i]); } }
+        let now = begin_step(step, words, h);
         words = fetch(min(step + 1u, end - 1u));
         h = next_state(h, now);
-        for j in 0..4 { terms[lane][j] = select(0.0, now.q, band.left > 0u) * h[j]; }
+        share_columns(now.q, h);
         workgroupBarrier();
         if lane < args.value { y_parts_set(part_of(step) * args.value + lane, sum_down(lane)); }
     }
     carry_on(h);
 }
 
-// In [entry, column, thread], so that a subgroup's accesses are dense.
+// In [entry, element, thread], so that a subgroup's accesses are dense.
 fn history_at(group: u32, step: u32) -> u32 { return history_entry(band.s, step, group) * 16u * THREADS + lane; }
 
-fn recall(group: u32, step: u32) -> Line {
-    var h: Line;
+fn recall(group: u32, step: u32) -> Block {
+    var h: Block;
     for i in 0..16 { h[i / 4u][i % 4u] = history_get(history_at(group, step) + i * THREADS); }
     return h;
 }
 
 // A thread sums a block of 4 · 4 of dW, over one half of the band's rows.
-var<private> dweight_sums: Line;
+var<private> dweight_sums: Block;
 
 fn add_to_dweight() {
     for i in 0..16 {
-        let h = states[lane / 16u * 16u + i][lane / 4u % 4u];
-        let inner = inners[lane / 16u * 16u + i][lane % 4u];
+        let first = lane / 16u * 16u + i / 4u * 4u;
+        let h = states[i % 4u][first + crew() % 4u];
+        let inner = inners[i % 4u][first + quad()];
         for j in 0..4 { dweight_sums[j] = fma(vec4f(h[j]), inner, dweight_sums[j]); }
     }
 }
@@ -154,75 +179,84 @@ fn add_to_dweight() {
 // Adds to [head, sequence, band, half, value, value].
 fn store_dweight() {
     let part = ((band.head * args.sequences + band.s.index) * args.bands + band.index) * 2u + lane / 16u;
-    let column = lane % 4u * 4u;
+    let column = 4u * quad();
     for j in 0..4 {
-        let source = lane / 4u % 4u * 4u + j;
+        let source = crew() % 4u * 4u + j;
         let at = (part * args.value + source) * args.value + column;
         let left = select(0u, args.value - column, source < args.value && column < args.value);
         dweight_parts_set4(at, left, dweight_parts_get4(at, left) + dweight_sums[j]);
     }
 }
 
+// Once the threads have shared their terms.
+fn store_parts(step: u32) {
+    if band.row < args.key {
+        let at = (slot_of(band.s, step) * args.heads + band.head) * args.key + band.row;
+        dq_parts_set(at, sum_across(0u));
+        dk_parts_set(at, sum_across(1u));
+    }
+    let total = sum_down(min(lane, 19u));
+    if lane < args.value { dv_parts_set(part_of(step) * args.value + lane, total); }
+    if crew() == 4u { dforget_parts_set(part_of(step) * 4u + quad(), total); }
+}
+
 // From the gradient of the state after a step to that of `h`, the state before it. Sets the step's parts.
-fn step_back(step: u32, h: Line, g: Line, now: Step) -> Line {
-    let z = candidate_of(h, now);
-    var whole: Line;
-    for j in 0..4 {
-        let sums = fma(vec4f(now.q), token_quad(4u + j), g[j]);
+fn step_back(step: u32, h: Block, g: Block, now: Step) -> Block {
+    let z = candidate_of(now);
+    var whole: Block;
+    for i in 0..4 {
+        let sums = fma(vec4f(now.q[i]), now.dy, g[i]);
         // Unlike `clamp`, this keeps NaN.
-        whole[j] = select(sums, select(vec4f(args.limit), vec4f(-args.limit), sums < vec4f()), abs(sums) > vec4f(args.limit));
+        whole[i] = select(sums, select(vec4f(args.limit), vec4f(-args.limit), sums < vec4f()), abs(sums) > vec4f(args.limit));
     }
     whole = trimmed(whole);
-    var inner: Line;
-    var dq = vec4f();
-    var dk = vec4f();
-    var dforget = vec4f();
-    for j in 0..4 {
-        inner[j] = whole[j] * (1.0 - now.forget) * fma(-z[j], z[j], vec4f(1.0));
-        dq = fma(mixed(h[j], z[j], now), token_quad(4u + j), dq);
-        dk = fma(inner[j], token_quad(j), dk);
-        dforget = fma(whole[j], h[j] - z[j], dforget);
-        whole[j] *= now.forget;
-        states[lane][j] = h[j];
-        inners[lane][j] = inner[j];
-        terms[lane][j] = select(0.0, now.k, band.left > 0u) * inner[j];
+    var inner: Block;
+    var dq: vec4f;
+    var dk: vec4f;
+    var dforget = 0.0;
+    for i in 0..4 {
+        inner[i] = whole[i] * (1.0 - now.forget) * fma(-z[i], z[i], vec4f(1.0));
+        dq[i] = dot(mixed(h[i], z[i], now), now.dy);
+        dk[i] = dot(inner[i], now.v);
+        dforget += dot(whole[i], h[i] - z[i]);
+        whole[i] *= now.forget;
+        inners[i][lane] = inner[i];
     }
-    terms[lane][4] = vec4f(dot(dforget, vec4f(1.0)));
-    if band.left > 0u {
-        let at = (slot_of(band.s, step) * args.heads + band.head) * args.key + band.row;
-        dq_parts_set(at, dot(dq, vec4f(1.0)));
-        dk_parts_set(at, dot(dk, vec4f(1.0)));
-    }
-    let before = plus_product(whole, inner, 1u);
+    row_terms[0][lane] = dq;
+    row_terms[1][lane] = dk;
+    share_columns(now.k, inner);
+    column_terms[crew()][16u + quad()] = dforget;
     workgroupBarrier();
-    if lane <= 16u {
-        let total = sum_down(lane);
-        if lane < args.value { dv_parts_set(part_of(step) * args.value + lane, total); }
-        if lane == 16u { dforget_parts_set(part_of(step), total); }
+    for j in 0..4 {
+        let at = 16u * j + quad();
+        let lines = Block(transposed[at], transposed[at + 4u], transposed[at + 8u], transposed[at + 12u]);
+        for i in 0..4 { whole[i] = plus_mix(whole[i], inners[i][4u * crew() + j], lines); }
     }
+    store_parts(step);
     if dweight_parts_given { add_to_dweight(); }
-    return before;
+    return whole;
 }
 
 // The states of one interval are recomputed into the thread's own part of `history`, and then walked in reverse.
 fn backward(group: u32) {
     if !choose_band(group) { return; }
+    for i in 0..2 { transposed[i * THREADS + lane] = weights_get4(512u * band.head + 256u + 4u * (i * THREADS + lane), 4u); }
     var g = carried();
     var end = segment_end(band.s);
     while end > args.first_step {
         let first = (end - 1u) / INTERVAL * INTERVAL;
         var words = fetch(first);
-        var h: Line;
-        for j in 0..4 { h[j] = checkpoints_get4(checkpoint_at(first) + 4u * j, left_in(j)); }
+        var h: Block;
+        for i in 0..4 { h[i] = checkpoints_get4(checkpoint_at(first) + i * args.value, band.left[i]); }
         for (var step = first; step + 1u < end; step++) {
-            let now = begin_step(step, words);
+            let now = begin_step(step, words, h);
             words = fetch(step + 1u);
             for i in 0..16 { history_set(history_at(group, step) + i * THREADS, h[i / 4u][i % 4u]); }
             h = next_state(h, now);
         }
         for (; end > first; end--) {
-            let now = begin_step(end - 1u, words);
-            var earlier: Line;
+            let now = begin_step(end - 1u, words, h);
+            var earlier: Block;
             if end - 1u > first {
                 words = fetch(end - 2u);
                 earlier = recall(group, end - 2u);

@@ -4,7 +4,7 @@ use super::prelude::*;
 const INTERVAL: usize = M2RnnShape::CHECKPOINT_INTERVAL;
 /// The widest state whose backward pass takes a whole interval in one dispatch.
 const WIDEST: usize = 512;
-/// Up to this value size, a thread keeps a whole row, and a band has this many rows: see m2rnn_narrow.wgsl.
+/// Up to this value size, a thread keeps four rows of four, and a band has this many rows: see m2rnn_narrow.wgsl.
 const NARROW: usize = 16;
 const NARROW_ROWS: usize = 32;
 /// Its steps in a dispatch, which bound the scratch for their parts.
@@ -69,6 +69,7 @@ impl<'a> Plan<'a> {
                 .threads(NARROW_ROWS)
                 .reads("weights", weights))
             .constant("IS_ROUGH", (op.q.dtype() != DType::F32).into())
+            .constant("IS_PADDED", (self.shape.value < NARROW || !self.shape.key.is_multiple_of(NARROW_ROWS)).into())
             .count("heads", self.shape.heads),
             false => self.bands.describe(gpu, gpu.kernel("m2rnn", kernel), weights),
         };
@@ -128,7 +129,7 @@ impl M2RnnKernels for Wgpu {
             &[recalled, heads, plan.count, 4 * bands.threads()],
             &of_rows,
             &of_rows,
-            &plan.parts_shape(if plan.is_narrow { plan.count } else { key }),
+            &plan.parts_shape(if plan.is_narrow { 4 * plan.count } else { key }),
             &plan.parts_shape(plan.count * value),
             &[if call.dweight.is_some() { plan.groups() * shares } else { 0 }, value * value],
         ];
