@@ -66,11 +66,16 @@ fn set_gradient(row: Row, label: Label, found: Statistics, dloss: f32) {
     let spread = args.smoothing / f32(args.width) * total;
     let s = Slope(found.largest, pull, outer, spread, args.smoothing * total - found.total - spread);
     let at = vec2u(x_start(row.index), dx_start(row.index));
+    // Half a word is stored with atomics, so the packs of a row that starts within one start at its second element.
+    let skipped = select((args.dx.offset + at.y) % 2u, 0u, IS_WIDE);
+    if skipped == 1u && leads(row) {
+        dx_set_first(at.y, select(invalid_result(label), gradient_at(x_get(at.x), label.index == 0u, s), label.is_valid));
+    }
     for (var left = args.rounds; left > 0u; left--) {
         var logits: array<Pack, HELD>;
-        for i in 0..HELD { logits[i] = x_pack(at.x, readable(column_at(left - 1u, i))); }
+        for i in 0..HELD { logits[i] = x_pack(at.x, min(readable(column_at(left - 1u, i)) + skipped, args.width - 1u)); }
         for i in 0..HELD {
-            let column = column_at(left - 1u, i);
+            let column = column_at(left - 1u, i) + skipped;
             if column < row.width {
                 var dx: Pack;
                 for e in 0..PACK { dx[e] = select(invalid_result(label), gradient_at(logits[i][e], label.index - column == e, s), label.is_valid); }

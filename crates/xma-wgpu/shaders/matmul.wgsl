@@ -51,8 +51,9 @@ struct Blocks { first: mat4x4f, right: mat4x4f, below: mat4x4f, last: mat4x4f }
 fn multiply(group: u32) {
     if !find_tile(group) { return; }
     let share = own_share();
-    let down = lane / 16u;
-    let across = lane % 16u;
+    // Each four threads are a square. Their reads of the slices then come in equal pairs, which a GPU serves as one.
+    let down = lane % 2u + lane / 16u % 2u * 2u + lane / 64u * 4u;
+    let across = lane / 2u % 8u + lane / 32u % 2u * 8u;
     let is_inside = tile.a.first_line + 4u * down < tile.a.ends.x && tile.b.first_line + 4u * across < args.columns;
     var sums: Blocks;
     for (var next = tile.first_term; next < tile.a.ends.y + DEPTH; next += DEPTH) {

@@ -17,28 +17,37 @@ fn gain_of(weight: f32) -> f32 { return select(1.0, weight + args.weight_offset,
 const GROW = 0x1p80f;
 const SHRINK = 0x1p-80f;
 
-fn squares_of(x: f32) -> vec3f {
-    let scaled = vec3f(x, settled(x * GROW), settled(x * SHRINK));
-    return scaled * scaled;
+// This thread's share of the row's. The last round stays held.
+fn scaled_squares(row: Row, scale: f32) -> f32 {
+    var squares = 0.0;
+    for (var turn = 0u; turn < args.rounds; turn++) {
+        hold_sums(row, turn);
+        for i in 0..HELD {
+            let column = column_at(turn, i);
+            var part = 0.0;
+            for e in 0..PACK {
+                let scaled = select(0.0, settled(held_sums[i][e] * scale), is_within(column, e));
+                part = fma(scaled, scaled, part);
+            }
+            squares += select(0.0, part, column < args.width);
+        }
+    }
+    return squares;
 }
 
 // Sets y, and rstd and sum if they are given.
 fn forward(group: u32) {
     let row = row_at(team_of(group));
-    var squares = vec3f();
-    for (var turn = 0u; turn < args.rounds; turn++) {
-        hold_sums(row, turn);
-        for i in 0..HELD {
-            let column = column_at(turn, i);
-            var part = vec3f();
-            for e in 0..PACK { part += select(vec3f(), squares_of(held_sums[i][e]), is_within(column, e)); }
-            squares += select(vec3f(), part, column < args.width);
-        }
+    var scale = 1.0;
+    var squares: f32;
+    var mean: f32;
+    // A row that needs no scale still joins the second sum, for the barriers of teams that do.
+    for (var attempt = 0u; attempt < 2u; attempt++) {
+        if attempt == 0u || scale != 1.0 { squares = scaled_squares(row, scale); }
+        mean = sum_over(squares) / f32(args.width) + settled(args.eps * scale) * scale;
+        if attempt == 0u { scale = select(SHRINK, select(1.0, GROW, mean < 1e-30), is_finite(mean)); }
     }
-    let plain = sum_over(squares.x) / f32(args.width) + args.eps;
-    let chosen = select(vec2f(SHRINK, squares.z), select(vec2f(1.0, squares.x), vec2f(GROW, squares.y), plain < 1e-30), is_finite(plain));
-    let scale = chosen.x;
-    let inverse_root = inverseSqrt(sum_over(chosen.y) / f32(args.width) + settled(args.eps * scale) * scale);
+    let inverse_root = inverseSqrt(mean);
     if leads(row) { rstd_set(row.index, scale * inverse_root); }
     let at = vec2u(y_start(row.index), sum_start(row.index));
     for (var left = args.rounds; left > 0u; left--) {

@@ -6,6 +6,8 @@ use crate::launch::{Launch, THREADS, rows_and_width};
 
 /// So few leave a GPU idle unless each has a thread of its own.
 const FEW_PACKS: usize = 1 << 15;
+/// The packs that a thread has registers for, of all the tensors that it holds.
+pub(crate) const HELD: usize = 4;
 
 /// How a team of threads takes a row: in rounds, of which each gives every thread `held` packs.
 #[derive(Clone, Copy)]
@@ -28,6 +30,10 @@ impl Teams {
         let threads = if wanted > THREADS { most_threads.min(launch.device().most_threads) } else { THREADS };
         let team = wanted.next_power_of_two().min(threads);
         Self { rows, width, held, threads, team, rounds: wanted.div_ceil(team) }
+    }
+
+    pub fn hold_whole_rows(&self) -> bool {
+        self.rounds <= 1
     }
 
     /// The workgroups, if each team takes `run_length` rows.
@@ -56,8 +62,8 @@ impl Launch<'_> {
         self.run_packs(rows, width)
     }
 
-    /// Gives a team to each row. A thread has the registers for four packs in all, of the `tensors` that it holds.
-    pub fn run_teams_of(self, shaped: View<'_>, tensors: usize) -> Result<()> {
-        Teams::new(&self, shaped, 4 / tensors, 1024).run(self, 1)
+    /// Gives a team to each row. Small workgroups share a processor, so that one loads while another sums.
+    pub fn run_teams_of(self, shaped: View<'_>) -> Result<()> {
+        Teams::new(&self, shaped, HELD, THREADS).run(self, 1)
     }
 }

@@ -12,16 +12,22 @@ var<workgroup> reduced: array<u32, THREADS / 4u>;
     enter(own * size + place, id.y * grid.x + id.x);
 }
 
-fn reduce_bits(bits: u32, is_sum: bool) -> u32 {
+// Over `count` threads, or over the subgroup if that is smaller.
+fn among_neighbours(bits: u32, count: u32, is_sum: bool) -> u32 {
     var whole = bits;
-    for (var apart = 1u; apart < min(args.team, subgroup.y); apart *= 2u) { whole = combined(whole, subgroupShuffleXor(whole, apart), is_sum); }
+    for (var apart = 1u; apart < min(count, subgroup.y); apart *= 2u) { whole = combined(whole, subgroupShuffleXor(whole, apart), is_sum); }
+    return whole;
+}
+
+fn reduce_bits(bits: u32, is_sum: bool) -> u32 {
+    var whole = among_neighbours(bits, args.team, is_sum);
     if args.team <= subgroup.y { return whole; }
     workgroupBarrier();
     if lane == subgroup.x * subgroup.y { reduced[subgroup.x] = whole; }
     workgroupBarrier();
     let count = args.team >> countTrailingZeros(subgroup.y);
-    let first = subgroup.x & ~(count - 1u);
+    let first = (subgroup.x & ~(count - 1u)) + (lane & (min(count, subgroup.y) - 1u));
     whole = reduced[first];
-    for (var i = 1u; i < count; i++) { whole = combined(whole, reduced[first + i], is_sum); }
-    return whole;
+    for (var i = subgroup.y; i < count; i += subgroup.y) { whole = combined(whole, reduced[first + i], is_sum); }
+    return among_neighbours(whole, count, is_sum);
 }

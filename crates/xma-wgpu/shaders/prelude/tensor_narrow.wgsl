@@ -24,3 +24,5 @@ fn NAME_fetch(index: u32, stride: u32, left: u32) -> vec4u {
 }
 
 fn NAME_quad(fetched: vec4u, place: u32) -> vec4f { return bitcast<vec4f>(fetched); }
+
+fn NAME_set_first(start: u32, value: f32) { NAME_set(start, value); }

@@ -41,3 +41,6 @@ fn NAME_quad(fetched: vec4u, place: u32) -> vec4f {
     if SIZE == 4u { return bitcast<vec4f>(fetched); }
     return widen4(select(fetched.xy, fetched.zw, place % 8u == 4u), BRAIN);
 }
+
+// No pack leaves out a row's first element.
+fn NAME_set_first(start: u32, value: f32) {}

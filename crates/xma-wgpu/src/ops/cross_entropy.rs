@@ -15,7 +15,7 @@ fn over_logits<'a>(gpu: &'a Wgpu, stream: &Stream, kernel: &'static str, op: &Cr
 impl CrossEntropyKernels for Wgpu {
     fn rows(&self, stream: &Stream, call: Checked<LossRows<'_>>) -> Result<()> {
         let launch = over_logits(self, stream, "losses", &call.op).writes("losses", &call.losses);
-        launch.writes("statistics", &call.statistics).in_packs(&["x"]).run_teams_of(call.op.x, 1)
+        launch.writes("statistics", &call.statistics).in_packs(&["x"]).run_teams_of(call.op.x)
     }
 
     fn reduce(&self, _: &Stream, call: Checked<LossReduce<'_>>) -> Result<()> {
@@ -34,12 +34,12 @@ impl CrossEntropyKernels for Wgpu {
             .reads("weight", call.weight)
             .writes("dx", &call.dx)
             .in_packs(&["x", "dx"])
-            .run_teams_of(call.op.x, 1)
+            .run_teams_of(call.op.x)
     }
 
     fn one_pass(&self, stream: &Stream, call: Checked<LossOnePass<'_>>) -> Result<()> {
         let launch = over_logits(self, stream, "one_pass", &call.op).reads("weight", call.weight);
         let launch = launch.float("gradient_scale", call.gradient_scale);
-        launch.writes("losses", &call.losses).writes("dx", &call.dx).in_packs(&["x", "dx"]).run_teams_of(call.op.x, 1)
+        launch.writes("losses", &call.losses).writes("dx", &call.dx).in_packs(&["x", "dx"]).run_teams_of(call.op.x)
     }
 }

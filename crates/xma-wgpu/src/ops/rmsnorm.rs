@@ -3,6 +3,8 @@ use crate::packs::Teams;
 
 /// Workgroups that fill a large GPU. Past that, each takes more rows, which leaves fewer parts of dweight to add up.
 const ENOUGH_GROUPS: usize = 512;
+/// A team that cannot hold a row adds to its part at every row, so the parts are kept few enough to stay cached.
+const CACHED_GROUPS: usize = 128;
 const LONGEST_RUN: usize = 32;
 
 const IN_PACKS: &[&str] = &["x", "residual", "weight", "dy", "dsum", "dx", "dresidual", "parts"];
@@ -26,7 +28,7 @@ impl RmsNormKernels for Wgpu {
         let launch =
             with_weight(with_sum(self.kernel("rmsnorm", "forward"), op, op.multiplier), op).float("eps", op.eps);
         let launch = launch.writes("y", &call.y).writes("rstd", &call.rstd).writes("sum", &call.sum);
-        launch.in_packs(&["x", "residual", "weight", "y", "sum"]).run_teams_of(op.x, 1)
+        launch.in_packs(&["x", "residual", "weight", "y", "sum"]).run_teams_of(op.x)
     }
 
     fn backward(&self, stream: &Stream, call: Checked<RmsNormBackward<'_>>) -> Result<()> {
@@ -43,8 +45,9 @@ impl RmsNormKernels for Wgpu {
             teams(&launch, op.x).run(launch.count("run_length", run_length), run_length)
         };
         let Some(dweight) = view_of(&call.dweight) else { return run(call.rstd, None, 1) };
-        let groups = teams(&launch.clone().in_packs(IN_PACKS), op.x).groups(1);
-        let run_length = (groups / ENOUGH_GROUPS).clamp(2, LONGEST_RUN);
+        let shares = teams(&launch.clone().in_packs(IN_PACKS), op.x);
+        let enough = if shares.hold_whole_rows() { ENOUGH_GROUPS } else { CACHED_GROUPS };
+        let run_length = (shares.groups(1) / enough).clamp(2, LONGEST_RUN);
         // With a copy of rstd, since a kernel has only eight bindings.
         let scratch = Scratch::new(stream, [&[rows.div_ceil(run_length), width], call.rstd.shape()])?;
         let [parts, rstd] = scratch.views()?;
