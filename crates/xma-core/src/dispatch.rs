@@ -65,7 +65,11 @@ pub(crate) trait Call<'a>: Sized {
         crate::recording::as_op(|| {
             let mut results = Vec::new();
             self.operands(&mut Visit { stream, job: Job::Stage { stand_ins, results: &mut results } })?;
-            let returned = kernel(Checked(self))?;
+            let returned = kernel(Checked(self)).map_err(|error| match error {
+                // A backend may refuse where it knows only a kernel's name.
+                Error::Unsupported { what, .. } => stream.unsupported(what),
+                other => other,
+            })?;
             results
                 .into_iter()
                 .try_for_each(|(stand_in, output)| CopyInto::new(stand_in, output).run(stream))
