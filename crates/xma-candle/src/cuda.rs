@@ -15,7 +15,8 @@ use crate::device::unsupported_dtype;
 /// Borrowing is cheap, since compiled kernels belong to the device.
 pub fn stream(device: &CudaDevice) -> Result<Stream> {
     let theirs = device.cuda_stream();
-    // SAFETY: candle's streams are of the primary context, and the allocator keeps this one alive.
+    // SAFETY: candle's streams are of the primary context, and the allocator keeps this one alive. Across threads, the
+    // per-thread stream leaves the order to the user, as it does for candle's own kernels.
     let stream = unsafe { xma::cuda::borrow_stream(theirs.context().ordinal(), theirs.cu_stream() as u64)? };
     Ok(stream.with_allocator(Arc::new(CandleAllocator(theirs))))
 }
