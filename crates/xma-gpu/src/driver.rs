@@ -48,6 +48,9 @@ impl Limits {
         (self.shared_bytes + 1024) / (shared_bytes + 1024)
     }
 
+    /// This many threads fit on a multiprocessor, however many registers each one has.
+    pub(crate) const LEAST_RESIDENT_THREADS: usize = 256;
+
     /// A grid of this many blocks has fewer than 2³² threads, which is HIP's limit.
     pub const MOST_BLOCKS: usize = (1 << 22) - 1;
 }

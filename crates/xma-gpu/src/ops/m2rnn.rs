@@ -97,6 +97,18 @@ impl Plan {
         }
     }
 
+    fn resident_blocks(self, limits: &Limits, dtype: DType, pass: Pass) -> usize {
+        // The registers that each kernel needs allow this many threads.
+        let threads = match (self, pass) {
+            (Self::Tiles { wide, .. }, Pass::Forward) => 768 / wide,
+            (Self::Tiles { wide, .. }, Pass::Backward) => 512 / wide,
+            (Self::Plain { held: 5.., .. }, Pass::Backward) => 256,
+            (Self::Plain { .. }, _) => 512,
+        };
+        let by_registers = threads.max(Limits::LEAST_RESIDENT_THREADS) / self.threads(limits);
+        by_registers.min(limits.resident_blocks(self.shared_bytes(limits, dtype, pass))).max(1)
+    }
+
     /// The size of each kernel's `Shared`, which the kernel checks when it is compiled.
     fn shared_bytes(self, limits: &Limits, dtype: DType, pass: Pass) -> usize {
         let steps = |count: usize, columns: usize| {
@@ -159,14 +171,7 @@ impl Setup {
         })?;
         let (bands, threads, shared_bytes) =
             (shape.key.div_ceil(plan.rows()), plan.threads(limits), plan.shared_bytes(limits, dtype, pass));
-        // The registers that each kernel needs allow this many threads.
-        let resident_threads = match (plan, pass) {
-            (Plan::Tiles { wide, .. }, Pass::Forward) => 768 / wide,
-            (Plan::Tiles { wide, .. }, Pass::Backward) => 512 / wide,
-            (Plan::Plain { held: 5.., .. }, Pass::Backward) => 256,
-            (Plan::Plain { .. }, _) => 512,
-        };
-        let resident = (resident_threads / threads).min(limits.resident_blocks(shared_bytes)).max(1);
+        let resident = plan.resident_blocks(limits, dtype, pass);
         let (chains, is_plain) = (shape.sequences * shape.heads * bands, matches!(plan, Plan::Plain { .. }));
         let least = match parts_bytes(bands) as f64 / (PARTS_BYTES_PER_PROCESSOR * limits.processors) as f64 {
             ..=1.0 => 1,
@@ -308,5 +313,21 @@ impl M2RnnKernels for Gpu {
             .get()
             .map_or(Ok(()), |dweight| sum_weight_parts(self, &dweight_parts, dweight, call.dweight_write))?;
         setup.sequences.finish(self, dforget)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Platform;
+
+    #[test]
+    fn two_forward_blocks_of_a_wide_state_share_a_multiprocessor() {
+        let (platform, blocks) = (Platform::Nvidia, Limits::MOST_BLOCKS);
+        let h100 = Limits { platform, processors: 132, shared_bytes: 227 << 10, cluster_blocks: 8, blocks };
+        for plan in [Plan::Tiles { waves: 4, wide: 4 }, Plan::Tiles { waves: 2, wide: 8 }] {
+            let resident = [Pass::Forward, Pass::Backward].map(|pass| plan.resident_blocks(&h100, DType::BF16, pass));
+            assert_eq!(resident, [2, 1]);
+        }
     }
 }
