@@ -63,7 +63,7 @@ DEVICE void attention_backward(const AttentionBackwardArguments& a) {
     constexpr int COLUMNS = columns_for(greater(KEY, VALUE)), ACROSS = CHUNK / TILE;
     // `scored` is q or k, and `valued` is dy or v.
     struct Stage {
-        Chunk<T, CHUNK, COLUMNS> scored, valued;
+        Block<T, CHUNK, COLUMNS> scored, valued;
         Normalisers<CHUNK> normalisers;
     };
     struct Shared {

@@ -13,49 +13,18 @@ namespace xma {
 #define EACH_TILE(m, c, DOWN, ACROSS) UNROLL for (int m = 0; m < DOWN; m++) UNROLL for (int c = 0; c < ACROSS; c++)
 #define EACH_ENTRY(m, c, e, DOWN, ACROSS) EACH_TILE(m, c, DOWN, ACROSS) UNROLL for (int e = 0; e < PER_LANE; e++)
 
-// One head's rows for a run of tokens, in global memory.
-template <class T> struct HeadRows {
-    T* first;
-    Choice<REGULAR, int, i64>::Type step;
-    int rows, columns;
-
-    DEVICE T* at(int row, int column) const { return first + (row * step + column); }
-};
-
-// Rows in shared memory, with zeros past the ends of their source.
-template <class T, int ROWS, int COLUMNS> struct Chunk {
-    struct Padded {
-        alignas(16) T v[ROWS * (COLUMNS + 4)];
-        DEVICE Place<T> at(int row, int column) const { return {v, row * (COLUMNS + 4) + column}; }
-    };
-    typename Choice<in_pairs<T>, Swizzled<T, ROWS, COLUMNS>, Padded>::Type block;
-
-    DEVICE void fetch(const HeadRows<T>& from) {
-        constexpr int N = 16 / sizeof(T), ACROSS = COLUMNS / N;
-        // A thread keeps its column, so its address only needs an addition for each piece.
-        const u32 mine = fresh_thread();
-        const int count = from.columns - (int)(mine % ACROSS * N), rows = count > 0 ? from.rows : 0;
-        const char* source = (const char*)from.at(mine / ACROSS, mine % ACROSS * N);
-        const i64 leap = (i64)from.step * (THREADS / ACROSS * sizeof(T));
-        each_piece<ROWS, COLUMNS, N>([&](int row, int column) {
-            stage_piece(block.at(row, column), (const T*)source, row >= rows ? 0 : REGULAR ? N : count);
-            source += leap;
-        });
-    }
-};
-
-template <class T, int DOWN, int CHUNK, int COLUMNS> struct Own : Chunk<T, WAVES * DOWN * TILE, COLUMNS> {
-    using Passing = Chunk<T, CHUNK, COLUMNS>;
+template <class T, int DOWN, int CHUNK, int COLUMNS> struct Own : Block<T, WAVES * DOWN * TILE, COLUMNS> {
+    using Passing = Block<T, CHUNK, COLUMNS>;
     using Scores = Sums[DOWN][CHUNK / TILE];
 
-    DEVICE auto tile(int m, int left) const { return this->block.tile((wave() * DOWN + m) * TILE, left * TILE); }
+    DEVICE auto tile(int m, int left) const { return Own::Block::tile((wave() * DOWN + m) * TILE, left * TILE); }
 
     template <int WIDTH> DEVICE void compare(Scores& scores, const HeadRows<T>&, const Passing& chunk) const {
         UNROLL for (int i = 0; i < WIDTH / TILE; i++) {
             Operand<T> left[DOWN];
             UNROLL for (int m = 0; m < DOWN; m++) left[m] = load_operand<LEFT, false>(tile(m, i));
             UNROLL for (int c = 0; c < CHUNK / TILE; c++) {
-                const Operand<T> right = load_operand<RIGHT, false>(chunk.block.tile(c * TILE, i * TILE));
+                const Operand<T> right = load_operand<RIGHT, false>(chunk.tile(c * TILE, i * TILE));
                 UNROLL for (int m = 0; m < DOWN; m++) multiply_add(scores[m][c], left[m], right);
             }
         }
@@ -66,7 +35,7 @@ template <class T, int DOWN, int CHUNK, int COLUMNS> struct Own : Chunk<T, WAVES
             Operand<T> left[DOWN];
             UNROLL for (int m = 0; m < DOWN; m++) left[m] = to_operand<T>(scores[m][c]);
             UNROLL for (int i = 0; i < ACROSS; i++) {
-                const Operand<T> right = load_operand<RIGHT, true>(chunk.block.tile(c * TILE, i * TILE));
+                const Operand<T> right = load_operand<RIGHT, true>(chunk.tile(c * TILE, i * TILE));
                 UNROLL for (int m = 0; m < DOWN; m++) multiply_add(sums[m][i], left[m], right);
             }
         }
@@ -79,14 +48,14 @@ template <class T, int DOWN, int CHUNK, int COLUMNS> struct Own : Chunk<T, WAVES
         sync_wave();
         UNROLL_BY(REGULAR ? 4 : 1) for (int piece = lane(); piece < DOWN * TILE * 2 * ACROSS; piece += WAVE) {
             const int row = wave() * DOWN * TILE + piece / (2 * ACROSS), column = piece % (2 * ACROSS) * 8;
-            if (row < to.rows && column < to.columns) store(to.at(row, column), *(Pack<T, 8>*)this->block.at(row, column).get(), to.columns - column);
+            if (row < to.rows && column < to.columns) store(to.at(row, column), *(Pack<T, 8>*)this->at(row, column).get(), to.columns - column);
         }
     }
 };
 
 // In f32 the block's rows are read through the cache, which leaves room in 64 KiB for chunks of the widest heads.
 template <int CHUNK, int COLUMNS> struct Own<float, 1, CHUNK, COLUMNS> {
-    using Passing = Chunk<float, CHUNK, COLUMNS>;
+    using Passing = Block<float, CHUNK, COLUMNS>;
     using Scores = Sums[1][CHUNK / TILE];
     alignas(16) float weights[WAVES * TILE][CHUNK + 4];
 
@@ -99,7 +68,7 @@ template <int CHUNK, int COLUMNS> struct Own<float, 1, CHUNK, COLUMNS> {
                 left[r] = load_floats<4>(own.at(lesser(wave() * TILE + lane_row(r), own.rows - 1), step), own.columns - step);
             }
             EACH_ENTRY(m, c, e, 1, CHUNK / TILE) {
-                const Floats<4> right = load_floats<4, true>(chunk.block.at(c * TILE + tile_column(e), step).get(), 4);
+                const Floats<4> right = load_floats<4, true>(chunk.at(c * TILE + tile_column(e), step).get(), 4);
                 UNROLL for (int i = 0; i < 4; i++) scores[m][c].v[e] = fmaf(left[which_row(e)].v[i], right.v[i], scores[m][c].v[e]);
             }
         }
@@ -113,7 +82,7 @@ template <int CHUNK, int COLUMNS> struct Own<float, 1, CHUNK, COLUMNS> {
             // Summed apart, so that the long sum has few roundings.
             Sums added = {};
             UNROLL_BY(4) for (int step = 0; step < CHUNK; step++) UNROLL for (int e = 0; e < PER_LANE; e++) {
-                added.v[e] = fmaf(weights[top + tile_row(e)][step], *chunk.block.at(step, i * TILE + tile_column(e)).get(), added.v[e]);
+                added.v[e] = fmaf(weights[top + tile_row(e)][step], *chunk.at(step, i * TILE + tile_column(e)).get(), added.v[e]);
             }
             UNROLL for (int e = 0; e < PER_LANE; e++) sums[0][i].v[e] += added.v[e];
         }

@@ -12,7 +12,7 @@ template <int KEY, int VALUE, int DOWN, int CHUNK, int STAGES, class T> DEVICE v
     constexpr int COLUMNS = columns_for(greater(KEY, VALUE)), ACROSS = CHUNK / TILE;
     struct Shared {
         Own<T, DOWN, CHUNK, COLUMNS> q;
-        struct { Chunk<T, CHUNK, COLUMNS> k, v; } stages[STAGES];
+        struct { Block<T, CHUNK, COLUMNS> k, v; } stages[STAGES];
     };
     static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
     Shared& shared = *shared_memory<Shared>();

@@ -31,25 +31,12 @@ struct Scans {
     DEVICE const ScanArguments& of(i64 job) const { return each[(int)(job - item(job) * count)]; }
 };
 
-// A matrix in shared memory, with rows padded by 16 bytes.
-template <class T, int ROWS, int COLUMNS> struct Block {
-    static constexpr int STRIDE = COLUMNS + 16 / sizeof(T);
-    alignas(16) T v[ROWS * STRIDE];
-
-    DEVICE Place<T> at(int row, int column) const { return {v, row * STRIDE + column}; }
-    DEVICE Strided<T> tile(int top, int left) const { return {at(top, left), STRIDE}; }
-
-    DEVICE void fetch(const Tokens& tokens, const T* first, i64 start, int rows, int columns) {
-        stage<ROWS, COLUMNS, STRIDE>(v, first + start * tokens.token_stride, tokens.step(), rows, columns);
-    }
-};
-
 // One block's strip of one head of one sequence.
 template <class T, int STRIP> struct Strip {
     Sequence s;
     int columns;
     i64 state_index, y_index;
-    const T *a, *b, *c;
+    T *a, *b, *c;
 
     static DEVICE i64 count(const ScanArguments& scan) { return scan.sequences.count * scan.heads * ceil_div<i64>(scan.width, STRIP); }
 
@@ -59,6 +46,13 @@ template <class T, int STRIP> struct Strip {
         s = scan.sequences[index], columns = lesser<i64>(STRIP, scan.width - first_column);
         state_index = pair * scan.depth * scan.width + first_column * scan.column_stride, y_index = scan.y.data.address ? scan.y.index(s, head) + first_column : 0;
         a = scan.a.first<T>(s, head), b = scan.b.first<T>(s, head), c = scan.c.first<T>(s, head) + first_column;
+    }
+
+    // Starts copying `count` steps to the blocks a, b and c of `to`.
+    template <bool WITH_A, class Blocks> DEVICE void fetch(Blocks& to, const ScanArguments& scan, i64 start, int count) const {
+        const auto rows = [&](const Tokens& tokens, T* first, int width) { return HeadRows<T>{first + start * tokens.token_stride, tokens.step(), count, width}; };
+        if (WITH_A) to.a.fetch(rows(scan.a, a, scan.depth));
+        to.b.fetch(rows(scan.b, b, scan.depth)), to.c.fetch(rows(scan.c, c, columns));
     }
 };
 

@@ -58,8 +58,7 @@ template <int CHUNK, int DEPTH, int STRIP> DEVICE void linear_scan_plain(const S
             const i64 start = (a.reverse ? chunks - 1 - chunk : chunk) * CHUNK;
             const int count = lesser<i64>(CHUNK, strip.s.length - start);
             sync_block();
-            shared.a.fetch(a.a, strip.a, start, count, a.depth), shared.b.fetch(a.b, strip.b, start, count, a.depth);
-            shared.c.fetch(a.c, strip.c, start, count, strip.columns);
+            strip.template fetch<true>(shared, a, start, count);
             commit_copies();
             each_tile<DEPTH, STRIP>([&](int turn, int top, int left) { put(shared.state, top, left, state[turn]); });
             await_copies<0>();

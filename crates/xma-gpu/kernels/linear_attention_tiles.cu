@@ -65,13 +65,11 @@ template <int CHUNK, int STAGES, int DEPTH, bool OUTPUTS, class T> DEVICE auto s
             Stage& old = shared.stages[filling];
             if (OUTPUTS && turn > 0) {
                 const i64 start = start_of(turn - 1);
-                write_block<CHUNK, STRIP, Block<T, CHUNK, STRIP>::STRIDE>(a.y.data, strip.y_index + start * a.y.token_stride, a.y.step(), old.c.v, lesser<i64>(CHUNK, end - start), strip.columns);
+                old.c.write_rows(a.y.data, strip.y_index + start * a.y.token_stride, a.y.step(), lesser<i64>(CHUNK, end - start), strip.columns);
             }
             if (turn + STAGES - 1 < chunks) {
                 const i64 start = start_of(turn + STAGES - 1);
-                const int count = lesser<i64>(CHUNK, end - start);
-                if (OUTPUTS) old.a.fetch(a.a, strip.a, start, count, a.depth);
-                old.b.fetch(a.b, strip.b, start, count, a.depth), old.c.fetch(a.c, strip.c, start, count, strip.columns);
+                strip.template fetch<OUTPUTS>(old, a, start, lesser<i64>(CHUNK, end - start));
             }
             commit_copies();
             filling = filling == STAGES - 1 ? 0 : filling + 1;

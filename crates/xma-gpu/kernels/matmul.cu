@@ -47,13 +47,8 @@ template <int SIDE, class Body> DEVICE void for_each_square(const MatmulArgument
 // SIDE rows of a, or columns of b, by DEPTH steps of the sum, in shared memory as they lie in global memory. With
 // DEEP, the summed axis is the dense one.
 template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
-    static constexpr int ROWS = DEEP ? SIDE : DEPTH, COLUMNS = DEEP ? DEPTH : SIDE, STRIDE = COLUMNS + (in_pairs<T> ? 0 : 4);
-    // f32 is read an element at a time, from rows with gaps.
-    struct Padded {
-        alignas(16) T v[ROWS * STRIDE];
-        DEVICE Place<T> at(int row, int column) const { return {v, row * STRIDE + column}; }
-    };
-    typename Choice<in_pairs<T>, Swizzled<T, ROWS, COLUMNS>, Padded>::Type block;
+    static constexpr int ROWS = DEEP ? SIDE : DEPTH, COLUMNS = DEEP ? DEPTH : SIDE;
+    SharedMatrix<T, ROWS, COLUMNS> block;
 
     DEVICE float element(int line, int step) const { return *block.at(DEEP ? line : step, DEEP ? step : line).get(); }
     template <Side WHICH> DEVICE Operand<T> operand(int line, int step) const { return load_operand<WHICH, !DEEP>(block.tile(DEEP ? line : step, DEEP ? step : line)); }
@@ -78,7 +73,7 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
                 const char* from = (const char*)(corner + row * stride + column);
                 UNROLL for (int turn = 0; turn < ROWS / DOWN; turn++) {
                     // ALIGNED also promises a stride that fits in 32 bits.
-                    start_copy(panel.block.at(row, column) + turn * DOWN * STRIDE, from + (u64)(turn * DOWN * sizeof(T)) * (u32)stride);
+                    start_copy(panel.block.at(row, column) + turn * DOWN * decltype(block)::STRIDE, from + (u64)(turn * DOWN * sizeof(T)) * (u32)stride);
                 }
             } else {
                 const int depth = lesser<i64>(steps_left, DEPTH);

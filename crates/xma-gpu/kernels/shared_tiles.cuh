@@ -1,4 +1,4 @@
-// How 16-bit tiles lie in shared memory. Each layout's `piece(row, half)` finds 16 bytes: half of one row of a tile.
+// How matrices lie in shared memory. A 16-bit tile's `piece(row, half)` finds 16 bytes: half of one of its rows.
 // Eight rows are read at once, so their pieces must fall in different banks.
 #pragma once
 #include "platform.cuh"
@@ -24,7 +24,7 @@ template <class T, int TILES> struct alignas(16) Stash {
 // A matrix without gaps, whose pieces are permuted within each row. An asynchronous copy to rows with gaps splits its
 // sectors, and asks the L2 cache for half as much again.
 template <class T, int ROWS, int COLUMNS> struct alignas(16) Swizzled {
-    static constexpr int ACROSS = COLUMNS / 8, PERMUTED = lesser(ACROSS, 8);
+    static constexpr int STRIDE = COLUMNS, ACROSS = COLUMNS / 8, PERMUTED = lesser(ACROSS, 8);
     T v[ROWS * COLUMNS];
 
     // The pattern repeats every eight rows.
@@ -42,5 +42,15 @@ template <class T, int ROWS, int COLUMNS> struct alignas(16) Swizzled {
     // `top` is a multiple of 8.
     DEVICE Tile tile(int top, int left) const { return {Place<T>(v, top * COLUMNS + left / (8 * PERMUTED) * (8 * PERMUTED)), left / 8 % PERMUTED}; }
 };
+
+// f32 is read an element at a time, from rows with gaps.
+template <int ROWS, int COLUMNS> struct alignas(16) Padded {
+    static constexpr int STRIDE = COLUMNS + 4;
+    float v[ROWS * STRIDE];
+
+    DEVICE Place<float> at(int row, int column) const { return {v, row * STRIDE + column}; }
+};
+
+template <class T, int ROWS, int COLUMNS> using SharedMatrix = typename Choice<in_pairs<T>, Swizzled<T, ROWS, COLUMNS>, Padded<ROWS, COLUMNS>>::Type;
 
 }  // namespace xma

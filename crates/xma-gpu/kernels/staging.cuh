@@ -52,13 +52,40 @@ DEVICE void stage(T* block, const T* source, Stride source_stride, int rows, int
     });
 }
 
-// The reverse of `stage`. A thread writes the very pieces that it stages, so no barrier need lie between the two.
-template <int ROWS, int COLUMNS, int STRIDE, class T, class Stride>
-DEVICE void write_block(const AnyFloats& to, i64 index, Stride to_stride, const T* block, int rows, int columns) {
-    constexpr int N = 16 / sizeof(T), DOWN = THREADS * N / COLUMNS;
-    const int mine = fresh_thread(), row = mine / (COLUMNS / N), column = mine % (COLUMNS / N) * N;
-    write_pieces<ceil_div(ROWS, DOWN)>(to, index + (row * to_stride + column), DOWN * to_stride, block + row * STRIDE + column, DOWN * STRIDE,
-                                       ceil_div(rows - row, DOWN), columns - column);
-}
+// One head's rows for a run of tokens, in global memory.
+template <class T> struct HeadRows {
+    T* first;
+    Choice<REGULAR, int, i64>::Type step;
+    int rows, columns;
+
+    DEVICE T* at(int row, int column) const { return first + (row * step + column); }
+};
+
+// Rows in shared memory, with zeros past the ends of their source.
+template <class T, int ROWS, int COLUMNS> struct Block : SharedMatrix<T, ROWS, COLUMNS> {
+    static constexpr int N = 16 / sizeof(T), PIECES = COLUMNS / N, DOWN = THREADS / PIECES;
+
+    // The rows are ready after commit_copies, await_copies and sync_block.
+    DEVICE void fetch(const HeadRows<T>& from) {
+        // A thread keeps its column, so its address only needs an addition for each piece.
+        const u32 mine = fresh_thread();
+        const int count = from.columns - (int)(mine % PIECES * N), rows = count > 0 ? from.rows : 0;
+        const char* source = (const char*)from.at(mine / PIECES, mine % PIECES * N);
+        const i64 leap = (i64)from.step * (DOWN * sizeof(T));
+        each_piece<ROWS, COLUMNS, N>([&](int row, int column) {
+            stage_piece(this->at(row, column), (const T*)source, row >= rows ? 0 : REGULAR ? N : count);
+            source += leap;
+        });
+    }
+
+    // A thread writes the very pieces that it fetches, so no barrier need lie between the two.
+    template <class Stride> DEVICE void write_rows(const AnyFloats& to, i64 index, Stride to_stride, int rows, int columns) const {
+        static_assert(DOWN % 8 == 0, "a thread's pieces must be evenly spaced");
+        const u32 mine = fresh_thread();
+        const int row = mine / PIECES, column = mine % PIECES * N;
+        write_pieces<ceil_div(ROWS, DOWN)>(to, index + (row * to_stride + column), DOWN * to_stride, this->at(row, column).get(), DOWN * Block::STRIDE,
+                                           ceil_div(rows - row, DOWN), columns - column);
+    }
+};
 
 }  // namespace xma

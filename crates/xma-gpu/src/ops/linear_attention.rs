@@ -1,6 +1,7 @@
 //! The structs mirror kernels/linear_attention.cuh.
 
 use super::prelude::*;
+use crate::Limits;
 use crate::sequences::{Segment, Sequences, SequencesArgument, Summed, Tokens, are_regular};
 
 const TILE: usize = 16;
@@ -86,16 +87,22 @@ impl Plan {
     /// The size of the kernel's `Shared`.
     fn shared_bytes(self, dtype: DType) -> usize {
         let Self { depth, strip, chunk, stages } = self;
-        let block = |rows: usize, columns: usize| rows * (columns * dtype.size() + 16);
+        let gap = if dtype == DType::F32 { 16 } else { 0 };
+        let block = |rows: usize, columns: usize| rows * (columns * dtype.size() + gap);
         let inputs = 2 * block(chunk, depth) + block(chunk, strip);
         stages.map_or(inputs + block(chunk, chunk) + block(depth, strip), |stages| stages * inputs + chunk * TILE * 2)
+    }
+
+    /// Of the tile kernel.
+    fn threads(self, gpu: &Gpu) -> usize {
+        self.strip / TILE * gpu.wave()
     }
 
     fn kernel(self, gpu: &Gpu, dtype: DType, regular: bool) -> Kernel {
         let Self { depth, strip, chunk, stages } = self;
         let kernel = match stages {
             Some(stages) => kernel!("linear_attention_tiles.cu", "linear_scan_tiles", chunk, stages, depth, dtype)
-                .with_threads(strip / TILE * gpu.wave())
+                .with_threads(self.threads(gpu))
                 .with_regular(regular),
             None => {
                 kernel!("linear_attention_plain.cu", "linear_scan_plain", chunk, depth, strip).with_resident_blocks(2)
@@ -118,7 +125,8 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
         let plan = Plan::choose(gpu, depth, width, dtype).ok_or_else(unsupported)?;
         let strips = shape.sequences * shape.heads * width.div_ceil(plan.strip);
         // Segments read b and c twice, which pays only where most of the device would be idle.
-        let places = gpu.limits.processors * gpu.limits.resident_blocks(plan.shared_bytes(dtype));
+        let by_registers = (Limits::LEAST_RESIDENT_THREADS / plan.threads(gpu)).max(1);
+        let places = gpu.limits.processors * gpu.limits.resident_blocks(plan.shared_bytes(dtype)).min(by_registers);
         let segments = match (places / (count * strips)).min(Segment::most(shape.tokens, shape.sequences)) {
             segments @ 3.. if plan.stages.is_some() => segments.min(MOST_SEGMENTS),
             _ => 1,
