@@ -4,8 +4,8 @@
 use std::error::Error;
 use std::task::{Context, Poll, Waker};
 
-use xma_core::ops::{CopyInto, Embedding, Fill, LinearAttention, PNorm, Softmax};
-use xma_core::{DType, Tensor, Write, bf16};
+use xma_core::ops::{Add, CopyInto, Embedding, Fill, Gru, LinearAttention, PNorm, Softmax};
+use xma_core::{DType, Stream, Tensor, Write, bf16};
 use xma_wgpu::Shared;
 use xma_wgpu::wgpu::{self, BufferUsages};
 
@@ -24,17 +24,21 @@ fn assert_names<T>(outcome: xma_core::Result<T>, cause: &str) {
     assert!(message.contains(cause), "expected an error that names {cause:?}; got {message:?}");
 }
 
+fn device_that_binds(adapter: &wgpu::Adapter, bytes: u64) -> Result<(wgpu::Device, wgpu::Queue)> {
+    let required_limits = wgpu::Limits { max_storage_buffer_binding_size: bytes, ..Default::default() };
+    Ok(ready(adapter.request_device(&wgpu::DeviceDescriptor { required_limits, ..Default::default() }))??)
+}
+
 fn main() -> Result {
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle());
     let adapter = ready(instance.request_adapter(&Default::default()))??;
-    let required_limits = wgpu::Limits { max_storage_buffer_binding_size: 16 << 20, ..Default::default() };
-    let (device, queue) =
-        ready(adapter.request_device(&wgpu::DeviceDescriptor { required_limits, ..Default::default() }))??;
+    let (device, queue) = device_that_binds(&adapter, 16 << 20)?;
     let shared = Shared::new(device.clone(), queue.clone())?;
     borrowed_buffers(&shared, &device, &queue)?;
     ragged_writes(&shared)?;
     limits(&shared)?;
     long_scan(&shared)?;
+    windowed_gru(&adapter, &shared)?;
     frequent_id(&shared)?;
     if adapter.get_info().device_type == wgpu::DeviceType::Cpu {
         assert_names(xma_wgpu::open_hardware(), "runs in software");
@@ -96,6 +100,7 @@ fn limits(shared: &Shared) -> Result {
         Softmax::new(large.view()).forward(copy.view_mut()).run(stream),
         "max_storage_buffer_binding_size is 16777216",
     );
+    assert_names(Add::new(large.view(), large.view()).forward(copy.view_mut()).run(stream), "add: the wgpu backend");
 
     // More workgroups than one dimension of a dispatch holds.
     let (x, mut y) =
@@ -111,6 +116,52 @@ fn long_scan(shared: &Shared) -> Result {
     LinearAttention::new(ones.view(), ones.view(), ones.view()).forward(y.view_mut()).run(stream)?;
     assert_eq!(y.to_f32_vec()?.last(), Some(&70_000.0));
     Ok(())
+}
+
+/// With bindings of 384 KiB the backward pass takes three windows, and for one entry of the batch two dispatches in each.
+fn windowed_gru(adapter: &wgpu::Adapter, roomy: &Shared) -> Result {
+    let (device, queue) = device_that_binds(adapter, 384 << 10)?;
+    let cramped = Shared::new(device, queue)?;
+    for (batch, offsets) in [(1, None), (4, None), (1, Some([0, 3, 3, 2900, 2950, 4090]))] {
+        let [given, expected] = [&cramped, roomy].map(|shared| gru_gradients(shared.stream(), batch, offsets));
+        for (given, expected) in given?.iter().zip(expected?) {
+            let largest = expected.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+            assert!(largest > 0.0 && given.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 1e-5 * largest));
+        }
+    }
+    Ok(())
+}
+
+/// Two heads share `x` and the forget gate's weight.
+fn gru_gradients(stream: &Stream, batch: usize, offsets: Option<[i32; 6]>) -> Result<Vec<Vec<f32>>> {
+    let wave = |shape: &[usize], rate: f32| {
+        let values: Vec<_> = (0..shape.iter().product()).map(|at: usize| (rate * at as f32).sin() / 2.0).collect();
+        Tensor::from_slice(stream, shape, &values)
+    };
+    let (tokens, states) = ([batch, 4100 / batch, 2, 5], [offsets.map_or(batch, |_| 5), 2, 5]);
+    let (x, forget_x, reset_x) = (wave(&[batch, tokens[1], 1, 5], 0.7)?, wave(&tokens, 1.1)?, wave(&tokens, 1.3)?);
+    let (weight, forget_weight, state) = (wave(&[2, 5, 5], 1.7)?, wave(&[1, 5, 5], 1.9)?, wave(&states, 2.3)?);
+    let offsets = offsets.map(|offsets| Tensor::from_slice(stream, &[6], &offsets)).transpose()?;
+    let mut op =
+        Gru::new(x.view(), weight.view(), forget_x.view(), forget_weight.view(), reset_x.view(), weight.view());
+    op.state = Some(state.view());
+    op.cu_seqlens = offsets.as_ref().map(Tensor::view);
+    let (mut y, dy) = (wave(&tokens, 0.0)?, wave(&tokens, 2.9)?);
+    op.forward(y.view_mut()).run(stream)?;
+
+    let inputs = [&x, &forget_x, &reset_x, &weight, &forget_weight, &weight, &state];
+    let mut all = inputs.iter().map(|input| input.view().to_tensor()).collect::<xma_core::Result<Vec<_>>>()?;
+    let [dx, dforget_x, dreset_x, dweight, dforget_weight, dreset_weight, dstate] = &mut all[..] else {
+        unreachable!()
+    };
+    op.backward(dy.view(), y.view(), dx.view_mut(), dforget_x.view_mut(), dreset_x.view_mut())
+        .dfinal_state(state.view())
+        .dweight(dweight.view_mut(), Write::Set)
+        .dforget_weight(dforget_weight.view_mut(), Write::Add)
+        .dreset_weight(dreset_weight.view_mut(), Write::Set)
+        .dstate(dstate.view_mut())
+        .run(stream)?;
+    Ok(all.iter().map(Tensor::to_f32_vec).collect::<xma_core::Result<_>>()?)
 }
 
 fn frequent_id(shared: &Shared) -> Result {

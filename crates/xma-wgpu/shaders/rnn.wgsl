@@ -43,19 +43,24 @@ fn forward(group: u32) {
     carry_set4(carried, columns_left(), h);
 }
 
-// Sets each gate's slopes, [gate, token, head, size], and what its weight multiplies: r · state and then the state.
+// Sets each gate's slopes, [gate, slot, head, size], and what its weight multiplies: r · state and then the state.
+// The slots are a window of the tensors' length, for each entry of the batch. A sequence's segments start within it.
 fn backward(group: u32) {
     let head = group % args.heads;
     let s = sequence_at(group / args.heads);
-    if args.first_step >= s.length { return; }
+    let origin = select(0u, s.start, args.is_packed != 0u);
+    let first = max(args.window_start, origin) - origin + args.first_step;
+    let end = min(min(s.length, first + args.steps), max(args.window_start + args.window, origin) - origin);
+    if first >= end { return; }
+    let first_slot = select(s.index * args.window, 0u, args.is_packed != 0u) + origin + first - args.window_start;
     choose_weights(head);
     let left = columns_left();
     let carried = group * args.size + own_column();
-    let plane = args.tokens * args.heads * args.size;
+    let plane = args.slots * args.heads * args.size;
     var g = carry_get4(carried, left);
-    for (var after = segment_end(s); after > args.first_step; after--) {
+    for (var after = end; after > first; after--) {
         let token = s.start + after - 1u;
-        let at = (token * args.heads + head) * args.size + own_column();
+        let at = ((first_slot + after - 1u - first) * args.heads + head) * args.size + own_column();
         var h: vec4f;
         if after > 1u { h = y_get4(y_token(token - 1u, head) + own_column(), left); } else { h = initial_get4(carried, left); }
         let gates = gates_at(h, token, head);

@@ -27,7 +27,7 @@ pub(crate) const MOST_BINDINGS: usize = 8;
 const FEW_ELEMENTS: usize = 1 << 14;
 
 /// Indices are 32 bits wide, and a kernel may add two.
-const MOST_ELEMENTS: usize = 1 << 31;
+pub(crate) const MOST_ELEMENTS: usize = 1 << 31;
 
 #[derive(Clone)]
 #[must_use]
@@ -57,6 +57,13 @@ struct Binding<'a> {
 }
 
 impl Wgpu {
+    /// The longest span that is sure to fit a binding, which starts up to an alignment early.
+    pub fn most_bound_bytes(&self) -> usize {
+        let limits = &self.device.limits;
+        let bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
+        (bytes - u64::from(limits.min_storage_buffer_offset_alignment) - 32).try_into().unwrap_or(usize::MAX)
+    }
+
     pub fn kernel(&self, file: &'static str, function: &'static str) -> Launch<'_> {
         let (kernel, constants, tensors) = (Kernel { file, function }, Vec::new(), Vec::new());
         Launch {

@@ -50,11 +50,8 @@ impl Wgpu {
             return Ok(());
         }
         let (size, [from, to]) = (y.dtype().size(), [Operand::from(x), y.into()]);
-        // A binding starts up to an alignment early.
-        let limits = &self.device.limits;
-        let room = limits.max_storage_buffer_binding_size - u64::from(limits.min_storage_buffer_offset_alignment) - 32;
         let spans = [(x.unwrap_or(y), from.end - from.start), (y, to.end - to.start)];
-        if let Some((long, _)) = spans.into_iter().find(|&(_, bytes)| bytes as u64 > room) {
+        if let Some((long, _)) = spans.into_iter().find(|&(_, bytes)| bytes > self.most_bound_bytes()) {
             let axes = (0..y.shape().len()).filter(|&axis| y.shape()[axis] > 1);
             let axis = axes.max_by_key(|&axis| long.strides()[axis]).expect("one element fits");
             let (xs, ys) =

@@ -3,6 +3,7 @@
 use super::bands::{Bands, gradient_limit};
 use super::matmul::Product;
 use super::prelude::*;
+use crate::launch::MOST_ELEMENTS;
 
 /// The tokens in one f32 sum of a weight's gradient.
 const RUN_LENGTH: usize = 512;
@@ -86,19 +87,20 @@ impl<'a> Cell<'a> {
         [dfinal_state, dstate]: [Option<View<'_>>; 2],
         gates: &[GateGradients<'_>],
     ) -> Result<()> {
-        let (RnnShape { tokens, heads, size, .. }, (bands, sequences, steps)) = (self.shape, self.plan(gpu, stream)?);
-        let (state, per_token) = ([sequences.count, heads, size], |planes| [planes, tokens, heads, size]);
-        let shapes: [&[usize]; 5] =
-            [&bands.weights_shape(heads), &state, &state, &per_token(gates.len()), &per_token(gates.len().min(2))];
-        let scratch = Scratch::new(stream, shapes)?;
+        let (RnnShape { heads, size, .. }, (bands, sequences, steps)) = (self.shape, self.plan(gpu, stream)?);
+        let (weights, state) = (bands.weights_shape(heads), [sequences.count, heads, size]);
+        let (batch, length, planes) = (y.shape()[0], y.shape()[1], [gates.len(), gates.len().min(2)]);
+        // The scratch holds a window of the length: all of it, if that fits in a binding.
+        let fixed = weights.iter().product::<usize>() + 2 * state.iter().product::<usize>();
+        let room = (gpu.most_bound_bytes() / DType::F32.size()).min(MOST_ELEMENTS).saturating_sub(fixed);
+        let widest = (room / (planes.iter().sum::<usize>() * batch * heads * size)).clamp(1, length);
+        let [slopes, factors] = planes.map(|planes| [planes, batch * widest, heads, size]);
+        let scratch = Scratch::new(stream, [&weights, &state, &state, &slopes, &factors])?;
         let [weights, initial, carry, slopes, factors] = scratch.views()?;
+        let dweights = Tensor::empty(stream, DType::F32, &[gates.len(), heads, size * size])?;
         bands.lay_out(gpu, &self.weights, weights)?;
         gpu.assign(self.state, initial)?;
         gpu.assign(dfinal_state, carry)?;
-        if self.cu_seqlens.is_some() {
-            // The products below run over the tokens that no sequence has too.
-            gpu.zero(slopes).and_then(|()| gpu.zero(factors))?;
-        }
         let launch = (self.describe(bands.describe(gpu, gpu.kernel("rnn", "backward"), weights)))
             .reads("y", Operand::strided(y))
             .reads("dy", Operand::strided(dy))
@@ -106,26 +108,41 @@ impl<'a> Cell<'a> {
             .writes("carry", carry)
             .writes("slopes", slopes)
             .writes("factors", factors)
-            .count("tokens", tokens)
+            .count("slots", batch * widest)
             .float("limit", gradient_limit(self.clipping));
-        for segment in sequences.segments(steps).rev() {
-            sequences.describe_segment(launch.clone(), segment).run(sequences.count * heads)?;
+        for start in (0..length).step_by(widest).rev() {
+            if self.cu_seqlens.is_some() {
+                // The sums below run over the tokens that no sequence has too.
+                gpu.zero(slopes).and_then(|()| gpu.zero(factors))?;
+            }
+            let width = widest.min(length - start);
+            let window = Sequences::new(gpu, stream, y.narrow(1, start, width)?, None)?;
+            let launch = launch.clone().count("window_start", start).count("window", width);
+            for segment in window.segments(steps).rev() {
+                sequences.describe_segment(launch.clone(), segment).run(sequences.count * heads)?;
+            }
+            let write = if start + width == length { Write::Set } else { Write::Add };
+            for (gate, &(dx, dweight, _)) in gates.iter().enumerate() {
+                let [factors, slopes] = [(factors, gate.min(1)), (slopes, gate)]
+                    .map(|(planes, plane)| planes.select(0, plane)?.narrow(0, 0, window.tokens));
+                let (factors, slopes) = (factors?, slopes?);
+                window.sum_parts(gpu, window.whole(), slopes, dx.narrow(1, start, width)?)?;
+                if dweight.is_some() {
+                    sum_outer_products(gpu, stream, [factors, slopes], dweights.view().select(0, gate)?, write)?;
+                }
+            }
         }
         for (gate, &(dx, dweight, write)) in gates.iter().enumerate() {
-            let slopes = slopes.select(0, gate)?;
-            sequences.sum_parts(gpu, sequences.whole(), slopes, dx)?;
             sequences.fill_tail(gpu, dx)?;
-            let Some(dweight) = dweight else { continue };
-            let of_heads = sum_outer_products(gpu, stream, factors.select(0, gate.min(1))?, slopes)?;
-            gpu.add_up(stream, of_heads.view().reshape(&[heads, size * size])?, dweight, write)?;
+            dweight.map_or(Ok(()), |dweight| gpu.add_up(stream, dweights.view().select(0, gate)?, dweight, write))?;
         }
         gpu.assign(carry, dstate)
     }
 }
 
-/// For each head, the sum over the tokens of `a bᵀ`. Both are `[tokens, heads, size]`. The tokens are dealt out to runs,
+/// Writes each head's sum over the tokens of `a bᵀ`. Both are `[tokens, heads, size]`. The tokens are dealt out to runs,
 /// since one long sum would lose digits and keep only one workgroup busy.
-fn sum_outer_products(gpu: &Wgpu, stream: &Stream, a: View<'_>, b: View<'_>) -> Result<Tensor> {
+fn sum_outer_products(gpu: &Wgpu, stream: &Stream, [a, b]: [View<'_>; 2], sums: View<'_>, write: Write) -> Result<()> {
     let [tokens, heads, size] = [0, 1, 2].map(|axis| a.shape()[axis]);
     let runs = tokens.div_ceil(RUN_LENGTH.max(size));
     let (length, left_over) = (tokens / runs, tokens % runs);
@@ -140,11 +157,7 @@ fn sum_outer_products(gpu: &Wgpu, stream: &Stream, a: View<'_>, b: View<'_>) -> 
     if left_over > 0 {
         multiply(tokens - left_over, left_over, runs, 1)?;
     }
-    if runs == 1 {
-        return Ok(parts);
-    }
-    let sums = Tensor::empty(stream, DType::F32, &[heads * size * size])?;
-    gpu.add_up(stream, parts.view(), sums.view(), Write::Set).map(|()| sums)
+    gpu.add_up(stream, parts.view(), sums, write)
 }
 
 impl RnnKernels for Wgpu {
