@@ -19,6 +19,12 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { baseline, package }: &Arguments) -> Result {
+    // Before the checker is built, which takes minutes.
+    let found = command("git").args(["rev-parse", "--verify", "--quiet", &format!("{baseline}^{{commit}}")]).read();
+    found.map_err(|_| format!("git knows no commit {baseline:?}; name one, as in `cargo xtask semver main`"))?;
+    if let Some(name) = package.iter().find(|name| !PROMISED.contains(&name.as_str())) {
+        return Err(format!("{name} has no stable interface; those that have are {}", PROMISED.join(", ")).into());
+    }
     let (checker, rocm) = (tools::semver_checks()?, Rocm::find()?);
     let wanted = PROMISED.iter().filter(|name| package.is_empty() || package.iter().any(|given| given == *name));
     let outcomes = wanted.map(|name| {
@@ -28,9 +34,7 @@ pub fn run(Arguments { baseline, package }: &Arguments) -> Result {
         // Its `cuda` feature needs nvcc.
         rocm.for_building(&mut check).args((*name == "xma-candle").then_some("--default-features")).run()
     });
+    // Every crate is checked before a failure is returned.
     let outcomes: Vec<_> = outcomes.collect();
-    if outcomes.is_empty() {
-        return Err(format!("the crates with a stable interface are {}", PROMISED.join(", ")).into());
-    }
     outcomes.into_iter().collect()
 }
