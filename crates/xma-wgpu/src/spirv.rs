@@ -12,6 +12,7 @@ const HEADER_WORDS: usize = 5;
 /// The header's word that is larger than every id.
 const BOUND: usize = 3;
 
+const OP_MEMORY_MODEL: u32 = 14;
 const OP_CAPABILITY: u32 = 17;
 const OP_TYPE_POINTER: u32 = 32;
 const OP_CONSTANT: u32 = 43;
@@ -25,6 +26,7 @@ const OP_CONTROL_BARRIER: u32 = 224;
 const OP_MATRIX_LOAD: u32 = 4457;
 const OP_MATRIX_STORE: u32 = 4458;
 
+const VULKANS_MODEL: u32 = 3;
 const WORKGROUP: u32 = 4;
 const NON_PRIVATE_POINTER: u32 = 0x20;
 const MAKE_AVAILABLE_AND_VISIBLE: u32 = 0x6000;
@@ -65,6 +67,10 @@ fn instructions(words: &[u32]) -> Vec<Instruction> {
 
 fn with_shared_workgroup_memory(words: &[u32]) -> Result<Vec<u32>, String> {
     let (mut header, mut all) = (words[..HEADER_WORDS].to_vec(), instructions(words));
+    // naga overlooks a matrix type that only expressions have, and the driver is given these words unchecked.
+    if !all.iter().any(|instruction| matches!(instruction[..], [OP_MEMORY_MODEL, _, VULKANS_MODEL])) {
+        return Err("it lacks Vulkan's memory model, which takes a variable or a parameter that is a matrix".into());
+    }
     let (mut types, mut pointers, mut constants) = (HashSet::new(), HashSet::new(), HashMap::new());
     let mut new_constants = Vec::new();
     for instruction in &mut all {
@@ -102,7 +108,6 @@ fn with_shared_workgroup_memory(words: &[u32]) -> Result<Vec<u32>, String> {
 mod tests {
     use super::*;
 
-    const OP_MEMORY_MODEL: u32 = 14;
     const SOURCE: &str = "
         enable wgpu_cooperative_matrix;
         @group(0) @binding(0) var<storage, read_write> y: array<f32>;
@@ -110,7 +115,8 @@ mod tests {
         @compute @workgroup_size(64) fn main(@builtin(local_invocation_index) lane: u32) {
             tile[lane] = y[lane];
             workgroupBarrier();
-            coopStore(coopLoadT<coop_mat8x8<f32, C>>(&tile[0], 8u), &tile[0], 8u);
+            var matrix = coopLoadT<coop_mat8x8<f32, C>>(&tile[0], 8u);
+            coopStore(matrix, &tile[0], 8u);
             workgroupBarrier();
             y[lane] = tile[lane];
         }";
@@ -143,5 +149,11 @@ mod tests {
         let plain: Vec<_> = SOURCE.lines().filter(|line| !line.contains("coop")).collect();
         // Vulkan, and GLSL450.
         assert_eq!([model(SOURCE), model(&plain.join("\n"))], [3, 1]);
+    }
+
+    #[test]
+    fn a_kernel_that_naga_leaves_without_the_model_is_refused() {
+        let refusal = translate(&SOURCE.replace("var matrix", "let matrix"), false).unwrap_err();
+        assert!(refusal.contains("lacks Vulkan's memory model"), "{refusal}");
     }
 }
