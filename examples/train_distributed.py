@@ -110,6 +110,10 @@ def main() -> None:
         train(options)
     finally:
         dist.destroy_process_group()
+    if options.engine == "fsdp2" and options.device == "cpu":
+        # Gloo's threads outlive the group here, and abort the process if one frees a tensor while Python shuts down
+        # (PyTorch issue 190489). All output is flushed, so the shutdown is skipped.
+        os._exit(0)
 
 
 if __name__ == "__main__":
