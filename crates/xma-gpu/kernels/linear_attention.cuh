@@ -49,18 +49,17 @@ template <class T, int STRIP> struct Strip {
     }
 
     // Starts copying `count` steps to the blocks a, b and c of `to`.
-    template <bool WITH_A, class Blocks> DEVICE void fetch(Blocks& to, const ScanArguments& scan, i64 start, int count) const {
+    template <class Blocks> DEVICE void fetch(Blocks& to, const ScanArguments& scan, i64 start, int count) const {
         const auto rows = [&](const Tokens& tokens, T* first, int width) { return HeadRows<T>{first + start * tokens.token_stride, tokens.step(), count, width}; };
-        if (WITH_A) to.a.fetch(rows(scan.a, a, scan.depth));
-        to.b.fetch(rows(scan.b, b, scan.depth)), to.c.fetch(rows(scan.c, c, columns));
+        to.a.fetch(rows(scan.a, a, scan.depth)), to.b.fetch(rows(scan.b, b, scan.depth)), to.c.fetch(rows(scan.c, c, columns));
     }
 };
 
 // Scales the scores of the tile at (top, left), and drops those of steps that the scan has not reached.
-DEVICE Sums masked(Sums scores, const ScanArguments& a, int top, int left) {
+DEVICE Sums masked(Sums scores, float scale, bool reverse, int top, int left) {
     UNROLL for (int e = 0; e < PER_LANE; e++) {
         const int ahead = left + tile_column(e) - top - tile_row(e);
-        scores.v[e] = (a.reverse ? ahead >= 0 : ahead <= 0) ? scores.v[e] * (a.in_scale * a.out_scale) : 0;
+        scores.v[e] = (reverse ? ahead >= 0 : ahead <= 0) ? scores.v[e] * scale : 0;
     }
     return scores;
 }

@@ -58,7 +58,7 @@ template <int CHUNK, int DEPTH, int STRIP> DEVICE void linear_scan_plain(const S
             const i64 start = (a.reverse ? chunks - 1 - chunk : chunk) * CHUNK;
             const int count = lesser<i64>(CHUNK, strip.s.length - start);
             sync_block();
-            strip.template fetch<true>(shared, a, start, count);
+            strip.fetch(shared, a, start, count);
             commit_copies();
             each_tile<DEPTH, STRIP>([&](int turn, int top, int left) { put(shared.state, top, left, state[turn]); });
             await_copies<0>();
@@ -66,7 +66,8 @@ template <int CHUNK, int DEPTH, int STRIP> DEVICE void linear_scan_plain(const S
 
             each_tile<CHUNK, CHUNK>([&](int, int top, int left) {
                 const bool is_needed = a.reverse ? left >= top : left <= top;
-                put(shared.scores, top, left, masked(product(is_needed ? DEPTH : 0, along(shared.a, top), along(shared.b, left)), a, top, left));
+                const Sums scores = product(is_needed ? DEPTH : 0, along(shared.a, top), along(shared.b, left));
+                put(shared.scores, top, left, masked(scores, a.in_scale * a.out_scale, a.reverse, top, left));
             });
             each_tile<DEPTH, STRIP>([&](int turn, int top, int left) {
                 const Sums added = product(CHUNK, down(shared.b, top), down(shared.c, left));

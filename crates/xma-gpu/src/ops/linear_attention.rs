@@ -73,15 +73,27 @@ struct Plan {
 }
 
 impl Plan {
-    fn choose(gpu: &Gpu, depth: usize, width: usize, dtype: DType) -> Option<Self> {
+    /// `chains` is the number of states that the launch scans.
+    fn choose(gpu: &Gpu, [depth, width]: [usize; 2], dtype: DType, chains: usize, is_packed: bool) -> Option<Self> {
         let [depth, width] = [depth, width].map(|size| size.next_power_of_two().max(TILE));
-        let choices: &[_] = match dtype {
-            DType::F32 => &[(32, 32, None), (16, 16, None)],
-            _ => &[(128, 64, Some(3)), (128, 32, Some(3)), (64, 32, Some(2)), (64, 16, Some(2))],
+        let fits = |plan: &Self| plan.shared_bytes(dtype) <= gpu.limits.shared_bytes;
+        let plan = |(strip, chunk, stages): (usize, _, _)| Self { depth, strip: width.min(strip), chunk, stages };
+        if dtype == DType::F32 {
+            return [(32, 32, None), (16, 16, None)].map(plan).into_iter().find(fits);
+        }
+        // Thinner strips read a and b again, which pays only where even segments would leave the device idle.
+        let strip = if chains <= gpu.limits.processors / 8 { 64 } else { 128 };
+        let chunk = if depth.max(width) == TILE { 128 } else { 64 };
+        // A block alone on its processor hides the memory's latency with more chunks. Where several are, more chunks
+        // only slow the last blocks. Short packed sequences soon leave the long ones alone.
+        let is_crowded = chains > gpu.limits.processors * if is_packed { 4 } else { 1 };
+        let stages = match depth.max(width) {
+            ..=64 if is_crowded => 2,
+            ..=32 => 4,
+            _ => 3,
         };
-        let mut plans =
-            choices.iter().map(|&(strip, chunk, stages)| Self { depth, strip: width.min(strip), chunk, stages });
-        plans.find(|plan| plan.shared_bytes(dtype) <= gpu.limits.shared_bytes)
+        let choices = [(strip, chunk, Some(stages)), (strip, 32, Some(3)), (64, 32, Some(2)), (64, 16, Some(2))];
+        choices.map(plan).into_iter().find(fits)
     }
 
     /// The size of the kernel's `Shared`.
@@ -95,15 +107,22 @@ impl Plan {
 
     /// Of the tile kernel.
     fn threads(self, gpu: &Gpu) -> usize {
-        self.strip / TILE * gpu.wave()
+        // Narrow strips get teams, up to four waves, unless a deep state has no registers to spare.
+        let (across, runs) = (self.strip / TILE, self.chunk / TILE);
+        let teams = if self.depth <= 64 { (4 / across).clamp(1, runs) } else { 1 };
+        teams * across * gpu.wave()
     }
 
     fn kernel(self, gpu: &Gpu, dtype: DType, regular: bool) -> Kernel {
         let Self { depth, strip, chunk, stages } = self;
         let kernel = match stages {
-            Some(stages) => kernel!("linear_attention_tiles.cu", "linear_scan_tiles", chunk, stages, depth, dtype)
-                .with_threads(self.threads(gpu))
-                .with_regular(regular),
+            Some(stages) => {
+                kernel!("linear_attention_tiles.cu", "linear_scan_tiles", chunk, stages, depth, strip, dtype)
+                    .overlapping()
+                    .with_own_carveout(true)
+                    .with_threads(self.threads(gpu))
+                    .with_regular(regular)
+            }
             None => {
                 kernel!("linear_attention_plain.cu", "linear_scan_plain", chunk, depth, strip).with_resident_blocks(2)
             }
@@ -122,7 +141,8 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
     let sequences = Sequences::new(gpu, stream, shape.sequences, op.q.shape()[1], op.cu_seqlens)?;
     scans.chunk_by(|first, second| first.shares_launch_with(second, shape.heads)).try_for_each(|scans| {
         let ((depth, width), count) = (scans[0].depth_and_width(), scans.len());
-        let plan = Plan::choose(gpu, depth, width, dtype).ok_or_else(unsupported)?;
+        let chains = count * shape.sequences * shape.heads;
+        let plan = Plan::choose(gpu, [depth, width], dtype, chains, op.cu_seqlens.is_some()).ok_or_else(unsupported)?;
         let strips = shape.sequences * shape.heads * width.div_ceil(plan.strip);
         // Segments read b and c twice, which pays only where most of the device would be idle.
         let by_registers = (Limits::LEAST_RESIDENT_THREADS / plan.threads(gpu)).max(1);

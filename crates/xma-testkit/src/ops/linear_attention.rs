@@ -130,6 +130,16 @@ fn size_cases(cases: &mut Cases) {
         }
     }
     cases.medium("[64, 64] a long scan", dense(BF16, 1, LONG_SCAN, [1; 3], [64, 64]));
+    // Few heads are cut into segments, and many keep fewer chunks in flight.
+    for size in [16, 32, 128] {
+        cases.medium(format!("[{size}, {size}] one head of 1100 steps"), dense(BF16, 1, 1100, [1; 3], [size; 2]));
+    }
+    for size in [16, 32] {
+        cases.medium(format!("[{size}, {size}] 280 heads of 270 steps"), dense(BF16, 1, 270, [280; 3], [size; 2]));
+    }
+    for (size, heads) in [(64, 140), (128, 20)] {
+        cases.medium(format!("[{size}, {size}] {heads} heads"), dense(BF16, 1, 133, [heads; 3], [size; 2]));
+    }
     sequences::many_sequences(cases, &|dtype, tokens, count| over(dtype, tokens, count, [1; 3], [2, 3]));
     cases.medium("many heads", dense(BF16, 1, 2, [PAST_GRID_LIMIT; 3], [2, 3]));
 }
