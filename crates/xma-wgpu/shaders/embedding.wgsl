@@ -1,7 +1,10 @@
-// Sets y[token] = table[ids[token]].
+// Sets y[token] = table[ids[token]]. All tokens take a slice of the columns before the next, so that the slice of an entry
+// is still cached when its id comes again.
 fn forward(group: u32) {
-    let p = pack_of(group);
-    if p.left == 0u { return; }
+    let item = item_of(group);
+    let line = item / args.slice;
+    let p = Pair(line % args.tokens, (line / args.tokens * args.slice + item % args.slice) * PACK, 0u);
+    if item >= args.items || p.column >= args.width { return; }
     let id = ids_index(p.row);
     var values: Pack;
     for e in 0..PACK { values[e] = not_a_number(); }

@@ -65,64 +65,92 @@ fn forward(group: u32) {
     }
 }
 
-var<private> held_dy: array<Pack, HELD>;
-var<private> held_dweight: array<Pack, HELD>;
+struct Inputs { x: Fetched, residual: Fetched, dy: Fetched }
+var<private> fetched_inputs: array<Inputs, HELD>;
+var<private> held_inputs: array<Inputs, HELD>;
 
-// The sums become n.
-fn hold_normalised(row: Row, turn: u32, rstd: f32) {
-    hold_sums(row, turn);
-    let start = dy_start(row.index);
+// The team's sums of dy · n, for KEPT rounds. If those are all the rounds, they stay in registers to the end of its run.
+var<private> held_dweight: array<array<Pack, HELD>, KEPT>;
+
+fn fetch_inputs(index: u32, turn: u32) {
+    let row = row_at(index).index;
+    let at = vec3u(x_start(row), residual_start(row), dy_start(row));
     for i in 0..HELD {
-        held_dy[i] = dy_pack(start, readable(column_at(turn, i)));
-        for e in 0..PACK { held_sums[i][e] = settled(held_sums[i][e] * rstd); }
+        let column = column_at(turn, i);
+        fetched_inputs[i] = Inputs(x_fetch_nearest(at.x, column), residual_fetch_nearest(at.y, column), dy_fetch_nearest(at.z, column));
     }
 }
 
-// The team's sum of dy · n stays in registers to the end of its run, if a row takes one round.
-fn flush_dweight(team: u32, pack: u32, column: u32, is_first: bool) {
-    var sums = held_dweight[pack];
-    if !is_first {
-        let earlier = parts_pack(team * args.width, column);
-        for e in 0..PACK { sums[e] += earlier[e]; }
-    }
-    parts_set_pack(team * args.width, column, sums);
-    held_dweight[pack] = Pack();
+// Holds the round that was fetched, and fetches round `next`, or else the next row's first. Short rows are faster without
+// that, since more workgroups then share a processor.
+fn hold_inputs(index: u32, next: u32, is_last_row: bool) {
+    if IS_LONG == 0u { fetch_inputs(index, 0u); }
+    held_inputs = fetched_inputs;
+    let is_over = next >= args.rounds;
+    if IS_LONG != 0u && !(is_over && is_last_row) { fetch_inputs(index + u32(is_over), select(next, 0u, is_over)); }
+}
+
+fn normalised(pack: Inputs, rstd: f32) -> Pack {
+    var n = x_opened(pack.x);
+    let residual = residual_opened(pack.residual);
+    for e in 0..PACK { n[e] = settled(fma(n[e], args.multiplier, residual[e]) * rstd); }
+    return n;
+}
+
+fn flush_dweight(team: u32, column: u32, sums: Pack, is_first: bool) {
+    var whole = sums;
+    if !is_first { whole = pack_sum(sums, parts_pack(team * args.width, column)); }
+    parts_set_pack(team * args.width, column, whole);
 }
 
 // With n = sum · rstd and d = dy · gain, sets dresidual = rstd · (d − n · mean(d · n)) + dsum, and dx to a multiple.
 fn backward_row(team: u32, place: u32) {
-    let row = row_at(team * args.run_length + place);
+    let index = team * args.run_length + place;
+    let row = row_at(index);
+    let is_last = place + 1u == args.run_length;
     let rstd = rstd_get(row.index);
+    // A constant for short rows, so that both passes can share their conversions.
+    let rounds = select(1u, args.rounds, IS_LONG != 0u);
     var along = 0.0;
-    for (var turn = 0u; turn < args.rounds; turn++) {
-        hold_normalised(row, turn, rstd);
+    for (var turn = 0u; turn < rounds; turn++) {
+        hold_inputs(index, round_after(turn), is_last);
         for i in 0..HELD {
             let column = column_at(turn, i);
             let weight = weight_pack(0u, readable(column));
+            let n = normalised(held_inputs[i], rstd);
+            let dy = dy_opened(held_inputs[i].dy);
             var part = 0.0;
-            for e in 0..PACK { part += select(0.0, held_dy[i][e] * gain_of(weight[e]) * held_sums[i][e], is_within(column, e)); }
+            for e in 0..PACK { part += select(0.0, dy[e] * gain_of(weight[e]) * n[e], is_within(column, e)); }
             along += select(0.0, part, column < args.width);
         }
     }
     along = sum_over(along) / f32(args.width);
     let at = vec3u(dsum_start(row.index), dx_start(row.index), dresidual_start(row.index));
-    let flushes = args.rounds > 1u || place + 1u == args.run_length || row.index + 1u == args.rows;
-    for (var left = args.rounds; left > 0u; left--) {
-        if left < args.rounds { hold_normalised(row, left - 1u, rstd); }
-        for i in 0..HELD {
-            let column = column_at(left - 1u, i);
-            let weight = weight_pack(0u, readable(column));
-            var whole = dsum_pack(at.x, readable(column));
-            if column < row.width {
-                var dx: Pack;
-                for e in 0..PACK {
-                    whole[e] += (held_dy[i][e] * gain_of(weight[e]) - held_sums[i][e] * along) * rstd;
-                    dx[e] = whole[e] * args.dx_multiplier;
-                    held_dweight[i][e] += held_dy[i][e] * held_sums[i][e];
+    let flushes = rounds > KEPT || is_last || row.index + 1u == args.rows;
+    for (var left = rounds; left > 0u; left -= KEPT) {
+        for kept in 0..KEPT {
+            let turn = left - 1u - kept;
+            if turn + 1u < rounds { hold_inputs(index, turn - 1u, is_last); }
+            for i in 0..HELD {
+                let column = column_at(turn, i);
+                let weight = weight_pack(0u, readable(column));
+                var whole = dsum_pack(at.x, readable(column));
+                if column < row.width {
+                    let n = normalised(held_inputs[i], rstd);
+                    let dy = dy_opened(held_inputs[i].dy);
+                    var dx: Pack;
+                    for e in 0..PACK {
+                        whole[e] += (dy[e] * gain_of(weight[e]) - n[e] * along) * rstd;
+                        dx[e] = whole[e] * args.dx_multiplier;
+                        held_dweight[kept][i][e] += dy[e] * n[e];
+                    }
+                    dx_set_pack(at.y, column, dx);
+                    dresidual_set_pack(at.z, column, whole);
+                    if parts_given && flushes {
+                        flush_dweight(team, column, held_dweight[kept][i], rounds == KEPT || place == 0u);
+                        held_dweight[kept][i] = Pack();
+                    }
                 }
-                dx_set_pack(at.y, column, dx);
-                dresidual_set_pack(at.z, column, whole);
-                if parts_given && flushes { flush_dweight(team, i, column, args.rounds == 1u || place == 0u); }
             }
         }
     }
@@ -130,5 +158,6 @@ fn backward_row(team: u32, place: u32) {
 
 // A team takes a run of rows, and sets a row of `parts` to its share of dweight.
 fn backward(group: u32) {
+    if IS_LONG != 0u { fetch_inputs(team_of(group) * args.run_length, 0u); }
     for (var place = 0u; place < args.run_length; place++) { backward_row(team_of(group), place); }
 }

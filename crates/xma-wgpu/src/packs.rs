@@ -32,8 +32,8 @@ impl Teams {
         Self { rows, width, held, threads, team, rounds: wanted.div_ceil(team) }
     }
 
-    pub fn hold_whole_rows(&self) -> bool {
-        self.rounds <= 1
+    pub fn rounds(&self) -> usize {
+        self.rounds
     }
 
     /// The workgroups, if each team takes `run_length` rows.
@@ -42,11 +42,10 @@ impl Teams {
     }
 
     pub fn run(&self, launch: Launch<'_>, run_length: usize) -> Result<()> {
-        (launch.threads(self.threads).team(self.team).constant("HELD", self.held))
-            .count("rows", self.rows)
-            .count("width", self.width)
-            .count("rounds", self.rounds)
-            .run(self.groups(run_length))
+        let launch = launch.threads(self.threads).team(self.team);
+        let launch = launch.constant("HELD", self.held).constant("IS_LONG", (self.rounds > 1).into());
+        let launch = launch.count("rows", self.rows).count("width", self.width).count("rounds", self.rounds);
+        launch.run(self.groups(run_length))
     }
 }
 

@@ -49,6 +49,9 @@ fn cases(cases: &mut Cases) {
     cases.small("one entry", with_entries(BF16, &USUAL_SHAPE, 1));
     cases.small("about 64 tokens for each entry", with_entries(BF16, &[380, 12], 6));
     cases.medium("many entries", with_entries(BF16, &[3000, 12], 70_000));
+    for (dtype, width) in [(F32, 1101), (BF16, 2200)] {
+        cases.medium(format!("a table of width {width} past a cache"), with_entries(dtype, &[2100, width], 2100));
+    }
     cases.medium("bytes", with_entries(BF16, &[8, 600, 96], 256).typed("dtable", F32));
     cases.in_each_dtype("thousands of equal terms", |dtype| {
         with_entries(dtype, &[4096, 3], 2).holding("ids", &[1.0]).holding("dy", &[1.0]).accuracy(Accuracy::Exact)

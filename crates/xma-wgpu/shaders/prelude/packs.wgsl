@@ -4,6 +4,9 @@
 alias Pack = array<f32, PACK>;
 const IS_WIDE = PACK == 8u;
 
+// A pack's bits. Nothing waits for the load until they are opened.
+struct Fetched { low: vec4u, high: vec4u }
+
 fn pack_sum(a: Pack, b: Pack) -> Pack {
     var sums: Pack;
     for e in 0..PACK { sums[e] = a[e] + b[e]; }
@@ -20,7 +23,11 @@ fn pack_of(group: u32) -> Pair {
 
 // A team of args.team threads takes a row in args.rounds rounds, in each of which a thread holds HELD packs. A second
 // pass goes backwards, so that it starts with what is still in registers, and goes on to what is still cached.
+// IS_LONG is whether there are several rounds; then each is fetched while the one before is worked on.
 fn team_of(group: u32) -> u32 { return item_of(group) >> countTrailingZeros(args.team); }
+
+// The round that a thread needs after one of the first pass. It is past the end if the row has only one.
+fn round_after(turn: u32) -> u32 { return select(turn + 1u, turn - 1u, turn + 1u == args.rounds); }
 
 // A team past the end keeps up with the barriers: it has the last row, with no width.
 struct Row { index: u32, width: u32 }

@@ -25,4 +25,34 @@ fn NAME_fetch(index: u32, stride: u32, left: u32) -> vec4u {
 
 fn NAME_quad(fetched: vec4u, place: u32) -> vec4f { return bitcast<vec4f>(fetched); }
 
-fn NAME_set_first(start: u32, value: f32) { NAME_set(start, value); }
+// Whether an element is the second half of its word.
+fn NAME_is_in_word(index: u32) -> bool { return SIZE == 2u && (args.NAME.offset + index) % 2u == 1u; }
+
+// Of a pack that starts a word.
+fn NAME_fetch_pack(index: u32) -> Fetched {
+    var bits = Fetched(vec4u(NAME_word(index)), vec4u());
+    if SIZE == 4u { bits.low.y = NAME_word(index + 1u); }
+    return bits;
+}
+
+// Of any pack. The row's last element stands in for those outside it.
+fn NAME_fetch_nearest(start: u32, column: u32) -> Fetched {
+    let at = start + min(column + vec2u(0u, 1u), vec2u(args.width - 1u));
+    let bits = vec2u(NAME_bits(at.x), NAME_bits(at.y));
+    return Fetched(vec4u(select(bits.x, (bits.x & 0xffffu) | (bits.y << 16u), SIZE == 2u), bits.y, 0u, 0u), vec4u());
+}
+
+fn NAME_opened(bits: Fetched) -> Pack {
+    let values = select(bitcast<vec2f>(bits.low.xy), widen4(bits.low.xy, BRAIN).xy, SIZE == 2u);
+    return Pack(values.x, values.y);
+}
+
+// `column` may be −1.
+fn NAME_set_early_pack(start: u32, column: u32, values: Pack) {
+    if SIZE == 2u && column < args.width - 1u && !NAME_is_in_word(start + column) {
+        BUFFER_store((args.NAME.offset + start + column) / 2u, narrow4(vec4f(values[0], values[1], 0.0, 0.0), BRAIN).x);
+        return;
+    }
+    let is_early = column >= args.width;
+    for (var e = u32(is_early); e < 2u && column + e < args.width; e++) { NAME_set(start + column + e, select(values[0], values[1], e == 1u)); }
+}

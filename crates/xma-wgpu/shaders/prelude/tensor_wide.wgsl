@@ -7,17 +7,25 @@ fn NAME_start(row: u32) -> u32 {
 }
 
 // The unit that holds an element.
-fn NAME_unit(index: u32) -> vec4u { return BUFFER_unit((args.NAME.offset + index) >> (4u - SIZE / 2u)); }
+fn NAME_unit(index: u32) -> vec4u { return BUFFER_unit((args.NAME.offset + index) / (16u / max(SIZE, 1u))); }
 fn NAME_set_unit(index: u32, bits: vec4u) { BUFFER_set_unit((args.NAME.offset + index) >> (4u - SIZE / 2u), bits); }
 
-fn NAME_whole_pack(index: u32) -> Pack {
-    let first = NAME_unit(index);
-    var second = first;
-    if SIZE == 4u { second = NAME_unit(index + 4u); }
-    let low = NAME_quad(first, 0u);
-    let high = NAME_quad(second, 4u);
+fn NAME_fetch_pack(index: u32) -> Fetched {
+    var bits = Fetched(NAME_unit(index), vec4u());
+    if SIZE == 4u { bits.high = NAME_unit(index + 4u); }
+    return bits;
+}
+
+fn NAME_fetch_nearest(start: u32, column: u32) -> Fetched { return NAME_fetch_pack(start + readable(column)); }
+
+fn NAME_opened(bits: Fetched) -> Pack {
+    let low = NAME_quad(bits.low, 0u);
+    var high = NAME_quad(bits.low, 4u);
+    if SIZE == 4u { high = NAME_quad(bits.high, 4u); }
     return Pack(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w);
 }
+
+fn NAME_whole_pack(index: u32) -> Pack { return NAME_opened(NAME_fetch_pack(index)); }
 
 fn NAME_set_whole_pack(index: u32, values: Pack) {
     let low = vec4f(values[0], values[1], values[2], values[3]);
@@ -42,5 +50,6 @@ fn NAME_quad(fetched: vec4u, place: u32) -> vec4f {
     return widen4(select(fetched.xy, fetched.zw, place % 8u == 4u), BRAIN);
 }
 
-// No pack leaves out a row's first element.
-fn NAME_set_first(start: u32, value: f32) {}
+// No row starts within a word, so no pack starts before its row.
+fn NAME_is_in_word(index: u32) -> bool { return false; }
+fn NAME_set_early_pack(start: u32, column: u32, values: Pack) { NAME_set_pack(start, column, values); }

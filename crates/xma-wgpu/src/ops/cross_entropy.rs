@@ -1,5 +1,5 @@
 use super::prelude::*;
-use super::softmax::with_logits;
+use super::softmax::{read_once, read_twice, with_logits};
 
 fn over_logits<'a>(gpu: &'a Wgpu, stream: &Stream, kernel: &'static str, op: &CrossEntropy<'a>) -> Launch<'a> {
     let options = &op.options;
@@ -15,7 +15,7 @@ fn over_logits<'a>(gpu: &'a Wgpu, stream: &Stream, kernel: &'static str, op: &Cr
 impl CrossEntropyKernels for Wgpu {
     fn rows(&self, stream: &Stream, call: Checked<LossRows<'_>>) -> Result<()> {
         let launch = over_logits(self, stream, "losses", &call.op).writes("losses", &call.losses);
-        launch.writes("statistics", &call.statistics).in_packs(&["x"]).run_teams_of(call.op.x)
+        read_once(launch.writes("statistics", &call.statistics).in_packs(&["x"]), call.op.x)
     }
 
     fn reduce(&self, _: &Stream, call: Checked<LossReduce<'_>>) -> Result<()> {
@@ -29,17 +29,16 @@ impl CrossEntropyKernels for Wgpu {
     }
 
     fn gradient(&self, stream: &Stream, call: Checked<LossGradient<'_>>) -> Result<()> {
-        (over_logits(self, stream, "gradient", &call.op).reads("statistics", call.statistics))
+        let launch = (over_logits(self, stream, "gradient", &call.op).reads("statistics", call.statistics))
             .reads("dloss", Operand::strided(call.dloss))
             .reads("weight", call.weight)
-            .writes("dx", &call.dx)
-            .in_packs(&["x", "dx"])
-            .run_teams_of(call.op.x)
+            .writes("dx", &call.dx);
+        read_once(launch.in_packs(&["x", "dx"]), call.op.x)
     }
 
     fn one_pass(&self, stream: &Stream, call: Checked<LossOnePass<'_>>) -> Result<()> {
         let launch = over_logits(self, stream, "one_pass", &call.op).reads("weight", call.weight);
         let launch = launch.float("gradient_scale", call.gradient_scale);
-        launch.writes("losses", &call.losses).writes("dx", &call.dx).in_packs(&["x", "dx"]).run_teams_of(call.op.x)
+        read_twice(launch.writes("losses", &call.losses).writes("dx", &call.dx).in_packs(&["x", "dx"]), call.op.x)
     }
 }

@@ -4,12 +4,21 @@ use super::sort_by_expert::Sorted;
 /// Sorted tokens whose gradients are summed ahead.
 const BLOCK: usize = 256;
 
+/// Forward takes the table in slices of columns that stay cached, unless they would be too thin to move at full speed.
+const CACHED_BYTES: usize = 8 << 20;
+const THINNEST_SLICE_BYTES: usize = 256;
+
 impl EmbeddingKernels for Wgpu {
     fn forward(&self, stream: &Stream, call: Checked<EmbeddingForward<'_>>) -> Result<()> {
         let Embedding { table, ids, .. } = call.op;
         let launch = self.kernel("embedding", "forward").reads("table", table).reads("ids", ids).writes("y", &call.y);
         let launch = launch.count("entries", table.shape()[0]).fault(Embedding::fault(stream));
-        launch.in_packs(&["table", "y"]).run_packs_of(call.y.view())
+        let (launch, (tokens, width)) = (launch.in_packs(&["table", "y"]), rows_and_width(call.y.view()));
+        let bytes = (CACHED_BYTES / table.shape()[0].clamp(1, tokens)).max(THINNEST_SLICE_BYTES);
+        let (packs, slices) = (width.div_ceil(launch.pack()), (width * table.dtype().size()).div_ceil(bytes));
+        let slice = if slices == 1 { packs } else { packs.div_ceil(slices).next_multiple_of(16) };
+        let slices = packs.div_ceil(slice);
+        launch.count("tokens", tokens).count("width", width).count("slice", slice).run_items(tokens * slices * slice)
     }
 
     fn backward(&self, stream: &Stream, call: Checked<EmbeddingBackward<'_>>) -> Result<()> {

@@ -1,17 +1,22 @@
 use super::prelude::*;
-use crate::packs::Teams;
+use crate::packs::{HELD, Teams};
+
+/// Larger workgroups leave a thread too few registers.
+const MOST_THREADS: usize = 512;
 
 /// Workgroups that fill a large GPU. Past that, each takes more rows, which leaves fewer parts of dweight to add up.
 const ENOUGH_GROUPS: usize = 512;
-/// A team that cannot hold a row adds to its part at every row, so the parts are kept few enough to stay cached.
+/// A long row's workgroup fills a processor, and its part is kept among few enough to stay cached.
 const CACHED_GROUPS: usize = 128;
 const LONGEST_RUN: usize = 32;
+/// A thread has registers for this many rounds of dweight. With more, it adds to its part in memory at every row.
+const MOST_KEPT_ROUNDS: usize = 4;
 
 const IN_PACKS: &[&str] = &["x", "residual", "weight", "dy", "dsum", "dx", "dresidual", "parts"];
 
-/// Backward holds three tensors, so its threads need more registers than those of the largest workgroups have.
+/// Backward holds several tensors.
 fn teams(launch: &Launch<'_>, x: View<'_>) -> Teams {
-    Teams::new(launch, x, 2, 512)
+    Teams::new(launch, x, HELD / 2, MOST_THREADS)
 }
 
 fn with_sum<'a>(launch: Launch<'a>, op: &RmsNorm<'a>, multiplier: f32) -> Launch<'a> {
@@ -28,7 +33,8 @@ impl RmsNormKernels for Wgpu {
         let launch =
             with_weight(with_sum(self.kernel("rmsnorm", "forward"), op, op.multiplier), op).float("eps", op.eps);
         let launch = launch.writes("y", &call.y).writes("rstd", &call.rstd).writes("sum", &call.sum);
-        launch.in_packs(&["x", "residual", "weight", "y", "sum"]).run_teams_of(op.x)
+        let launch = launch.in_packs(&["x", "residual", "weight", "y", "sum"]);
+        Teams::new(&launch, op.x, HELD, MOST_THREADS).run(launch, 1)
     }
 
     fn backward(&self, stream: &Stream, call: Checked<RmsNormBackward<'_>>) -> Result<()> {
@@ -42,11 +48,13 @@ impl RmsNormKernels for Wgpu {
             .float("dx_multiplier", op.multiplier);
         let run = |rstd: View<'_>, parts: Option<View<'_>>, run_length: usize| {
             let launch = launch.clone().reads("rstd", rstd).writes("parts", parts).in_packs(IN_PACKS);
-            teams(&launch, op.x).run(launch.count("run_length", run_length), run_length)
+            let teams = teams(&launch, op.x);
+            let kept = if parts.is_some() && teams.rounds() <= MOST_KEPT_ROUNDS { teams.rounds() } else { 1 };
+            teams.run(launch.constant("KEPT", kept).count("run_length", run_length), run_length)
         };
         let Some(dweight) = view_of(&call.dweight) else { return run(call.rstd, None, 1) };
         let shares = teams(&launch.clone().in_packs(IN_PACKS), op.x);
-        let enough = if shares.hold_whole_rows() { ENOUGH_GROUPS } else { CACHED_GROUPS };
+        let enough = if shares.rounds() == 1 { ENOUGH_GROUPS } else { CACHED_GROUPS };
         let run_length = (shares.groups(1) / enough).clamp(2, LONGEST_RUN);
         // With a copy of rstd, since a kernel has only eight bindings.
         let scratch = Scratch::new(stream, [&[rows.div_ceil(run_length), width], call.rstd.shape()])?;
