@@ -35,7 +35,10 @@ os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")
 
 def autotuner_bench(step: Step, quantiles: Sequence[float] | None = None, **_: object) -> float | list[float]:
     step()
-    milliseconds = device_ms(step, runs=3, spin=SPIN_CYCLES // 10)
+    milliseconds = device_ms(step, runs=1, spin=SPIN_CYCLES // 10)
+    # One run tells long kernels apart, and a poor choice for a recurrence takes up to a second.
+    if milliseconds < 2:
+        milliseconds = min(milliseconds, device_ms(step, runs=3, spin=SPIN_CYCLES // 10))
     return [milliseconds] * len(quantiles) if quantiles else milliseconds
 
 
@@ -92,7 +95,7 @@ def warm(job: tuple[str, bool]) -> None:
     prepare_peers()
     race = fresh(CASES[name])
     for who in filter(is_racing, race.contestants):
-        for which in race.passes if who != "eager" and (who == "upstream") == is_upstream else ():
+        for which in race.passes_of(who) if who != "eager" and (who == "upstream") == is_upstream else ():
             with contextlib.suppress(Exception):
                 step_of(race, who, which == "train")()
             torch.cuda.empty_cache()
@@ -104,7 +107,7 @@ def run_case(name: str, log: Path) -> bool:
     race, is_whole = fresh(CASES[name]), True
     racing = list(filter(is_racing, race.contestants))
     for who in racing:
-        for which in race.passes:
+        for which in race.passes_of(who):
             training = which == "train"
             row: Row = {"card": card(), "case": name, "pass": which, "who": who}
             row |= {"bytes": race.bytes[training], "flops": race.flops[training]}
