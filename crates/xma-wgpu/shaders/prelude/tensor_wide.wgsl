@@ -6,9 +6,10 @@ fn NAME_start(row: u32) -> u32 {
     return NAME_row(row);
 }
 
-// The unit that holds an element.
-fn NAME_unit(index: u32) -> vec4u { return BUFFER_unit((args.NAME.offset + index) / (16u / max(SIZE, 1u))); }
-fn NAME_set_unit(index: u32, bits: vec4u) { BUFFER_set_unit((args.NAME.offset + index) >> (4u - SIZE / 2u), bits); }
+// The unit that holds an element. An absent tensor has a SIZE of 0.
+fn NAME_unit_of(index: u32) -> u32 { return (args.NAME.offset + index) / (16u / max(SIZE, 1u)); }
+fn NAME_unit(index: u32) -> vec4u { return BUFFER_unit(NAME_unit_of(index)); }
+fn NAME_set_unit(index: u32, bits: vec4u) { BUFFER_set_unit(NAME_unit_of(index), bits); }
 
 fn NAME_fetch_pack(index: u32) -> Fetched {
     var bits = Fetched(NAME_unit(index), vec4u());
