@@ -13,8 +13,9 @@ struct Arguments {
 /// `norms` is y, or dy beside `dx`.
 fn launch(gpu: &Gpu, op: &PNorm<'_>, norms: View<'_>, dx: Option<View<'_>>) -> Result<()> {
     let operands: [&dyn Operand; 2] = [&op.x, &dx];
-    let plan = RowPlan::holding(gpu, &op.x, &operands, 4);
     let kind = [1.0, 2.0, f32::INFINITY].iter().position(|&p| p == op.p).map_or(0, |place| place + 1);
+    let many = RowPlan::holding_many(gpu, &op.x, &operands, Kernel::THREADS).filter(|_| dx.is_none() && kind > 0);
+    let plan = many.unwrap_or_else(|| RowPlan::holding(gpu, &op.x, &operands, 4));
     let kernel =
         plan.kernel(gpu, "p_norm.cu", "p_norm", &[kind.into(), op.x.dtype().into(), dx.element().into()], 1024);
     let arguments = Arguments {

@@ -48,14 +48,12 @@ impl RmsNormKernels for Gpu {
     fn forward(&self, _: &Stream, call: Checked<RmsNormForward<'_>>) -> Result<()> {
         let (op, inputs) = (&call.op, Inputs::new(&call.op, &call.rstd, false));
         let operands: [&dyn Operand; 5] = [&op.x, &op.residual, &op.weight, &call.y, &call.sum];
-        let plan = RowPlan::holding(
-            self,
-            &op.x,
-            &operands,
-            if op.residual.is_some() { 2 } else { RowPlan::usual_held(&op.x) },
-        );
-        let kernel =
-            plan.kernel(self, "rmsnorm.cu", "rmsnorm_forward", &operands.map(|operand| operand.element().into()), 1280);
+        // Only where that saves a cluster, or halves it: shorter rows gain nothing.
+        let many = RowPlan::holding_many(self, &op.x, &operands, 8 * Kernel::THREADS).filter(|_| op.residual.is_none());
+        let held = if op.residual.is_some() { 2 } else { RowPlan::usual_held(&op.x) };
+        let plan = many.unwrap_or_else(|| RowPlan::holding(self, &op.x, &operands, held));
+        let elements = operands.map(|operand| operand.element().into());
+        let kernel = plan.kernel(self, "rmsnorm.cu", "rmsnorm_forward", &elements, many.map_or(1280, |_| 1024));
         self.launch(
             kernel,
             plan.groups(self),

@@ -12,13 +12,12 @@ struct Arguments {
 /// Backward passes y as `x`, and dx as `out`.
 fn launch(gpu: &Gpu, x: View<'_>, dy: Option<View<'_>>, out: View<'_>, multiplier: f32) -> Result<()> {
     let operands: [&dyn Operand; 3] = [&x, &dy, &out];
-    let (plan, [x, dy, out]) = (
-        RowPlan::holding(gpu, &x, &operands, RowPlan::usual_held(&x)),
-        operands.map(|operand| operand.element().into()),
-    );
+    let many = RowPlan::holding_many(gpu, &x, &operands, Kernel::THREADS).filter(|_| dy.is_none());
+    let plan = many.unwrap_or_else(|| RowPlan::holding(gpu, &x, &operands, RowPlan::usual_held(&x)));
+    let (resident, [x, dy, out]) = (many.map_or(1536, |_| 1024), operands.map(|operand| operand.element().into()));
     let logits = Logits::new(multiplier, None);
     let kernel = match operands[1].get() {
-        None => plan.kernel(gpu, "softmax.cu", "softmax_forward", &[logits.kind().into(), x, out], 1536),
+        None => plan.kernel(gpu, "softmax.cu", "softmax_forward", &[logits.kind().into(), x, out], resident),
         Some(_) => plan.kernel(gpu, "softmax.cu", "softmax_backward", &[x, dy, out], 1024),
     };
     gpu.launch(kernel, plan.groups(gpu), &Arguments { extent: plan.extent, rows: operands.map(Rows::of), logits })
