@@ -2,7 +2,7 @@
 
     python3 model.py RUN.jsonl [XMA]
 
-The two differ only in what `import xma` resolves to. Each block is compiled, weights are float32 under bf16 autocast,
+The two differ in what `import xma` resolves to. Each block is compiled, weights are float32 under bf16 autocast,
 and AdamW is PyTorch's fused one. XMA is the path of the `xma` command, which is then timed too. RACE_ONLY takes
 upstream, ours and rust; RACE_PHASE and RACE_REHEARSAL are as in race.py. Exits 1 if a target is missed.
 """
@@ -33,6 +33,7 @@ SIZES = {"layers": 24, "width": 1024, "heads": 84, "key-size": 64, "mlp-width": 
 TINY = {"layers": 2, "width": 32, "heads": 3, "key-size": 16, "mlp-width": 48, "batch": 2, "context": 40}
 LAYERS, WIDTH, HEADS, KEY, HIDDEN, BATCH, CONTEXT = (TINY if cases.IS_REHEARSAL else SIZES).values()
 VALUE, VOCABULARY = 16, 256
+TEXT = Path(__file__).parents[2] / "LICENSE"
 WARM_STEPS, TIMED_STEPS = 2, 6
 # The least speed over upstream's.
 TARGETS = {"rust": 1.8, "ours": 1.6}
@@ -99,7 +100,19 @@ def kernel_of(who: str) -> Callable[..., tuple[Tensor, Tensor]]:
     if who == "ours":
         import_module("xma_rs").install()
     m2rnn: Callable[..., tuple[Tensor, Tensor]] = import_module("xma.layers").m2rnn
-    return m2rnn if on_a_gpu() else functools.partial(m2rnn, kernel_backend=import_module("xma").KernelBackend.torch)
+    if not on_a_gpu():
+        return functools.partial(m2rnn, kernel_backend=import_module("xma").KernelBackend.torch)
+    if who == "upstream":
+        # Traced by PyTorch 2.11's Dynamo, its autograd function gives zero gradients (PyTorch's issue 180642).
+        torch.compiler.allow_in_graph(m2rnn)
+    return m2rnn
+
+
+def check_gradients(model: nn.Module) -> None:
+    """A kernel that passes no gradient back would still be timed, and its loss would still fall."""
+    for name, parameter in model.named_parameters():
+        if parameter.grad is None or not parameter.grad.any():
+            raise RuntimeError(f"{name} got no gradient")
 
 
 def train(who: str, layers: int = LAYERS) -> Row:
@@ -107,7 +120,7 @@ def train(who: str, layers: int = LAYERS) -> Row:
     torch.manual_seed(0)
     with torch.device(cases.DEVICE):
         model = Model(kernel_of(who), layers)
-        windows = torch.tensor(list(Path(cases.__file__).read_bytes())).unfold(0, CONTEXT + 1, 1)
+        windows = torch.tensor(list(TEXT.read_bytes())).unfold(0, CONTEXT + 1, 1)
         batches = windows[torch.randint(len(windows), (WARM_STEPS + TIMED_STEPS, BATCH))]
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.99), weight_decay=0.1, fused=True)
     losses = []
@@ -120,6 +133,8 @@ def train(who: str, layers: int = LAYERS) -> Row:
         with torch.autocast(cases.DEVICE, torch.bfloat16):
             loss = model(batch)
         loss.backward()
+        if step == 0:
+            check_gradients(model)
         losses.append(loss.detach())
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -2,10 +2,10 @@
 
     python3 race.py RUN.jsonl [PREFIX ...]
 
-First the cases compile and autotune in parallel, which fills the compilers' caches; then one process checks our
-results and times the contestants alone. A figure is the median device time of 11 runs, each with a cold L2 cache and
-queued behind a spin, so that Python's overhead does not count. Each row is appended to RUN.jsonl as soon as it is
-known. Exits 1 if a row of ours has no time, unless that is for want of the op.
+First the cases compile in parallel, which fills the compilers' caches; then one process tunes the peers for each case,
+checks our results and times the contestants alone. A figure is the median device time of 11 runs, each with a cold L2
+cache and queued behind a spin, so that Python's overhead does not count. Each row is appended to RUN.jsonl as soon as
+it is known. Exits 1 if a row of ours has no time, unless that is for want of the op.
 
 RACE_ONLY=ours,eager limits the contestants. RACE_PHASE=warm only fills the caches, and RACE_PHASE=time skips that.
 RACE_REHEARSAL=1 runs tiny shapes on the CPU. The sweep runs only if a prefix names it.
@@ -13,6 +13,7 @@ RACE_REHEARSAL=1 runs tiny shapes on the CPU. The sweep runs only if a prefix na
 
 import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import sys
@@ -29,8 +30,8 @@ from verify import fresh, outputs_of, seeds_for, verify
 
 Job = TypeVar("Job")
 
-# Triton then keeps the choices of its autotuner on disk, for the other processes.
-os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")
+# A choice kept on disk may have been made at another shape, or while other processes shared the GPU.
+os.environ |= {"TRITON_CACHE_AUTOTUNING": "0", "FLA_CACHE_RESULTS": "0"}
 
 
 def autotuner_bench(step: Step, quantiles: Sequence[float] | None = None, **_: object) -> float | list[float]:
@@ -49,12 +50,15 @@ def with_enough_warps(autotune: Callable[..., Any], configs: Sequence[Any], *arg
 
 
 def prepare_peers() -> None:
-    """The autotuners of several processes take turns at the GPU."""
+    """Has the peers tune afresh: their keys leave out the batch, so one case's choice would be used for the next."""
     with contextlib.suppress(ImportError):
         import triton.testing
 
         triton.testing.do_bench = autotuner_bench
         triton.autotune = functools.partial(with_enough_warps, triton.runtime.autotune)
+        for tuner in gc.get_objects():
+            if issubclass(type(tuner), triton.runtime.Autotuner):
+                tuner.cache.clear()
     torch.compiler.reset()
 
 
