@@ -32,6 +32,17 @@ jobs:
       - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
       - run: cargo xtask matrix --backend wgpu --size small -- --require-support
 
+  kernels:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
+      - run: cargo xtask kernels
+
   installs:
     runs-on: ubuntu-24.04
     timeout-minutes: 60

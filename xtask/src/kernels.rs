@@ -4,7 +4,7 @@ use std::process::Command;
 use crate::shell::{Run, build_executable, cargo, command};
 use crate::{Result, tools};
 
-pub const NVIDIA: &[&str] = &["sm_80", "sm_90a"];
+const NVIDIA: &[&str] = &["sm_80", "sm_90a"];
 pub const AMD: &[&str] = &["gfx90a", "gfx942", "gfx1100"];
 
 #[derive(clap::Args)]

@@ -89,10 +89,10 @@ fn gpu_steps(steps: &mut Steps, suite: &Path) {
     steps.with_tool("conformance, simulated NVIDIA", tools::cxx, |()| {
         command(example("simulate")).arg("nvidia").env("XMA_CACHE_DIR", tools::simulator_cache()).run()
     });
-    for targets in [kernels::NVIDIA, kernels::AMD] {
+    // All the specialisations take minutes for each target, so `cargo xtask kernels` compiles them for the others.
+    let (hopper, ampere) = (&["sm_90a"][..], &["sm_80"][..]);
+    for (targets, fewer) in [(hopper, None), (ampere, Some("--one-each")), (kernels::AMD, Some("--one-each"))] {
         let name = format!("kernels compile for {}", targets.join(", "));
-        // hipRTC takes minutes over all the specialisations, which `cargo xtask kernels` compiles.
-        let fewer = (targets == kernels::AMD).then_some("--one-each");
         steps.with_tool(
             &name,
             || kernels::compile(&example("compile_kernels"), targets),
