@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -64,7 +65,10 @@ impl FromPyObject<'_, '_> for TorchTensor {
 
     fn extract(tensor: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         let py = tensor.py();
-        let place = if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+        let Some(is_cuda) = tensor.getattr_opt(intern!(py, "is_cuda"))? else {
+            return Err(PyTypeError::new_err(format!("expected a tensor, not {}", tensor.get_type().name()?)));
+        };
+        let place = if is_cuda.is_truthy()? {
             Place::Gpu(tensor.call_method0(intern!(py, "get_device"))?.extract()?)
         } else if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             Place::Cpu

@@ -173,6 +173,11 @@ def _recurrence(name, draw, function, option, packed_option=None):
     }
 
 
+def _convolve(*arguments):
+    *tensors, activation, offsets = arguments
+    return layers.causal_conv1d(*tensors, activation=activation, cu_seqlens=offsets, output_state=True)
+
+
 def _choices(tokens):
     """Three of five experts for each token. A sixth gets none."""
     return torch.rand(tokens, 5).argsort()[:, :3].contiguous()
@@ -258,7 +263,7 @@ CALLS = {
     ),
     "rope": Call(
         lambda n: (torch.randn(2, n, 3, 24), torch.randint(5000, (n,))),
-        lambda x, positions: functional.rope(x, positions, 500.0, 16, True),
+        lambda x, positions: functional.rope(x, positions, 500.0, rotary_dim=16, interleaved=True),
         lambda x, positions: reference.rope(x, positions, 500.0, 16, True),
         is_its_own_backward=True,
     ),
@@ -285,7 +290,7 @@ CALLS = {
     **_recurrence(
         "linear_attention", _attention_inputs, lambda *rest: layers.linear_attention(*rest, output_state=True), 0.5
     ),
-    **_recurrence("causal_conv1d", _convolution_inputs, lambda *rest: layers.causal_conv1d(*rest, True), "silu"),
+    **_recurrence("causal_conv1d", _convolution_inputs, _convolve, "silu"),
     "attention": _softmax_attention(lambda n: _qkv((2, n), (2, n + 3)), causal=True, scale=0.5, window=7, softcap=4.0),
     "attention-packed": _softmax_attention(
         lambda n: (*_qkv((2 * n,), (n + 5,)), _offsets(0, 1, 1, 2 * n), _offsets(0, 3, 5, n + 5)),

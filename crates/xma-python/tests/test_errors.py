@@ -28,12 +28,12 @@ REFUSALS = {
     ),
     "swiglu: `up` has shape [8]": lambda x, _: functional.swiglu(x, x[0]),
     "swiglu: `gate` has dtype i64": lambda x, _: functional.swiglu(x.long(), x),
-    '`activation` has value "swish"; expected one of': lambda x, _: functional.swiglu(x, x, activation="swish"),
+    'swiglu: `activation` has value "swish"; expected one of': lambda x, _: functional.swiglu(x, x, activation="swish"),
     "swiglu_packed: `x` has shape [4, 7]": lambda x, _: functional.swiglu_packed(x[:, :7]),
     "swiglu_packed: `x` has shape []": lambda x, _: functional.swiglu_packed(x[0, 0]),
     "cross_entropy: `labels` has dtype f32": lambda x, labels: functional.cross_entropy(x, labels.float()),
     "cross_entropy: `labels` has shape [3]": lambda x, labels: functional.cross_entropy(x, labels[:3]),
-    '`reduction` has value "avg"': lambda x, labels: functional.cross_entropy(x, labels, "avg"),
+    'cross_entropy: `reduction` has value "avg"': lambda x, labels: functional.cross_entropy(x, labels, "avg"),
     "fused_linear_cross_entropy: `weight` has dtype f16": lambda x, labels: functional.fused_linear_cross_entropy(
         x, x.half(), labels
     ),
@@ -81,6 +81,33 @@ def test_bad_arguments_are_named(message, device):
     x, labels = torch.randn(4, 8, device=device), torch.arange(4, device=device)
     with pytest.raises(ValueError, match=re.escape(message)):
         REFUSALS[message](x, labels)
+
+
+NUMBERS = {
+    "softmax: `multiplier`": lambda x, number: functional.softmax(x, number),
+    "rmsnorm: `eps`": lambda x, number: functional.rmsnorm(x, None, number),
+    "p_norm: `p`": lambda x, number: functional.p_norm(x, p=number),
+    "rope: `theta`": lambda x, number: functional.rope(x[:, None], torch.arange(4, device=x.device), number),
+    "attention: `scale`": lambda x, number: functional.attention(*[x[None, :, None]] * 3, scale=number),
+    "linear_attention: `scale`": lambda x, number: layers.linear_attention(*[x[None, :, None]] * 3, None, number)[0],
+}
+
+
+@pytest.mark.parametrize("argument", NUMBERS)
+def test_a_tensor_given_for_a_number_must_be_constant(argument, device):
+    x, call = torch.randn(4, 8, device=device), NUMBERS[argument]
+    learned = torch.nn.Parameter(torch.tensor(2.0, device=device))
+    with pytest.raises(ValueError, match=f"{argument} has requires_grad"):
+        call(x, learned)
+    assert torch.equal(call(x, learned.detach()), call(x, 2.0))
+
+
+def test_arguments_of_the_wrong_type_are_named(device):
+    x = torch.randn(4, 8, device=device)
+    with pytest.raises(TypeError, match=re.escape("route: `top_k` has value 2.0; expected an integer")):
+        moe.route(x, 2.0)
+    with pytest.raises(TypeError, match="expected a tensor, not float"):
+        functional.rmsnorm(x, 1.0)
 
 
 def test_freed_storage_is_refused(device):

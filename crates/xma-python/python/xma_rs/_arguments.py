@@ -24,9 +24,11 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def needs_gradients(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
 
 
 def check_count(op: str, name: str, value: int, least: int = 0) -> None:
+    if value is None or isinstance(value, (float, str)):
+        raise TypeError(f"{op}: `{name}` has value {value!r}; expected an integer")
     if value < least:
         raise ValueError(f"{op}: `{name}` has value {value}; expected at least {least}")

@@ -355,8 +355,8 @@ def paged_attention(
     v_cache: Tensor,
     block_table: Tensor,
     kv_lengths: Tensor,
-    cu_seqlens_q: Tensor | None = None,
     *,
+    cu_seqlens_q: Tensor | None = None,
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
@@ -394,7 +394,8 @@ def p_norm(
     check_backend("p_norm", kernel_backend)
     if isinstance(p, str) and p != "inf":
         raise ValueError(f'p_norm: `p` has value "{p}"; expected a number above 0, or "inf"')
-    y: Tensor = _p_norm.p_norm(x, float(p), 1.0 if multiplier is None else multiplier, output_dtype)
+    power = torch.inf if isinstance(p, str) else p
+    y: Tensor = _p_norm.p_norm(x, power, 1.0 if multiplier is None else multiplier, output_dtype)
     return y
 
 
@@ -402,9 +403,9 @@ def rope(
     x: Tensor,
     positions: Tensor,
     theta: float = 10000.0,
+    *,
     rotary_dim: int | None = None,
     interleaved: bool = False,
-    *,
     frequencies: Tensor | None = None,
 ) -> Tensor:
     """Rotary position embedding of `x`, `[..., heads, dim]`, at integer `positions` that broadcast to `[...]`.
@@ -421,7 +422,7 @@ def rope(
         have in (1, need) for have, need in zip(positions.shape[::-1], tokens[::-1])
     ):
         positions = positions.expand(tokens)
-    y: Tensor = _rope.rope(x, positions, frequencies, float(theta), rotary_dim, interleaved, False)
+    y: Tensor = _rope.rope(x, positions, frequencies, theta, rotary_dim, interleaved, False)
     return y
 
 

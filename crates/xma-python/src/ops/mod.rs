@@ -1,6 +1,17 @@
 //! One function for each pass of each op: inputs, then outputs, then options.
 
 use pyo3::prelude::*;
+use xma::Error;
+
+/// Parsing an option's name does not know which op it is for.
+fn blamed_on(op: &'static str, error: Error) -> Error {
+    match error {
+        Error::InvalidArgument { op: "parse", argument, given, expected, .. } => {
+            Error::invalid_argument(op, argument, given, expected)
+        }
+        other => other,
+    }
+}
 
 /// Defines Python functions whose bodies have each tensor as a view and run without the GIL, and `add_passes`, which
 /// puts them in a module.
@@ -27,7 +38,8 @@ macro_rules! passes {
             queue.run(py, |$stream| {
                 $(let $input = $input.input(queue, op, stringify!($input))?;)+
                 $(let $output = $output.output(queue, op, stringify!($output))?;)+
-                $body
+                let pass = || -> Result<()> { $body };
+                pass().map_err(|error| super::blamed_on(op, error))
             })
         }
     )+};

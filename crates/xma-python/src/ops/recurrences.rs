@@ -92,16 +92,16 @@ passes! {
 
     fn linear_attention(q: Tensor, k: Tensor, v: Tensor, state: Optional, cu_seqlens: Optional)
         -> (y: Tensor, final_state: Optional)
-    with (multiplier: Option<f32>) as "linear_attention", |stream| {
-        let op = ops::LinearAttention::new(q, k, v).state(state).cu_seqlens(cu_seqlens).scale(multiplier);
+    with (scale: Option<f32>) as "linear_attention", |stream| {
+        let op = ops::LinearAttention::new(q, k, v).state(state).cu_seqlens(cu_seqlens).scale(scale);
         op.forward(y).final_state(final_state).run(stream)
     }
 
     fn linear_attention_backward(
         q: Tensor, k: Tensor, v: Tensor, state: Optional, cu_seqlens: Optional, dy: Tensor, dfinal_state: Optional
     ) -> (dq: Tensor, dk: Tensor, dv: Tensor, dstate: Optional)
-    with (multiplier: Option<f32>) as "linear_attention", |stream| {
-        let op = ops::LinearAttention::new(q, k, v).state(state).cu_seqlens(cu_seqlens).scale(multiplier);
+    with (scale: Option<f32>) as "linear_attention", |stream| {
+        let op = ops::LinearAttention::new(q, k, v).state(state).cu_seqlens(cu_seqlens).scale(scale);
         op.backward(dy, dq, dk, dv).dfinal_state(dfinal_state).dstate(dstate).run(stream)
     }
 

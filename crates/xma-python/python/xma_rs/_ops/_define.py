@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .._arguments import needs_gradients
 from .._queues import launch
 
 _LIBRARY = torch.library.Library("xma_rs", "DEF")
@@ -66,8 +67,13 @@ def define(schema: str, name: str | None = None) -> Callable[[Callable[..., Any]
         torch.library.register_fake(op, lambda *arguments: function(_only_check_devices, *arguments), lib=_LIBRARY)
         if name.endswith("_backward"):
             differentiate(name, lambda ctx, inputs, output: None, functools.partial(_refuse, name))
+        floats = [(place, one.name) for place, one in enumerate(op._schema.arguments) if "float" in str(one.type)]
 
         def call(*arguments: Any) -> Any:
+            for place, argument in floats:
+                # It would be read as a number, and never learn.
+                if isinstance(arguments[place], Tensor) and needs_gradients(arguments[place]):
+                    raise ValueError(f"{name}: `{argument}` has requires_grad; expected a constant")
             if torch.compiler.is_compiling():
                 return op(*arguments)
             if forward_ad._current_level >= 0:

@@ -151,7 +151,7 @@ gru = _define_recurrence(
     _rnn_sizes,
     reads_outputs=True,
 )
-linear_attention = _define_recurrence("linear_attention", _QKV, "float? multiplier", _matrix_sizes)
+linear_attention = _define_recurrence("linear_attention", _QKV, "float? scale", _matrix_sizes)
 causal_conv1d = _define_recurrence(
     "causal_conv1d",
     {"x": "... channels", "weight": "channels width", "bias": "channels?"},

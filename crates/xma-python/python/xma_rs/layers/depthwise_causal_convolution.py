@@ -24,6 +24,7 @@ def causal_conv1d(
     weight: Tensor,
     bias: Tensor | None = None,
     input_state: Tensor | None = None,
+    *,
     activation: str | None = None,
     cu_seqlens: Tensor | None = None,
     output_state: bool = False,
@@ -66,6 +67,8 @@ class DepthwiseCausalConvolution(nn.Conv1d):
         check_backend("DepthwiseCausalConvolution", kernel_backend)
         mask = attention_mask[..., None] if attention_mask is not None and min(attention_mask.shape) > 1 else None
         x = x if mask is None else x * mask.to(x.dtype)
-        options = input_state, self.activation_string, cu_seqlens, output_state
-        y, state = causal_conv1d(x, self.weight.squeeze(1), self.bias, *options)
+        tensors = x, self.weight.squeeze(1), self.bias, input_state
+        y, state = causal_conv1d(
+            *tensors, activation=self.activation_string, cu_seqlens=cu_seqlens, output_state=output_state
+        )
         return y if mask is None else y * mask.to(y.dtype), state

@@ -52,6 +52,7 @@ def router_losses(router_logits: Tensor, experts: Tensor) -> tuple[Tensor, Tenso
     """The load-balancing loss and the z-loss of a router that chose `experts`, `[..., top_k]`.
 
     The first is the Switch Transformer's, which is 1 for an even load. The second is the mean squared log-sum-exp.
+    An expert out of range, such as -1 for a dropped choice, is not counted.
     """
     balance, z = _router.router_loss(router_logits, experts).unbind()
     return balance, z
