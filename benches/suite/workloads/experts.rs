@@ -60,7 +60,12 @@ pub fn grouped_linear([rows, inputs, outputs]: [usize; 3], experts: usize, pass:
         Ok(move || {
             let op = ops::GroupedLinear::new(x.view(), weight.view(), offsets.view());
             op.forward(y.view_mut()).run(&stream)?;
-            pass.then(|| op.backward(dy.view()).dx(dx.view_mut()).dweight(dweight.view_mut(), Write::Set).run(&stream))
+            pass.then(|| {
+                op.backward(dy.view())
+                    .dx(dx.view_mut(), Write::Set)
+                    .dweight(dweight.view_mut(), Write::Set)
+                    .run(&stream)
+            })
         })
     })
 }

@@ -13,7 +13,7 @@ pub(crate) fn named<T: Copy>(setting: &'static str, given: &str, all: &[T], name
 }
 
 /// The shape of a [`Model`](crate::Model).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ModelSize {

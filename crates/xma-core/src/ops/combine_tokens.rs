@@ -141,7 +141,8 @@ impl<'a> CombineTokensBackward<'a> {
         CHECK.floats("dx", &call.dx, x.shape())?;
         CHECK.floats("dweights", &call.dweights, places.shape())?;
         let stream = &call.begin(CHECK.0, stream)?;
-        DispatchTokens { x: call.dy, order: call.order, top_k: places.shape()[1], weights }
+        DispatchTokens::new(call.dy, call.order, places.shape()[1])
+            .weights(weights)
             .forward(call.dx.reborrow())
             .run(stream)?;
         if call.dweights.is_none() || x.is_empty() {

@@ -27,7 +27,7 @@ pub struct DispatchTokens<'a> {
     pub order: View<'a>,
     /// Choices of each token.
     pub top_k: usize,
-    /// `[tokens, top_k]`. Only the backward pass of [`CombineTokens`] has them.
+    /// `[tokens, top_k]`: constants, which get no gradient. Without them each is 1.
     pub weights: Option<View<'a>>,
 }
 
@@ -62,6 +62,11 @@ impl<'a> DispatchTokens<'a> {
     /// Gathers the rows of `x`.
     pub fn new(x: View<'a>, order: View<'a>, top_k: usize) -> Self {
         Self { x, order, top_k, weights: None }
+    }
+
+    setters! {
+        /// Scales each choice's row.
+        weights: Some(View<'a>);
     }
 
     /// Validates the inputs and returns the shape of `y`.

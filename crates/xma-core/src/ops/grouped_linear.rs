@@ -1,5 +1,5 @@
 use super::prelude::*;
-use super::write_empty_sum;
+use super::{CopyInto, write_empty_sum};
 use crate::backend::Fault;
 
 const CHECK: Check = Check("grouped_linear");
@@ -55,6 +55,8 @@ pub struct GroupedLinearBackward<'a> {
     pub dy: View<'a>,
     /// The gradient of `x`.
     pub dx: Option<ViewMut<'a>>,
+    /// How `dx` is written.
+    pub dx_write: Write,
     /// The gradient of the weight.
     pub dweight: Option<ViewMut<'a>>,
     /// How `dweight` is written.
@@ -124,6 +126,7 @@ impl<'a> GroupedLinear<'a> {
             op: self,
             dy,
             dx: None,
+            dx_write: Write::Set,
             dweight: None,
             dweight_write: Write::Set,
             dbias: None,
@@ -157,7 +160,7 @@ impl GroupedLinearForward<'_> {
 impl<'a> GroupedLinearBackward<'a> {
     setters! {
         /// Writes the gradient of `x`.
-        dx: Some(ViewMut<'a>);
+        dx: ViewMut<'a>, dx_write;
         /// Writes the gradient of the weight.
         dweight: ViewMut<'a>, dweight_write;
         /// Writes the gradient of the bias.
@@ -175,7 +178,14 @@ impl<'a> GroupedLinearBackward<'a> {
         CHECK.floats("dbias", &call.dbias, &weight.shape()[..2])?;
         let stream = &call.begin(CHECK.0, stream)?;
         if let Some(dx) = call.dx.take() {
-            GroupedLinear::new(call.dy, weight.transpose(1, 2)?, offsets).forward(dx).run(stream)?;
+            let product = GroupedLinear::new(call.dy, weight.transpose(1, 2)?, offsets);
+            if call.dx_write == Write::Set {
+                product.forward(dx).run(stream)?;
+            } else {
+                let mut wide = Tensor::empty(stream, DType::F32, x.shape())?;
+                product.forward(wide.view_mut()).run(stream)?;
+                CopyInto::new(wide.view(), dx).write(call.dx_write).run(stream)?;
+            }
         }
         if x.is_empty() || (call.dweight.is_none() && call.dbias.is_none()) {
             write_empty_sum(stream, call.dweight, call.dweight_write)?;
@@ -197,7 +207,7 @@ impl<'a> Call<'a> for GroupedLinearBackward<'a> {
     fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
         self.op.inputs(visit)?;
         visit.input("dy", &mut self.dy, Need::RowMajorMatrix)?;
-        visit.output("dx", &mut self.dx, Need::Any)?;
+        visit.written("dx", &mut self.dx, Need::Any, self.dx_write)?;
         visit.written("dweight", &mut self.dweight, Need::RowMajorMatrix, self.dweight_write)?;
         visit.written("dbias", &mut self.dbias, Need::Contiguous, self.dbias_write)
     }

@@ -4,8 +4,9 @@
 //! `run(&stream)` validates everything and queues the work. A gradient of `x` is called `dx`.
 //!
 //! `backward` takes the incoming gradient, then what forward saved, then the gradients of the inputs in their own order.
-//! Those of weights are optional, and say whether they set or add. A `multiplier` applies to an input, and a `scale` to
-//! a product. The examples use the `xma` crate, whose functions allocate an op's results.
+//! Those of weights are optional, and say whether they set or add. In the ops built on a matrix product, so is every
+//! gradient; [`Embedding`]'s only one is required. A `multiplier` applies to an input, and a `scale` to a product. The
+//! examples use the `xma` crate, whose functions allocate an op's results.
 //!
 //! Unless an op says otherwise, each float tensor may be f32, f16 or bf16 whatever the others are, arithmetic is in
 //! f32, outputs are overwritten, and any view is accepted.

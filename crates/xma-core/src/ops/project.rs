@@ -17,7 +17,7 @@ const CHECK: Check = Check("project");
 /// let gain = Tensor::full(&stream, DType::F32, &[4], 1.0)?;
 /// let mut residual = Tensor::full(&stream, DType::F32, &[1, 2], 10.0)?;
 /// let op = Project::new(x.view(), weight.view()).rmsnorm(gain.view(), 1e-6);
-/// op.forward(residual.view_mut(), Write::Add).run(&stream)?;
+/// op.add_to(residual.view_mut()).run(&stream)?;
 /// assert!((residual.to_f32_vec()?[0] - 14.0).abs() < 1e-5);
 /// # Ok::<(), xma::Error>(())
 /// ```
@@ -120,8 +120,17 @@ impl<'a> Project<'a> {
         Self { norm_weight: Some(norm_weight), eps, ..self }
     }
 
-    /// Writes the product to `y`, or adds it to a residual there.
-    pub fn forward(self, y: ViewMut<'a>, write: Write) -> ProjectForward<'a> {
+    /// Writes the product to `y`.
+    pub fn forward(self, y: ViewMut<'a>) -> ProjectForward<'a> {
+        self.plain(y, Write::Set)
+    }
+
+    /// Adds the product to a residual in `y`.
+    pub fn add_to(self, y: ViewMut<'a>) -> ProjectForward<'a> {
+        self.plain(y, Write::Add)
+    }
+
+    fn plain(self, y: ViewMut<'a>, write: Write) -> ProjectForward<'a> {
         ProjectForward { op: self, output: Projected::Plain { y, write } }
     }
 
@@ -160,7 +169,7 @@ impl<'a> Project<'a> {
 
     /// The bare product, of an `x` that has the backend's operand dtype.
     fn multiply(self, stream: &Stream, kernels: &dyn ProjectKernels, y: ViewMut<'a>, write: Write) -> Result<()> {
-        let call = self.forward(y, write);
+        let call = self.plain(y, write);
         if kernels.takes(&call) {
             return kernels.forward(stream, Checked(call));
         }

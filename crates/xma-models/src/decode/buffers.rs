@@ -77,7 +77,7 @@ impl Buffers {
     }
 
     /// Queues a step of the first `rows` sequences, with one token each.
-    pub fn decode(&mut self, model: &Llama, sampling: Sampling, rows: usize) -> xma::Result<()> {
+    pub fn decode(&mut self, model: &Llama, sampling: &Sampling, rows: usize) -> xma::Result<()> {
         let row = |index| self.inputs.view().select(0, index)?.narrow(0, 0, rows);
         let block_table = self.table.view().narrow(0, 0, rows)?;
         let tokens =
@@ -86,7 +86,7 @@ impl Buffers {
     }
 
     /// Queues a step in which sequences have any number of tokens.
-    pub fn prefill(&mut self, model: &Llama, sampling: Sampling, inputs: &Inputs) -> xma::Result<()> {
+    pub fn prefill(&mut self, model: &Llama, sampling: &Sampling, inputs: &Inputs) -> xma::Result<()> {
         let parts = [
             &inputs.ids,
             &inputs.positions,
@@ -113,7 +113,7 @@ fn advance(
     tokens: &Tokens<'_>,
     caches: &mut [Tensor],
     [logits, chosen]: [&mut Tensor; 2],
-    sampling: Sampling,
+    sampling: &Sampling,
     draws: View<'_>,
 ) -> xma::Result<()> {
     let mut logits = logits.view_mut().narrow(0, 0, draws.len())?;

@@ -101,7 +101,7 @@ impl Decoder {
         if self.sequences.iter().all(|sequence| sequence.tokens.len() == sequence.read + 1) {
             self.decode(&inputs)?;
         } else {
-            self.buffers.prefill(&self.model, self.options.sampling, &inputs)?;
+            self.buffers.prefill(&self.model, &self.options.sampling, &inputs)?;
         }
         let mut chosen = self.buffers.chosen.view().narrow(0, 0, inputs.draws.len())?.to_vec::<i64>()?.into_iter();
         self.chosen = chosen.len();
@@ -147,19 +147,19 @@ impl Decoder {
     }
 
     fn decode(&mut self, inputs: &Inputs) -> xma::Result<()> {
-        let (stream, sampling, count) = (self.model.stream(), self.options.sampling, inputs.ids.len());
+        let (stream, sampling, count) = (self.model.stream(), self.options.sampling.clone(), inputs.ids.len());
         // Where a graph costs something to record, batches are padded so that a few serve all.
         let rows = if stream.has_graphs() { count.next_power_of_two().min(self.options.sequences) } else { count };
         self.buffers.set_inputs(inputs)?;
         if !self.options.graphs {
-            return self.buffers.decode(&self.model, sampling, rows);
+            return self.buffers.decode(&self.model, &sampling, rows);
         }
         let graph = match self.graphs.entry(rows) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
                 let model = self.model.clone();
                 place.insert(Graph::capture(stream, &mut self.buffers, move |buffers| {
-                    buffers.decode(&model, sampling, rows)
+                    buffers.decode(&model, &sampling, rows)
                 })?)
             }
         };

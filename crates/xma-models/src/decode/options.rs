@@ -4,7 +4,7 @@ use xma::{DType, View};
 use crate::{Error, Result};
 
 /// How each token is chosen; see [`Sample`]. The default is greedy.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
     /// 0 takes the likeliest token.
@@ -47,7 +47,7 @@ impl Sampling {
 }
 
 /// What a [`Decoder`](crate::Decoder) makes room for.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct DecoderOptions {
     /// The most sequences at once.

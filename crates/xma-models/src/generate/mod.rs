@@ -69,7 +69,7 @@ pub enum Finish {
 }
 
 /// What followed one prompt.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Continuation {
     /// The prompt as the model read it.
@@ -83,7 +83,7 @@ pub struct Continuation {
 }
 
 /// A piece of a continuation, as soon as it is known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Piece<'a> {
     /// The index of its prompt.
@@ -228,7 +228,7 @@ impl Generator {
                     "given",
                     "none, for a model with no paged cache",
                 )?;
-                return Ok(Box::new(ByteDecoder::new(model, prompts, options.sampling)));
+                return Ok(Box::new(ByteDecoder::new(model, prompts, options.sampling.clone())));
             }
         };
         let context = model.config().context();
@@ -242,7 +242,8 @@ impl Generator {
         let lengths = prompts.iter().map(|prompt| prompt.len().saturating_add(options.max_tokens - 1).min(context));
         let mut room = DecoderOptions::new(prompts.len(), lengths.clone().max().unwrap_or(1));
         room.blocks = Some(lengths.map(|length| length.div_ceil(room.block_size)).sum());
-        (room.sampling, room.cache_dtype, room.graphs) = (options.sampling, options.cache_dtype, options.graphs);
+        (room.sampling, room.cache_dtype, room.graphs) =
+            (options.sampling.clone(), options.cache_dtype, options.graphs);
         let mut decoder = Decoder::new(model, room)?;
         let ids = prompts.iter().map(|prompt| decoder.add(prompt)).collect::<Result<Vec<_>>>()?;
         Ok(Box::new((decoder, ids)))

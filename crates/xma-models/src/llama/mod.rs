@@ -17,7 +17,7 @@ use json::Object;
 use weights::{EMBEDDING, HEAD, Weights};
 use xma::layers::Random;
 use xma::ops::{Embedding, KvCacheMut, PagedAttention, Project, Rotary};
-use xma::{DType, Stream, Tensor, View, ViewMut, Write};
+use xma::{DType, Stream, Tensor, View, ViewMut};
 
 use crate::{Error, Result};
 
@@ -113,17 +113,17 @@ impl Llama {
                 .forward(attended.view_mut())
                 .run(stream)?;
             let attended = attended.view().reshape(&[count, heads * head_size])?;
-            layer.output.of(attended).forward(x.view_mut(), Write::Add).run(stream)?;
+            layer.output.of(attended).add_to(x.view_mut()).run(stream)?;
             (layer.gate_and_up.of(x.view()).rmsnorm(layer.mlp_norm.view(), eps))
                 .gated(hidden.view_mut(), activation)
                 .run(stream)?;
-            layer.down.of(hidden.view()).forward(x.view_mut(), Write::Add).run(stream)?;
+            layer.down.of(hidden.view()).add_to(x.view_mut()).run(stream)?;
         }
         if let Some([_, wanted]) = tokens.packing {
             x = xma::embedding(stream, Embedding::new(x.view(), wanted))?;
         }
         let head = Project::new(x.view(), weights.head.as_ref().unwrap_or(&weights.embedding).view());
-        head.fixed_weight(true).rmsnorm(weights.norm.view(), eps).forward(logits, Write::Set).run(stream)
+        head.fixed_weight(true).rmsnorm(weights.norm.view(), eps).forward(logits).run(stream)
     }
 }
 

@@ -208,7 +208,7 @@ fn decoding(stream: &Stream) -> Result<()> {
         (Project::new(x.view(), up.view().narrow(0, 0, 3072)?), KvCacheMut::new(k.view_mut(), v.view_mut()));
     qkv.rmsnorm(norm.view(), 1e-5).heads(q.view_mut().narrow(0, 0, 1)?, Rotary::new(id), id, cache).run(stream)?;
     Project::new(x.view(), up.view()).rmsnorm(norm.view(), 1e-5).gated(h.view_mut(), Activation::Silu).run(stream)?;
-    Project::new(h.view(), down.view()).forward(x.view_mut(), Write::Add).run(stream)?;
+    Project::new(h.view(), down.view()).add_to(x.view_mut()).run(stream)?;
     let [logits] = tensors(stream, F32, &[4, 128256])?;
     Sample::new(logits.view()).temperature(1.0).top_k(50).draws(ids.view()).forward(tokens.view_mut()).run(stream)
 }

@@ -62,7 +62,7 @@ fn run(call: &Call<'_>) -> Result<()> {
     let op = op.bias(call.optional("bias"));
     op.forward(call.output("y")).run(call.stream)?;
     let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    (op.backward(dy).dx(call.wanted("dx")).dbias(call.wanted("dbias"), call.case.write("dbias")))
+    (op.backward(dy).dx(call.wanted("dx"), call.case.write("dx")).dbias(call.wanted("dbias"), call.case.write("dbias")))
         .dweight(call.wanted("dweight"), call.case.write("dweight"))
         .run(call.stream)
 }
@@ -87,7 +87,7 @@ fn cases(cases: &mut Cases) {
     cases.standard(usual);
     cases.small("a transposed weight", usual(BF16).laid_out("weight", Layout::Transposed));
     cases.in_each_dtype("no bias", |dtype| usual(dtype).without("bias dbias"));
-    cases.in_each_dtype("adding", |dtype| usual(dtype).adding_to("dweight dbias"));
+    cases.in_each_dtype("adding", |dtype| usual(dtype).adding_to("dx dweight dbias"));
     cases.in_each_dtype("f32 results", |dtype| usual(dtype).typed("y dx bias dweight dbias", F32).adding_to("dweight"));
     cases.small("frozen experts", usual(BF16).without("dweight dbias"));
     cases.small("only the bias's gradient", usual(BF16).without("dx dweight"));
@@ -159,7 +159,7 @@ fn last_expert(stream: &Stream, rows: usize, shape @ [experts, outputs, inputs]:
     let (mut y, mut dx, mut dweight) = (spoilt(&[rows, outputs])?, spoilt(x.shape())?, spoilt(&shape)?);
     let op = ops::GroupedLinear::new(x.view(), weight.view(), offsets.view());
     op.forward(y.view_mut()).run(stream)?;
-    op.backward(y.view()).dx(dx.view_mut()).dweight(dweight.view_mut(), Write::Set).run(stream)?;
+    op.backward(y.view()).dx(dx.view_mut(), Write::Set).dweight(dweight.view_mut(), Write::Set).run(stream)?;
     expect_rows("y", y.view(), &[(0, 0.0), (rows - 2, 0.0), (rows - 1, 3.0)])?;
     expect_rows("dx", dx.view(), &[(0, 0.0), (rows - 1, 3.0 * outputs as f32 / inputs as f32)])?;
     expect_rows("dweight", dweight.view(), &[(0, 0.0), (experts - 2, 0.0), (experts - 1, 9.0)])

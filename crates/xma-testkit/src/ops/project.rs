@@ -50,7 +50,8 @@ fn run(call: &Call<'_>) -> Result<()> {
     match call.wanted("q") {
         Some(q) => op.heads(q, rotary(call), call.input("slots"), cache(call)),
         None if case.enabled("gated") => op.gated(call.output("y"), activation(case)),
-        None => op.forward(call.output("y"), case.write("y")),
+        None if case.write("y") == xma_core::Write::Add => op.add_to(call.output("y")),
+        None => op.forward(call.output("y")),
     }
     .run(call.stream)
 }

@@ -3,7 +3,7 @@ use super::*;
 use crate::{RecurrentOutput, Result, Tensor, View, ops};
 
 /// The sizes and options of a [`LinearAttention`] layer. Each number of heads must divide the largest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LinearAttentionConfig {
     /// The width of `x`.

@@ -4,9 +4,12 @@ use super::Module;
 use crate::ops::Activation;
 use crate::{Result, Tensor, View};
 
+/// Not exported, so that [`Mixer`] can gain methods.
+pub trait Sealed {}
+
 /// A recurrent layer: an input projection that is split in the order of an op's arguments, perhaps a convolution, the
-/// op, and an output projection. Its parameters have upstream XMA's names.
-pub trait Mixer: Module + std::fmt::Debug + Send + Sync {
+/// op, and an output projection. Its parameters have upstream XMA's names. Only this crate implements it.
+pub trait Mixer: Sealed + Module + std::fmt::Debug + Send + Sync {
     /// Runs the recurrence over each sequence.
     fn forward(&self, input: MixerInput) -> Result<(MixerOutput, MixerContext)>;
 
@@ -21,7 +24,7 @@ pub trait Mixer: Module + std::fmt::Debug + Send + Sync {
 }
 
 /// A [`Mixer`]'s depthwise causal convolution. It has a bias if the input projection has one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ConvolutionConfig {
     /// Inputs that each output sees.

@@ -3,7 +3,7 @@ use crate::ops::{self, Activation, GateLayout, MoeSaved, RouterLoss};
 use crate::{DType, Error, Result, Tensor, View};
 
 /// The sizes and options of a [`Moe`] layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct MoeConfig {
     /// The width of `x` and `y`.

@@ -266,6 +266,8 @@ macro_rules! mixer {
             }
         }
 
+        impl super::mixer::Sealed for $layer {}
+
         impl Mixer for $layer {
             fn forward(&self, input: MixerInput) -> Result<(MixerOutput, MixerContext)> {
                 self.0.forward(input)
