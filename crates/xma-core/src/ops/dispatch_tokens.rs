@@ -15,6 +15,15 @@ const CHECK: Check = Check("dispatch_tokens");
 /// let order = Tensor::from_slice(&stream, &[4], &[0, 3, 1, 2])?;
 /// let rows = xma::dispatch_tokens(&stream, DispatchTokens::new(x.view(), order.view(), 2))?;
 /// assert_eq!(rows.to_f32_vec()?, [10.0, 20.0, 10.0, 20.0]);
+///
+/// let weights = Tensor::from_slice(&stream, &[2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
+/// let op = DispatchTokens::new(x.view(), order.view(), 2).weights(weights.view());
+/// assert_eq!(xma::dispatch_tokens(&stream, op)?.to_f32_vec()?, [10.0, 80.0, 20.0, 60.0]);
+///
+/// let places = Tensor::from_slice(&stream, &[2, 2], &[0, 2, 3, 1])?;
+/// let mut dx = Tensor::empty(&stream, x.dtype(), x.shape())?;
+/// op.backward(rows.view(), places.view(), dx.view_mut()).run(&stream)?;
+/// assert_eq!(dx.to_f32_vec()?, [30.0, 140.0]);
 /// # Ok::<(), xma::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
