@@ -116,9 +116,13 @@ impl AddKernels for Planted {
 }
 
 fn run(plant: Plant, op: &str, case: &str) -> Report {
+    run_suite(plant, Suite::new().op(op).case(case))
+}
+
+fn run_suite(plant: Plant, suite: Suite) -> Report {
     let device = DeviceInfo::new("planted", 0, "test", "none");
     let open = || Ok(Stream::new(Planted { plant, device: device.clone(), calls: AtomicU32::new(0) }));
-    Suite::new().size(Size::Small).threads(1).op(op).case(case).run(open).unwrap()
+    suite.size(Size::Small).threads(1).run(open).unwrap()
 }
 
 #[test]
@@ -149,4 +153,16 @@ fn an_op_that_is_missing_or_left_out_does_not_pass() {
     };
     assert_eq!((status("swiglu").as_str(), status("add").as_str()), ("unsupported", "not run"));
     assert!(!report.all_supported_and_passed());
+}
+
+#[test]
+fn skipped_cases_neither_pass_nor_fail() {
+    let dense = Suite::new().op("add").case("dense");
+    let counts = |suite| {
+        let report = run_suite(Plant::Panics, suite);
+        (report.passed(), report.failed())
+    };
+    assert_eq!(counts(dense.clone()), (0, 3));
+    assert_eq!(counts(dense.clone().skip("bf16")), (0, 2));
+    assert_eq!(counts(dense.skip("bf16").skip("f32")), (0, 1));
 }

@@ -44,6 +44,7 @@ pub struct Suite {
     size: Size,
     op_prefix: String,
     case_part: String,
+    skipped_parts: Vec<String>,
     seed: u64,
     threads: usize,
     verbose: bool,
@@ -56,6 +57,7 @@ impl Default for Suite {
             size: Size::Medium,
             op_prefix: String::new(),
             case_part: String::new(),
+            skipped_parts: Vec::new(),
             seed: 0,
             threads,
             verbose: false,
@@ -82,6 +84,12 @@ impl Suite {
     /// Runs only the cases whose names contain `part`.
     pub fn case(self, part: &str) -> Self {
         Self { case_part: part.into(), ..self }
+    }
+
+    /// Leaves out the cases whose names contain `part`, besides any left out already.
+    pub fn skip(mut self, part: &str) -> Self {
+        self.skipped_parts.push(part.into());
+        self
     }
 
     /// Draws other values, and other random cases.
@@ -127,7 +135,8 @@ impl Suite {
     }
 
     fn includes(&self, case: &Case) -> bool {
-        case.size <= self.size && case.op.starts_with(&self.op_prefix) && case.name.contains(&self.case_part)
+        let is_named = case.op.starts_with(&self.op_prefix) && case.name.contains(&self.case_part);
+        case.size <= self.size && is_named && !self.skipped_parts.iter().any(|part| case.name.contains(part))
     }
 
     /// The stream is kept only after a pass, since a failure may leave a fault pending on it.

@@ -23,6 +23,9 @@ struct Arguments {
     /// Only the cases whose names contain this
     #[arg(long, value_name = "PART")]
     case: Option<String>,
+    /// Leaves out the cases whose names contain this; may be repeated
+    #[arg(long, value_name = "PART")]
+    skip: Vec<String>,
     /// Draws other values and other random cases
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -36,7 +39,7 @@ struct Arguments {
     #[arg(long)]
     require_support: bool,
     /// Writes the run to this file, for docs/runs/
-    #[arg(long, value_name = "FILE", conflicts_with = "case")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["case", "skip"])]
     record: Option<PathBuf>,
     /// The record's heading in the support matrix [default: the backend]
     #[arg(long, requires = "record")]
@@ -49,6 +52,7 @@ struct Arguments {
 fn run(arguments: Arguments) -> Result<bool, Box<dyn Error>> {
     let mut suite = Suite::new().size(arguments.size).seed(arguments.seed).verbose(arguments.verbose);
     suite = suite.op(&arguments.op.unwrap_or_default()).case(&arguments.case.unwrap_or_default());
+    suite = arguments.skip.iter().fold(suite, |suite, part| suite.skip(part));
     if let Some(threads) = arguments.threads {
         suite = suite.threads(threads);
     }
@@ -56,7 +60,7 @@ fn run(arguments: Arguments) -> Result<bool, Box<dyn Error>> {
     // A closed pipe must not cost the record or the exit code.
     _ = writeln!(std::io::stdout(), "{report}");
     if report.passed() + report.failed() + report.unsupported() == 0 {
-        return Err("no case matches --op and --case".into());
+        return Err("no case is left by --op, --case and --skip".into());
     }
     if let Some(path) = arguments.record {
         // `cargo xtask matrix` sets it while building.
