@@ -20,32 +20,20 @@
 //! # }
 //! ```
 
-mod block;
-mod checkpoint;
+mod architectures;
 mod decode;
-mod dropout;
 mod error;
-mod generate;
-mod llama;
-mod loss_log;
-mod mixers;
-mod model;
-mod ranks;
-mod sample;
-mod settings;
-mod step_graph;
-#[cfg(test)]
-mod tests;
+mod hub;
 mod text;
-mod trainer;
+mod train;
 
-pub use checkpoint::Checkpoint;
+pub use architectures::byte_model::Model;
+pub use architectures::byte_model::mixers::{MixerKind, Mixers};
+pub use architectures::llama::{Llama, LlamaConfig};
+pub use decode::generator::{Continuation, Finish, GenerateOptions, Generated, Generator, Piece};
 pub use decode::{BlockAllocator, BlockTable, Decoder, DecoderOptions, Sampling, SequenceId};
 pub use error::{Error, Result};
-pub use generate::{Continuation, Finish, GenerateOptions, Generated, Generator, Piece};
-pub use llama::{Llama, LlamaConfig};
-pub use mixers::{MixerKind, Mixers};
-pub use model::Model;
-pub use settings::{ModelSize, Preset, Settings};
-pub use text::Text;
-pub use trainer::Trainer;
+pub use train::checkpoint::Checkpoint;
+pub use train::settings::{ModelSize, Preset, Settings};
+pub use train::text::Text;
+pub use train::trainer::Trainer;

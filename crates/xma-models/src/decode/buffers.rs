@@ -4,7 +4,7 @@ use xma::{DType, GraphState, Tensor, View};
 
 use super::{DecoderOptions, Sampling};
 use crate::Llama;
-use crate::llama::Tokens;
+use crate::architectures::llama::Tokens;
 
 /// One step's indices on the host.
 #[derive(Default)]

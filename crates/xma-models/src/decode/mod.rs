@@ -2,7 +2,10 @@
 
 mod blocks;
 mod buffers;
+pub(crate) mod generator;
 mod options;
+mod stepping;
+mod token_rules;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;

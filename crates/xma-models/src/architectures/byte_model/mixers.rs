@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::settings::named;
+use crate::train::settings::named;
 use crate::{Error, Result};
 
 /// The layer that mixes a block's tokens.

@@ -1,23 +1,14 @@
 //! From prompts to text, for a Llama checkpoint or one of `xma train`.
 
-mod characters;
-mod chat;
-#[cfg(feature = "hub")]
-mod hub;
-mod locate;
-mod stepping;
-mod token_rules;
-mod vocabulary;
-
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use locate::Located;
-use stepping::ByteDecoder;
-use token_rules::TokenRules;
-use vocabulary::Vocabulary;
 use xma::{DType, Stream};
 
+use super::stepping::ByteDecoder;
+use super::token_rules::TokenRules;
+use crate::hub::{self, Located};
+use crate::text::Vocabulary;
 use crate::{Checkpoint, Decoder, DecoderOptions, Error, Llama, Model, Result, Sampling, SequenceId};
 
 /// How a [`Generator`] continues its prompts.
@@ -121,7 +112,7 @@ pub struct Generator {
 }
 
 /// Sequences that advance together, named by the index of their prompt.
-trait Batch {
+pub(super) trait Batch {
     fn step(&mut self) -> Result<Vec<(usize, u32)>>;
     fn end(&mut self, prompt: usize);
 }
@@ -146,7 +137,7 @@ impl Generator {
     ///
     /// Without a `dtype`, the weights keep the one that they were stored or trained in.
     pub fn open(stream: &Stream, model: impl AsRef<std::path::Path>, dtype: Option<DType>) -> Result<Self> {
-        Ok(match locate::locate(model.as_ref())? {
+        Ok(match hub::locate(model.as_ref())? {
             Located::Llama(folder) => {
                 let network = Network::Llama(Llama::load(stream, &folder, dtype)?);
                 Self { network, vocabulary: Vocabulary::read(&folder)?, rules: TokenRules::read(&folder)? }

@@ -5,9 +5,9 @@ use std::path::Path;
 use serde_json::{Value, json};
 use xma::ops::Activation;
 
-use super::json::Object;
 use super::rope::RopeSettings;
 use crate::Result;
+use crate::hub::json::Object;
 
 /// The sizes and options of a [`Llama`](crate::Llama).
 #[derive(Clone, Debug, PartialEq)]

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
 
-use crate::llama::json::{Object, read_text};
+use crate::hub::json::{Object, read_text};
 use crate::{Error, Result};
 
 /// One user's message, ready for the model's answer.

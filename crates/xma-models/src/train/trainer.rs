@@ -6,12 +6,12 @@ use xma::ops::Fill;
 use xma::optim::{AdamW, AdamWConfig};
 use xma::{DType, Stream, Tensor};
 
-use crate::checkpoint::{self, Header};
-use crate::dropout::Dropout;
-use crate::loss_log::LossLog;
-use crate::model::State;
-use crate::ranks::Ranks;
-use crate::step_graph::StepGraph;
+use super::checkpoint::{self, Header};
+use super::dropout::Dropout;
+use super::loss_log::LossLog;
+use super::ranks::Ranks;
+use super::step_graph::StepGraph;
+use crate::architectures::byte_model::State;
 use crate::{Checkpoint, Error, Model, Result, Settings, Text};
 
 /// What each router's load-balancing loss and z-loss weigh beside the text's loss.

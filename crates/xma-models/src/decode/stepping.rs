@@ -7,9 +7,9 @@ use xma::layers::{MixerInput, Module};
 use xma::ops::{CopyInto, Embedding, Linear};
 use xma::{DType, Stream, Tensor, View};
 
-use super::Batch;
-use crate::block::TokenMixer;
-use crate::model::VOCABULARY;
+use super::generator::Batch;
+use crate::architectures::byte_model::VOCABULARY;
+use crate::architectures::byte_model::block::TokenMixer;
 use crate::{Checkpoint, Model, Result, Sampling};
 
 /// What one block keeps of the bytes so far.

@@ -2,8 +2,8 @@
 
 use std::f64::consts::TAU;
 
-use super::json::Object;
 use crate::Result;
+use crate::hub::json::Object;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct RopeSettings {

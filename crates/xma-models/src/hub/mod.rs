@@ -1,17 +1,22 @@
-//! What a model's name stands for.
+//! What a model's name stands for, and the files of a Hugging Face checkpoint.
+
+#[cfg(feature = "hub")]
+mod download;
+pub(crate) mod json;
+pub(crate) mod weight_files;
 
 use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
 
-pub(super) enum Located {
+pub(crate) enum Located {
     /// A folder.
     Llama(PathBuf),
     /// A checkpoint file.
     Trained(PathBuf),
 }
 
-pub(super) fn locate(model: &Path) -> Result<Located> {
+pub(crate) fn locate(model: &Path) -> Result<Located> {
     let trained = model.join("checkpoint.safetensors");
     match model.to_str().filter(|name| is_hub_name(name)) {
         _ if model.join("config.json").exists() => Ok(Located::Llama(model.to_owned())),
@@ -36,7 +41,7 @@ fn is_hub_name(name: &str) -> bool {
 }
 
 #[cfg(feature = "hub")]
-use super::hub::download;
+use download::download;
 
 #[cfg(not(feature = "hub"))]
 fn download(name: &str) -> Result<PathBuf> {

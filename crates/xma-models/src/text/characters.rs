@@ -4,7 +4,7 @@
 use super::vocabulary::Vocabulary;
 use crate::Result;
 
-pub(super) struct Characters<'a> {
+pub(crate) struct Characters<'a> {
     vocabulary: &'a Vocabulary,
     /// The tokens of the latest text that was given out, and then those that are held back.
     tokens: Vec<u32>,

@@ -5,9 +5,10 @@ use xma::distributed::Group;
 use xma::layers::{Module, Random};
 use xma::{DType, Stream, Tensor};
 
-use crate::dropout::Dropout;
-use crate::model::State;
-use crate::text::Window;
+use super::checkpoint;
+use super::dropout::Dropout;
+use super::text::Window;
+use crate::architectures::byte_model::State;
 use crate::*;
 
 fn cpu() -> Stream {

@@ -6,9 +6,9 @@ use xma::ops::CopyInto;
 use xma::optim::AdamW;
 use xma::{DType, Tensor, View};
 
-use crate::dropout::Masks;
-use crate::model::State;
-use crate::text::Window;
+use super::dropout::Masks;
+use super::text::Window;
+use crate::architectures::byte_model::State;
 use crate::{Model, Result};
 
 pub(crate) struct StepGraph {

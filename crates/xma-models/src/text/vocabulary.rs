@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use tokenizers::Tokenizer;
 
 use super::characters::Characters;
-use super::{GenerateOptions, chat};
-use crate::llama::json::read_text;
-use crate::{Error, Result};
+use super::chat;
+use crate::hub::json::read_text;
+use crate::{Error, GenerateOptions, Result};
 
 const FILE: &str = "tokenizer.json";
 
-pub(super) enum Vocabulary {
+pub(crate) enum Vocabulary {
     Bytes,
     Tokenizer { tokenizer: Box<Tokenizer>, folder: PathBuf },
 }

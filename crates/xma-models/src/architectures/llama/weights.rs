@@ -5,8 +5,8 @@ use xma::ops::{CopyInto, Project};
 use xma::{DType, Stream, Tensor, View};
 
 use super::LlamaConfig;
-use super::files::WeightFiles;
 use crate::Result;
+use crate::hub::weight_files::WeightFiles;
 
 pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(super) const HEAD: &str = "lm_head.weight";

@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use xma::{DType, Stream, Tensor};
 
-use super::json::Object;
+use crate::hub::json::Object;
 use crate::{Error, Result};
 
 pub(crate) const SINGLE: &str = "model.safetensors";

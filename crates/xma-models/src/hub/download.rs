@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ureq::tls::{RootCerts, TlsConfig};
 
-use crate::llama::files::{INDEX, SINGLE, shard_names};
+use crate::hub::weight_files::{INDEX, SINGLE, shard_names};
 use crate::{Error, LlamaConfig, Result};
 
 /// Written last, so that a folder that has it is whole.

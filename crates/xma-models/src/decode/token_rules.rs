@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::Result;
-use crate::llama::json::Object;
+use crate::hub::json::Object;
 
 /// Each with the number that turns it off, if it takes one.
 const RULES: &[(&str, Option<f64>)] = &[

@@ -1,8 +1,6 @@
 //! Llama-architecture models, for inference.
 
 mod config;
-pub(crate) mod files;
-pub(crate) mod json;
 mod rope;
 #[cfg(test)]
 mod tests;
@@ -12,13 +10,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use config::LlamaConfig;
-use files::WeightFiles;
-use json::Object;
 use weights::{EMBEDDING, HEAD, Weights};
 use xma::layers::Random;
 use xma::ops::{Embedding, KvCacheMut, PagedAttention, Project, Rotary};
 use xma::{DType, Stream, Tensor, View, ViewMut};
 
+use crate::hub::json::Object;
+use crate::hub::weight_files::WeightFiles;
 use crate::{Error, Result};
 
 /// A Llama-architecture model on a device, which a [`Decoder`](crate::Decoder) runs. Clones share the weights.

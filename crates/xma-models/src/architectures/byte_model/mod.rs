@@ -1,11 +1,15 @@
+pub(crate) mod block;
+pub(crate) mod mixers;
+mod sample;
+
 use xma::layers::*;
 use xma::ops::{FusedLinearCrossEntropy, Reduction};
 use xma::{DType, Result, Stream, Tensor, View, Write};
 
+use self::block::{Block, BlockContext, NORM_EPS};
 use crate::Settings;
-use crate::block::{Block, BlockContext, NORM_EPS};
-use crate::dropout::Masks;
-use crate::text::Window;
+use crate::train::dropout::Masks;
+use crate::train::text::Window;
 
 pub(crate) const VOCABULARY: usize = 256;
 
