@@ -1,6 +1,7 @@
 //! The project's own commands.
 
 mod bench;
+mod format;
 mod installs;
 mod kernels;
 mod lavapipe;
@@ -26,6 +27,8 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 enum Task {
     /// Runs every test that this machine can, and names those that it cannot
     Test(test::Arguments),
+    /// Formats the Rust and the kernels
+    Format(format::Arguments),
     /// Runs the conformance suite on one backend, and prints a line for each op
     Matrix(matrix::Arguments),
     /// Writes docs/support-matrix.md and the README's table from the records in docs/runs/
@@ -47,6 +50,7 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(arguments) => test::run(&arguments),
+        Task::Format(arguments) => format::run(&arguments),
         Task::Matrix(arguments) => matrix::run(&arguments),
         Task::Support(arguments) => support::run(&arguments),
         Task::Kernels(arguments) => kernels::run(&arguments),

@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::shell::{Run, add_library_folder, cargo, target};
 use crate::{Result, tools};
 
-/// The backend's two wave widths.
+/// The backend's two warp widths.
 pub const SIMULATED: [&str; 2] = ["gfx942", "gfx1100"];
 
 /// A ROCm to build against: the one that is installed, or else a fetched one.

@@ -121,6 +121,10 @@ pub fn maturin() -> Result<PathBuf> {
     Ok(from_pypi("maturin", &["maturin>=1.9.4,<2"])?.join("bin/maturin"))
 }
 
+pub fn clang_format() -> Result<PathBuf> {
+    Ok(from_pypi("clang-format", &["clang-format==23.1.*"])?.join("clang_format/data/bin/clang-format"))
+}
+
 /// Built from source, which takes minutes.
 pub fn semver_checks() -> Result<PathBuf> {
     const PACKAGE: &str = "cargo-semver-checks@0.51.0";

@@ -4,7 +4,8 @@
 use std::cell::OnceCell;
 
 use crate::backend::Checked;
-use crate::ops::{CopyInto, matmul};
+use crate::ops::CopyInto;
+use crate::ops::basic::matmul;
 use crate::{Error, Result, Stream, Tensor, View, ViewMut, Write};
 
 /// The layout that an op's kernels are promised for one argument.

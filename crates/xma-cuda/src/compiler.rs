@@ -46,7 +46,7 @@ impl Compiler {
         let cache = DiskCache::new(
             DiskCache::default_folder(),
             &format!("nvrtc {:?} {options:?}", nvrtc.version()),
-            &[SOURCES, hopper::SOURCES].concat(),
+            &[&SOURCES[..], &hopper::SOURCES].concat(),
         );
         Ok(Self { nvrtc, options, cache })
     }
@@ -59,7 +59,7 @@ impl Compiler {
     /// Compiles afresh. The log has the registers and spills.
     pub fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
         self.nvrtc
-            .compile(kernel, Platform::Nvidia, hopper::SOURCES, &self.options)
+            .compile(kernel, Platform::Nvidia, &hopper::SOURCES, &self.options)
             .map_err(|message| Error::device(BACKEND, message))
     }
 

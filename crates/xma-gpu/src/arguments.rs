@@ -1,4 +1,4 @@
-//! Views as kernels take them. The structs mirror kernels/memory.cuh.
+//! Views as kernels take them. The structs mirror kernels/tile/memory.cuh.
 
 use xma_core::{DType, View, ViewMut};
 

@@ -29,8 +29,8 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    pub fn wave(&self) -> usize {
-        self.limits.platform.wave()
+    pub fn warp(&self) -> usize {
+        self.limits.platform.warp()
     }
 
     /// Whether a fast path has taken the work.
@@ -52,9 +52,9 @@ impl Gpu {
         unsafe { self.driver.launch(&launch) }
     }
 
-    /// Queues a kernel that gives each of `items` a wave.
-    pub fn launch_waves<A>(&self, kernel: Kernel, items: usize, arguments: &A) -> Result<()> {
-        self.launch(kernel, items.div_ceil(kernel.threads() / self.wave()), arguments)
+    /// Queues a kernel that gives each of `items` a warp.
+    pub fn launch_warps<A>(&self, kernel: Kernel, items: usize, arguments: &A) -> Result<()> {
+        self.launch(kernel, items.div_ceil(kernel.threads() / self.warp()), arguments)
     }
 
     /// Queues a kernel that gives each thread `pack` elements of `extent`.

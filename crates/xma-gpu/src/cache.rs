@@ -72,7 +72,7 @@ impl DiskCache {
         static DRAFTS: AtomicUsize = AtomicUsize::new(0);
         let Some(folder) = &self.folder else { return compile() };
         let key = self.toolchain.clone().chain_update(file).chain_update(specialisation).finalize();
-        let path = folder.join(format!("{}-{key:x}", file.trim_end_matches(".cu")));
+        let path = folder.join(format!("{}-{key:x}", file.trim_end_matches(".cu").replace('/', "-")));
         if let Ok(entry) = fs::read(&path)
             && let Some((checksum, code)) = entry.split_first_chunk::<32>()
             && Sha256::digest(code)[..] == checksum[..]

@@ -6,7 +6,7 @@ use xma_core::{Result, Stream};
 
 use crate::{Faults, Launch, SideStream};
 
-/// A family of GPUs with one wave width and one kind of matrix instruction.
+/// A family of GPUs with one warp width and one kind of matrix instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Platform {
     /// NVIDIA from sm_80 on: `mma.sync`.
@@ -19,7 +19,7 @@ pub enum Platform {
 
 impl Platform {
     /// The lanes that run together.
-    pub const fn wave(self) -> usize {
+    pub const fn warp(self) -> usize {
         match self {
             Self::Nvidia | Self::Rdna => 32,
             Self::Cdna => 64,

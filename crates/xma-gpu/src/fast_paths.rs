@@ -7,9 +7,9 @@ use xma_core::{Result, View};
 pub use crate::arguments::{AnyFloats, Indices, Operand};
 pub use crate::backend::Gpu;
 pub use crate::faults::FaultArgument;
-pub use crate::logits::Logits;
+pub use crate::ops::loss::logits::Logits;
+pub use crate::ops::recurrent::sequences::{Sequences, SequencesArgument, Tokens};
 pub use crate::ops::{AttentionProblem, Grouping, LossArguments, Product, activation_code, sum_rows};
-pub use crate::sequences::{Sequences, SequencesArgument, Tokens};
 
 /// Each method returns `false`, having queued nothing, for what it leaves to the shared kernel.
 pub trait FastPaths: Fusions + AttentionFp8Kernels + Send + Sync {
@@ -17,7 +17,7 @@ pub trait FastPaths: Fusions + AttentionFp8Kernels + Send + Sync {
 
     fn attention(&self, problem: &AttentionProblem<'_>, y: View<'_>, lse: Option<View<'_>>) -> Result<bool>;
 
-    /// `normalisers` is f32 `[heads, batch · queries, 2]`, as kernels/attention_backward.cu describes.
+    /// `normalisers` is f32 `[heads, batch · queries, 2]`, as kernels/attention/attention_backward.cu describes.
     fn attention_gradients(
         &self,
         problem: &AttentionProblem<'_>,

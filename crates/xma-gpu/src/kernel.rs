@@ -8,77 +8,6 @@ use xma_core::DType;
 
 use crate::Platform;
 
-macro_rules! sources {
-    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };
-}
-
-/// The name and text of every kernel file and header.
-pub const SOURCES: &[(&str, &str)] = sources![
-    "activation.cu",
-    "activations.cuh",
-    "adamw.cu",
-    "add.cu",
-    "amd.cuh",
-    "append_kv.cu",
-    "attention.cuh",
-    "attention_backward.cu",
-    "attention_blocks.cuh",
-    "attention_forward.cu",
-    "causal_conv1d.cu",
-    "clip.cu",
-    "continuous_count.cu",
-    "copy.cu",
-    "cross_entropy.cu",
-    "dispatch_tokens.cu",
-    "embedding.cu",
-    "entry.cuh",
-    "fp8.cuh",
-    "kv_cache.cuh",
-    "linear_attention.cuh",
-    "linear_attention_plain.cu",
-    "linear_attention_tiles.cu",
-    "logits.cuh",
-    "loss.cuh",
-    "m2rnn.cuh",
-    "m2rnn_plain.cu",
-    "m2rnn_tiles.cu",
-    "many_tensors.cuh",
-    "matmul.cu",
-    "memory.cuh",
-    "merge_attention.cu",
-    "nvidia.cuh",
-    "p_norm.cu",
-    "pack_sequence.cu",
-    "paged_attention.cuh",
-    "paged_attention_plain.cu",
-    "paged_attention_tiles.cu",
-    "platform.cuh",
-    "project.cu",
-    "ptx.cuh",
-    "quantize_fp8.cu",
-    "reduce.cuh",
-    "rmsnorm.cu",
-    "rnn.cuh",
-    "rnn_plain.cu",
-    "rnn_tiles.cu",
-    "rope.cu",
-    "rotary.cuh",
-    "route.cu",
-    "rows.cuh",
-    "sample.cu",
-    "sequences.cu",
-    "sequences.cuh",
-    "sgd.cu",
-    "shared_tiles.cuh",
-    "softmax.cu",
-    "sort_by_expert.cu",
-    "square_weight.cuh",
-    "staging.cuh",
-    "sum_rows.cu",
-    "swiglu.cu",
-    "types.cuh",
-];
-
 /// A template argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Parameter {
@@ -218,7 +147,7 @@ impl Kernel {
         Self { shared_bytes, ..self }
     }
 
-    /// The shared memory that reduce.cuh needs: 8 bytes for each of up to 32 waves. A cluster needs as much again.
+    /// The shared memory that reduce.cuh needs: 8 bytes for each of up to 32 warps. A cluster needs as much again.
     pub fn with_reductions(self) -> Self {
         self.with_shared_bytes(if self.cluster > 1 { 512 } else { 256 })
     }
@@ -243,18 +172,18 @@ impl Kernel {
         self.argument_bytes
     }
 
-    /// The file, among [`SOURCES`], that defines the kernel.
+    /// The file, among [`SOURCES`](crate::SOURCES), that defines the kernel.
     pub fn file(&self) -> &'static str {
         self.file
     }
 
-    /// The text of `specialisation.cuh`, the one header that is not among [`SOURCES`].
+    /// The text of `specialisation.cuh`, the one header that is not among [`SOURCES`](crate::SOURCES).
     pub fn specialisation(&self, platform: Platform) -> String {
         let definitions: [(&str, &dyn fmt::Display); 10] = [
             ("CLUSTER", &self.cluster),
             ("REGULAR", &u8::from(self.regular)),
             ("XMA_AMD", &u8::from(platform != Platform::Nvidia)),
-            ("WAVE", &platform.wave()),
+            ("WARP", &platform.warp()),
             ("THREADS", &self.threads),
             ("RESIDENT_BLOCKS", &self.resident_blocks),
             ("SHARED_BYTES", &self.shared_bytes),
@@ -288,16 +217,5 @@ impl<'a> Launch<'a> {
     pub(crate) fn new<A>(kernel: Kernel, blocks: u32, arguments: &'a A) -> Self {
         let kernel = Kernel { argument_bytes: size_of::<A>(), ..kernel };
         Self { kernel, blocks, arguments: std::ptr::from_ref(arguments).cast(), borrow: PhantomData }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn every_kernel_file_is_embedded() {
-        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap();
-        let mut files: Vec<_> = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-        files.sort();
-        assert_eq!(files, super::SOURCES.iter().map(|(name, _)| *name).collect::<Vec<_>>());
     }
 }

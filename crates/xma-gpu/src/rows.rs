@@ -1,4 +1,4 @@
-//! The launch plan of the row kernels. Mirrors kernels/rows.cuh.
+//! The launch plan of the row kernels. Mirrors kernels/tile/rows.cuh.
 
 use xma_core::View;
 
@@ -77,7 +77,7 @@ impl RowPlan {
     }
 
     pub fn threads(&self, gpu: &Gpu) -> usize {
-        if self.lanes > gpu.wave() { self.lanes } else { Kernel::THREADS }
+        if self.lanes > gpu.warp() { self.lanes } else { Kernel::THREADS }
     }
 
     pub fn rows_at_once(&self, gpu: &Gpu) -> usize {

@@ -58,14 +58,14 @@ GOLDEN_OPS = {
     "paged_attention": torch.no_grad()(lambda **arguments: {"y": functional.paged_attention(**arguments)}),
     "attention": lambda **arguments: {"y": functional.attention(**arguments)},
 }
-GOLDEN = [path for op in GOLDEN_OPS for path in sorted(Path(reference.__file__).parent.glob(f"golden/{op}.*"))]
-assert {path.name.partition(".")[0] for path in GOLDEN} == set(GOLDEN_OPS)
+GOLDEN = [path for op in GOLDEN_OPS for path in sorted(Path(reference.__file__).parent.glob(f"golden/{op}/*"))]
+assert {path.parent.name for path in GOLDEN} == set(GOLDEN_OPS)
 
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 
 @each_dtype
-@pytest.mark.parametrize("path", GOLDEN, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", GOLDEN, ids=lambda path: f"{path.parent.name}.{path.stem}")
 def test_golden(path, dtype, device):
     groups = {"in": {}, "out": {}, "dout": {}, "din": {}}
     with safe_open(path, "pt") as file:

@@ -85,7 +85,7 @@ impl Compiler {
             "-Rpass-analysis=kernel-resource-usage".into(),
         ];
         let toolchain = format!("hiprtc {:?} {runtime} {options:?}", hiprtc.version());
-        Ok(Self { hiprtc, platform, options, cache: DiskCache::new(DiskCache::default_folder(), &toolchain, SOURCES) })
+        Ok(Self { hiprtc, platform, options, cache: DiskCache::new(DiskCache::default_folder(), &toolchain, &SOURCES) })
     }
 
     /// The target's family.

@@ -101,11 +101,11 @@ impl Device {
         };
         let target = target_of(ordinal)?;
         let compiler = Compiler::new(&target, version)?;
-        let (platform, wave) = (compiler.platform(), attribute(hipDeviceAttributeWarpSize)?);
-        if wave != platform.wave() {
+        let (platform, warp) = (compiler.platform(), attribute(hipDeviceAttributeWarpSize)?);
+        if warp != platform.warp() {
             return Err(Error::unavailable(
                 BACKEND,
-                format!("{target} reports waves of {wave} lanes, and its kernels need {}", platform.wave()),
+                format!("{target} reports warps of {warp} lanes, and its kernels need {}", platform.warp()),
             ));
         }
         let limits = Limits {

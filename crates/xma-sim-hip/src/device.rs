@@ -11,7 +11,7 @@ pub(crate) const SHARED_BYTES: usize = 64 << 10;
 
 static TARGET: LazyLock<String> = LazyLock::new(|| std::env::var("XMA_SIM_TARGET").unwrap_or("gfx942".into()));
 
-pub(crate) fn wave() -> usize {
+pub(crate) fn warp() -> usize {
     if TARGET.starts_with("gfx9") { 64 } else { 32 }
 }
 
@@ -63,7 +63,7 @@ export! {
         *value = match attribute {
             63 => 2,
             74 => SHARED_BYTES,
-            87 => wave(),
+            87 => warp(),
             _ => return Err(INVALID_VALUE),
         } as c_int;
     }
@@ -83,7 +83,7 @@ export! {
     fn hipModuleLoadData(module: *mut *mut Program, code: *const u8) {
         let library = std::slice::from_raw_parts(code.add(size_of::<usize>()), code.cast::<usize>().read_unaligned());
         let program = Program::load(library).map_err(explained(INVALID_IMAGE))?;
-        require(program.wave() == wave(), INVALID_IMAGE)?;
+        require(program.warp() == warp(), INVALID_IMAGE)?;
         *module = handle(program);
     }
 

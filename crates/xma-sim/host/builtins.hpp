@@ -6,7 +6,7 @@
 struct SimLane {
     unsigned thread, block, blocks;
     unsigned char* shared;
-    // Waits for the whole wave, and returns every lane's bytes, 64 apart.
+    // Waits for the whole warp, and returns every lane's bytes, 64 apart.
     const unsigned char* (*exchange)(const void* mine, int bytes);
     void (*barrier)();
     void (*start_copy)(void* shared, const void* global, int bytes);
@@ -16,7 +16,9 @@ struct SimLane {
 
 static __thread const SimLane* sim;
 
-struct SimIndex { unsigned x; };
+struct SimIndex {
+    unsigned x;
+};
 #define threadIdx (SimIndex{sim->thread})
 #define blockIdx (SimIndex{sim->block})
 #define gridDim (SimIndex{sim->blocks})
@@ -29,24 +31,27 @@ struct SimIndex { unsigned x; };
 
 // Turns the kernel's declaration of the array into one of this function.
 #define xma_shared_memory (*sim_shared())
-inline unsigned char (*sim_shared())[] { return (unsigned char (*)[])sim->shared; }
+inline unsigned char (*sim_shared()) [] { return (unsigned char (*)[])sim->shared; }
 
-template <class T> struct SimWave {
+template <class T>
+struct SimWarp {
     const unsigned char* slots;
     const T& operator[](int lane) const { return *(const T*)(slots + 64 * lane); }
 };
 
-template <class T> SimWave<T> sim_exchange(const T& mine) {
+template <class T> SimWarp<T> sim_exchange(const T& mine) {
     static_assert(sizeof(T) <= 64);
     return {sim->exchange(&mine, sizeof(T))};
 }
 
-inline int sim_lane() { return sim->thread % WAVE; }
+inline int sim_lane() { return sim->thread % WARP; }
 
 inline unsigned long long sim_ballot(bool vote) {
     const auto votes = sim_exchange(vote);
     unsigned long long mask = 0;
-    for (int lane = 0; lane < WAVE; lane++) mask |= (unsigned long long)votes[lane] << lane;
+    for (int lane = 0; lane < WARP; lane++) {
+        mask |= (unsigned long long)votes[lane] << lane;
+    }
     return mask;
 }
 
@@ -72,7 +77,11 @@ inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 // Lanes take turns, so these need no lock.
 template <class T> void atomicAdd(T* at, T value) { *at += value; }
 inline void atomicMax(unsigned long long* at, unsigned long long value) { *at = *at > value ? *at : value; }
-inline unsigned long long atomicExch(unsigned long long* at, unsigned long long value) { const auto old = *at; return *at = value, old; }
+inline unsigned long long atomicExch(unsigned long long* at, unsigned long long value) {
+    const auto old = *at;
+    *at = value;
+    return old;
+}
 
 #if XMA_AMD
 #include "amdgcn.hpp"

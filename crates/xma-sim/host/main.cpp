@@ -4,7 +4,7 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-EXPORT const unsigned long long sim_wave = WAVE;
+EXPORT const unsigned long long sim_warp = WARP;
 EXPORT const unsigned long long sim_argument_bytes = ARGUMENT_BYTES;
 
 EXPORT void sim_run_lane(const SimLane* lane, const void* arguments) {

@@ -25,19 +25,23 @@ inline u32 rounded(f16, float x) { return bit_cast<u16>((_Float16)x); }
 
 // Chooses between the two neighbours by distance, independently of the way that amd.cuh rounds.
 inline u32 rounded(bf16, float x) {
-    const u32 below = bit_cast<u32>(x) >> 16, remainder = bit_cast<u32>(x) & 0xffff;
+    const u32 below = bit_cast<u32>(x) >> 16;
+    const u32 remainder = bit_cast<u32>(x) & 0xffff;
     return x != x ? 0x7fff : below + (remainder > 0x8000 || (remainder == 0x8000 && below % 2));
 }
 
 template <class T> u32 round_pair(T, float low, float high) { return rounded(T{}, low) | rounded(T{}, high) << 16; }
 
 // A's registers are its top left, bottom left, top right and bottom right quarters. B's hold Bᵀ, left then right.
-struct Fragments { u32 a[4], b[2]; };
+struct Fragments {
+    u32 a[4], b[2];
+};
 
 template <class T> __attribute__((noinline)) void mma(float* c, const Fragments& mine, int depth) {
     const auto lanes = sim_exchange(mine);
     for (int i = 0; i < 4; i++) {
-        const int row = sim_lane() / 4, column = sim_lane() % 4 * 2 + i % 2;
+        const int row = sim_lane() / 4;
+        const int column = sim_lane() % 4 * 2 + i % 2;
         for (int k = 0; k < depth; k++) {
             const u16 a = lanes[4 * row + k % 8 / 2].a[k / 8 * 2 + i / 2] >> k % 2 * 16;
             const u16 b = lanes[4 * column + k % 8 / 2].b[k / 8] >> k % 2 * 16;
@@ -46,12 +50,15 @@ template <class T> __attribute__((noinline)) void mma(float* c, const Fragments&
     }
 }
 
-template <class T> void mma_k16(T, float* c, const u32 (&a)[4], u32 b0, u32 b1) { mma<T>(c, {{a[0], a[1], a[2], a[3]}, {b0, b1}}, 16); }
+template <class T> void mma_k16(T, float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+    mma<T>(c, {{a[0], a[1], a[2], a[3]}, {b0, b1}}, 16);
+}
 template <class T> void mma_k8(T, float* c, u32 a0, u32 a1, u32 b) { mma<T>(c, {{a0, a1}, {b}}, 8); }
 
 // This lane's register of the matrix whose elements are element(row, column).
 template <class Element> u32 fragment(bool transposed, Element element) {
-    const int g = sim_lane() / 4, t = sim_lane() % 4 * 2;
+    const int g = sim_lane() / 4;
+    const int t = sim_lane() % 4 * 2;
     return transposed ? element(t, g) | (u32)element(t + 1, g) << 16 : element(g, t) | (u32)element(g, t + 1) << 16;
 }
 
@@ -62,33 +69,42 @@ inline u32 movmatrix(u32 x) {
 
 // Lane 8 m + r names row r of matrix m, which must start on 16 bytes.
 inline __attribute__((noinline)) void ldmatrix(u32** registers, int count, const void* address, bool transposed) {
-    struct Row { u16 v[8]; } mine = {};
+    struct Row {
+        u16 v[8];
+    } mine = {};
     if (sim_lane() < 8 * count) __builtin_memset(&mine, 0xff, 16);
     if (sim_lane() < 8 * count && (u64)address % 16 == 0) __builtin_memcpy(&mine, address, 16);
     const auto rows = sim_exchange(mine);
-    for (int m = 0; m < count; m++) *registers[m] = fragment(transposed, [&](int row, int column) { return rows[8 * m + row].v[column]; });
+    for (int m = 0; m < count; m++) {
+        *registers[m] = fragment(transposed, [&](int row, int column) { return rows[8 * m + row].v[column]; });
+    }
 }
 
-#define XMA_LDMATRIX(SUFFIX, TRANSPOSED)                                                   \
-    template <class T> void ldmatrix_x2##SUFFIX(u32& r0, u32& r1, Place<T> row) {          \
-        u32* registers[] = {&r0, &r1};                                                     \
-        ldmatrix(registers, 2, row.get(), TRANSPOSED);                                     \
-    }                                                                                      \
+#define XMA_LDMATRIX(SUFFIX, TRANSPOSED)                                                            \
+    template <class T> void ldmatrix_x2##SUFFIX(u32& r0, u32& r1, Place<T> row) {                   \
+        u32* registers[] = {&r0, &r1};                                                              \
+        ldmatrix(registers, 2, row.get(), TRANSPOSED);                                              \
+    }                                                                                               \
     template <class T> void ldmatrix_x4##SUFFIX(u32& r0, u32& r1, u32& r2, u32& r3, Place<T> row) { \
-        u32* registers[] = {&r0, &r1, &r2, &r3};                                           \
-        ldmatrix(registers, 4, row.get(), TRANSPOSED);                                     \
+        u32* registers[] = {&r0, &r1, &r2, &r3};                                                    \
+        ldmatrix(registers, 4, row.get(), TRANSPOSED);                                              \
     }
 XMA_LDMATRIX(, false)
 XMA_LDMATRIX(_trans, true)
 
 inline void ld_global_once(const void* at, u32& a, u32& b, u32& c, u32& d) {
     const Words<4> words = *(const Words<4>*)at;
-    a = words.v[0], b = words.v[1], c = words.v[2], d = words.v[3];
+    a = words.v[0];
+    b = words.v[1];
+    c = words.v[2];
+    d = words.v[3];
 }
 
 template <class... Word> void st_global(void* at, Word... words) { *(Words<sizeof...(words)>*)at = {{words...}}; }
 
-template <class T> void cp_async(Place<T> shared, const void* global, int bytes = 16) { sim->start_copy(shared.get(), global, bytes); }
+template <class T> void cp_async(Place<T> shared, const void* global, int bytes = 16) {
+    sim->start_copy(shared.get(), global, bytes);
+}
 inline void cp_async_commit() { sim->commit_copies(); }
 template <int PENDING> void cp_async_wait() { sim->await_copies(PENDING); }
 

@@ -1,6 +1,6 @@
 //! Running the lanes of a launch, one block at a time.
 //!
-//! Each wave runs as far as it can, to the next barrier, before another starts; within it each lane runs to the next
+//! Each warp runs as far as it can, to the next barrier, before another starts; within it each lane runs to the next
 //! exchange. Data that needed a barrier and had none is then stale or missing in at least one of the orders.
 
 use std::cell::{Cell, RefCell};
@@ -47,7 +47,7 @@ struct Grid {
     lane: Lane,
     entry: Entry,
     arguments: *const c_void,
-    wave: usize,
+    warp: usize,
     scheduler: usize,
     tops: Vec<usize>,
     wait: Wait,
@@ -101,7 +101,7 @@ unsafe extern "C" fn exchange(mine: *const u8, bytes: i32) -> *const Slot {
         let table = &mut grid.tables[grid.table];
         // SAFETY: builtins.hpp offers at most a slot's bytes.
         unsafe {
-            ptr::copy_nonoverlapping(mine, table[grid.lane.thread as usize % grid.wave].0.as_mut_ptr(), bytes as usize)
+            ptr::copy_nonoverlapping(mine, table[grid.lane.thread as usize % grid.warp].0.as_mut_ptr(), bytes as usize)
         };
         table.as_ptr()
     });
@@ -156,12 +156,12 @@ fn in_order(count: usize, order: u64) -> Vec<usize> {
     places
 }
 
-/// Runs a wave until all its lanes wait at a barrier or have ended.
-fn run_wave(first: usize, lanes: &[usize]) -> Result<Wait, String> {
+/// Runs a warp until all its lanes wait at a barrier or have ended.
+fn run_warp(first: usize, lanes: &[usize]) -> Result<Wait, String> {
     loop {
         let wait = resume(first + lanes[0]);
         if let Some(other) = lanes[1..].iter().map(|lane| resume(first + lane)).find(|&other| other != wait) {
-            return Err(format!("the lanes of a wave diverged: some reached {wait:?}, and others {other:?}"));
+            return Err(format!("the lanes of a warp diverged: some reached {wait:?}, and others {other:?}"));
         }
         match wait {
             Wait::Exchange(_) => with_grid(|grid| grid.table ^= 1),
@@ -170,11 +170,11 @@ fn run_wave(first: usize, lanes: &[usize]) -> Result<Wait, String> {
     }
 }
 
-fn run_block(waves: &[usize], lanes: &[usize]) -> Result<(), String> {
+fn run_block(warps: &[usize], lanes: &[usize]) -> Result<(), String> {
     loop {
-        let waits = waves.iter().map(|wave| run_wave(wave * lanes.len(), lanes)).collect::<Result<Vec<_>, _>>()?;
+        let waits = warps.iter().map(|warp| run_warp(warp * lanes.len(), lanes)).collect::<Result<Vec<_>, _>>()?;
         match (waits.contains(&Wait::Barrier), waits.contains(&Wait::End)) {
-            (true, true) => return Err("some waves ended while others waited at a barrier".into()),
+            (true, true) => return Err("some warps ended while others waited at a barrier".into()),
             (true, false) => {}
             (false, _) => return Ok(()),
         }
@@ -186,7 +186,7 @@ fn run_block(waves: &[usize], lanes: &[usize]) -> Result<(), String> {
 pub(crate) struct Shape {
     pub blocks: usize,
     pub threads: usize,
-    pub wave: usize,
+    pub warp: usize,
     pub shared_bytes: usize,
     pub order: u64,
 }
@@ -194,12 +194,12 @@ pub(crate) struct Shape {
 /// # Safety
 /// `entry` is a compiled kernel's, and `arguments` are what it expects.
 pub(crate) unsafe fn run(entry: Entry, arguments: *const c_void, shape: Shape) -> Result<(), String> {
-    let Shape { blocks, threads, wave, order, .. } = shape;
+    let Shape { blocks, threads, warp, order, .. } = shape;
     if !fiber::SUPPORTED {
         return Err("the simulator runs only on x86-64 Linux and macOS".into());
     }
-    if threads == 0 || threads > 1024 || threads % wave != 0 {
-        return Err(format!("a block of {threads} threads is not up to 1024 in whole waves of {wave}"));
+    if threads == 0 || threads > 1024 || threads % warp != 0 {
+        return Err(format!("a block of {threads} threads is not up to 1024 in whole warps of {warp}"));
     }
     let shared = Guarded::new(shape.shared_bytes).ok_or("no memory for a block")?;
     let lane = Lane {
@@ -218,7 +218,7 @@ pub(crate) unsafe fn run(entry: Entry, arguments: *const c_void, shape: Shape) -
         lane,
         entry,
         arguments,
-        wave,
+        warp,
         scheduler: 0,
         tops: Vec::new(),
         wait: Wait::End,
@@ -227,7 +227,7 @@ pub(crate) unsafe fn run(entry: Entry, arguments: *const c_void, shape: Shape) -
         copies,
     };
     RUNNING.set(&raw mut grid);
-    let (waves, lanes) = (in_order(threads / wave, order), in_order(wave, order));
+    let (warps, lanes) = (in_order(threads / warp, order), in_order(warp, order));
     STACKS.with_borrow_mut(|stacks| {
         stacks.resize_with(threads.max(stacks.len()), Stack::new);
         in_order(blocks, order).into_iter().try_for_each(|block| {
@@ -237,7 +237,7 @@ pub(crate) unsafe fn run(entry: Entry, arguments: *const c_void, shape: Shape) -
                 grid.tops = stacks[..threads].iter_mut().map(|stack| stack.start(lane_main)).collect();
                 grid.copies.iter_mut().for_each(Copies::clear);
             });
-            run_block(&waves, &lanes)?;
+            run_block(&warps, &lanes)?;
             shared.check().map_err(|fault| format!("{fault} of shared memory"))
         })
     })

@@ -52,7 +52,7 @@ impl Simulator {
 
     fn driver(&self) -> Arc<SimulatedStream> {
         let Limits { platform, shared_bytes, .. } = self.limits;
-        let software = format!("{} lanes, {} KiB of shared memory", platform.wave(), shared_bytes >> 10);
+        let software = format!("{} lanes, {} KiB of shared memory", platform.warp(), shared_bytes >> 10);
         let info =
             DeviceInfo::new(BACKEND, 0, format!("simulated {platform:?}"), software).memory(Memory::BYTES as u64);
         let flag = Arc::new(AtomicU32::new(0));

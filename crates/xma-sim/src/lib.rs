@@ -2,7 +2,7 @@
 //!
 //! The kernels' own sources are compiled by the host's C++ compiler (`CXX`, or `g++`; it needs `_Float16`) and run with
 //! a fiber for each lane. Shared memory starts as NaN and is held to a limit, device memory has guards around it, and
-//! each launch takes its waves and lanes in another order, so that a missing barrier changes the result.
+//! each launch takes its warps and lanes in another order, so that a missing barrier changes the result.
 
 mod block;
 mod device;

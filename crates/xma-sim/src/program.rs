@@ -13,7 +13,7 @@ use crate::block::{self, Entry, Shape};
 const HOST_SOURCES: [(&str, &str); 4] = [
     ("builtins.hpp", include_str!("../host/builtins.hpp")),
     ("amdgcn.hpp", include_str!("../host/amdgcn.hpp")),
-    ("ptx.cuh", include_str!("../host/ptx.cuh")),
+    ("platform/ptx.cuh", include_str!("../host/ptx.cuh")),
     ("main.cpp", include_str!("../host/main.cpp")),
 ];
 
@@ -45,7 +45,11 @@ pub fn compile(file: &str, sources: &[(&str, &str)]) -> Result<Vec<u8>, String> 
     sources.extend(HOST_SOURCES);
     let build = || -> std::io::Result<_> {
         let folder = tempfile::tempdir()?;
-        sources.iter().try_for_each(|(name, text)| std::fs::write(folder.path().join(name), text))?;
+        for (name, text) in &sources {
+            let path = folder.path().join(name);
+            path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+            std::fs::write(path, text)?;
+        }
         let mut compiler = Command::new(command);
         compiler
             .env_remove("LD_PRELOAD")
@@ -53,7 +57,7 @@ pub fn compile(file: &str, sources: &[(&str, &str)]) -> Result<Vec<u8>, String> 
             .current_dir(&folder)
             .args(OPTIONS.split(' '))
             .arg(format!("-DSIM_SOURCE=\"{file}\""));
-        let output = compiler.args(["main.cpp", "-o", "kernel.so", "-lgcc"]).output()?;
+        let output = compiler.args(["-I.", "main.cpp", "-o", "kernel.so", "-lgcc"]).output()?;
         if !output.status.success() {
             return Err(std::io::Error::other(String::from_utf8_lossy(&output.stderr)));
         }
@@ -71,7 +75,7 @@ pub fn compile(file: &str, sources: &[(&str, &str)]) -> Result<Vec<u8>, String> 
 #[derive(Clone, Copy)]
 pub struct Program {
     entry: Entry,
-    wave: usize,
+    warp: usize,
     argument_bytes: usize,
 }
 
@@ -88,7 +92,7 @@ impl Program {
                 let number = |name: &str| library.get::<*const u64>(name).map(|number| **number as usize);
                 Ok(Self {
                     entry: *library.get("sim_run_lane")?,
-                    wave: number("sim_wave")?,
+                    warp: number("sim_warp")?,
                     argument_bytes: number("sim_argument_bytes")?,
                 })
             }
@@ -96,9 +100,9 @@ impl Program {
         load().map_err(|error| format!("cannot load a kernel: {error:?}"))
     }
 
-    /// The wave width that it was compiled for.
-    pub fn wave(&self) -> usize {
-        self.wave
+    /// The warp width that it was compiled for.
+    pub fn warp(&self) -> usize {
+        self.warp
     }
 
     /// The size of its one argument.
@@ -121,6 +125,6 @@ impl Program {
         // Hashed, so that an op with a period of three launches does not always get the same orders.
         let order = LAUNCHES.fetch_add(1, Ordering::Relaxed).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20;
         // SAFETY: promised by the caller.
-        unsafe { block::run(self.entry, arguments, Shape { blocks, threads, wave: self.wave, shared_bytes, order }) }
+        unsafe { block::run(self.entry, arguments, Shape { blocks, threads, warp: self.warp, shared_bytes, order }) }
     }
 }

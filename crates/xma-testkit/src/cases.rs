@@ -12,7 +12,7 @@ pub(crate) const FLOATS: [DType; 3] = [F32, F16, BF16];
 /// Rows, sequences or batches: one more than a grid's second and third axes hold, and one more again.
 pub(crate) const PAST_GRID_LIMIT: usize = 65537;
 
-/// Narrow and odd rows, and rows on both sides of each wave width.
+/// Narrow and odd rows, and rows on both sides of each warp width.
 const NARROW_SHAPES: [[usize; 2]; 6] = [[9, 1], [9, 3], [9, 12], [5, 65], [5, 96], [5, 128]];
 const WIDE_SHAPES: [[usize; 2]; 9] =
     [[67, 256], [300, 1024], [5, 3420], [7, 4096], [3, 8200], [3, 16384], [3, 32768], [3, 50257], [3, 131_072]];

@@ -46,7 +46,7 @@ impl Random {
         shape
     }
 
-    /// Widths on both sides of the usual vector and wave sizes. Few, since a GPU backend compiles for each.
+    /// Widths on both sides of the usual vector and warp sizes. Few, since a GPU backend compiles for each.
     pub fn width(&mut self) -> usize {
         self.pick(&[12, 33, 64, 96, 131, 256, 1000])
     }

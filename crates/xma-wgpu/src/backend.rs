@@ -48,7 +48,8 @@ unsafe impl Backend for Wgpu {
         }
         for (start, ragged) in [(offset, head), (offset + bytes.len() - tail.len(), tail)] {
             let bits = ragged.iter().rev().fold(0, |bits, &byte| bits << 8 | usize::from(byte));
-            let launch = self.kernel("copy", "set_bytes").writes("y", Operand::bytes(storage, start, ragged.len()));
+            let launch =
+                self.kernel("basic/copy", "set_bytes").writes("y", Operand::bytes(storage, start, ragged.len()));
             launch.count("bytes", bits).run_items(ragged.len())?;
         }
         Ok(())

@@ -40,7 +40,7 @@ pub(crate) struct Launch<'a> {
     numbers: Vec<(&'static str, &'static str)>,
     values: Vec<usize>,
     fault: Option<Fault>,
-    team: Option<usize>,
+    row_threads: Option<usize>,
     /// The tensors whose dtypes the kernel is compiled for.
     tuned: &'static [&'static str],
     /// Whether those are moved 16 bytes at a time.
@@ -75,7 +75,7 @@ impl Wgpu {
             numbers: Vec::new(),
             values: Vec::new(),
             fault: None,
-            team: None,
+            row_threads: None,
             tuned: &[],
             is_wide: false,
             is_contended: false,
@@ -146,8 +146,8 @@ impl<'a> Launch<'a> {
     }
 
     /// The threads that a reduction is over: a power of two.
-    pub fn team(self, threads: usize) -> Self {
-        Self { team: Some(threads), ..self }
+    pub fn row_threads(self, threads: usize) -> Self {
+        Self { row_threads: Some(threads), ..self }
     }
 
     /// Compiles the kernel for the dtypes of the named tensors, and without clamping its indices, which it must keep in range.
@@ -227,8 +227,8 @@ impl<'a> Launch<'a> {
         let (gpu, device, threads) = (self.gpu, &self.gpu.device, self.threads);
         let code = self.fault.map_or(0, |fault| lock(&gpu.queue).code_of(fault));
         let launch = self.count("groups", groups).count("fault", code as usize).count("zero", 0);
-        let (team, pack) = (launch.team.unwrap_or(threads), launch.pack());
-        let launch = launch.count("team", team).constant("THREADS", threads).constant("PACK", pack);
+        let (row_threads, pack) = (launch.row_threads.unwrap_or(threads), launch.pack());
+        let launch = launch.count("row_threads", row_threads).constant("THREADS", threads).constant("PACK", pack);
         let (bindings, places) = launch.bind()?;
 
         let mut arguments = Vec::new();

@@ -13,7 +13,6 @@ mod operand;
 mod ops;
 mod packs;
 mod queue;
-mod sequences;
 mod shared;
 mod spirv;
 mod unroll;

@@ -6,6 +6,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use include_dir::{Dir, File, include_dir};
+
 use crate::unroll::unroll;
 
 const PRELUDE: &[&str] = &[
@@ -37,16 +39,7 @@ pub(crate) struct Kernel {
     pub function: &'static str,
 }
 
-macro_rules! sources {
-    ($($file:literal)*) => { &[$(($file, include_str!(concat!("../shaders/", $file, ".wgsl")))),*] };
-}
-
-const SOURCES: &[(&str, &str)] = sources!(
-    "attention" "causal_conv1d" "clip" "continuous_count" "copy" "cross_entropy" "dispatch_tokens" "elementwise"
-    "embedding" "linear_attention" "m2rnn" "m2rnn_narrow" "matmul" "matmul_cooperative" "optimizers" "p_norm"
-    "pack_sequence" "paged_attention" "project" "quantize_fp8" "rmsnorm" "rnn" "rope" "route" "sample" "sequences"
-    "softmax" "sort_by_expert" "sum_rows"
-);
+static SHADERS: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/shaders");
 
 /// How a kernel uses a buffer. Each includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -88,7 +81,7 @@ pub(crate) struct Variant {
 
 impl Variant {
     pub fn link(&self, has_subgroups: bool) -> String {
-        let own = SOURCES.iter().filter(|(file, _)| *file == self.kernel.file).map(|(_, source)| *source);
+        let own = SHADERS.get_file(format!("{}.wgsl", self.kernel.file)).and_then(File::contents_utf8);
         let (reduce, declared) = (if has_subgroups { REDUCE_IN_SUBGROUPS } else { REDUCE_IN_MEMORY }, self.declare());
         let sources = PRELUDE.iter().copied().chain([reduce, &declared]).chain(own);
         let known: HashMap<_, _> = sources.flat_map(declarations).collect();

@@ -9,14 +9,14 @@ const FEW_PACKS: usize = 1 << 15;
 /// The packs that a thread has registers for, of all the tensors that it holds.
 pub(crate) const HELD: usize = 4;
 
-/// How a team of threads takes a row: in rounds, of which each gives every thread `held` packs.
+/// How a row group of threads takes a row: in rounds, of which each gives every thread `held` packs.
 #[derive(Clone, Copy)]
 pub(crate) struct Teams {
     rows: usize,
     width: usize,
     held: usize,
     threads: usize,
-    team: usize,
+    row_threads: usize,
     rounds: usize,
 }
 
@@ -28,21 +28,21 @@ impl Teams {
         let held = if packs <= THREADS && rows * packs <= FEW_PACKS { 1 } else { held };
         let wanted = packs.div_ceil(held);
         let threads = if wanted > THREADS { most_threads.min(launch.device().most_threads) } else { THREADS };
-        let team = wanted.next_power_of_two().min(threads);
-        Self { rows, width, held, threads, team, rounds: wanted.div_ceil(team) }
+        let row_threads = wanted.next_power_of_two().min(threads);
+        Self { rows, width, held, threads, row_threads, rounds: wanted.div_ceil(row_threads) }
     }
 
     pub fn rounds(&self) -> usize {
         self.rounds
     }
 
-    /// The workgroups, if each team takes `run_length` rows.
+    /// The workgroups, if each row group takes `run_length` rows.
     pub fn groups(&self, run_length: usize) -> usize {
-        self.rows.div_ceil(run_length).div_ceil(self.threads / self.team)
+        self.rows.div_ceil(run_length).div_ceil(self.threads / self.row_threads)
     }
 
     pub fn run(&self, launch: Launch<'_>, run_length: usize) -> Result<()> {
-        let launch = launch.threads(self.threads).team(self.team);
+        let launch = launch.threads(self.threads).row_threads(self.row_threads);
         let launch = launch.constant("HELD", self.held).constant("IS_LONG", (self.rounds > 1).into());
         let launch = launch.count("rows", self.rows).count("width", self.width).count("rounds", self.rounds);
         launch.run(self.groups(run_length))
@@ -61,8 +61,8 @@ impl Launch<'_> {
         self.run_packs(rows, width)
     }
 
-    /// Gives a team to each row. Small workgroups share a processor, so that one loads while another sums.
-    pub fn run_teams_of(self, shaped: View<'_>) -> Result<()> {
+    /// Gives a row group to each row. Small workgroups share a processor, so that one loads while another sums.
+    pub fn run_row_groups_of(self, shaped: View<'_>) -> Result<()> {
         Teams::new(&self, shaped, HELD, THREADS).run(self, 1)
     }
 }

@@ -40,146 +40,172 @@ macro_rules! setters {
     };
 }
 
-mod activation;
-mod adamw;
-mod add;
-mod append_kv;
-mod attention;
-mod attention_fp8;
-mod causal_conv1d;
-mod clip;
-mod combine_tokens;
-mod continuous_count;
-mod copy;
-mod cross_entropy;
-mod cross_entropy_one_pass;
-mod dispatch_tokens;
-mod embedding;
-mod experts;
-mod fill;
-mod fused_linear_cross_entropy;
-mod fusions;
-mod grouped_linear;
-mod gru;
-mod linear;
-mod linear_attention;
-mod m2rnn;
-pub(crate) mod matmul;
-mod merge_attention;
-mod moe;
-mod p_norm;
-mod pack_sequence;
-mod paged_attention;
-mod project;
-mod quantize_fp8;
-mod rmsnorm;
-mod rnn;
-mod rope;
-mod route;
-mod router_loss;
-mod sample;
-mod sequences;
-mod sgd;
-mod softmax;
-mod sort_by_expert;
-mod sum_rows;
-mod swiglu;
-mod swiglu_mlp;
-mod swiglu_packed;
+pub(crate) mod basic {
+    pub(crate) mod add;
+    pub(crate) mod copy;
+    pub(crate) mod embedding;
+    pub(crate) mod fill;
+    pub(crate) mod linear;
+    pub(crate) mod matmul;
+    pub(crate) mod pack_sequence;
+    pub(crate) mod project;
+    pub(crate) mod sample;
+    pub(crate) mod sum_rows;
+}
 
-pub use activation::{Activate, ActivateBackward, ActivateForward, Activation};
-pub use adamw::{AdamW, AdamWParameter, AdamWStep};
-pub use add::{Add, AddForward};
-pub use append_kv::{AppendKv, AppendKvForward, KvCacheMut};
-pub use attention::{Attention, AttentionBackward, AttentionForward, AttentionShape};
-pub use attention_fp8::{AttentionFp8, AttentionFp8Forward, Fp8Blocks};
-pub use causal_conv1d::{CausalConv1d, CausalConv1dBackward, CausalConv1dForward, CausalConv1dShape};
-pub use clip::{Clip, ClipApply, GlobalNorm, GlobalNormForward};
-pub use combine_tokens::{CombineTokens, CombineTokensBackward, CombineTokensForward};
-pub use continuous_count::{ContinuousCount, ContinuousCountForward};
-pub use copy::CopyInto;
-pub use cross_entropy::{CrossEntropy, CrossEntropyBackward, CrossEntropyForward, LossOptions, Reduction};
-pub use cross_entropy_one_pass::CrossEntropyOnePass;
-pub use dispatch_tokens::{DispatchTokens, DispatchTokensBackward, DispatchTokensForward};
-pub use embedding::{Embedding, EmbeddingBackward, EmbeddingForward};
-#[doc(hidden)]
-pub use experts::{DownSaved, ExpertGradients, Experts, Nonlinearity};
-pub use fill::Fill;
-pub use fused_linear_cross_entropy::{
-    FusedLinearCrossEntropy, FusedLinearCrossEntropyBackward, FusedLinearCrossEntropyForward,
-};
+pub(crate) mod norm {
+    pub(crate) mod p_norm;
+    pub(crate) mod rmsnorm;
+    pub(crate) mod softmax;
+}
+
+pub(crate) mod gate {
+    pub(crate) mod activation;
+    pub(crate) mod swiglu;
+    pub(crate) mod swiglu_mlp;
+    pub(crate) mod swiglu_packed;
+}
+
+pub(crate) mod loss {
+    pub(crate) mod cross_entropy;
+    pub(crate) mod cross_entropy_one_pass;
+    pub(crate) mod fused_linear_cross_entropy;
+}
+
+pub(crate) mod recurrent {
+    pub(crate) mod causal_conv1d;
+    pub(crate) mod gru;
+    pub(crate) mod linear_attention;
+    pub(crate) mod m2rnn;
+    pub(crate) mod rnn;
+    pub(crate) mod sequences;
+}
+
+pub(crate) mod attention {
+    pub(crate) mod append_kv;
+    pub(crate) mod attention;
+    pub(crate) mod attention_fp8;
+    pub(crate) mod merge_attention;
+    pub(crate) mod paged_attention;
+    pub(crate) mod quantize_fp8;
+    pub(crate) mod rope;
+}
+
+pub(crate) mod moe {
+    pub(crate) mod combine_tokens;
+    pub(crate) mod continuous_count;
+    pub(crate) mod dispatch_tokens;
+    pub(crate) mod experts;
+    pub(crate) mod grouped_linear;
+    pub(crate) mod moe;
+    pub(crate) mod route;
+    pub(crate) mod router_loss;
+    pub(crate) mod sort_by_expert;
+}
+
+pub(crate) mod optim {
+    pub(crate) mod adamw;
+    pub(crate) mod clip;
+    pub(crate) mod sgd;
+}
+
+mod fusions;
+
+pub use attention::append_kv::{AppendKv, AppendKvForward, KvCacheMut};
+pub use attention::attention::{Attention, AttentionBackward, AttentionForward, AttentionShape};
+pub use attention::attention_fp8::{AttentionFp8, AttentionFp8Forward, Fp8Blocks};
+pub use attention::merge_attention::MergeAttention;
+pub use attention::paged_attention::{PagedAttention, PagedAttentionForward, PagedAttentionShape};
+pub use attention::quantize_fp8::{QuantizeFp8, QuantizeFp8Forward};
+pub use attention::rope::{Rope, RopeBackward, RopeForward, Rotary};
+pub use basic::add::{Add, AddForward};
+pub use basic::copy::CopyInto;
+pub use basic::embedding::{Embedding, EmbeddingBackward, EmbeddingForward};
+pub use basic::fill::Fill;
+pub use basic::linear::{Linear, LinearBackward, LinearForward};
+pub use basic::matmul::{Matmul, MatmulBackward, MatmulForward};
+pub use basic::pack_sequence::{PackSequence, PaddingSide};
+pub use basic::project::{Project, ProjectForward, Projected};
+pub use basic::sample::{Sample, SampleForward};
+pub use basic::sum_rows::{SumRows, SumRowsForward};
 #[doc(hidden)]
 pub use fusions::Choices;
-pub use grouped_linear::{GroupedLinear, GroupedLinearBackward, GroupedLinearForward};
-pub use gru::{Gru, GruBackward, GruForward};
-pub use linear::{Linear, LinearBackward, LinearForward};
-pub use linear_attention::{LinearAttention, LinearAttentionBackward, LinearAttentionForward, LinearAttentionShape};
-pub use m2rnn::{M2Rnn, M2RnnBackward, M2RnnForward, M2RnnShape};
-pub use matmul::{Matmul, MatmulBackward, MatmulForward};
-pub use merge_attention::MergeAttention;
-pub use moe::{Moe, MoeBackward, MoeForward, MoeSaved};
-pub use p_norm::{PNorm, PNormBackward, PNormForward};
-pub use pack_sequence::{PackSequence, PaddingSide};
-pub use paged_attention::{PagedAttention, PagedAttentionForward, PagedAttentionShape};
-pub use project::{Project, ProjectForward, Projected};
-pub use quantize_fp8::{QuantizeFp8, QuantizeFp8Forward};
-pub use rmsnorm::{RmsNorm, RmsNormBackward, RmsNormForward};
-pub use rnn::{Rnn, RnnBackward, RnnForward, RnnShape};
-pub use rope::{Rope, RopeBackward, RopeForward, Rotary};
-pub use route::{Route, RouteBackward, RouteForward};
-pub use router_loss::{RouterLoss, RouterLossBackward, RouterLossForward};
-pub use sample::{Sample, SampleForward};
-pub use sgd::{Sgd, SgdParameter, SgdStep};
-pub use softmax::{Softmax, SoftmaxBackward, SoftmaxForward};
-pub use sort_by_expert::{SortByExpert, SortByExpertForward};
-pub use sum_rows::{SumRows, SumRowsForward};
-pub use swiglu::{Swiglu, SwigluBackward, SwigluForward};
-pub use swiglu_mlp::{SwigluMlp, SwigluMlpBackward, SwigluMlpForward};
-pub use swiglu_packed::{GateLayout, SwigluPacked, SwigluPackedBackward, SwigluPackedForward};
+pub use gate::activation::{Activate, ActivateBackward, ActivateForward, Activation};
+pub use gate::swiglu::{Swiglu, SwigluBackward, SwigluForward};
+pub use gate::swiglu_mlp::{SwigluMlp, SwigluMlpBackward, SwigluMlpForward};
+pub use gate::swiglu_packed::{GateLayout, SwigluPacked, SwigluPackedBackward, SwigluPackedForward};
+pub use loss::cross_entropy::{CrossEntropy, CrossEntropyBackward, CrossEntropyForward, LossOptions, Reduction};
+pub use loss::cross_entropy_one_pass::CrossEntropyOnePass;
+pub use loss::fused_linear_cross_entropy::{
+    FusedLinearCrossEntropy, FusedLinearCrossEntropyBackward, FusedLinearCrossEntropyForward,
+};
+pub use moe::combine_tokens::{CombineTokens, CombineTokensBackward, CombineTokensForward};
+pub use moe::continuous_count::{ContinuousCount, ContinuousCountForward};
+pub use moe::dispatch_tokens::{DispatchTokens, DispatchTokensBackward, DispatchTokensForward};
+#[doc(hidden)]
+pub use moe::experts::{DownSaved, ExpertGradients, Experts, Nonlinearity};
+pub use moe::grouped_linear::{GroupedLinear, GroupedLinearBackward, GroupedLinearForward};
+pub use moe::moe::{Moe, MoeBackward, MoeForward, MoeSaved};
+pub use moe::route::{Route, RouteBackward, RouteForward};
+pub use moe::router_loss::{RouterLoss, RouterLossBackward, RouterLossForward};
+pub use moe::sort_by_expert::{SortByExpert, SortByExpertForward};
+pub use norm::p_norm::{PNorm, PNormBackward, PNormForward};
+pub use norm::rmsnorm::{RmsNorm, RmsNormBackward, RmsNormForward};
+pub use norm::softmax::{Softmax, SoftmaxBackward, SoftmaxForward};
+pub use optim::adamw::{AdamW, AdamWParameter, AdamWStep};
+pub use optim::clip::{Clip, ClipApply, GlobalNorm, GlobalNormForward};
+pub use optim::sgd::{Sgd, SgdParameter, SgdStep};
+pub use recurrent::causal_conv1d::{CausalConv1d, CausalConv1dBackward, CausalConv1dForward, CausalConv1dShape};
+pub use recurrent::gru::{Gru, GruBackward, GruForward};
+pub use recurrent::linear_attention::{
+    LinearAttention, LinearAttentionBackward, LinearAttentionForward, LinearAttentionShape,
+};
+pub use recurrent::m2rnn::{M2Rnn, M2RnnBackward, M2RnnForward, M2RnnShape};
+pub use recurrent::rnn::{Rnn, RnnBackward, RnnForward, RnnShape};
 
 /// What only backends need; public as part of [`crate::backend`].
 pub(crate) mod kernels {
-    pub use super::activation::ActivationKernels;
-    pub use super::adamw::{AdamWCoefficients, AdamWKernels};
-    pub use super::add::AddKernels;
-    pub use super::append_kv::AppendKvKernels;
-    pub use super::attention::{AttentionKernels, attention_offsets_faults};
-    pub use super::attention_fp8::AttentionFp8Kernels;
-    pub use super::causal_conv1d::CausalConv1dKernels;
-    pub use super::clip::ClipKernels;
-    pub use super::combine_tokens::CombineTokensKernels;
-    pub use super::continuous_count::ContinuousCountKernels;
-    pub use super::copy::CopyKernels;
-    pub use super::cross_entropy::{CrossEntropyKernels, LossGradient, LossReduce, LossRows};
-    pub use super::cross_entropy_one_pass::LossOnePass;
-    pub use super::dispatch_tokens::DispatchTokensKernels;
-    pub use super::embedding::EmbeddingKernels;
-    pub use super::fill::FillKernels;
+    pub use super::attention::append_kv::AppendKvKernels;
+    pub use super::attention::attention::{AttentionKernels, attention_offsets_faults};
+    pub use super::attention::attention_fp8::AttentionFp8Kernels;
+    pub use super::attention::merge_attention::MergeAttentionKernels;
+    pub use super::attention::paged_attention::{PagedAttentionFaults, PagedAttentionKernels};
+    pub use super::attention::quantize_fp8::QuantizeFp8Kernels;
+    pub use super::attention::rope::RopeKernels;
+    pub use super::basic::add::AddKernels;
+    pub use super::basic::copy::CopyKernels;
+    pub use super::basic::embedding::EmbeddingKernels;
+    pub use super::basic::fill::FillKernels;
+    pub use super::basic::matmul::{MatmulKernels, MatrixLayout};
+    pub use super::basic::pack_sequence::PackSequenceKernels;
+    pub use super::basic::project::ProjectKernels;
+    pub use super::basic::sample::SampleKernels;
+    pub use super::basic::sum_rows::SumRowsKernels;
     #[doc(hidden)]
     pub use super::fusions::{Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
-    pub use super::grouped_linear::GroupedLinearKernels;
-    pub use super::gru::GruKernels;
-    pub use super::linear_attention::LinearAttentionKernels;
-    pub use super::m2rnn::M2RnnKernels;
-    pub use super::matmul::{MatmulKernels, MatrixLayout};
-    pub use super::merge_attention::MergeAttentionKernels;
-    pub use super::p_norm::PNormKernels;
-    pub use super::pack_sequence::PackSequenceKernels;
-    pub use super::paged_attention::{PagedAttentionFaults, PagedAttentionKernels};
-    pub use super::project::ProjectKernels;
-    pub use super::quantize_fp8::QuantizeFp8Kernels;
-    pub use super::rmsnorm::RmsNormKernels;
-    pub use super::rnn::RnnKernels;
-    pub use super::rope::RopeKernels;
-    pub use super::route::RouteKernels;
-    pub use super::router_loss::{RouterLossKernels, RouterLossRows};
-    pub use super::sample::SampleKernels;
-    pub use super::sequences::offsets_fault;
-    pub use super::sgd::SgdKernels;
-    pub use super::softmax::SoftmaxKernels;
-    pub use super::sort_by_expert::SortByExpertKernels;
-    pub use super::sum_rows::SumRowsKernels;
-    pub use super::swiglu::SwigluKernels;
+    pub use super::gate::activation::ActivationKernels;
+    pub use super::gate::swiglu::SwigluKernels;
+    pub use super::loss::cross_entropy::{CrossEntropyKernels, LossGradient, LossReduce, LossRows};
+    pub use super::loss::cross_entropy_one_pass::LossOnePass;
+    pub use super::moe::combine_tokens::CombineTokensKernels;
+    pub use super::moe::continuous_count::ContinuousCountKernels;
+    pub use super::moe::dispatch_tokens::DispatchTokensKernels;
+    pub use super::moe::grouped_linear::GroupedLinearKernels;
+    pub use super::moe::route::RouteKernels;
+    pub use super::moe::router_loss::{RouterLossKernels, RouterLossRows};
+    pub use super::moe::sort_by_expert::SortByExpertKernels;
+    pub use super::norm::p_norm::PNormKernels;
+    pub use super::norm::rmsnorm::RmsNormKernels;
+    pub use super::norm::softmax::SoftmaxKernels;
+    pub use super::optim::adamw::{AdamWCoefficients, AdamWKernels};
+    pub use super::optim::clip::ClipKernels;
+    pub use super::optim::sgd::SgdKernels;
+    pub use super::recurrent::causal_conv1d::CausalConv1dKernels;
+    pub use super::recurrent::gru::GruKernels;
+    pub use super::recurrent::linear_attention::LinearAttentionKernels;
+    pub use super::recurrent::m2rnn::M2RnnKernels;
+    pub use super::recurrent::rnn::RnnKernels;
+    pub use super::recurrent::sequences::offsets_fault;
 }
 
 /// What every op's module uses.

@@ -1,45 +1,68 @@
 //! The kernels: one module for each op, named as in `xma-core`.
 
-mod activation;
-mod adamw;
-mod add;
-mod append_kv;
-mod attention;
-mod causal_conv1d;
-mod clip;
-mod combine_tokens;
-mod continuous_count;
-mod copy;
-mod cross_entropy;
-mod dispatch_tokens;
-mod embedding;
-mod fill;
-mod grouped_linear;
-mod gru;
-mod linear_attention;
-mod logits;
-mod m2rnn;
-mod matmul;
-mod merge_attention;
-mod p_norm;
-mod pack_sequence;
-mod paged_attention;
-mod project;
-mod quantize_fp8;
-mod rmsnorm;
-mod rnn;
-mod rope;
-mod route;
-mod router_loss;
-mod runs;
-mod sample;
-mod segments;
-mod sequences;
-mod sgd;
-mod softmax;
-mod sort_by_expert;
-mod sum_rows;
-mod swiglu;
+pub(crate) mod basic {
+    pub(crate) mod add;
+    pub(crate) mod copy;
+    pub(crate) mod embedding;
+    pub(crate) mod fill;
+    pub(crate) mod matmul;
+    pub(crate) mod pack_sequence;
+    pub(crate) mod project;
+    pub(crate) mod runs;
+    pub(crate) mod sample;
+    pub(crate) mod segments;
+    pub(crate) mod sum_rows;
+}
+
+pub(crate) mod norm {
+    pub(crate) mod p_norm;
+    pub(crate) mod rmsnorm;
+    pub(crate) mod softmax;
+}
+
+pub(crate) mod gate {
+    pub(crate) mod activation;
+    pub(crate) mod swiglu;
+}
+
+pub(crate) mod loss {
+    pub(crate) mod cross_entropy;
+    pub(crate) mod logits;
+}
+
+pub(crate) mod recurrent {
+    pub(crate) mod causal_conv1d;
+    pub(crate) mod gru;
+    pub(crate) mod linear_attention;
+    pub(crate) mod m2rnn;
+    pub(crate) mod rnn;
+    pub(crate) mod sequences;
+}
+
+pub(crate) mod attention {
+    pub(crate) mod append_kv;
+    pub(crate) mod attention;
+    pub(crate) mod merge_attention;
+    pub(crate) mod paged_attention;
+    pub(crate) mod quantize_fp8;
+    pub(crate) mod rope;
+}
+
+pub(crate) mod moe {
+    pub(crate) mod combine_tokens;
+    pub(crate) mod continuous_count;
+    pub(crate) mod dispatch_tokens;
+    pub(crate) mod grouped_linear;
+    pub(crate) mod route;
+    pub(crate) mod router_loss;
+    pub(crate) mod sort_by_expert;
+}
+
+pub(crate) mod optim {
+    pub(crate) mod adamw;
+    pub(crate) mod clip;
+    pub(crate) mod sgd;
+}
 
 /// What every op's module uses.
 mod prelude {
@@ -47,7 +70,7 @@ mod prelude {
     pub(super) use xma_core::ops::*;
     pub(super) use xma_core::{DType, Result, Stream, Tensor, View, ViewMut};
 
-    pub(super) use super::segments::Segments;
+    pub(super) use super::basic::segments::Segments;
     pub(super) use crate::backend::Cpu;
     pub(super) use crate::block::{Block, BlockMut};
     pub(super) use crate::parallel::{self, piece, split};

@@ -1,4 +1,4 @@
-//! Attention: kernels/flash.cuh and its passes.
+//! Attention: kernels/attention/flash.cuh and its passes.
 
 use super::prelude::*;
 
@@ -6,7 +6,7 @@ use super::prelude::*;
 const SHARED_BYTES: usize = (192 + 16 + 4 + 1) * 1024;
 
 /// The rows of a job.
-const OWN_ROWS: usize = 128;
+const RESIDENT_ROWS: usize = 128;
 
 /// What the jobs of a section may read between them, to find it in the L2 cache.
 const SECTION_BYTES: usize = 24 << 20;
@@ -49,7 +49,7 @@ fn is_mappable(view: &View<'_>) -> bool {
 fn has_few_jobs(problem: &AttentionProblem<'_>) -> bool {
     let AttentionShape { sequences, queries, keys, heads, .. } = problem.shape;
     let batch = problem.op.q.shape()[0];
-    (batch * queries.max(keys).div_ceil(OWN_ROWS) + sequences).saturating_mul(heads) < 1 << 30
+    (batch * queries.max(keys).div_ceil(RESIDENT_ROWS) + sequences).saturating_mul(heads) < 1 << 30
 }
 
 /// The size that heads are padded to, if the 16-bit passes take the problem.
@@ -64,21 +64,21 @@ fn padded_size(problem: &AttentionProblem<'_>, others: &[View<'_>], widest: usiz
 }
 
 impl Pass {
-    /// Maps of the owned tensors, of which there may be one, and of the passing ones.
+    /// Maps of the resident tensors, of which there may be one, and of the streamed ones.
     fn maps(
         self,
         hopper: &Hopper,
         problem: &AttentionProblem<'_>,
-        own: &[View<'_>],
-        passing: &[View<'_>],
+        resident: &[View<'_>],
+        streamed: &[View<'_>],
     ) -> Result<[TensorMap; 4]> {
         let mut maps = [TensorMap::BLANK; 4];
         let plain =
             |view: &View<'_>, rows| hopper.map(view.address(), view.dtype().size(), view.shape()[3], axes(view), rows);
-        for (map, view) in maps.iter_mut().zip(own) {
-            *map = plain(view, OWN_ROWS)?;
+        for (map, view) in maps.iter_mut().zip(resident) {
+            *map = plain(view, RESIDENT_ROWS)?;
         }
-        for (map, view) in maps[2..].iter_mut().zip(passing) {
+        for (map, view) in maps[2..].iter_mut().zip(streamed) {
             let [tokens, heads, _] = axes(view);
             *map = match problem.op.cu_seqlens_q {
                 Some(_) => hopper.ragged_map(view.address(), view.shape()[3], [tokens, heads], self.chunk)?,
@@ -104,18 +104,18 @@ impl Pass {
         let group = shape.heads / shape.kv_heads;
         let mut sides = [(&problem.queries, shape.queries, shape.heads), (&problem.keys, shape.keys, shape.kv_heads)];
         sides.rotate_left(self.by_keys.into());
-        let [(own, length, heads), (passing, passing_length, passing_heads)] = sides;
+        let [(resident, length, heads), (streamed, streamed_length, streamed_heads)] = sides;
         let (streams, lines) = match op.cu_seqlens_q {
-            Some(_) => (heads, length / OWN_ROWS + shape.sequences),
-            None => (heads * shape.sequences, length.div_ceil(OWN_ROWS)),
+            Some(_) => (heads, length / RESIDENT_ROWS + shape.sequences),
+            None => (heads * shape.sequences, length.div_ceil(RESIDENT_ROWS)),
         };
         // A section also has jobs for a few rounds, so that the last ones are short and the blocks end together.
-        let stream_bytes = (2 * passing_length * shape.key * op.q.dtype().size() * passing_heads).div_ceil(heads);
+        let stream_bytes = (2 * streamed_length * shape.key * op.q.dtype().size() * streamed_heads).div_ceil(heads);
         let widest = (SECTION_BYTES / stream_bytes).max((3 * processors).div_ceil(lines));
         let drawn = Tensor::zeros(problem.stream, DType::I32, &[])?;
         let flash = Flash {
             maps,
-            sequences: [own.argument(), passing.argument()],
+            sequences: [resident.argument(), streamed.argument()],
             drawn: drawn.view().address(),
             visible_ages: op.visible_ages().into_inner().into(),
             first_age: op.first_age(0, 0),
@@ -141,7 +141,7 @@ pub(super) fn forward(
 ) -> Result<bool> {
     let (Some(size), op) = (padded_size(problem, &[y], 256), &problem.op) else { return Ok(false) };
     let pass = Pass { by_keys: false, chunk: if size == 256 { 64 } else { 128 } };
-    let kernel = kernel!("flash_forward.cu", "flash_forward", size, pass.chunk, y.dtype());
+    let kernel = kernel!("attention/flash_forward.cu", "flash_forward", size, pass.chunk, y.dtype());
     let maps = pass.maps(hopper, problem, &[op.q], &[op.k, op.v])?;
     pass.launch(hopper, problem, kernel, maps, [problem.tokens(y), problem.tokens(lse)]).map(|()| true)
 }
@@ -158,13 +158,13 @@ pub(super) fn backward(
     let (op, [dq, dk, dv]) = (&problem.op, [call.dq.view(), call.dk.view(), call.dv.view()]);
     let Some(size) = padded_size(problem, &[call.dy, dq, dk, dv], 128) else { return Ok(false) };
     let (queries, keys) = ([op.q, call.dy], [op.k, op.v]);
-    for (by_keys, own, passing, dscored) in [(true, keys, queries, dk), (false, queries, keys, dq)] {
+    for (by_keys, resident, streamed, dscored) in [(true, keys, queries, dk), (false, queries, keys, dq)] {
         // The keys' two gradients leave the registers less room for scores.
         let pass = Pass { by_keys, chunk: if by_keys && size == 128 { 64 } else { 128 } };
-        let kernel = kernel!("flash_backward.cu", "flash_backward", size, pass.chunk, by_keys, dq.dtype());
+        let kernel = kernel!("attention/flash_backward.cu", "flash_backward", size, pass.chunk, by_keys, dq.dtype());
         let gradients = [dscored, dv].map(|gradient| problem.tokens(gradient));
         let rest = Arguments(gradients, normalisers.address(), normalisers.shape()[1]);
-        pass.launch(hopper, problem, kernel, pass.maps(hopper, problem, &own, &passing)?, rest)?;
+        pass.launch(hopper, problem, kernel, pass.maps(hopper, problem, &resident, &streamed)?, rest)?;
     }
     Ok(true)
 }
@@ -196,7 +196,7 @@ impl AttentionFp8Kernels for Hopper {
         maps[3] = self.map(v.address(), 1, shape.keys, across, size)?;
         let outputs = [problem.tokens(out.as_ref().map_or(y, Tensor::view)), problem.tokens(call.lse.get())];
         let rest = Arguments(outputs, [op.q, op.k, op.v].map(|blocks| blocks.scales.address()));
-        pass.launch(self, problem, kernel!("flash_fp8.cu", "flash_fp8", size, y.dtype()), maps, rest)?;
+        pass.launch(self, problem, kernel!("attention/flash_fp8.cu", "flash_fp8", size, y.dtype()), maps, rest)?;
         out.take().map_or(Ok(()), |out| CopyInto::new(out.view(), call.into_inner().y).run(stream))
     }
 }

@@ -1,9 +1,9 @@
-//! The gated MLP's products: kernels/gemm_gate.cu.
+//! The gated MLP's products: kernels/gemm/gemm_gate.cu.
 
 use super::gemm::{Bias, Gathered, Lines, Matrix, Operands, TILE_ROWS, count_tiles, launch, tile_width};
 use super::prelude::*;
 
-const FILE: &str = "gemm_gate.cu";
+const FILE: &str = "gemm/gemm_gate.cu";
 
 /// The left operand, which is gathered if there are choices.
 struct Left<'a> {

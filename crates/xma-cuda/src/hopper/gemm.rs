@@ -1,4 +1,4 @@
-//! Products on kernels/gemm.cuh, and the plain epilogue of kernels/gemm.cu.
+//! Products on kernels/gemm/gemm.cuh, and the plain epilogue of kernels/gemm/gemm.cu.
 
 use super::prelude::*;
 
@@ -192,26 +192,25 @@ pub(super) fn product(hopper: &Hopper, product: &Product<'_>) -> Result<bool> {
     let (Some(a), Some(b), Some(out), 2) = (Lines::of(left), Lines::of(right), result(y), left.dtype().size()) else {
         return Ok(false);
     };
-    let (a_along_sum, b_along_sum) = (!a.layout.transposed, b.layout.transposed);
+    let (a_k_major, b_k_major) = (!a.layout.transposed, b.layout.transposed);
     let (groups, sizes @ [m, n, _]) =
         (b.layout.batch.max(out.layout.batch), [out.layout.rows, out.layout.columns, a.layout.columns]);
     let width = tile_width(n);
     let suits = match grouping {
         None => groups == 1,
-        Some(Grouping::Rows) => a_along_sum,
-        Some(Grouping::Sum) => !a_along_sum && !b_along_sum,
+        Some(Grouping::Rows) => a_k_major,
+        Some(Grouping::Sum) => !a_k_major && !b_k_major,
     };
     let Some(tiles) = count_tiles(grouping, groups, m, n.div_ceil(width)).filter(|_| suits) else { return Ok(false) };
-    let map = |operand: Lines, along_sum, lines| match grouping {
+    let map = |operand: Lines, k_major, lines| match grouping {
         Some(Grouping::Sum) => operand.ragged_map(hopper),
-        _ => operand.map(hopper, if along_sum { lines } else { DEPTH }),
+        _ => operand.map(hopper, if k_major { lines } else { DEPTH }),
     };
-    let mut operands =
-        Operands::new(map(a, a_along_sum, TILE_ROWS)?, [map(b, b_along_sum, width / 2)?; 2], groups, sizes);
+    let mut operands = Operands::new(map(a, a_k_major, TILE_ROWS)?, [map(b, b_k_major, width / 2)?; 2], groups, sizes);
     operands.offsets = product.groups.map_or(0, |(_, groups)| groups.argument().offsets);
     let (code, adds) = (grouping.map_or(0, |grouping| grouping as usize), product.write == Write::Add);
     let kernel =
-        kernel!("gemm.cu", "gemm", width, a_along_sum, b_along_sum, code, false, false, adds, left.dtype(), y.dtype());
+        kernel!("gemm/gemm.cu", "gemm", width, a_k_major, b_k_major, code, false, false, adds, left.dtype(), y.dtype());
     let arguments = Arguments { operands, y: out.matrix(), bias: Bias::of(product.bias), scale: product.scale };
     launch(hopper, kernel, tiles, &arguments).map(|()| true)
 }
@@ -229,7 +228,8 @@ pub(super) fn routed_sum(hopper: &Hopper, stream: &Stream, call: &RoutedSum<'_>)
     let a = Gathered::new(hopper, stream, a, call.choices)?;
     let operands = Operands::new(TensorMap::BLANK, [b.ragged_map(hopper)?; 2], groups, [m, n, a.choices]).gathering(&a);
     let (code, adds, dtype) = (Grouping::Sum as usize, call.write == Write::Add, call.tokens.dtype());
-    let kernel = kernel!("gemm.cu", "gemm", width, false, false, code, true, transposed, adds, dtype, call.y.dtype());
+    let kernel =
+        kernel!("gemm/gemm.cu", "gemm", width, false, false, code, true, transposed, adds, dtype, call.y.dtype());
     launch(hopper, kernel, tiles, &Arguments { operands, y: y.matrix(), bias: Bias::default(), scale: 1.0 })
         .map(|()| true)
 }

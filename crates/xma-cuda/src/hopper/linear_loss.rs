@@ -1,9 +1,9 @@
-//! The fused loss: kernels/gemm_logits.cu.
+//! The fused loss: kernels/gemm/gemm_logits.cu.
 
 use super::gemm::{Lines, Matrix, Operands, TILE_ROWS, count_tiles, launch};
 use super::prelude::*;
 
-const FILE: &str = "gemm_logits.cu";
+const FILE: &str = "gemm/gemm_logits.cu";
 const WIDTH: usize = 256;
 
 #[derive(Clone, Copy)]

@@ -7,33 +7,19 @@ mod gemm;
 mod linear_loss;
 mod tensor_map;
 
+use std::sync::LazyLock;
+
+use include_dir::include_dir;
 use xma_core::backend::{Checked, Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
 use xma_core::ops::{AttentionBackward, LossOptions};
 use xma_core::{Result, Stream, View};
 use xma_gpu::fast_paths::{AttentionProblem, FastPaths, Gpu, Product};
+use xma_gpu::{Sources, sources_in};
 
 use crate::device::Device;
 
-macro_rules! sources {
-    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
-}
-
-/// The name and text of every file that only Hopper compiles.
-pub const SOURCES: &[(&str, &str)] = sources![
-    "cluster.cuh",
-    "epilogue.cuh",
-    "flash.cuh",
-    "flash_backward.cu",
-    "flash_forward.cu",
-    "flash_fp8.cu",
-    "gemm.cu",
-    "gemm.cuh",
-    "gemm_gate.cu",
-    "gemm_logits.cu",
-    "gemm_tiles.cuh",
-    "pipeline.cuh",
-    "wgmma.cuh",
-];
+/// The files that only Hopper compiles.
+pub static SOURCES: Sources = LazyLock::new(|| sources_in(include_dir!("$CARGO_MANIFEST_DIR/kernels")));
 
 struct Hopper {
     gpu: Gpu,
@@ -101,15 +87,4 @@ mod prelude {
 
     pub(super) use super::Hopper;
     pub(super) use super::tensor_map::{Axis, TensorMap};
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn every_kernel_file_is_embedded() {
-        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap();
-        let mut files: Vec<_> = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-        files.sort();
-        assert_eq!(files, super::SOURCES.iter().map(|(name, _)| *name).collect::<Vec<_>>());
-    }
 }

@@ -1,4 +1,4 @@
-//! Tensors as the copy engine sees them. Mirrors kernels/pipeline.cuh.
+//! Tensors as the copy engine sees them. Mirrors kernels/pipeline/pipeline.cuh.
 
 use cudarc::driver::sys::{self, CUtensorMapDataType::*};
 use xma_core::Result;
@@ -6,7 +6,7 @@ use xma_core::Result;
 use super::Hopper;
 use crate::api::driver;
 
-/// Bytes in a line of a box, as kernels/wgmma.cuh lays it out.
+/// Bytes in a line of a box, as kernels/pipeline/wgmma.cuh lays it out.
 const LINE_BYTES: usize = 128;
 
 #[derive(Clone, Copy)]

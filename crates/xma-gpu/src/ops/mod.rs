@@ -1,43 +1,69 @@
 //! Each op's launch plan. A struct called `Arguments` mirrors the argument of the kernel that it is passed to.
 
-mod activation;
-mod adamw;
-mod add;
-mod append_kv;
-mod attention;
-mod causal_conv1d;
-mod clip;
-mod continuous_count;
-mod copy;
-mod cross_entropy;
-mod dispatch_tokens;
-mod embedding;
-mod grouped_linear;
-mod linear_attention;
-mod m2rnn;
-mod matmul;
-mod merge_attention;
-mod p_norm;
-mod pack_sequence;
-mod paged_attention;
-mod project;
-mod quantize_fp8;
-mod rmsnorm;
-mod rnn;
-mod rope;
-mod route;
-mod sample;
-mod sgd;
-mod softmax;
-mod sort_by_expert;
-mod sum_rows;
-mod swiglu;
+pub(crate) mod basic {
+    pub(crate) mod add;
+    pub(crate) mod copy;
+    pub(crate) mod embedding;
+    pub(crate) mod matmul;
+    pub(crate) mod pack_sequence;
+    pub(crate) mod project;
+    pub(crate) mod sample;
+    pub(crate) mod sum_rows;
+}
 
-pub use activation::activation_code;
-pub use attention::Problem as AttentionProblem;
-pub use cross_entropy::Arguments as LossArguments;
-pub use matmul::{Grouping, Product};
-pub use sum_rows::sum_rows;
+pub(crate) mod norm {
+    pub(crate) mod p_norm;
+    pub(crate) mod rmsnorm;
+    pub(crate) mod softmax;
+}
+
+pub(crate) mod gate {
+    pub(crate) mod activation;
+    pub(crate) mod swiglu;
+}
+
+pub(crate) mod loss {
+    pub(crate) mod cross_entropy;
+    pub(crate) mod logits;
+}
+
+pub(crate) mod recurrent {
+    pub(crate) mod causal_conv1d;
+    pub(crate) mod linear_attention;
+    pub(crate) mod m2rnn;
+    pub(crate) mod rnn;
+    pub(crate) mod sequences;
+}
+
+pub(crate) mod attention {
+    pub(crate) mod append_kv;
+    pub(crate) mod attention;
+    pub(crate) mod merge_attention;
+    pub(crate) mod paged_attention;
+    pub(crate) mod quantize_fp8;
+    pub(crate) mod rope;
+}
+
+pub(crate) mod moe {
+    pub(crate) mod continuous_count;
+    pub(crate) mod dispatch_tokens;
+    pub(crate) mod grouped_linear;
+    pub(crate) mod route;
+    pub(crate) mod sort_by_expert;
+}
+
+pub(crate) mod optim {
+    pub(crate) mod adamw;
+    pub(crate) mod clip;
+    pub(crate) mod many_tensors;
+    pub(crate) mod sgd;
+}
+
+pub use attention::attention::Problem as AttentionProblem;
+pub use basic::matmul::{Grouping, Product};
+pub use basic::sum_rows::sum_rows;
+pub use gate::activation::activation_code;
+pub use loss::cross_entropy::Arguments as LossArguments;
 
 /// What every op's module uses.
 mod prelude {

@@ -76,11 +76,11 @@ fn compile_all(
 ) -> Result<(usize, usize), Box<dyn Error>> {
     let (limits, compile) = compiler_for(target)?;
     let mut kernels = Simulator::kernels_of(limits, None, workload::run)?;
-    check_coverage(&kernels, SOURCES)?;
+    check_coverage(&kernels, &SOURCES)?;
     if target == "sm_90a" {
         let mut own = Simulator::kernels_of(limits, Some(hopper::plans_only), workload::run_on_hopper)?;
         own.retain(|kernel| hopper::SOURCES.iter().any(|(file, _)| *file == kernel.file()));
-        check_coverage(&own, hopper::SOURCES)?;
+        check_coverage(&own, &hopper::SOURCES)?;
         kernels.extend(own);
     }
     let mut names = HashSet::new();

@@ -30,18 +30,18 @@ fn a_graph_holds_its_memory() {
 
 #[test]
 fn a_dropped_barrier_fails() {
-    assert_caught(Platform::Nvidia, "sum_rows", "dense f32", "sum_rows.cu", "sync_block();", "");
-    assert_caught(Platform::Cdna, "matmul", "dense bf16", "matmul.cu", "sync_block();", "");
+    assert_caught(Platform::Nvidia, "sum_rows", "dense f32", "basic/sum_rows.cu", "sync_block();", "");
+    assert_caught(Platform::Cdna, "matmul", "dense bf16", "basic/matmul.cu", "sync_block();", "");
 }
 
 #[test]
 fn a_copy_that_is_not_awaited_fails() {
-    assert_caught(Platform::Nvidia, "m2rnn", "dense bf16", "m2rnn.cuh", "await_copies<0>();", "");
+    assert_caught(Platform::Nvidia, "m2rnn", "dense bf16", "recurrent/m2rnn.cuh", "await_copies<0>();", "");
 }
 
 #[test]
 fn a_hard_coded_32_fails_at_64_lanes_only() {
-    let (file, right, wrong) = ("reduce.cuh", "lesser(LANES, WAVE)", "lesser(LANES, 32)");
+    let (file, right, wrong) = ("tile/reduce.cuh", "lesser(LANES, WARP)", "lesser(LANES, 32)");
     assert_caught(Platform::Cdna, "global_norm", "dense f32", file, right, wrong);
     assert!(
         run(
@@ -59,7 +59,7 @@ fn a_write_past_a_buffer_fails() {
         Platform::Rdna,
         "add",
         "",
-        "memory.cuh",
+        "tile/memory.cuh",
         "body(row, column, extent.width - column)",
         "body(row, column, N)",
     );
@@ -67,7 +67,7 @@ fn a_write_past_a_buffer_fails() {
         Platform::Rdna,
         "global_norm",
         "dense f32",
-        "clip.cu",
+        "optim/clip.cu",
         "a.parts[piece] = total",
         "a.parts[piece] = a.parts[piece + 1] = total",
     );
@@ -76,7 +76,7 @@ fn a_write_past_a_buffer_fails() {
 #[test]
 fn a_write_past_shared_memory_fails() {
     let (right, wrong) = ("float* partial = shared_memory<float>();", "float* partial = shared_memory<float>() + 1;");
-    let report = assert_caught(Platform::Nvidia, "sum_rows", "dense f32", "sum_rows.cu", right, wrong);
+    let report = assert_caught(Platform::Nvidia, "sum_rows", "dense f32", "basic/sum_rows.cu", right, wrong);
     assert!(report.contains("of shared memory"), "{report}");
 }
 

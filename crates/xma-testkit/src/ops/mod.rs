@@ -1,52 +1,75 @@
 //! Each op's reference, the calls that run it, and its cases.
 
-mod activation;
-mod adamw;
-mod add;
-mod append_kv;
-mod attention;
-mod attention_fp8;
-mod causal_conv1d;
-mod clip;
-mod combine_tokens;
-mod continuous_count;
-mod copy;
-mod cross_entropy;
-mod cross_entropy_one_pass;
-mod dispatch_tokens;
-mod embedding;
-mod fill;
-mod fused_linear_cross_entropy;
-mod graph;
-mod grouped_linear;
-mod gru;
-mod linear;
-mod linear_attention;
-mod m2rnn;
-mod matmul;
-mod merge_attention;
-mod moe;
-mod p_norm;
-mod pack_sequence;
-mod paged_attention;
-mod pieces;
-mod project;
-mod quantize_fp8;
-mod rmsnorm;
-mod rnn;
-mod rope;
-mod route;
-mod router_loss;
-mod sample;
-mod sequences;
-mod sgd;
-mod softmax;
-mod sort_by_expert;
-mod stream;
-mod sum_rows;
-mod swiglu;
-mod swiglu_mlp;
-mod swiglu_packed;
+pub(crate) mod basic {
+    pub(crate) mod add;
+    pub(crate) mod copy;
+    pub(crate) mod embedding;
+    pub(crate) mod fill;
+    pub(crate) mod graph;
+    pub(crate) mod linear;
+    pub(crate) mod matmul;
+    pub(crate) mod pack_sequence;
+    pub(crate) mod project;
+    pub(crate) mod sample;
+    pub(crate) mod stream;
+    pub(crate) mod sum_rows;
+}
+
+pub(crate) mod norm {
+    pub(crate) mod p_norm;
+    pub(crate) mod rmsnorm;
+    pub(crate) mod softmax;
+}
+
+pub(crate) mod gate {
+    pub(crate) mod activation;
+    pub(crate) mod swiglu;
+    pub(crate) mod swiglu_mlp;
+    pub(crate) mod swiglu_packed;
+}
+
+pub(crate) mod loss {
+    pub(crate) mod cross_entropy;
+    pub(crate) mod cross_entropy_one_pass;
+    pub(crate) mod fused_linear_cross_entropy;
+}
+
+pub(crate) mod recurrent {
+    pub(crate) mod causal_conv1d;
+    pub(crate) mod gru;
+    pub(crate) mod linear_attention;
+    pub(crate) mod m2rnn;
+    pub(crate) mod pieces;
+    pub(crate) mod rnn;
+    pub(crate) mod sequences;
+}
+
+pub(crate) mod attention {
+    pub(crate) mod append_kv;
+    pub(crate) mod attention;
+    pub(crate) mod attention_fp8;
+    pub(crate) mod merge_attention;
+    pub(crate) mod paged_attention;
+    pub(crate) mod quantize_fp8;
+    pub(crate) mod rope;
+}
+
+pub(crate) mod moe {
+    pub(crate) mod combine_tokens;
+    pub(crate) mod continuous_count;
+    pub(crate) mod dispatch_tokens;
+    pub(crate) mod grouped_linear;
+    pub(crate) mod moe;
+    pub(crate) mod route;
+    pub(crate) mod router_loss;
+    pub(crate) mod sort_by_expert;
+}
+
+pub(crate) mod optim {
+    pub(crate) mod adamw;
+    pub(crate) mod clip;
+    pub(crate) mod sgd;
+}
 
 /// What every op's module uses.
 mod prelude {
@@ -73,53 +96,53 @@ pub(crate) struct Op {
 
 /// The slowest come first, so that the threads finish together.
 const ALL: &[Op] = &[
-    m2rnn::OP,
-    attention::OP,
-    attention_fp8::OP,
-    quantize_fp8::OP,
-    merge_attention::OP,
-    gru::OP,
-    rnn::OP,
-    linear_attention::OP,
-    causal_conv1d::OP,
-    moe::OP,
-    swiglu_mlp::OP,
-    grouped_linear::OP,
-    fused_linear_cross_entropy::OP,
-    matmul::OP,
-    linear::OP,
-    rmsnorm::OP,
-    cross_entropy::OP,
-    cross_entropy_one_pass::OP,
-    softmax::OP,
-    p_norm::OP,
-    swiglu::OP,
-    swiglu_packed::OP,
-    activation::OP,
-    embedding::OP,
-    rope::OP,
-    paged_attention::OP,
-    project::OP,
-    append_kv::OP,
-    sample::OP,
-    route::OP,
-    router_loss::OP,
-    sort_by_expert::OP,
-    dispatch_tokens::OP,
-    combine_tokens::OP,
-    continuous_count::OP,
-    pack_sequence::PACK,
-    pack_sequence::UNPACK,
-    adamw::OP,
-    sgd::OP,
-    clip::GLOBAL_NORM,
-    clip::CLIP,
-    add::OP,
-    sum_rows::OP,
-    copy::OP,
-    fill::OP,
-    graph::OP,
-    stream::OP,
+    recurrent::m2rnn::OP,
+    attention::attention::OP,
+    attention::attention_fp8::OP,
+    attention::quantize_fp8::OP,
+    attention::merge_attention::OP,
+    recurrent::gru::OP,
+    recurrent::rnn::OP,
+    recurrent::linear_attention::OP,
+    recurrent::causal_conv1d::OP,
+    moe::moe::OP,
+    gate::swiglu_mlp::OP,
+    moe::grouped_linear::OP,
+    loss::fused_linear_cross_entropy::OP,
+    basic::matmul::OP,
+    basic::linear::OP,
+    norm::rmsnorm::OP,
+    loss::cross_entropy::OP,
+    loss::cross_entropy_one_pass::OP,
+    norm::softmax::OP,
+    norm::p_norm::OP,
+    gate::swiglu::OP,
+    gate::swiglu_packed::OP,
+    gate::activation::OP,
+    basic::embedding::OP,
+    attention::rope::OP,
+    attention::paged_attention::OP,
+    basic::project::OP,
+    attention::append_kv::OP,
+    basic::sample::OP,
+    moe::route::OP,
+    moe::router_loss::OP,
+    moe::sort_by_expert::OP,
+    moe::dispatch_tokens::OP,
+    moe::combine_tokens::OP,
+    moe::continuous_count::OP,
+    basic::pack_sequence::PACK,
+    basic::pack_sequence::UNPACK,
+    optim::adamw::OP,
+    optim::sgd::OP,
+    optim::clip::GLOBAL_NORM,
+    optim::clip::CLIP,
+    basic::add::OP,
+    basic::sum_rows::OP,
+    basic::copy::OP,
+    basic::fill::OP,
+    basic::graph::OP,
+    basic::stream::OP,
 ];
 
 pub(crate) fn cases(seed: u64) -> Vec<(&'static Op, Case)> {

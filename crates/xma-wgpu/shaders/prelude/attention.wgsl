@@ -1,14 +1,15 @@
-// What attention's passes and paged attention share. A workgroup owns EDGE rows, and chunks of EDGE rows of the other side
-// pass by, in slices of EDGE columns. A thread has four of one row's scores, and four columns of each slice of its sums.
+// What attention's passes and paged attention share. A workgroup owns EDGE rows, and chunks of EDGE rows of the other
+// side stream past, in slices of EDGE columns. A thread has four of one row's scores, and four columns of each slice of
+// its sums.
 //
 // A dispatch takes the turns from args.first_turn to args.end_turn, and a longer sum is handed on in `carry`. The file
-// defines own_values and passing_values, which give four columns of a row of its first or second tensor.
+// defines resident_values and streamed_values, which give four columns of a row of its first or second tensor.
 
 const EDGE = 32u;
 const SHARERS = EDGE / 4u;
 // One more keeps neighbouring rows in different banks.
-var<workgroup> own_slice: array<array<vec4f, SHARERS + 1u>, EDGE>;
-var<workgroup> passing_slice: array<array<vec4f, SHARERS + 1u>, EDGE>;
+var<workgroup> resident_slice: array<array<vec4f, SHARERS + 1u>, EDGE>;
+var<workgroup> streamed_slice: array<array<vec4f, SHARERS + 1u>, EDGE>;
 var<workgroup> chunk_weights: array<array<vec4f, SHARERS + 1u>, EDGE>;
 var<workgroup> row_shares: array<f32, THREADS>;
 
@@ -22,22 +23,29 @@ fn my_share() -> u32 { return lane % SHARERS; }
 fn my_places(first: u32) -> vec4u { return first + my_share() + vec4u(0u, 1u, 2u, 3u) * SHARERS; }
 fn columns_left(column: u32, width: u32) -> u32 { return max(column, width) - column; }
 
-fn passing_rows(first: u32, share: u32) -> mat4x4f {
-    return mat4x4f(passing_slice[first][share], passing_slice[first + SHARERS][share], passing_slice[first + 2u * SHARERS][share], passing_slice[first + 3u * SHARERS][share]);
+fn streamed_rows(first: u32, share: u32) -> mat4x4f {
+    return mat4x4f(
+        streamed_slice[first][share],
+        streamed_slice[first + SHARERS][share],
+        streamed_slice[first + 2u * SHARERS][share],
+        streamed_slice[first + 3u * SHARERS][share],
+    );
 }
 
-// The products of the own rows of a tensor with its chunk from `first` on.
+// The products of the resident rows of a tensor with its chunk from `first` on.
 fn products(tensor: u32, first: u32, width: u32) -> vec4f {
     var sums = vec4f();
     for (var start = 0u; start < width; start += EDGE) {
         let column = start + 4u * my_share();
-        let own = own_values(tensor, column, columns_left(column, width));
-        let passing = passing_values(tensor, first + my_row(), column, columns_left(column, width));
+        let resident = resident_values(tensor, column, columns_left(column, width));
+        let streamed = streamed_values(tensor, first + my_row(), column, columns_left(column, width));
         workgroupBarrier();
-        own_slice[my_row()][my_share()] = own;
-        passing_slice[my_row()][my_share()] = passing;
+        resident_slice[my_row()][my_share()] = resident;
+        streamed_slice[my_row()][my_share()] = streamed;
         workgroupBarrier();
-        for (var share = 0u; share < SHARERS; share++) { sums += own_slice[my_row()][share] * passing_rows(my_share(), share); }
+        for (var share = 0u; share < SHARERS; share++) {
+            sums += resident_slice[my_row()][share] * streamed_rows(my_share(), share);
+        }
     }
     return sums;
 }
@@ -46,13 +54,15 @@ fn products(tensor: u32, first: u32, width: u32) -> vec4f {
 fn add_weighed(kept: f32, weights: vec4f, tensor: u32, first: u32, width: u32) {
     for (var slice = 0u; slice < SLICES; slice++) {
         let column = slice * EDGE + 4u * my_share();
-        let passing = passing_values(tensor, first + my_row(), column, columns_left(column, width));
+        let streamed = streamed_values(tensor, first + my_row(), column, columns_left(column, width));
         workgroupBarrier();
         chunk_weights[my_row()][my_share()] = weights;
-        passing_slice[my_row()][my_share()] = passing;
+        streamed_slice[my_row()][my_share()] = streamed;
         workgroupBarrier();
         var sums = vec4f();
-        for (var share = 0u; share < SHARERS; share++) { sums += passing_rows(share, my_share()) * chunk_weights[my_row()][share]; }
+        for (var share = 0u; share < SHARERS; share++) {
+            sums += streamed_rows(share, my_share()) * chunk_weights[my_row()][share];
+        }
         weighed[slice] = kept * weighed[slice] + sums;
     }
 }
@@ -70,7 +80,9 @@ fn over_row(share: f32, is_sum: bool) -> f32 {
     return whole;
 }
 
-fn exponentials(x: vec4f) -> vec4f { return vec4f(exponential(x.x), exponential(x.y), exponential(x.z), exponential(x.w)); }
+fn exponentials(x: vec4f) -> vec4f {
+    return vec4f(exponential(x.x), exponential(x.y), exponential(x.z), exponential(x.w));
+}
 
 // Each product's tanh under a softcap, or else the scaled product.
 fn squashed(dots: vec4f) -> vec4f {
@@ -87,7 +99,10 @@ fn scores_of(squashed_dots: vec4f, slope: f32, ages: vec4f, is_visible: vec4<boo
 
 // Takes a chunk's scores into the softmax, and its rows of the second tensor into the sums.
 fn attend(scores: vec4f, first: u32, width: u32) {
-    let largest = over_row(larger(larger(larger(larger(running_softmax.x, scores.x), scores.y), scores.z), scores.w), false);
+    let largest = over_row(
+        larger(larger(larger(larger(running_softmax.x, scores.x), scores.y), scores.z), scores.w),
+        false,
+    );
     let kept = exponential(running_softmax.x - largest);
     let weights = exponentials(scores - largest);
     running_softmax = vec2f(largest, running_softmax.y * kept + dot(weights, vec4f(1.0)));

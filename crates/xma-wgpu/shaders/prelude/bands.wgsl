@@ -41,7 +41,8 @@ fn times(copy: u32, matrix: u32, transposed: u32) -> vec4f {
     var sums = vec4f();
     for (var quad = 0u; quad < QUADS; quad++) {
         let h = band_copies[copy][own_row() * QUADS + quad];
-        sums += h.x * weights_at(at) + h.y * weights_at(at + QUADS) + h.z * weights_at(at + 2u * QUADS) + h.w * weights_at(at + 3u * QUADS);
+        sums += h.x * weights_at(at) + h.y * weights_at(at + QUADS) + h.z * weights_at(at + 2u * QUADS)
+            + h.w * weights_at(at + 3u * QUADS);
         at += 4u * QUADS;
     }
     return sums;

@@ -6,7 +6,9 @@ fn readBINDING_load(word: u32) -> u32 { return readBINDING[word]; }
 @group(0) @binding(BINDING) var<storage, read_write> writeBINDING: array<u32>;
 fn writeBINDING_load(word: u32) -> u32 { return writeBINDING[word]; }
 fn writeBINDING_store(word: u32, bits: u32) { writeBINDING[word] = bits; }
-fn writeBINDING_merge(word: u32, bits: u32, mask: u32) { writeBINDING[word] = (writeBINDING[word] & ~mask) | (bits & mask); }
+fn writeBINDING_merge(word: u32, bits: u32, mask: u32) {
+    writeBINDING[word] = (writeBINDING[word] & ~mask) | (bits & mask);
+}
 
 @group(0) @binding(BINDING) var<storage, read_write> atomicBINDING: array<atomic<u32>>;
 fn atomicBINDING_load(word: u32) -> u32 { return atomicLoad(&atomicBINDING[word]); }
@@ -18,7 +20,9 @@ fn atomicBINDING_max(word: u32, bits: u32) { atomicMax(&atomicBINDING[word], bit
 fn atomicBINDING_merge(word: u32, bits: u32, mask: u32) { atomicBINDING_MERGE(word, bits, mask); }
 
 // One atomic, since lavapipe is slow to compile each. Two threads that wrote the same element would undo each other.
-fn atomicBINDING_flip(word: u32, bits: u32, mask: u32) { atomicXor(&atomicBINDING[word], (atomicBINDING_load(word) ^ bits) & mask); }
+fn atomicBINDING_flip(word: u32, bits: u32, mask: u32) {
+    atomicXor(&atomicBINDING[word], (atomicBINDING_load(word) ^ bits) & mask);
+}
 
 fn atomicBINDING_exchange(word: u32, bits: u32, mask: u32) {
     loop {

@@ -15,7 +15,8 @@ const OUT_OF_RANGE = 0xffffffffu;
 
 fn row_start(place: Place, row: u32) -> u32 {
     let rest = row / place.inner;
-    return row % place.inner * place.inner_stride + rest % place.middle * place.middle_stride + rest / place.middle * place.outer_stride;
+    return row % place.inner * place.inner_stride + rest % place.middle * place.middle_stride
+        + rest / place.middle * place.outer_stride;
 }
 
 // Of the low 16 bits.
@@ -47,10 +48,15 @@ fn narrow4(values: vec4f, brain_float: bool) -> vec2u {
         let rounded = select(nearest, vec4u(0x7fff0000u), bits + bits > vec4u(0xff000000u));
         return (rounded.xz >> vec2u(16u)) | (rounded.yw & vec2u(0xffff0000u));
     }
-    return vec2u(narrow(values.x, false) | (narrow(values.y, false) << 16u), narrow(values.z, false) | (narrow(values.w, false) << 16u));
+    return vec2u(
+        narrow(values.x, false) | (narrow(values.y, false) << 16u),
+        narrow(values.z, false) | (narrow(values.w, false) << 16u),
+    );
 }
 
-fn first_of(values: vec4f, count: u32) -> vec4f { return select(vec4f(), values, vec4u(0u, 1u, 2u, 3u) < vec4u(count)); }
+fn first_of(values: vec4f, count: u32) -> vec4f {
+    return select(vec4f(), values, vec4u(0u, 1u, 2u, 3u) < vec4u(count));
+}
 
 fn absent_load(word: u32) -> u32 { return 0u; }
 fn absent_store(word: u32, bits: u32) {}
@@ -73,5 +79,9 @@ fn narrow_f8(value: f32) -> u32 {
     let size = min(bitcast<u32>(value) & 0x7fffffffu, bitcast<u32>(f32(LARGEST_F8)));
     let normal = ((size + 0x7ffffu + ((size >> 20u) & 1u)) >> 20u) - (120u << 3u);
     let subnormal = u32(round(bitcast<f32>(size) * 512.0));
-    return select(select(normal, subnormal, size < 0x3c800000u) | ((bitcast<u32>(value) >> 24u) & 0x80u), 0x7fu, is_nan(value));
+    return select(
+        select(normal, subnormal, size < 0x3c800000u) | ((bitcast<u32>(value) >> 24u) & 0x80u),
+        0x7fu,
+        is_nan(value),
+    );
 }

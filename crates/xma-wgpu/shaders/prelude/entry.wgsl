@@ -6,7 +6,9 @@
 var<private> lane: u32;
 
 @compute @workgroup_size(THREADS) fn main(
-    @builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u,
+    @builtin(local_invocation_index) thread: u32,
+    @builtin(workgroup_id) id: vec3u,
+    @builtin(num_workgroups) grid: vec3u,
 ) {
     enter(thread, id.y * grid.x + id.x);
 }
@@ -27,8 +29,8 @@ fn raise() { flags_raise(0u, args.fault); }
 
 fn item_of(group: u32) -> u32 { return group * THREADS + lane; }
 
-// This thread's place in its team, whose size is a power of two.
-fn member() -> u32 { return lane & (args.team - 1u); }
+// This thread's place in its row group, whose size is a power of two.
+fn member() -> u32 { return lane & (args.row_threads - 1u); }
 
 // Two neighbours in a row, so that 16-bit results are stored a word at a time. `left` elements of the row remain, and 0
 // means that this thread has no work.

@@ -1,5 +1,5 @@
-// What softmax and cross entropy share. A scaled logit is kept as args.scale · u with a positive scale, and the largest u
-// is subtracted before scaling.
+// What softmax and cross entropy share. A scaled logit is kept as args.scale · u with a positive scale, and the largest
+// u is subtracted before scaling.
 
 fn unscaled_logit(x: f32) -> f32 {
     if GAINED == 0u { return x; }
@@ -18,10 +18,12 @@ struct Statistics { largest: f32, total: f32 }
 // word takes a load of its own, or an atomic to store.
 struct Logits { start: u32, lead: u32 }
 
-fn logits_of(row: Row, starts_in_word: bool) -> Logits { return Logits(x_start(row.index), u32(starts_in_word) & args.width); }
+fn logits_of(row: Row, starts_in_word: bool) -> Logits {
+    return Logits(x_start(row.index), u32(starts_in_word) & args.width);
+}
 fn column_in(x: Logits, turn: u32, pack: u32) -> u32 { return column_at(turn, pack) - x.lead; }
 fn has_pack(x: Logits, column: u32) -> bool { return column + x.lead < args.width; }
-fn round_width() -> u32 { return HELD * PACK * args.team; }
+fn round_width() -> u32 { return HELD * PACK * args.row_threads; }
 
 // Whether a round has nothing outside the row, and so needs no test for each element.
 fn is_inner(x: Logits, turn: u32) -> bool { return turn >= x.lead && (turn + 1u) * round_width() <= args.width; }
@@ -48,22 +50,34 @@ fn hold_raw_logits(x: Logits, next: u32) {
 
 fn hold_logits(x: Logits, next: u32) {
     hold_raw_logits(x, next);
-    for i in 0..HELD { for e in 0..PACK { held_logits[i][e] = unscaled_logit(held_logits[i][e]); } }
+    for i in 0..HELD {
+        for e in 0..PACK { held_logits[i][e] = unscaled_logit(held_logits[i][e]); }
+    }
 }
 
 // Takes in the held logits, but for the term of the column `apart`.
 fn with_held_logits(so_far: Statistics, x: Logits, turn: u32, apart: u32) -> Statistics {
     var largest = so_far.largest;
-    for i in 0..HELD { for e in 0..PACK { largest = max(largest, held_logits[i][e]); } }
+    for i in 0..HELD {
+        for e in 0..PACK { largest = max(largest, held_logits[i][e]); }
+    }
     var total = so_far.total * logit_term(so_far.largest, largest);
     if is_inner(x, turn) && apart + x.lead - turn * round_width() >= round_width() {
-        for i in 0..HELD { for e in 0..PACK { total += logit_term(held_logits[i][e], largest); } }
+        for i in 0..HELD {
+            for e in 0..PACK { total += logit_term(held_logits[i][e], largest); }
+        }
         return Statistics(largest, total);
     }
     for i in 0..HELD {
         let column = column_in(x, turn, i);
         if has_pack(x, column) {
-            for e in 0..PACK { total += select(0.0, logit_term(held_logits[i][e], largest), is_within(column, e) && apart - column != e); }
+            for e in 0..PACK {
+                total += select(
+                    0.0,
+                    logit_term(held_logits[i][e], largest),
+                    is_within(column, e) && apart - column != e,
+                );
+            }
         }
     }
     return Statistics(largest, total);

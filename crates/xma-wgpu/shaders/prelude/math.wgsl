@@ -28,7 +28,12 @@ fn larger(so_far: f32, x: f32) -> f32 { return select(max(so_far, x), so_far, is
 fn clamp_magnitude(x: f32, limit: f32) -> f32 { return keeping_nan(x, clamp(x, -limit, limit)); }
 
 fn clamp_magnitude4(x: vec4f, limit: f32) -> vec4f {
-    return vec4f(clamp_magnitude(x.x, limit), clamp_magnitude(x.y, limit), clamp_magnitude(x.z, limit), clamp_magnitude(x.w, limit));
+    return vec4f(
+        clamp_magnitude(x.x, limit),
+        clamp_magnitude(x.y, limit),
+        clamp_magnitude(x.z, limit),
+        clamp_magnitude(x.w, limit),
+    );
 }
 
 // For x ≤ 0.
@@ -45,7 +50,9 @@ fn log_one_plus(x: f32) -> f32 {
 // The built-in one overflows to NaN on Metal, and loses small arguments elsewhere.
 fn hyperbolic_tangent(x: f32) -> f32 {
     let q = x * x;
-    let series = x + x * q * (-1.0 / 3.0 + q * (2.0 / 15.0 + q * (-17.0 / 315.0 + q * (62.0 / 2835.0 - q * (1382.0 / 155925.0)))));
+    let series = x + x * q * (
+        -1.0 / 3.0 + q * (2.0 / 15.0 + q * (-17.0 / 315.0 + q * (62.0 / 2835.0 - q * (1382.0 / 155925.0))))
+    );
     let small = exponential(-2.0 * abs(x));
     let size = (1.0 - small) / (1.0 + small);
     return keeping_nan(x, select(select(size, -size, x < 0.0), series, abs(x) < 0.35));
@@ -62,11 +69,13 @@ fn key_of(x: f32) -> u32 {
 
 fn float_of(key: u32) -> f32 { return bitcast<f32>(select(~key, key & 0x7fffffffu, key >= 0x80000000u)); }
 
-// Over the team, which is the workgroup unless the launch divides it.
+// Over the row group, which is the workgroup unless the launch divides it.
 fn sum_over(x: f32) -> f32 { return bitcast<f32>(reduce_bits(bitcast<u32>(x), true)); }
 fn max_key_over(key: u32) -> u32 { return reduce_bits(key, false); }
 fn max_over(x: f32) -> f32 { return float_of(max_key_over(key_of(x))); }
-fn combined(a: u32, b: u32, is_sum: bool) -> u32 { return select(max(a, b), bitcast<u32>(bitcast<f32>(a) + bitcast<f32>(b)), is_sum); }
+fn combined(a: u32, b: u32, is_sum: bool) -> u32 {
+    return select(max(a, b), bitcast<u32>(bitcast<f32>(a) + bitcast<f32>(b)), is_sum);
+}
 
 // What gradients are scaled by to keep their norm within args.max_norm.
 fn clip_factor() -> f32 {

@@ -27,16 +27,28 @@ fn find_tile(group: u32) -> bool {
         let expert = sequence_at(batch);
         terms = vec2u(max(terms.x, expert.start), min(terms.y, expert.start + expert.length));
     }
-    let a = Source(batch * args.a.outer_stride, rows.x, vec2u(rows.y, terms.y), vec2u(args.a.middle_stride, args.a.inner_stride));
-    let b = Source(b_entry * args.b.outer_stride, group % across * TILE, vec2u(args.columns, terms.y), vec2u(args.b.inner_stride, args.b.middle_stride));
+    let a = Source(
+        batch * args.a.outer_stride,
+        rows.x,
+        vec2u(rows.y, terms.y),
+        vec2u(args.a.middle_stride, args.a.inner_stride),
+    );
+    let b = Source(
+        b_entry * args.b.outer_stride,
+        group % across * TILE,
+        vec2u(args.columns, terms.y),
+        vec2u(args.b.inner_stride, args.b.middle_stride),
+    );
     tile = Tile(batch, terms.x, select(0u, b_entry * args.columns, GROUPING == GROUPED_ROWS), a, b);
     return rows.x < rows.y;
 }
 
-// Where a load of `extent` lines and terms starts. One past the end repeats the last: such lines make sums that are never
-// stored, and the caller puts zeros for such terms.
+// Where a load of `extent` lines and terms starts. One past the end repeats the last: such lines make sums that are
+// never stored, and the caller puts zeros for such terms.
 fn load_place(source: Source, place: vec2u, extent: vec2u) -> vec2u { return min(place, source.ends - extent); }
-fn load_index(source: Source, place: vec2u) -> u32 { return source.start + place.x * source.strides.x + place.y * source.strides.y; }
+fn load_index(source: Source, place: vec2u) -> u32 {
+    return source.start + place.x * source.strides.x + place.y * source.strides.y;
+}
 
 // Four columns of one of the tile's rows.
 fn store_sums(down: u32, across: u32, sums: vec4f) {

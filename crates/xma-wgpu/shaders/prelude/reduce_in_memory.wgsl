@@ -1,16 +1,19 @@
-// Reductions over a team without subgroups, in two rounds. Every thread must call them, and a team gets one result.
+// Reductions over a row group without subgroups, in two rounds. Every thread must call them, and a row group gets one
+// result.
 
 var<workgroup> reduced: array<u32, THREADS>;
 
 fn reduce_bits(bits: u32, is_sum: bool) -> u32 {
-    let gatherers = min(args.team, 16u);
+    let gatherers = min(args.row_threads, 16u);
     let first = lane - member();
     workgroupBarrier();
     reduced[lane] = bits;
     workgroupBarrier();
     if member() < gatherers {
         var part = bits;
-        for (var i = lane + gatherers; i < first + args.team; i += gatherers) { part = combined(part, reduced[i], is_sum); }
+        for (var i = lane + gatherers; i < first + args.row_threads; i += gatherers) {
+            part = combined(part, reduced[i], is_sum);
+        }
         reduced[lane] = part;
     }
     workgroupBarrier();

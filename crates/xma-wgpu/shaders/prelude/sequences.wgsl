@@ -15,7 +15,11 @@ fn last_starting_by(place: u32, unit: u32, gap: u32) -> Sequence {
     var high = args.sequences;
     while high - low > 1u {
         let middle = (low + high) / 2u;
-        if offsets_bits(middle) / unit + middle * gap <= place { low = middle; } else { high = middle; }
+        if offsets_bits(middle) / unit + middle * gap <= place {
+            low = middle;
+        } else {
+            high = middle;
+        }
     }
     return sequence_at(low);
 }

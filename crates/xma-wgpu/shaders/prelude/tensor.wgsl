@@ -1,15 +1,17 @@
 // What a kernel can do with the tensor NAME, whose elements have SIZE bytes and lie in BUFFER. An index counts elements
 // from the tensor's first, and `left` is how many of its row remain from there.
 
-// SIZE, and BRAIN for whether it is bf16, are constants where the launch is tuned for it. Otherwise only the SIZE of what
-// is written is, so that one kernel reads every dtype.
+// SIZE, and BRAIN for whether it is bf16, are constants where the launch is tuned for it. Otherwise only the SIZE of
+// what is written is, so that one kernel reads every dtype.
 
 const NAME_given = GIVEN;
 
 fn NAME_row(row: u32) -> u32 { return row_start(args.NAME, row); }
 
 // `token` counts from the start of the whole batch.
-fn NAME_token(token: u32, head: u32) -> u32 { return row_start(args.NAME, token * args.NAME.inner + head / args.NAME.readers); }
+fn NAME_token(token: u32, head: u32) -> u32 {
+    return row_start(args.NAME, token * args.NAME.inner + head / args.NAME.readers);
+}
 
 // The word that holds an element. Nothing waits for the load until it is used.
 fn NAME_word(index: u32) -> u32 { return BUFFER_load((args.NAME.offset + index) >> (2u - min(SIZE, 4u) / 2u)); }
@@ -36,7 +38,11 @@ fn NAME_value_in(word: u32, index: u32) -> f32 {
 fn NAME_get(index: u32) -> f32 { return NAME_value_in(NAME_word(index), index); }
 
 fn NAME_set(index: u32, value: f32) {
-    if SIZE == 2u { NAME_set_bits(index, narrow(value, BRAIN)); } else { NAME_set_bits(index, bitcast<u32>(value)); }
+    if SIZE == 2u {
+        NAME_set_bits(index, narrow(value, BRAIN));
+    } else {
+        NAME_set_bits(index, bitcast<u32>(value));
+    }
 }
 
 // Past the end of the row, the first element comes again.
@@ -51,7 +57,11 @@ fn NAME_set2(index: u32, left: u32, values: vec2f) {
     let at = args.NAME.offset + index;
     if SIZE == 2u {
         let word = narrow(values.x, BRAIN) | (narrow(values.y, BRAIN) << 16u);
-        if left > 1u && at % 2u == 0u { BUFFER_store(at / 2u, word); } else { NAME_set_halves(index, min(left, 2u), vec2u(word)); }
+        if left > 1u && at % 2u == 0u {
+            BUFFER_store(at / 2u, word);
+        } else {
+            NAME_set_halves(index, min(left, 2u), vec2u(word));
+        }
         return;
     }
     BUFFER_store(at, bitcast<u32>(values.x));
@@ -75,7 +85,9 @@ fn NAME_get4(index: u32, left: u32) -> vec4f {
 fn NAME_set4(index: u32, left: u32, values: vec4f) {
     let at = args.NAME.offset + index;
     if SIZE != 2u {
-        for i in 0..4 { if i < left { BUFFER_store(at + i, bitcast<u32>(values[i])); } }
+        for i in 0..4 {
+            if i < left { BUFFER_store(at + i, bitcast<u32>(values[i])); }
+        }
         return;
     }
     let words = narrow4(values, BRAIN);
@@ -91,7 +103,15 @@ fn NAME_set4(index: u32, left: u32, values: vec4f) {
 fn NAME_stored4(index: u32, left: u32) -> vec4f {
     if SIZE != 1u { return NAME_get4(index, left); }
     let at = index + min(vec3u(1u, 2u, 3u), vec3u(left - 1u));
-    return first_of(vec4f(widen_f8(NAME_bits(index)), widen_f8(NAME_bits(at.x)), widen_f8(NAME_bits(at.y)), widen_f8(NAME_bits(at.z))), left);
+    return first_of(
+        vec4f(
+            widen_f8(NAME_bits(index)),
+            widen_f8(NAME_bits(at.x)),
+            widen_f8(NAME_bits(at.y)),
+            widen_f8(NAME_bits(at.z)),
+        ),
+        left,
+    );
 }
 
 fn NAME_store2(index: u32, left: u32, values: vec2f) {

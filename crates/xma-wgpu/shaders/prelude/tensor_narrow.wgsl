@@ -15,7 +15,9 @@ fn NAME_pack(start: u32, column: u32) -> Pack {
     return Pack(values.x, values.y);
 }
 
-fn NAME_set_pack(start: u32, column: u32, values: Pack) { NAME_set2(start + column, args.width - column, vec2f(values[0], values[1])); }
+fn NAME_set_pack(start: u32, column: u32, values: Pack) {
+    NAME_set2(start + column, args.width - column, vec2f(values[0], values[1]));
+}
 
 // Four elements, of which `left` exist, for NAME_quad to finish.
 fn NAME_fetch(index: u32, stride: u32, left: u32) -> vec4u {
@@ -54,5 +56,7 @@ fn NAME_set_early_pack(start: u32, column: u32, values: Pack) {
         return;
     }
     let is_early = column >= args.width;
-    for (var e = u32(is_early); e < 2u && column + e < args.width; e++) { NAME_set(start + column + e, select(values[0], values[1], e == 1u)); }
+    for (var e = u32(is_early); e < 2u && column + e < args.width; e++) {
+        NAME_set(start + column + e, select(values[0], values[1], e == 1u));
+    }
 }

@@ -1,32 +1,56 @@
 //! Each op's launches. Its kernels are in the file of the same name under shaders/.
 
-mod attention;
-mod bands;
-mod causal_conv1d;
-mod clip;
-mod continuous_count;
-mod copy;
-mod cross_entropy;
-mod dispatch_tokens;
-mod elementwise;
-mod embedding;
-mod linear_attention;
-mod m2rnn;
-mod matmul;
-mod optimizers;
-mod p_norm;
-mod pack_sequence;
-mod paged_attention;
-mod project;
-mod quantize_fp8;
-mod rmsnorm;
-mod rnn;
-mod rope;
-mod route;
-mod sample;
-mod softmax;
-mod sort_by_expert;
-mod sum_rows;
+pub(crate) mod basic {
+    pub(crate) mod copy;
+    pub(crate) mod embedding;
+    pub(crate) mod matmul;
+    pub(crate) mod pack_sequence;
+    pub(crate) mod project;
+    pub(crate) mod sample;
+    pub(crate) mod sum_rows;
+}
+
+pub(crate) mod norm {
+    pub(crate) mod p_norm;
+    pub(crate) mod rmsnorm;
+    pub(crate) mod softmax;
+}
+
+pub(crate) mod gate {
+    pub(crate) mod elementwise;
+}
+
+pub(crate) mod loss {
+    pub(crate) mod cross_entropy;
+}
+
+pub(crate) mod recurrent {
+    pub(crate) mod bands;
+    pub(crate) mod causal_conv1d;
+    pub(crate) mod linear_attention;
+    pub(crate) mod m2rnn;
+    pub(crate) mod rnn;
+    pub(crate) mod sequences;
+}
+
+pub(crate) mod attention {
+    pub(crate) mod attention;
+    pub(crate) mod paged_attention;
+    pub(crate) mod quantize_fp8;
+    pub(crate) mod rope;
+}
+
+pub(crate) mod moe {
+    pub(crate) mod continuous_count;
+    pub(crate) mod dispatch_tokens;
+    pub(crate) mod route;
+    pub(crate) mod sort_by_expert;
+}
+
+pub(crate) mod optim {
+    pub(crate) mod clip;
+    pub(crate) mod optimizers;
+}
 
 mod prelude {
     pub(super) use xma_core::backend::*;
@@ -36,7 +60,7 @@ mod prelude {
     pub(super) use crate::backend::Wgpu;
     pub(super) use crate::launch::{LOOP_BUDGET, Launch, THREADS, rows_and_width};
     pub(super) use crate::operand::{Operand, Scratch};
-    pub(super) use crate::sequences::Sequences;
+    pub(super) use crate::ops::recurrent::sequences::Sequences;
 
     pub(super) fn view_of<'a>(output: &'a Option<ViewMut<'_>>) -> Option<View<'a>> {
         output.as_ref().map(ViewMut::view)

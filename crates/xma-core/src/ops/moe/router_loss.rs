@@ -1,0 +1,166 @@
+use crate::ops::prelude::*;
+use crate::ops::{ContinuousCount, SumRows};
+
+const CHECK: Check = Check("router_loss");
+
+/// The two auxiliary losses of a router, both 0 when there are no tokens.
+///
+/// ```text
+/// losses[0] = experts · Σₑ share of the choices that are e · mean(softmax(logits)[e])
+/// losses[1] = mean(logsumexp(logits)²)
+/// ```
+///
+/// The first is the Switch Transformer's load-balancing loss, which is 1 for an even load. The second is the z-loss.
+/// Choices of an expert that does not exist are not counted.
+///
+/// ```
+/// # use xma::{DType, Tensor, ops::*};
+/// # let stream = xma::open("cpu")?;
+/// let logits = Tensor::full(&stream, DType::F32, &[2, 2], 0.0)?;
+/// let experts = Tensor::from_slice(&stream, &[2, 1], &[0, 1])?;
+/// let losses = xma::router_loss(&stream, RouterLoss::new(logits.view(), experts.view()))?;
+/// assert!((losses.to_f32_vec()?[0] - 1.0).abs() < 1e-5);
+/// # Ok::<(), xma::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct RouterLoss<'a> {
+    /// `[..., experts]`.
+    pub logits: View<'a>,
+    /// i32 or i64 `[..., top_k]`: the choices.
+    pub experts: View<'a>,
+}
+
+/// [`RouterLoss`] with its outputs.
+#[derive(Debug)]
+#[must_use]
+pub struct RouterLossForward<'a> {
+    op: RouterLoss<'a>,
+    losses: ViewMut<'a>,
+}
+
+/// [`RouterLoss`] with its gradients.
+#[derive(Debug)]
+#[must_use]
+pub struct RouterLossBackward<'a> {
+    op: RouterLoss<'a>,
+    dlosses: View<'a>,
+    dlogits: ViewMut<'a>,
+}
+
+/// A pass over the tokens. A token's two terms are `scales[0] · Σₑ counts[e] · softmax(logits)[e]` and
+/// `scales[1] · logsumexp(logits)²`.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct RouterLossRows<'a> {
+    /// Has [`rows`](View::rows), and is not empty.
+    pub logits: View<'a>,
+    /// Contiguous i64 `[experts]`.
+    pub counts: View<'a>,
+    /// The factors of the two terms.
+    pub scales: [f32; 2],
+    /// Contiguous f32 `[2]`, given for the gradient.
+    pub dlosses: Option<View<'a>>,
+    /// The terms as contiguous f32 `[tokens, 2]`, or with `dlosses` the gradient of the logits, which has rows.
+    pub out: ViewMut<'a>,
+}
+
+/// Kernels for [`RouterLoss`].
+pub trait RouterLossKernels {
+    /// Sets `out`.
+    fn rows(&self, stream: &Stream, call: Checked<RouterLossRows<'_>>) -> Result<()>;
+}
+
+impl<'a> RouterLoss<'a> {
+    /// The losses of a router that made these choices.
+    pub fn new(logits: View<'a>, experts: View<'a>) -> Self {
+        Self { logits, experts }
+    }
+
+    fn validate(&self) -> Result<()> {
+        let (leading, _) = CHECK.rows("logits", &self.logits)?;
+        CHECK.index("experts", self.experts)?;
+        match self.experts.shape() {
+            [tokens @ .., (1..)] if tokens == leading => Ok(()),
+            shape => Err(CHECK.wrong_shape("experts", shape, format!("{leading:?} followed by [top_k]"))),
+        }
+    }
+
+    /// Counts the choices, and makes a pass over the tokens.
+    fn pass(&self, stream: &Stream, dlosses: Option<View<'_>>, out: ViewMut<'_>) -> Result<()> {
+        let (logits, experts) = (self.logits, self.logits.shape()[self.logits.shape().len() - 1]);
+        let mut counts = Tensor::empty(stream, DType::I64, &[experts])?;
+        ContinuousCount::new(self.experts).forward(counts.view_mut()).run(stream)?;
+        let tokens = (logits.len() / experts) as f64;
+        let scales = [(experts as f64 / self.experts.len() as f64 / tokens) as f32, tokens.recip() as f32];
+        stream
+            .kernels(Backend::router_loss)?
+            .rows(stream, Checked(RouterLossRows { logits, counts: counts.view(), scales, dlosses, out }))
+    }
+
+    /// Writes both losses to an f32 `[2]`.
+    pub fn forward(self, losses: ViewMut<'a>) -> RouterLossForward<'a> {
+        RouterLossForward { op: self, losses }
+    }
+
+    /// Writes the gradient of the logits, given the f32 `[2]` gradient of the losses: each one's coefficient.
+    pub fn backward(self, dlosses: View<'a>, dlogits: ViewMut<'a>) -> RouterLossBackward<'a> {
+        RouterLossBackward { op: self, dlosses, dlogits }
+    }
+
+    fn inputs(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
+        visit.input("logits", &mut self.logits, Need::Rows)?;
+        visit.input("experts", &mut self.experts, Need::Any)
+    }
+}
+
+impl RouterLossForward<'_> {
+    /// Validates the arguments and queues the work.
+    pub fn run(self, stream: &Stream) -> Result<()> {
+        let stand_ins = StandIns::default();
+        let mut call = self;
+        call.op.validate()?;
+        CHECK.exactly("losses", &call.losses, DType::F32, &[2])?;
+        let stream = &call.begin(CHECK.0, stream)?;
+        call.dispatch(stream, &stand_ins, |Checked(RouterLossForward { op, losses })| {
+            let tokens = op.logits.rows().map_or(0, |rows| rows.count());
+            let mut terms = Tensor::empty(stream, DType::F32, &[tokens, 2])?;
+            if tokens > 0 {
+                op.pass(stream, None, terms.view_mut())?;
+            }
+            SumRows::new(terms.view()).forward(losses).run(stream)
+        })
+    }
+}
+
+impl RouterLossBackward<'_> {
+    /// Validates the arguments and queues the work.
+    pub fn run(self, stream: &Stream) -> Result<()> {
+        let stand_ins = StandIns::default();
+        let mut call = self;
+        call.op.validate()?;
+        CHECK.exactly("dlosses", call.dlosses, DType::F32, &[2])?;
+        CHECK.floats("dlogits", &call.dlogits, call.op.logits.shape())?;
+        let stream = &call.begin(CHECK.0, stream)?;
+        if call.dlogits.is_empty() {
+            return Ok(());
+        }
+        call.dispatch(stream, &stand_ins, |Checked(call)| call.op.pass(stream, Some(call.dlosses), call.dlogits))
+    }
+}
+
+impl<'a> Call<'a> for RouterLossForward<'a> {
+    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
+        self.op.inputs(visit)?;
+        visit.output("losses", &mut self.losses, Need::Any)
+    }
+}
+
+impl<'a> Call<'a> for RouterLossBackward<'a> {
+    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
+        self.op.inputs(visit)?;
+        visit.input("dlosses", &mut self.dlosses, Need::Contiguous)?;
+        visit.output("dlogits", &mut self.dlogits, Need::Rows)
+    }
+}

@@ -1,0 +1,88 @@
+//! The bare product of f32 rows with a weight of any dtype. What comes before and after it is too small to fuse.
+
+use super::matmul::{Matrix, Product, multiply};
+use crate::ops::prelude::*;
+use crate::simd;
+
+/// Up to here, reading the weight in place beats packing it.
+const FEW_ROWS: usize = 8;
+/// Rows of the weight that run together, to hide the latency of each sum.
+const TOGETHER: usize = 4;
+/// How far ahead of the reads their lines are asked for, in bytes.
+const LEAD: usize = 8192;
+
+impl ProjectKernels for Cpu {
+    fn takes(&self, ProjectForward { op, output, .. }: &ProjectForward<'_>) -> bool {
+        op.x.dtype() == DType::F32 && op.norm_weight.is_none() && matches!(output, Projected::Plain { .. })
+    }
+
+    fn operand_dtype(&self, _: DType) -> DType {
+        DType::F32
+    }
+
+    fn forward(&self, stream: &Stream, call: Checked<ProjectForward<'_>>) -> Result<()> {
+        let ProjectForward { op, output: Projected::Plain { y, write, .. }, .. } = call.into_inner() else {
+            return Err(stream.unsupported("a fused output"));
+        };
+        let ([rows, outputs], inputs, bias) = (op.product_shape()?, op.x.shape()[1], op.bias.map(Row::of));
+        if rows > FEW_ROWS || !inputs.is_multiple_of(LANES) {
+            let (y, b) = (y.view(), op.weight.transpose(0, 1)?);
+            let [a, b, y] = [&op.x, &b, &y].map(|view| Matrix::new(view, 0));
+            // SAFETY: `y` is a writable view.
+            return unsafe { multiply(stream, vec![Product { a, b, y: y.lines, scale: 1.0, bias, write }]) };
+        }
+        let (x, weight, y) = (Rows::new(op.x), Rows::new(op.weight), RowsMut::new(y));
+        let size = padded((2 * parallel::GRAIN).div_ceil(inputs).min(outputs));
+        parallel::tasks_with_scratch(stream, outputs.div_ceil(size), rows * size, |task, sums| {
+            let (columns, sums) = (piece(task, size, outputs), &mut sums[..rows * size]);
+            vectorized!(dot_products(&x, &weight, columns.clone(), sums));
+            for (row, sums) in sums.chunks_mut(size).enumerate() {
+                bias.iter().for_each(|bias| RowMut::from(&mut *sums).assign(bias.slice(columns.clone()), Write::Add));
+                // SAFETY: each task has its own columns.
+                unsafe { y.row(row) }.into_slice(columns.clone()).assign(&*sums, write);
+            }
+        })
+    }
+}
+
+/// `sums` has a row for each row of `x`, of whole vectors.
+#[inline(always)]
+fn dot_products<R: Register>(x: &Rows<'_>, weight: &Rows<'_>, columns: std::ops::Range<usize>, sums: &mut [f32]) {
+    let stride = sums.len() / x.count();
+    for first in columns.clone().step_by(TOGETHER) {
+        let mut lines = [weight.row(first); TOGETHER];
+        for (index, line) in lines.iter_mut().enumerate() {
+            *line = weight.row((first + index).min(columns.end - 1));
+        }
+        for row in 0..x.count() {
+            let totals = match lines[0].dtype() {
+                DType::BF16 => products::<R>(x.row(row).elements(), lines, DType::BF16),
+                DType::F16 => products::<R>(x.row(row).elements(), lines, DType::F16),
+                _ => products::<R>(x.row(row).elements(), lines, DType::F32),
+            };
+            sums[row * stride + first - columns.start..][..TOGETHER].copy_from_slice(&totals);
+        }
+    }
+}
+
+#[inline(always)]
+fn products<R: Register>(x: &[f32], lines: [Row<'_>; TOGETHER], dtype: DType) -> [f32; TOGETHER] {
+    let (mut totals, ahead) = ([0.0; TOGETHER], lines[0].address() + LEAD);
+    for piece in sum::short_pieces(x.len()) {
+        let mut products = [Vector::<R>::zero(); TOGETHER];
+        for index in steps(piece) {
+            // The lines follow each other in memory, so this passes over as many bytes as they hold.
+            for part in (0..TOGETHER * LANES * dtype.size()).step_by(64) {
+                simd::prefetch(ahead + TOGETHER * index * dtype.size() + part);
+            }
+            let factors = Vector::<R>::load(x, index);
+            for (product, line) in products.iter_mut().zip(lines) {
+                *product = factors.mul_add(line.load(At { index, whole: Some(dtype) }), *product);
+            }
+        }
+        for (total, product) in totals.iter_mut().zip(products) {
+            *total += product.sum();
+        }
+    }
+    totals
+}

@@ -1,0 +1,94 @@
+// y = scale · a b + bias, set or added.
+#include "gemm/epilogue.cuh"
+
+namespace xma {
+
+struct GemmArguments {
+    Product product;
+    Matrix y;
+    Bias bias;
+    float scale;
+};
+
+// With TRANSPOSED, the lines of y are its columns.
+template <class G, int WIDTH, bool TRANSPOSED, bool ADDS, class T, class Y> struct Store {
+    // Other results need their f32 sums, and are written at once.
+    static constexpr bool PARKS = same<T, Y> && !ADDS;
+    static constexpr int CHORES = PARKS ? WIDTH / 32 : 0;
+    const GemmArguments& a;
+    TileBias<G, WIDTH> bias;
+    Parked<G, WIDTH, false, TRANSPOSED, T> parked;
+
+    DEVICE bool is_affine() const { return a.bias.values.address || a.scale != 1; }
+
+    DEVICE void begin(const Tile& tile) {
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            bias.fetch(half, a.bias, tile.group, tile.column + half * (WIDTH / 2), a.product.n);
+        }
+    }
+
+    DEVICE void before_sums(const Tile&) const {
+        if (is_affine()) bias.share(a.bias, a.bias);
+    }
+
+    DEVICE void take(float (&sums)[WIDTH / 2], const Tile& tile) {
+        if (is_affine()) bias.add(sums, a.scale);
+        if constexpr (PARKS) {
+            parked.park(sums);
+        } else {
+            write(sums, tile);
+        }
+    }
+
+    DEVICE void write(const float (&sums)[WIDTH / 2], const Tile& tile) const {
+        const int top = 16 * G::warp() + lane() / 4;
+        const int left = tile.column + lane() % 4 * 2;
+        Y* corner =
+            TRANSPOSED ? a.y.at<Y>(left, tile.row + top, tile.group) : a.y.at<Y>(tile.row + top, left, tile.group);
+        const i64 down = TRANSPOSED ? 1 : a.y.stride;
+        const i64 across = TRANSPOSED ? a.y.stride : 1;
+        const auto exists = [&](int pair) {
+            return top + pair % 2 * 8 < tile.rows && left + pair / 2 * 8 < a.product.n;
+        };
+        const auto at = [&](int pair) { return corner + pair % 2 * 8 * down + pair / 2 * 8 * across; };
+        // Pairs of neighbours are loaded a batch at a time, since a store would hold up the loads after it.
+        constexpr int BATCH = 16;
+        UNROLL
+        for (int first = 0; first < WIDTH / 4; first += BATCH) {
+            Floats<2> pairs[BATCH];
+            UNROLL
+            for (int i = 0; i < BATCH; i++) {
+                const Y* old = at(first + i);
+                pairs[i] = !ADDS || !exists(first + i) ? Floats<2>{}
+                           : TRANSPOSED                ? Floats<2>{{widen(old[0]), widen(old[across])}}
+                                                       : load_floats<2, true>(old, 2);
+            }
+            UNROLL
+            for (int i = 0; i < BATCH; i++) {
+                const int pair = first + i;
+                const Floats<2> y = {{pairs[i].v[0] + sums[2 * pair], pairs[i].v[1] + sums[2 * pair + 1]}};
+                if (exists(pair) && TRANSPOSED) {
+                    at(pair)[0] = narrow<Y>(y.v[0]);
+                    at(pair)[across] = narrow<Y>(y.v[1]);
+                }
+                if (exists(pair) && !TRANSPOSED) store_floats<true>(at(pair), y, 2);
+            }
+        }
+    }
+
+    DEVICE void chore(int index, const Tile& tile) const {
+        store_parked<decltype(parked), TRANSPOSED, T>(parked, index, tile, a.y, a.product.n);
+    }
+};
+
+template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS, bool TRANSPOSED, bool ADDS, class T,
+          class Y>
+DEVICE void gemm(const GemmArguments& a) {
+    using G = Gemm<WIDTH, A_K_MAJOR, B_K_MAJOR, GROUPING, GATHERS, false, T>;
+    G::template run<Store<G, WIDTH, TRANSPOSED, ADDS, T, Y>>(a);
+}
+
+}  // namespace xma
+
+#include "platform/entry.cuh"

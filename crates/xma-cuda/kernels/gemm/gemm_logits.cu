@@ -1,0 +1,189 @@
+// Cross entropy of x wᵀ, whose logits are never stored. loss.cuh has the formulas.
+//
+// The product leaves, for each row of each tile, its largest u and its sum of exponentials, without the label's term.
+// For the gradient it also leaves each exponential, times the cap's slope, in 16 bits: unlike a rounded logit, that has
+// a small relative error. A second pass merges the sums, and scales the exponentials into the gradient where they lie.
+#include "gemm/epilogue.cuh"
+#include "loss/loss.cuh"
+
+namespace xma {
+
+constexpr int LOGITS_WIDTH = 256;
+
+struct TileSums {
+    // [row, tile]. Sums of u are kept only for smoothing.
+    Exponentials* exponentials;
+    float* sums_of_u;
+    // The label's logit.
+    float* chosen;
+    // May be absent.
+    Matrix terms;
+    i64 tiles;
+};
+
+// Terms are stored times 2 to this power, clear of f16's underflow.
+template <class T> constexpr int LIFT = same<T, f16> ? 15 : 0;
+
+struct LogitsArguments {
+    Product product;
+    TileSums sums;
+    Indices labels;
+    Logits logits;
+};
+
+// The multiplier is positive, so u rises with the logit.
+template <class G, int KIND, class T> struct Exponentiate {
+    static constexpr int CHORES = LOGITS_WIDTH / 32;
+    static constexpr int COUNT = LOGITS_WIDTH / 2;
+    const LogitsArguments& a;
+    Parked<G, LOGITS_WIDTH, false, false, T> parked;
+    i64 labels[2];
+
+    // Sum i is in the thread's row i / 2 % 2, this far right of its first column.
+    static DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+    static DEVICE int row_of(int half) { return 16 * G::warp() + lane() / 4 + 8 * half; }
+
+    DEVICE void begin(const Tile& tile) {
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            labels[half] = row_of(half) < tile.rows ? a.labels[tile.row + row_of(half)] : -1;
+        }
+    }
+    DEVICE void before_sums(const Tile&) const {}
+
+    DEVICE void take(float (&sums)[COUNT], const Tile& tile) {
+        const int first = tile.column + lane() % 4 * 2;
+        float total[2] = {};
+        // The columns past the last are 0 so far.
+        if (a.sums.sums_of_u) {
+            UNROLL
+            for (int i = 0; i < COUNT; i++) {
+                total[i / 2 % 2] += sums[i];
+            }
+        }
+        if (tile.column + LOGITS_WIDTH > a.product.n) {
+            UNROLL
+            for (int i = 0; i < COUNT; i++) {
+                if (column_of(i) >= a.product.n - first) sums[i] = -infinity();
+            }
+        }
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            const i64 row = tile.row + row_of(half);
+            if ((u64)(labels[half] - tile.column) < LOGITS_WIDTH) {
+                const int place = labels[half] - first;
+                float chosen = 0;
+                UNROLL
+                for (int i = 0; i < COUNT; i++) {
+                    if (i / 2 % 2 == half && column_of(i) == place) {
+                        chosen = sums[i];
+                        sums[i] = -infinity();
+                    }
+                }
+                if (place >= 0 && place % 8 < 2) a.sums.chosen[row] = chosen;
+            }
+            float top[4] = {-LARGEST, -LARGEST, -LARGEST, -LARGEST};
+            float sum[4] = {};
+            UNROLL
+            for (int i = 0; i < COUNT; i++) {
+                if (i / 2 % 2 == half) top[i / 4 % 4] = fmaxf(top[i / 4 % 4], sums[i]);
+            }
+            const float top_logit = reduce<4>(
+                fmaxf(fmaxf(top[0], top[1]), fmaxf(top[2], top[3])), [](float x, float y) { return fmaxf(x, y); },
+                (float*)nullptr);
+            const float largest = a.logits.u<KIND>(top_logit);
+            UNROLL
+            for (int i = 0; i < COUNT; i++) {
+                if (i / 2 % 2 != half) continue;
+                const float term =
+                    fast_exp2(fmaf(a.logits.u<KIND>(sums[i]) - largest, a.logits.scale * LOG2_E, LIFT<T>));
+                sum[i / 4 % 4] += term;
+                sums[i] = KIND == CAPPED ? term * a.logits.slope_of_cap(sums[i]) : term;
+            }
+            const Exponentials found = {largest,
+                                        sum_over<4>(sum[0] + sum[1] + (sum[2] + sum[3])) * (1.0f / (1 << LIFT<T>))};
+            const float sum_of_u = sum_over<4>(total[half]);
+            if (lane() % 4 == 0 && row_of(half) < tile.rows) {
+                const i64 entry = row * a.sums.tiles + tile.column / LOGITS_WIDTH;
+                a.sums.exponentials[entry] = found;
+                if (a.sums.sums_of_u) a.sums.sums_of_u[entry] = sum_of_u;
+            }
+        }
+        parked.park(sums);
+    }
+
+    DEVICE void chore(int index, const Tile& tile) const {
+        if (a.sums.terms.address) {
+            store_parked<decltype(parked), false, T>(parked, index, tile, a.sums.terms, a.product.n);
+        }
+    }
+};
+
+template <int KIND, class T> DEVICE void gemm_logits(const LogitsArguments& a) {
+    using G = Gemm<LOGITS_WIDTH, true, true, UNGROUPED, false, false, T>;
+    G::template run<Exponentiate<G, KIND, T>>(a);
+}
+
+struct MergeArguments {
+    LossArguments loss;
+    TileSums sums;
+};
+
+// A block for each row. Sets the losses, and replaces the terms, whose rows are padded to 8, by the gradient.
+template <int KIND, class T> DEVICE void merge_logits(const MergeArguments& a) {
+    constexpr int HELD = 4;
+    const Logits& logits = a.loss.logits;
+    const i64 classes = a.loss.extent.width;
+    FOR_EACH_BLOCK(row, a.loss.extent.rows) {
+        const i64 index = a.loss.labels[row];
+        const bool live = index != a.loss.ignore_index;
+        const bool valid = live && index >= 0 && index < classes;
+        const float chosen = valid ? a.sums.chosen[row] : 0;
+        const Label label = {index, live, valid, logits.u<KIND>(chosen)};
+        const Exponentials* tiles = a.sums.exponentials + row * a.sums.tiles;
+        Exponentials rest = {fmaxf(label.chosen, -LARGEST), 0};
+        float sum_of_u = 0;
+        for (i64 tile = thread(); tile < a.sums.tiles; tile += THREADS) {
+            rest = logits.merger()(rest, tiles[tile]);
+            if (a.sums.sums_of_u) sum_of_u += a.sums.sums_of_u[row * a.sums.tiles + tile];
+        }
+        rest = reduce<THREADS>(rest, logits.merger(), shared_memory<Exponentials>());
+        sum_of_u = sum_over<THREADS>(sum_of_u);
+        if (thread() == 0) write_loss(a.loss, row, label, rest, sum_of_u / classes);
+        if (!a.sums.terms.address) continue;
+
+        const Slope slope(a.loss, row, label, rest);
+        const float gain = (1 + slope.pull) * slope.outer * (1.0f / (1 << LIFT<T>));
+        const float shift = -slope.spread * slope.outer;
+        const float at_label = slope.at<KIND>(logits, Floats<1>{chosen}, label, index).v[0];
+        T* terms = a.sums.terms.at<T>(row, 0);
+        for (int start = 8 * thread(); start < classes; start += 8 * HELD * THREADS) {
+            Pack<T, 8> held[HELD];
+            float largest[HELD];
+            UNROLL
+            for (int slot = 0, column = start; slot < HELD; slot++, column += 8 * THREADS) {
+                if (column < classes) {
+                    held[slot] = load<8, true>(terms + column, 8);
+                    largest[slot] = tiles[column / LOGITS_WIDTH].largest;
+                }
+            }
+            UNROLL
+            for (int slot = 0, column = start; slot < HELD; slot++, column += 8 * THREADS) {
+                if (column >= classes) break;
+                const float factor = logits.term(largest[slot], slope.largest) * gain;
+                const int place = label.place<8>(column);
+                Floats<8> x = widen(held[slot]);
+                // `at_label` is also what a row without a valid label holds throughout.
+                UNROLL
+                for (int i = 0; i < 8; i++) {
+                    x.v[i] = i == place || !valid ? at_label : fmaf(x.v[i], factor, shift);
+                }
+                store_floats<true>(terms + column, x, 8);
+            }
+        }
+    }
+}
+
+}  // namespace xma
+
+#include "platform/entry.cuh"

@@ -1,0 +1,80 @@
+// Hopper's copy engine, and the rings of shared memory that it fills. Mirrors src/hopper/tensor_map.rs.
+#pragma once
+#include "tile/memory.cuh"
+
+namespace xma {
+
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
+// A phase ends when enough threads have arrived, and all the bytes that they announced.
+struct Barrier {
+    u64 state;
+
+    DEVICE u32 address() const { return ptx::shared_address(this); }
+    DEVICE void reset(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+    }
+    DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+    DEVICE void arrive_expecting(u32 bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    }
+    // Once this thread's start_copy calls have finished. Their bytes are in shared memory by then, so no proxy fence
+    // follows: on sm_90a that would only wait for the reader's own loads and stores.
+    DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    }
+    // At this barrier's twin in a block of the cluster.
+    DEVICE void arrive_in(int rank) {
+        asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, "
+                     "[twin]; }" ::"r"(address()),
+                     "r"(rank)
+                     : "memory");
+    }
+    // A new barrier counts as past a phase of parity 1.
+    DEVICE void await(u32 parity) const {
+        asm volatile(
+            "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::
+                "r"(address()),
+            "r"(parity)
+            : "memory");
+    }
+};
+
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+// It orders no memory but barriers.
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// A place in a ring. The producer awaits `empty` with `!phase`, and consumers await `full` with `phase`.
+template <int STAGES> struct PipelineStage {
+    u32 stage = 0;
+    u32 phase = 0;
+
+    DEVICE void advance() {
+        if (++stage == STAGES) {
+            stage = 0;
+            phase ^= 1;
+        }
+    }
+};
+
+// Copies a map's box, with zeros for what lies outside the tensor.
+DEVICE void load_box(u32 to, const TensorMap& map, const Barrier& full, int x, int y, int z, int w = 0) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
+                 "%6}], [%2];" ::"r"(to),
+                 "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+}
+
+// The same, to the same place in both blocks of a cluster.
+DEVICE void load_box_for_pair(u32 to, const TensorMap& map, const Barrier& full, int x, int y, int z, int w = 0) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+                 "[%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
+                 "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z), "r"(w), "h"((u16)3)
+                 : "memory");
+}
+
+DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+}  // namespace xma

@@ -1,0 +1,164 @@
+// Attention's gradients, which it sets. With p = exp(scores − lse) and ds = p · (dy vᵀ − mean):
+//   dq = scale · ds k;  dk = scale · dsᵀ q;  dv = pᵀ dy
+// One pass owns queries and another keys, so each gradient is summed by one warp in a fixed order. That makes the
+// scores twice, and needs neither atomics nor an f32 copy of dq.
+#include "attention/attention.cuh"
+
+namespace xma {
+
+// What backward needs of each query. `lse` is times log₂ e, and +∞ for a query that sees nothing, so that its p is 0.
+struct alignas(8) Normaliser {
+    float lse, mean;
+};
+
+struct NormalisersArguments {
+    Tokens y, dy, lse, dlse;
+    i64 length, tokens, heads, value;
+    // [heads, tokens]
+    Normaliser* normalisers;
+};
+
+// mean = dy · y − dlse
+template <int LANES, class T> DEVICE void attention_normalisers(const NormalisersArguments& a) {
+    constexpr int N = 16 / sizeof(T);
+    const i64 rows = a.heads * a.tokens;
+    FOR_EACH_WARP(item, ceil_div<i64>(rows, WARP / LANES)) {
+        const i64 mine = item * (WARP / LANES) + lane() / LANES;
+        const i64 row = lesser(mine, rows - 1);
+        const i64 head = divide(row, a.tokens);
+        const i64 token = row - head * a.tokens;
+        const i64 batch = divide(token, a.length);
+        const Sequence s = {batch, token - batch * a.length};
+        const T* y = a.y.first<T>(s, head);
+        const T* dy = a.dy.first<T>(s, head);
+        float mean = 0;
+        for (int column = lane() % LANES * N; column < a.value; column += LANES * N) {
+            const Floats<N> left = load_floats<N>(y + column, a.value - column);
+            const Floats<N> right = load_floats<N>(dy + column, a.value - column);
+            UNROLL
+            for (int i = 0; i < N; i++) {
+                mean = fmaf(left.v[i], right.v[i], mean);
+            }
+        }
+        mean = sum_over<LANES>(mean);
+        if (lane() % LANES != 0 || mine != row) continue;
+        const float lse = *a.lse.first<float>(s, head);
+        const float dlse = a.dlse.data.address ? *a.dlse.first<float>(s, head) : 0;
+        a.normalisers[row] = lse == -infinity() ? Normaliser{infinity(), 0} : Normaliser{lse * LOG2_E, mean - dlse};
+    }
+}
+
+template <int CHUNK> struct alignas(16) Normalisers {
+    Normaliser v[CHUNK];
+
+    // A packed sequence may start between two pieces of 16 bytes.
+    DEVICE void fetch(const Normaliser* from, int count) {
+        const int first = 2 * thread();
+        if (first >= CHUNK) return;
+        if ((u64)from % 16 == 0) {
+            start_copy(Place<Normaliser>(v, first), from + first, 8 * greater(0, lesser(count - first, 2)));
+        } else {
+            UNROLL
+            for (int i = first; i < first + 2; i++) {
+                v[i] = i < count ? from[i] : Normaliser{};
+            }
+        }
+    }
+};
+
+struct AttentionBackwardArguments {
+    Attention op;
+    // `dscored` is dq, or BY_KEYS dk.
+    Tokens dy, dscored, dv;
+    const Normaliser* normalisers;
+    i64 tokens;
+};
+
+// SCORED asks for dq or dk, and VALUES for dv. The widest heads leave registers for only one at a time.
+template <int KEY, int VALUE, int DOWN, int CHUNK, int STAGES, class T, bool BY_KEYS, bool SCORED, bool VALUES>
+DEVICE void attention_backward(const AttentionBackwardArguments& a) {
+    constexpr int COLUMNS = columns_for(greater(KEY, VALUE));
+    constexpr int ACROSS = CHUNK / TILE;
+    // `scored` is q or k, and `valued` is dy or v.
+    struct Stage {
+        Block<T, CHUNK, COLUMNS> scored, valued;
+        Normalisers<CHUNK> normalisers;
+    };
+    struct Shared {
+        Resident<T, DOWN, CHUNK, COLUMNS> resident[1 + SCORED];
+        Stage stages[STAGES];
+    };
+    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
+    Shared& shared = *shared_memory<Shared>();
+    const Attention& op = a.op;
+
+    using Owned = Work<DOWN, CHUNK, BY_KEYS>;
+    FOR_EACH_BLOCK(item, Owned::count(op)) {
+        const Owned work(op, item);
+        if (work.rows == 0) continue;
+        const auto scored = [&] { return work.template resident_rows<T>(BY_KEYS ? op.k : op.q, op.key); };
+        const auto valued = [&] { return work.template resident_rows<T>(BY_KEYS ? op.v : a.dy, op.value); };
+        Accumulator dscored[DOWN][SCORED ? KEY / TILE : 1] = {};
+        Accumulator dv[DOWN][VALUES ? VALUE / TILE : 1] = {};
+        Normaliser of_rows[DOWN][LANE_ROWS];
+        if constexpr (!BY_KEYS) {
+            EACH_TILE(m, r, DOWN, LANE_ROWS) {
+                of_rows[m][r] = a.normalisers[work.head * a.tokens + work.resident.token + work.top +
+                                              lesser((warp() * DOWN + m) * TILE + lane_row(r), work.rows - 1)];
+            }
+        }
+
+        const auto fetch_resident = [&] {
+            shared.resident[0].fetch(scored());
+            if constexpr (SCORED) shared.resident[1].fetch(valued());
+        };
+        const auto streamed_scored = work.template streamed_rows<T>(BY_KEYS ? op.q : op.k, op.key);
+        const auto streamed_valued = work.template streamed_rows<T>(BY_KEYS ? a.dy : op.v, op.value);
+        const auto fetch = [&](int stage, const StreamedChunk& piece) {
+            Stage& to = shared.stages[stage];
+            to.scored.fetch(streamed_scored(piece));
+            to.valued.fetch(streamed_valued(piece));
+            if constexpr (BY_KEYS) {
+                to.normalisers.fetch(a.normalisers + (work.head + piece.head) * a.tokens + work.streamed.token +
+                                         piece.start,
+                                     work.rows_in(piece));
+            }
+        };
+        work.template for_each_chunk<STAGES>(op, fetch_resident, fetch, [&](int stage, const StreamedChunk& piece) {
+            const Meeting<T, DOWN, CHUNK> meeting(work, piece);
+            if (meeting.is_hidden) return;
+            const Stage& now = shared.stages[stage];
+            const auto normaliser = [&](int m, int c, int e) {
+                return BY_KEYS ? now.normalisers.v[c * TILE + tile_column(e)] : of_rows[m][which_row(e)];
+            };
+            Accumulator p[DOWN][ACROSS] = {};
+            Accumulator ds[DOWN][ACROSS] = {};
+            shared.resident[0].template compare<KEY>(p, scored(), now.scored);
+            if constexpr (SCORED) {
+                shared.resident[1].template compare<VALUE>(ds, valued(), now.valued);
+                EACH_ENTRY(m, c, e, DOWN, ACROSS) {
+                    ds[m][c].v[e] -= normaliser(m, c, e).mean;
+                }
+            }
+            meeting.score(p, op, work.head + piece.head,
+                          [&](int m, int c, int e, float slope) { ds[m][c].v[e] *= slope; });
+            EACH_ENTRY(m, c, e, DOWN, ACROSS) {
+                ds[m][c].v[e] *= p[m][c].v[e] = fast_exp2(p[m][c].v[e] - normaliser(m, c, e).lse);
+            }
+            if constexpr (VALUES) shared.resident[0].gather(dv, p, now.valued);
+            if constexpr (SCORED) shared.resident[0].gather(dscored, ds, now.scored);
+        });
+
+        if constexpr (SCORED) {
+            EACH_ENTRY(m, i, e, DOWN, KEY / TILE) {
+                dscored[m][i].v[e] *= op.scale;
+            }
+            shared.resident[1].write(work.template resident_rows<T>(a.dscored, op.key), dscored);
+        }
+        if constexpr (VALUES) shared.resident[0].write(work.template resident_rows<T>(a.dv, op.value), dv);
+    }
+}
+
+}  // namespace xma
+
+#include "platform/entry.cuh"

@@ -1,0 +1,258 @@
+// y = scale · a b + bias, or y += that, with f32 sums. A block makes one SIDE x SIDE square of y.
+#include "tile/staging.cuh"
+
+namespace xma {
+
+struct Matrix {
+    u64 address;
+    i64 stride, batch_stride;
+};
+
+// With offsets, each entry of the batch is a group: a run of the rows of a and y, with its own b and bias, or a run of
+// the summed axis.
+enum : i64 { UNGROUPED, GROUPED_ROWS, GROUPED_SUM };
+
+struct MatmulArguments {
+    Matrix a, b, y;
+    AnyFloats bias;
+    const i64* offsets;
+    i64 grouping, batch, m, n, k;
+    float scale;
+    i32 add;
+};
+
+// Its rows end at `m`, and its sum has `k` steps from `first_step` on.
+struct Square {
+    i64 batch, row, column, m, first_step, k;
+};
+
+// Blocks that run together take a patch of squares, so that they share rows and columns in the cache.
+template <int SIDE, class Body> DEVICE void for_each_square(const MatmulArguments& a, Body body) {
+    constexpr i64 BAND = 8;
+    // Group g has the rows of squares from offsets[g] / SIDE + g on, which is enough for any length.
+    const bool by_rows = a.grouping == GROUPED_ROWS;
+    const i64 down = by_rows ? a.m / SIDE + a.batch : ceil_div<i64>(a.m, SIDE);
+    const i64 across = ceil_div<i64>(a.n, SIDE);
+    FOR_EACH_BLOCK(item, (by_rows ? 1 : a.batch) * down * across) {
+        const i64 batch = divide(item, down * across);
+        const i64 place = item - batch * down * across;
+        const i64 top = divide(place, BAND * across) * BAND;
+        const i64 height = lesser(BAND, down - top);
+        const i64 within = place - top * across;
+        const i64 column = divide(within, height);
+        const i64 line = top + within - column * height;
+        Square square = {batch, line * SIDE, column * SIDE, a.m, 0, a.k};
+        if (by_rows) {
+            const auto first_line = [&](i64 group) { return a.offsets[group] / SIDE + group; };
+            square.batch = entry_at(line, a.batch, first_line);
+            square.row = a.offsets[square.batch] + (line - first_line(square.batch)) * SIDE;
+            square.m = a.offsets[square.batch + 1];
+        } else if (a.grouping == GROUPED_SUM) {
+            square.first_step = a.offsets[batch];
+            square.k = a.offsets[batch + 1] - square.first_step;
+        }
+        if (square.row < square.m) body(square);
+    }
+}
+
+// SIDE rows of a, or columns of b, by DEPTH steps of the sum, in shared memory as they lie in global memory. With
+// DEEP, the summed axis is the dense one.
+template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
+    static constexpr int ROWS = DEEP ? SIDE : DEPTH;
+    static constexpr int COLUMNS = DEEP ? DEPTH : SIDE;
+    SharedMatrix<T, ROWS, COLUMNS> block;
+
+    DEVICE float element(int line, int step) const { return *block.at(DEEP ? line : step, DEEP ? step : line).get(); }
+    template <Side WHICH> DEVICE Fragment<T> operand(int line, int step) const {
+        return load_fragment<WHICH, !DEEP>(block.tile(DEEP ? line : step, DEEP ? step : line));
+    }
+
+    // Walks along the summed axis, one panel at a time.
+    struct Source {
+        static constexpr int N = 16 / sizeof(T);
+        static constexpr int ACROSS = COLUMNS / N;
+        static constexpr int DOWN = THREADS / ACROSS;
+        static_assert(THREADS % ACROSS == 0 && ROWS % DOWN == 0 && DOWN % 8 == 0, "the threads must tile a panel");
+        const T* corner;
+        const i64& stride;
+        int lines;
+
+        DEVICE Source(const Matrix& matrix, const Square& square, i64 line, i64 all_lines) : stride(matrix.stride) {
+            corner = (const T*)matrix.address + square.batch * matrix.batch_stride;
+            corner += DEEP ? line * stride + square.first_step : square.first_step * stride + line;
+            lines = lesser<i64>(all_lines - line, SIDE);
+        }
+
+        DEVICE void fetch_next(Panel& panel, i64 steps_left) {
+            if (ALIGNED && lines == SIDE && steps_left >= DEPTH) {
+                const u32 row = (u32)thread() / ACROSS;
+                const u32 column = (u32)thread() % ACROSS * N;
+                const char* from = (const char*)(corner + row * stride + column);
+                UNROLL
+                for (int turn = 0; turn < ROWS / DOWN; turn++) {
+                    // ALIGNED also promises a stride that fits in 32 bits.
+                    start_copy(panel.block.at(row, column) + turn * DOWN * decltype(block)::STRIDE,
+                               from + (u64)(turn * DOWN * sizeof(T)) * (u32)stride);
+                }
+            } else {
+                const int depth = lesser<i64>(steps_left, DEPTH);
+                each_piece<ROWS, COLUMNS, N>([&](int row, int column) {
+                    const int count = row < (DEEP ? lines : depth) ? (DEEP ? depth : lines) - column : 0;
+                    stage_piece(panel.block.at(row, column), corner + row * stride + column, count);
+                });
+            }
+            corner += DEEP ? DEPTH : DEPTH * stride;
+        }
+    };
+};
+
+// Calls body(panel of a, panel of b) along the summed axis, with the next STAGES − 1 pairs on their way.
+template <class A, class B, int DEPTH, int STAGES, class Body>
+DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Body body) {
+    struct Stage {
+        A a;
+        B b;
+    };
+    static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES, "the host has not asked for enough shared memory");
+    Stage* stages = shared_memory<Stage>();
+    typename A::Source rows(a.a, square, square.row, square.m);
+    typename B::Source columns(a.b, square, square.column, a.n);
+    int filling = 0;
+    // The first turns only fill the stages.
+    for (i64 unfetched = square.k; unfetched > (1 - STAGES) * DEPTH; unfetched -= DEPTH) {
+        await_copies<STAGES - 2>();
+        sync_block();
+        if (unfetched > 0) {
+            rows.fetch_next(stages[filling].a, unfetched);
+            columns.fetch_next(stages[filling].b, unfetched);
+        }
+        commit_copies();
+        filling = filling == STAGES - 1 ? 0 : filling + 1;
+        if (square.k - unfetched >= (STAGES - 1) * DEPTH) body(stages[filling].a, stages[filling].b);
+    }
+    sync_block();
+}
+
+// The square passes through shared memory in f32, half its rows at a time, so that whole rows are stored together.
+// fill(half, put) calls put(row in the half, column, sum) for this thread's sums in that half.
+template <int SIDE, class Y, class Fill>
+DEVICE void write_square(const MatmulArguments& a, const Square& square, Fill fill) {
+    constexpr int N = 16 / sizeof(Y);
+    constexpr int ACROSS = SIDE / N;
+    constexpr int STRIDE = SIDE + 8;
+    static_assert(SIDE / 2 * STRIDE * sizeof(float) <= SHARED_BYTES, "the host has not asked for enough shared memory");
+    float* sums = shared_memory<float>();
+    NO_UNROLL
+    for (int half = 0; half < 2; half++) {
+        fill(half, [&](int row, int column, float sum) { sums[row * STRIDE + column] = sum; });
+        sync_block();
+        for (int piece = thread(); piece < SIDE / 2 * ACROSS; piece += THREADS) {
+            const i64 row = square.row + half * (SIDE / 2) + piece / ACROSS;
+            const i64 column = square.column + piece % ACROSS * N;
+            const i64 left = a.n - column;
+            if (row >= square.m || left <= 0) continue;
+            Floats<N> y = load_floats<N, true>(sums + piece / ACROSS * STRIDE + piece % ACROSS * N, N);
+            const Floats<N> bias =
+                a.bias.address ? a.bias.load<N>((a.offsets ? square.batch * a.n : 0) + column, left) : Floats<N>{};
+            UNROLL
+            for (int i = 0; i < N; i++) {
+                y.v[i] = y.v[i] * a.scale + bias.v[i];
+            }
+            store_floats((Y*)a.y.address + square.batch * a.y.batch_stride + row * a.y.stride + column, y, left, a.add);
+        }
+        sync_block();
+    }
+}
+
+// 16-bit operands on the matrix cores. Four warps each take a quarter of the square.
+template <int SIDE, int DEPTH, int STAGES, bool A_DEEP, bool B_DEEP, bool ALIGNED, class T, class Y>
+DEVICE void matmul_tiles(const MatmulArguments& a) {
+    constexpr int TILES = SIDE / 2 / TILE;
+    using A = Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED>;
+    using B = Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED>;
+    const int top = warp() / 2 * (SIDE / 2);
+    const int left = warp() % 2 * (SIDE / 2);
+    for_each_square<SIDE>(a, [&](const Square& square) {
+        Accumulator sums[TILES][TILES] = {};
+        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns) {
+            UNROLL
+            for (int step = 0; step < DEPTH; step += TILE) {
+                Fragment<T> x[TILES], w[TILES];
+                UNROLL
+                for (int i = 0; i < TILES; i++) {
+                    x[i] = rows.template operand<LEFT>(top + i * TILE, step);
+                    w[i] = columns.template operand<RIGHT>(left + i * TILE, step);
+                }
+                UNROLL
+                for (int i = 0; i < TILES; i++) {
+                    UNROLL
+                    for (int j = 0; j < TILES; j++) {
+                        multiply_add(sums[i][j], x[i], w[j]);
+                    }
+                }
+            }
+        });
+        write_square<SIDE, Y>(a, square, [&](int half, auto put) {
+            if (half != warp() / 2) return;
+            UNROLL
+            for (int i = 0; i < TILES; i++) {
+                UNROLL
+                for (int j = 0; j < TILES; j++) {
+                    UNROLL
+                    for (int e = 0; e < PER_LANE; e++) {
+                        put(i * TILE + tile_row(e), left + j * TILE + tile_column(e), sums[i][j].v[e]);
+                    }
+                }
+            }
+        });
+    });
+}
+
+// f32 by plain multiply-adds. 16 x 16 threads each take every 16th row and column of the square.
+template <int SIDE, int DEPTH, int STAGES, bool A_DEEP, bool B_DEEP, bool ALIGNED, class T, class Y>
+DEVICE void matmul_plain(const MatmulArguments& a) {
+    constexpr int EACH = SIDE / 16;
+    using A = Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED>;
+    using B = Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED>;
+    const int top = thread() / 16;
+    const int left = thread() % 16;
+    for_each_square<SIDE>(a, [&](const Square& square) {
+        // Each panel's sum starts from what rounding has lost so far, so that a long sum keeps f32's accuracy.
+        float sums[EACH][EACH] = {};
+        float recent[EACH][EACH] = {};
+        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns) {
+            _Pragma("unroll 8") for (int step = 0; step < DEPTH; step++) {
+                UNROLL
+                for (int i = 0; i < EACH; i++) {
+                    UNROLL
+                    for (int j = 0; j < EACH; j++) {
+                        recent[i][j] =
+                            fmaf(rows.element(top + 16 * i, step), columns.element(left + 16 * j, step), recent[i][j]);
+                    }
+                }
+            }
+            UNROLL
+            for (int i = 0; i < EACH; i++) {
+                UNROLL
+                for (int j = 0; j < EACH; j++) {
+                    const float next = sums[i][j] + recent[i][j];
+                    recent[i][j] = fabsf(next) <= LARGEST ? recent[i][j] - (next - sums[i][j]) : 0;
+                    sums[i][j] = next;
+                }
+            }
+        });
+        write_square<SIDE, Y>(a, square, [&](int half, auto put) {
+            UNROLL
+            for (int i = 0; i < EACH; i++) {
+                UNROLL
+                for (int j = 0; j < EACH; j++) {
+                    if (i / (EACH / 2) == half) put(top + 16 * (i % (EACH / 2)), left + 16 * j, sums[i][j]);
+                }
+            }
+        });
+    });
+}
+
+}  // namespace xma
+
+#include "platform/entry.cuh"

@@ -1,0 +1,245 @@
+// h = rmsnorm(x) weightᵀ + bias for a few rows of x, and then a residual, a gate, or RoPE and the cache.
+//
+// A block takes PAIRS pairs of the weight's rows, where a pair is the two outputs that a gate or a rotation joins. Each
+// thread holds DEPTH packs of each row at a time, so x goes from the cache to registers and no barrier precedes the
+// products. The norm's factor is applied to the sums. Weights are fetched before earlier kernels have ended.
+#include "gate/activations.cuh"
+#include "attention/kv_cache.cuh"
+#include "tile/reduce.cuh"
+#include "attention/rotary.cuh"
+
+namespace xma {
+
+enum { PLAIN, GATED, HEADS };
+
+struct ProjectArguments {
+    u64 x, weight, norm_weight;
+    i64 x_stride, weight_stride, tokens, inputs, outputs;
+    AnyFloats bias, y;
+    i64 y_stride, y_head_stride, add, is_fixed;
+    Rotary rotary;
+    Slots to;
+    i64 query_heads, interleaved;
+    double eps;
+};
+
+// A pair's rows of the weight. For HEADS, also its head, its place among the head's pairs, and its columns there.
+struct Pair {
+    u32 rows[2], head, place, columns[2];
+};
+
+template <int OUTPUT> DEVICE Pair pair_at(const ProjectArguments& p, u32 index) {
+    const u32 outputs = p.outputs;
+    const u32 dim = p.to.dim;
+    const u32 turning = p.rotary.pairs;
+    index = lesser(index, (outputs - 1) / 2);
+    if constexpr (OUTPUT == PLAIN) return {{2 * index, lesser(2 * index + 1, outputs - 1)}};
+    if constexpr (OUTPUT == GATED) return {{index, index + outputs / 2}};
+    const u32 head = index / (dim / 2);
+    const u32 place = index % (dim / 2);
+    const bool are_apart = place < turning && !p.interleaved;
+    const u32 first = are_apart ? place : 2 * place;
+    const u32 second = first + (are_apart ? turning : 1);
+    return {{head * dim + first, head * dim + second}, head, place, {first, second}};
+}
+
+// What one thread does with a pair's two sums for one token. It loads all that it needs before the products start.
+template <int OUTPUT, int ACTIVATION, class C> struct Epilogue {
+    Pair pair;
+    i64 token, position, slot;
+    u32 biases[2], olds[2];
+    float frequency;
+
+    DEVICE void prepare(const ProjectArguments& p) {
+        UNROLL
+        for (int i = 0; i < 2; i++) {
+            biases[i] = p.bias.address ? p.bias.bits(pair.rows[i]) : 0;
+            if constexpr (OUTPUT == PLAIN) olds[i] = p.add ? p.y.bits(token * p.y_stride + pair.rows[i]) : 0;
+        }
+        if constexpr (OUTPUT == HEADS) {
+            position = p.rotary.positions[token];
+            slot = p.to.slots[token];
+            frequency = p.rotary.frequencies && pair.place < p.rotary.pairs ? p.rotary.frequencies[pair.place] : 0;
+        }
+    }
+
+    DEVICE void finish(const ProjectArguments& p, float (&h)[2]) const {
+        UNROLL
+        for (int i = 0; i < 2; i++) {
+            h[i] += p.bias.value(biases[i]);
+        }
+        if constexpr (OUTPUT == PLAIN) {
+            UNROLL
+            for (int i = 0; i < 2; i++) {
+                p.y.set(token * p.y_stride + pair.rows[i], h[i] + p.y.value(olds[i]));
+            }
+        } else if constexpr (OUTPUT == GATED) {
+            p.y.set(token * p.y_stride + pair.rows[0], activate<ACTIVATION>(h[0]).value * h[1]);
+        } else {
+            const int cached = pair.head - p.query_heads;
+            const int is_value = cached >= p.to.heads;
+            const int head = cached - is_value * p.to.heads;
+            if (!is_value && pair.place < p.rotary.pairs) {
+                rotation_by(position *
+                            (p.rotary.frequencies ? frequency * p.rotary.turns : p.rotary.frequency(pair.place)))
+                    .apply(h[0], h[1]);
+            }
+            if (cached < 0) {
+                UNROLL
+                for (int i = 0; i < 2; i++) {
+                    p.y.set(token * p.y_stride + pair.head * p.y_head_stride + pair.columns[i], h[i]);
+                }
+            } else if (C* target = p.to.row<C>(is_value, slot, head)) {
+                UNROLL
+                for (int i = 0; i < 2; i++) {
+                    target[pair.columns[i]] = narrow<C>(h[i] / p.to.caches[is_value].scale(head));
+                }
+            }
+        }
+    }
+};
+
+// Lane l gets the warp's total of sums[l % COUNT]. Each round halves the sums that a lane carries.
+template <int COUNT> DEVICE float totals_by_lane(float (&sums)[COUNT]) {
+    UNROLL
+    for (int half = COUNT / 2; half > 0; half /= 2) {
+        const bool is_upper = lane() & half;
+        UNROLL
+        for (int i = 0; i < COUNT / 2; i++) {
+            if (i < half) {
+                sums[i] = (is_upper ? sums[i + half] : sums[i]) +
+                          shuffle_xor<float>(is_upper ? sums[i] : sums[i + half], half);
+            }
+        }
+    }
+    UNROLL
+    for (int mask = COUNT; mask < WARP; mask *= 2) {
+        sums[0] += shuffle_xor<float>(sums[0], mask);
+    }
+    return sums[0];
+}
+
+template <int TOKENS, int PAIRS, int DEPTH, int OUTPUT, int ACTIVATION, class X, class W, class NORM, class C>
+DEVICE void project(const ProjectArguments& a) {
+    constexpr int N = 8;
+    constexpr int ROWS = 2 * PAIRS;
+    constexpr int STRIDE = THREADS * N;
+    struct Partials {
+        double squares[TOKENS][WARPS];
+        float sums[WARPS][TOKENS][ROWS];
+    }& partials = *shared_memory<Partials>();
+    static_assert(sizeof(partials) == SHARED_BYTES && PAIRS * TOKENS <= THREADS, "the plan is wrong");
+    const u32 pairs = ceil_div<u32>(a.outputs, 2);
+    const u32 inputs = a.inputs;
+
+    let_later_kernels_start();
+    if (!a.is_fixed) await_earlier_kernels();
+    FOR_EACH_BLOCK(item, ceil_div<u32>(pairs, PAIRS)) {
+        u32 rows[ROWS];
+        u32 start = thread() * N;
+        UNROLL
+        for (int r = 0; r < ROWS; r++) {
+            rows[r] = pair_at<OUTPUT>(a, item * PAIRS + r / 2).rows[r % 2];
+        }
+        Pack<W, N> weights[DEPTH][ROWS];
+        const auto fetch = [&] {
+            UNROLL
+            for (int r = 0; r < ROWS; r++) {
+                UNROLL
+                for (int d = 0; d < DEPTH; d++) {
+                    const W* at = (const W*)a.weight + rows[r] * a.weight_stride + start + d * STRIDE;
+                    if (start + d * STRIDE < inputs) {
+                        weights[d][r] = bit_cast<Pack<W, N>>(load_words_once<sizeof(W) * N / 4>(at));
+                    }
+                }
+            }
+        };
+        fetch();
+        Epilogue<OUTPUT, ACTIVATION, C> epilogue = {pair_at<OUTPUT>(a, item * PAIRS + thread() % PAIRS),
+                                                    thread() / PAIRS};
+        const bool finishes = epilogue.token < a.tokens && item * PAIRS + thread() % PAIRS < pairs;
+        await_earlier_kernels();
+        if (finishes) epilogue.prepare(a);
+
+        float sums[TOKENS][ROWS] = {};
+        // In f32 they could overflow where the result does not.
+        double squares[TOKENS] = {};
+        NO_UNROLL
+        while (true) {
+            UNROLL
+            for (int d = 0; d < DEPTH; d++) {
+                const u32 column = start + d * STRIDE;
+                if (column >= inputs) break;
+                Floats<N> x[TOKENS];
+                UNROLL
+                for (int t = 0; t < TOKENS; t++) {
+                    x[t] = load_floats<N>((const X*)a.x + lesser<int>(t, a.tokens - 1) * a.x_stride + column, N);
+                }
+                if constexpr (present<NORM>) {
+                    const Floats<N> scales = load_floats<N>((const NORM*)a.norm_weight + column, N);
+                    UNROLL
+                    for (int t = 0; t < TOKENS; t++) {
+                        UNROLL
+                        for (int i = 0; i < N; i++) {
+                            squares[t] += (double)x[t].v[i] * x[t].v[i];
+                            x[t].v[i] *= scales.v[i];
+                        }
+                    }
+                }
+                UNROLL
+                for (int r = 0; r < ROWS; r++) {
+                    const Floats<N> w = widen(weights[d][r]);
+                    UNROLL
+                    for (int t = 0; t < TOKENS; t++) {
+                        UNROLL
+                        for (int i = 0; i < N; i++) {
+                            sums[t][r] += w.v[i] * x[t].v[i];
+                        }
+                    }
+                }
+            }
+            if ((start += DEPTH * STRIDE) >= inputs) break;
+            fetch();
+        }
+
+        UNROLL
+        for (int t = 0; t < TOKENS; t++) {
+            const float total = totals_by_lane(sums[t]);
+            if (lane() < ROWS) partials.sums[warp()][t][lane()] = total;
+            if constexpr (present<NORM>) {
+                const double square = sum_over<WARP>(squares[t]);
+                if (lane() == 0) partials.squares[t][warp()] = square;
+            }
+        }
+        sync_block();
+        if (finishes) {
+            float h[2] = {};
+            UNROLL
+            for (int w = 0; w < WARPS; w++) {
+                UNROLL
+                for (int i = 0; i < 2; i++) {
+                    h[i] += partials.sums[w][epilogue.token][thread() % PAIRS * 2 + i];
+                }
+            }
+            if constexpr (present<NORM>) {
+                double mean = 0;
+                UNROLL
+                for (int w = 0; w < WARPS; w++) {
+                    mean += partials.squares[epilogue.token][w];
+                }
+                mean = mean * fast_reciprocal(inputs) + a.eps;
+                // Powers of two bring any mean into f32's range.
+                const float root = mean > 0x1p100 ? 0x1p-80f : mean < 0x1p-100 ? 0x1p80f : 1;
+                const float factor = rsqrtf(mean * root * root) * root;
+                h[0] *= factor;
+                h[1] *= factor;
+            }
+            epilogue.finish(a, h);
+        }
+        if (item + gridDim.x < ceil_div<u32>(pairs, PAIRS)) sync_block();
+    }
+}
+
+}  // namespace xma
+
+#include "platform/entry.cuh"

@@ -1,0 +1,286 @@
+// Linear attention's scan on the matrix cores, for 16-bit inputs; linear_attention.cuh has the formulas.
+//
+// A warp keeps 16 columns of the state, transposed, so that it is a product's operand without leaving the registers.
+// The state moves on every 16 steps, which leaves only the diagonal tiles of the scores to be made.
+//
+// A narrow strip has several step groups of warps, which share the steps of a chunk. Each keeps the whole state, but
+// makes only its own steps' outputs.
+//
+// With too few heads to fill the device, sequences are cut into segments. A first launch, without OUTPUTS, finds what
+// each of them adds to the state.
+#include "recurrent/linear_attention.cuh"
+#include "tile/reduce.cuh"
+
+namespace xma {
+
+// A power of two that brings the warp's share of the state within the range of T.
+template <class T, int DEEP> DEVICE float scale_into_range(const Accumulator (&state)[DEEP]) {
+    if constexpr (!same<T, f16>) return 1;
+    float largest = 0x1p14f;
+    UNROLL
+    for (int i = 0; i < DEEP; i++) {
+        UNROLL
+        for (int e = 0; e < PER_LANE; e++) {
+            largest = fmaxf(largest, fabsf(state[i].v[e]));
+        }
+    }
+    const u32 exponent = bit_cast<u32>(max_over<WARP>(largest)) >> 23;
+    return bit_cast<float>((2 * 127 + 14 - exponent) << 23);
+}
+
+// A thread's pieces of one input, chunk after chunk. A reverse scan walks backwards here, so that its products need
+// not know the direction.
+template <class T, int CHUNK, int COLUMNS> struct Feed {
+    using Rows = Block<T, CHUNK, COLUMNS>;
+    static constexpr int DOWN = lesser(Rows::DOWN, CHUNK);
+    const char* source;
+    i64 leap;
+    int elements;
+
+    static DEVICE int row() { return (u32)thread() / Rows::PIECES; }
+    static DEVICE int column() { return (u32)thread() % Rows::PIECES * Rows::N; }
+
+    DEVICE Feed(const T* first, i64 step, int columns)
+        : source((const char*)(first + row() * step + column())), leap(step * (i64)(DOWN * sizeof(T))),
+          elements(columns - column()) {}
+
+    DEVICE void fetch(Rows& to, int rows) {
+        if (Rows::DOWN > CHUNK && row() >= CHUNK) return;
+        const int below = elements > 0 ? rows - row() : 0;
+        UNROLL_BY(REGULAR ? CHUNK / DOWN : 1)
+        for (int down = 0; down < CHUNK; down += DOWN, source += leap) {
+            const Place<T> place =
+                DOWN % 8 == 0 ? to.at(row(), column()) + down * Rows::STRIDE : to.at(row() + down, column());
+            stage_piece(place, (const T*)source, down >= below ? 0 : REGULAR ? Rows::N : elements);
+        }
+    }
+};
+
+template <int CHUNK, int STAGES, int DEPTH, int STRIP, bool OUTPUTS, class T> DEVICE auto scan(const Scans& scans) {
+    constexpr int RUNS = CHUNK / TILE;
+    constexpr int DEEP = DEPTH / TILE;
+    constexpr int ACROSS = STRIP / TILE;
+    constexpr int STEP_GROUPS = WARPS / ACROSS;
+    constexpr int OWN = RUNS / STEP_GROUPS;
+    // y takes the place of c.
+    struct Stage {
+        Block<T, CHUNK, DEPTH> a, b;
+        Block<T, CHUNK, STRIP> c;
+    };
+    struct Shared {
+        Stage stages[STAGES];
+        Stash<T, RUNS> scores;
+    };
+    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
+    Shared& shared = *shared_memory<Shared>();
+
+    const auto step_group = [] { return STEP_GROUPS == 1 ? 0 : warp() / ACROSS; };
+    const auto left = [] { return (STEP_GROUPS == 1 ? warp() : warp() % ACROSS) * TILE; };
+    const auto addition = [](i64 item, int i) {
+        return (item * DEEP + i) * (ACROSS * WARP) + thread() % (ACROSS * WARP);
+    };
+
+    using Work = ColumnStrip<T, STRIP>;
+    FOR_EACH_BLOCK(job, scans.count * Work::count(scans.each[0]) * scans.each[0].segments) {
+        const ScanArguments& a = scans.of(job);
+        const i64 item = scans.item(job);
+        const i64 whole = divide(item, a.segments);
+        const i64 earlier_segments = item - whole * a.segments;
+        const Work strip(a, whole);
+        const Segment segment = {a.reverse ? a.segments - 1 - earlier_segments : earlier_segments, a.segments};
+        const bool is_last = earlier_segments + 1 == a.segments;
+        if (!OUTPUTS && is_last) continue;
+        const i64 begin = segment.first(strip.s);
+        const i64 end = segment.end(strip.s);
+        const i64 start = a.reverse ? end - 1 : begin;
+        const int chunks = ceil_div<i64>(end - begin, CHUNK);
+        const int last_steps = end - begin - (chunks - 1) * (i64)CHUNK;
+        const int way = a.reverse ? -1 : 1;
+        const auto steps_of = [&](int turn) { return turn + 1 < chunks ? CHUNK : last_steps; };
+        Feed<T, CHUNK, DEPTH> as(strip.a + start * a.a.token_stride, way * a.a.token_stride, a.depth);
+        Feed<T, CHUNK, DEPTH> bs(strip.b + start * a.b.token_stride, way * a.b.token_stride, a.depth);
+        Feed<T, CHUNK, STRIP> cs(strip.c + start * a.c.token_stride, way * a.c.token_stride, strip.columns);
+        i64 y_index = strip.y_index + start * a.y.token_stride;
+        const auto y_step = way * a.y.step();
+        const float in_scale = a.in_scale;
+        const float out_scale = a.out_scale;
+        const auto fetch = [&](Stage& to, int turn) {
+            if (turn < chunks) {
+                if (OUTPUTS) as.fetch(to.a, steps_of(turn));
+                bs.fetch(to.b, steps_of(turn));
+                cs.fetch(to.c, steps_of(turn));
+            }
+            commit_copies();
+        };
+        NO_UNROLL
+        for (int turn = 0; turn < STAGES - 1; turn++) {
+            fetch(shared.stages[turn], turn);
+        }
+
+        Accumulator state[DEEP] = {};
+        const auto each_element = [&](auto body) {
+            UNROLL
+            for (int i = 0; i < DEEP; i++) {
+                UNROLL
+                for (int e = 0; e < PER_LANE; e++) {
+                    const int row = i * TILE + tile_column(e);
+                    const int column = left() + tile_row(e);
+                    if (row < (int)a.depth && column < strip.columns) {
+                        body(state[i].v[e], row * (int)a.row_stride + column * (int)a.column_stride);
+                    }
+                }
+            }
+        };
+        if (OUTPUTS) {
+            await_earlier_kernels();
+            if (a.state.address) {
+                each_element([&, first = a.state + strip.state_index](float& element, int place) {
+                    element = first.get(place);
+                });
+            }
+            // Several segments' loads are in flight together.
+            constexpr int AT_ONCE = greater(1, 8 / DEEP);
+            NO_UNROLL
+            for (i64 other = item - earlier_segments; other < item; other += AT_ONCE) {
+                UNROLL
+                for (int next = 0; next < AT_ONCE; next++) {
+                    UNROLL
+                    for (int i = 0; i < DEEP; i++) {
+                        const Accumulator added = a.additions[addition(lesser(other + next, item - 1), i)];
+                        UNROLL
+                        for (int e = 0; e < PER_LANE; e++) {
+                            state[i].v[e] += other + next < item ? added.v[e] : 0;
+                        }
+                    }
+                }
+            }
+        }
+
+        // The last turn only writes.
+        for (int turn = 0, filling = STAGES - 1;; turn++) {
+            await_copies<STAGES - 2>();
+            sync_block();
+            Stage& old = shared.stages[filling];
+            if (OUTPUTS && turn > 0) {
+                old.c.write_rows(a.y.data, y_index, y_step, steps_of(turn - 1), strip.columns);
+                y_index += (i64)y_step * CHUNK;
+            }
+            if (turn == chunks) break;
+            fetch(old, turn + STAGES - 1);
+            filling = filling == STAGES - 1 ? 0 : filling + 1;
+
+            Stage& now = shared.stages[filling];
+            UNROLL
+            for (int first = 0; OUTPUTS && first < RUNS; first += WARPS) {
+                const int run = first + warp();
+                if (RUNS % WARPS != 0 && run >= RUNS) break;
+                Accumulator scores = {};
+                UNROLL
+                for (int i = 0; i < DEEP; i++) {
+                    const Fragment<T> readers = load_fragment<LEFT, false>(now.a.tile(run * TILE, i * TILE));
+                    multiply_add(scores, readers, load_fragment<RIGHT, false>(now.b.tile(run * TILE, i * TILE)));
+                }
+                store_fragment(shared.scores[run], to_fragment<T>(masked(scores, in_scale * out_scale, false, 0, 0)));
+            }
+
+            // Takes in the runs, from `first` on, of the other step groups for which `is_passed` holds.
+            const auto pass_over = [&](int first, auto is_passed) {
+                Accumulator added[DEEP] = {};
+                UNROLL
+                for (int place = first; place < first + RUNS - OWN; place++) {
+                    if (is_passed(place / OWN)) {
+                        const Fragment<T> c = load_fragment<LEFT, true>(now.c.tile(place * TILE, left()));
+                        UNROLL
+                        for (int i = 0; i < DEEP; i++) {
+                            multiply_add(added[i], c, load_fragment<RIGHT, true>(now.b.tile(place * TILE, i * TILE)));
+                        }
+                    }
+                }
+                UNROLL
+                for (int i = 0; i < DEEP; i++) {
+                    UNROLL
+                    for (int e = 0; e < PER_LANE; e++) {
+                        state[i].v[e] = fmaf(in_scale, added[i].v[e], state[i].v[e]);
+                    }
+                }
+            };
+            if constexpr (STEP_GROUPS > 1) pass_over(0, [&](int owner) { return owner < step_group(); });
+            Accumulator y[OWN] = {};
+            Fragment<T> c[OWN];
+            UNROLL
+            for (int place = 0; place < OWN; place++) {
+                const int top = (step_group() * OWN + place) * TILE;
+                c[place] = load_fragment<LEFT, true>(now.c.tile(top, left()));
+                const float scale = OUTPUTS ? scale_into_range<T>(state) : 1;
+                UNROLL
+                for (int i = 0; i < DEEP; i++) {
+                    Accumulator scaled = state[i];
+                    UNROLL
+                    for (int e = 0; e < PER_LANE; e++) {
+                        scaled.v[e] *= scale;
+                    }
+                    if (OUTPUTS) {
+                        multiply_add(y[place], load_fragment<LEFT, false>(now.a.tile(top, i * TILE)),
+                                     to_fragment<T>(scaled));
+                    }
+                    // Summed apart, since the matrix cores round toward zero and the state's sum is a long one.
+                    Accumulator added = {};
+                    multiply_add(added, c[place], load_fragment<RIGHT, true>(now.b.tile(top, i * TILE)));
+                    UNROLL
+                    for (int e = 0; e < PER_LANE; e++) {
+                        state[i].v[e] = fmaf(in_scale, added.v[e], state[i].v[e]);
+                    }
+                }
+                UNROLL
+                for (int e = 0; e < PER_LANE; e++) {
+                    y[place].v[e] *= same<T, f16> ? out_scale * fast_reciprocal(scale) : out_scale;
+                }
+
+                // y needs the other warps' scores, and may replace c only when the other step groups have read it.
+                constexpr int MEETING = STEP_GROUPS == 1 ? 0 : OWN - 1;
+                if (STEP_GROUPS > 1 && place == MEETING) {
+                    pass_over(OWN, [&](int owner) { return owner > step_group(); });
+                }
+                if (!OUTPUTS || place < MEETING) continue;
+                if (place == MEETING) sync_block();
+                UNROLL
+                for (int done = 0; done < OWN; done++) {
+                    if (done == place || (done < place && place == MEETING)) {
+                        const int run = step_group() * OWN + done;
+                        multiply_add(y[done], load_fragment<LEFT, false>(shared.scores[run]), c[done]);
+                        store_fragment(now.c.tile(run * TILE, left()), to_fragment<T>(y[done]));
+                    }
+                }
+            }
+        }
+
+        if (step_group() != 0) continue;
+        if (!OUTPUTS) {
+            UNROLL
+            for (int i = 0; i < DEEP; i++) {
+                a.additions[addition(item, i)] = state[i];
+            }
+        }
+        if (OUTPUTS && is_last && a.final_state.address) {
+            each_element(
+                [&, last = a.final_state + strip.state_index](float element, int place) { last.set(place, element); });
+        }
+    }
+}
+
+// Both launches are one kernel, so that a longer sequence compiles nothing.
+template <int CHUNK, int STAGES, int DEPTH, int STRIP, class T> DEVICE void linear_scan_tiles(const Scans& scans) {
+    const bool has_outputs = scans.each[0].y.data.address;
+    // The second of two launches may fetch its inputs while the first runs, since that has awaited them.
+    if (!has_outputs || scans.each[0].segments == 1) await_earlier_kernels();
+    if (!has_outputs) let_later_kernels_start();
+    if (has_outputs) {
+        scan<CHUNK, STAGES, DEPTH, STRIP, true, T>(scans);
+    } else {
+        scan<CHUNK, STAGES, DEPTH, STRIP, false, T>(scans);
+    }
+}
+
+}  // namespace xma
+
+#include "platform/entry.cuh"

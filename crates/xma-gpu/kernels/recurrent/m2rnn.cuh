@@ -1,0 +1,162 @@
+// z = tanh(h W + k vᵀ);  h ← f h + (1 − f) z;  y = qᵀ h
+//
+// Backward walks the steps in reverse with g, the gradient of h:
+//   g = clip(g + q dyᵀ);  dq = h dy;  df = Σ g ⊙ (h_before − z);  p = g ⊙ (1 − f)(1 − z²)
+//   dk = p v;  dv = kᵀ p;  dW += h_beforeᵀ p;  g ← f g + p Wᵀ
+//
+// The rows of h do not interact, so a block takes one band of the rows of one head of one sequence. What needs a sum
+// over bands or over heads goes to f32 parts, which `sum_parts` adds in order. Everything is set, not added to.
+// The structs mirror src/ops/m2rnn.rs.
+#pragma once
+#include "tile/staging.cuh"
+#include "recurrent/sequences.cuh"
+
+namespace xma {
+
+constexpr int CHECKPOINT_INTERVAL = 32;
+
+struct M2RnnInputs {
+    Sequences sequences;
+    Tokens q, k, v, forget;
+    AnyFloats weight;
+    float* checkpoints;
+    i64 checkpoint_stride, weight_readers, heads, key, value, bands;
+    // Each band is taken in `segments` turns, between which its state waits in `carried`. A launch has `items` turns of
+    // different bands, from `first_item` on. The plain kernels take whole sequences.
+    i64 first_item, items, segments;
+    AnyFloats carried;
+};
+
+// y has an entry for each head and band.
+struct M2RnnForwardArguments {
+    M2RnnInputs in;
+    Tokens y;
+    AnyFloats state, final_state;
+};
+
+// dq and dk have an entry for each head, and dv and dforget for each head and band.
+struct M2RnnBackwardArguments {
+    M2RnnInputs in;
+    Tokens dy, dq, dk, dv, dforget;
+    AnyFloats dfinal_state, dstate;
+    // [head, sequence, band, part, value, value]
+    float* dweight_parts;
+    // Each block's own scratch.
+    float* history;
+    // The f32 parts of dq, dk and dv hold two segments.
+    i64 odd_start;
+    float limit;
+};
+
+// One block's work.
+struct Band {
+    Sequence sequence;
+    i64 sequence_index, turn;
+    // The entries of the tensors that have one for each head, for each head and band, and for each sequence too.
+    i64 head, head_band, head_sequence_band;
+    // Where the band starts in a state, and in its sequence's first checkpoint.
+    i64 state, checkpoint;
+    int first_row, rows;
+
+    DEVICE Band(const M2RnnInputs& in, i64 item, int band_rows) {
+        const i64 all = in.sequences.count * in.heads * in.bands;
+        turn = divide(in.first_item + item, all);
+        item += in.first_item - turn * all;
+        const i64 pair = divide(item, in.bands);
+        const i64 band = item - pair * in.bands;
+        const i64 index = divide(pair, in.heads);
+        sequence = in.sequences[index];
+        sequence_index = index;
+        head = pair - index * in.heads;
+        head_band = head * in.bands + band;
+        head_sequence_band = (head * in.sequences.count + index) * in.bands + band;
+        first_row = band * band_rows;
+        rows = lesser<i64>(band_rows, in.key - first_row);
+        state = (pair * in.key + first_row) * in.value;
+        checkpoint = state + sequence.token / CHECKPOINT_INTERVAL * in.checkpoint_stride;
+    }
+
+    DEVICE const AnyFloats& starts_from(const M2RnnInputs& in, const AnyFloats& given) const {
+        return turn == 0 ? given : in.carried;
+    }
+    DEVICE const AnyFloats& ends_in(const M2RnnInputs& in, const AnyFloats& wanted) const {
+        return turn + 1 == in.segments ? wanted : in.carried;
+    }
+
+    // The state before step `step`, a multiple of the interval.
+    DEVICE AnyFloats checkpoint_at(const M2RnnInputs& in, i64 step) const {
+        return {(u64)(in.checkpoints + checkpoint + (u64)step / CHECKPOINT_INTERVAL * in.checkpoint_stride),
+                AnyFloats::F32};
+    }
+};
+
+#define FOR_EACH_BAND(item, in) FOR_EACH_BLOCK(item, (in).items)
+
+// The inputs of STEPS steps in shared memory, padded with zeros to ROWS x COLUMNS of state. Steps past the end have a
+// forget of 1, so they change nothing. A gap of 16 bytes spreads the steps over the banks.
+template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct alignas(16) Steps {
+    static constexpr int KEY_STRIDE = ROWS + 16 / sizeof(T);
+    static constexpr int VALUE_STRIDE = COLUMNS + 16 / sizeof(T);
+    alignas(16) T q[STEPS][KEY_STRIDE], k[STEPS][KEY_STRIDE], v[STEPS][VALUE_STRIDE],
+        dy[BACKWARD ? STEPS : 1][VALUE_STRIDE];
+    float forget[STEPS];
+};
+
+// Where a band's steps lie.
+template <class T> struct StepSource {
+    const T *q, *k, *v, *dy;
+    i64 forget_index, length;
+    int rows;
+
+    // Forward passes v for dy.
+    static DEVICE StepSource of(const M2RnnInputs& in, const Tokens& dy, const Band& band) {
+        const auto first = [&](const Tokens& tokens) { return tokens.first<T>(band.sequence, band.head); };
+        return {first(in.q) + band.first_row,
+                first(in.k) + band.first_row,
+                first(in.v),
+                first(dy),
+                in.forget.index(band.sequence, band.head),
+                band.sequence.length,
+                band.rows};
+    }
+};
+
+// Fetches them. `finish` is apart from `start` so that work can go between them while the loads are in flight.
+template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct StepFetcher {
+    using Buffer = Steps<T, STEPS, ROWS, COLUMNS, BACKWARD>;
+    const M2RnnInputs& in;
+    const Tokens& dy_tokens;
+    const StepSource<T>& source;
+    int count = 0;
+    u32 forget_bits = 0;
+
+    DEVICE void start(Buffer& to, i64 step) {
+        const auto [q, k, v, dy, forget_index, length, rows] = source;
+        const int mine = fresh_thread();
+        count = lesser<i64>(STEPS, length - step);
+        stage<STEPS, ROWS, Buffer::KEY_STRIDE>(to.q[0], q + step * in.q.token_stride, in.q.step(), count, rows);
+        stage<STEPS, ROWS, Buffer::KEY_STRIDE>(to.k[0], k + step * in.k.token_stride, in.k.step(), count, rows);
+        stage<STEPS, COLUMNS, Buffer::VALUE_STRIDE>(to.v[0], v + step * in.v.token_stride, in.v.step(), count,
+                                                    in.value);
+        if constexpr (BACKWARD) {
+            stage<STEPS, COLUMNS, Buffer::VALUE_STRIDE>(to.dy[0], dy + step * dy_tokens.token_stride, dy_tokens.step(),
+                                                        count, in.value);
+        }
+        commit_copies();
+        if (mine < count) {
+            // Left as stored: widening it here would wait for the load.
+            forget_bits = in.forget.data.bits(forget_index + (step + mine) * in.forget.token_stride);
+        }
+    }
+
+    // Ends with a barrier.
+    DEVICE void finish(Buffer& to) {
+        if (const int mine = fresh_thread(); mine < STEPS) {
+            to.forget[mine] = mine < count ? in.forget.data.value(forget_bits) : 1;
+        }
+        await_copies<0>();
+        sync_block();
+    }
+};
+
+}  // namespace xma

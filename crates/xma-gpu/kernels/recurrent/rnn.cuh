@@ -1,0 +1,37 @@
+// RNN, with one gate:    h = tanh(h W + x)
+// GRU, with three:       f = sigmoid(h Wf + xf);  r = sigmoid(h Wr + xr);  h = f h + (1 − f) tanh((r h) W + x)
+//
+// Backward walks the steps in reverse with g, the gradient of h, and works each step out again from the y before it:
+//   g = clip(g + dy);  dx = g (1 − f)(1 − tanh²);  u = dx Wᵀ;  dxf = g (h − tanh) f';  dxr = u h r'
+//   g ← g f + u r + dxf Wfᵀ + dxr Wrᵀ
+// A weight's gradient is the sum over steps of (what it multiplies)ᵀ · (its gate's dx). A kernel either leaves its
+// share of that in `dweight_parts`, or leaves both sides for a GEMM. Everything is set. Mirrors src/ops/rnn.rs.
+#pragma once
+#include "gate/activations.cuh"
+#include "recurrent/sequences.cuh"
+
+namespace xma {
+
+enum { CANDIDATE, FORGET, RESET };
+
+struct Gate {
+    Tokens x, dx;
+    // The plain kernels take f32 [head, 2, size, size]: W, and then Wᵀ.
+    AnyFloats weight;
+    i64 weight_readers;
+    // The two sides, or [head, block, size, size]. Null if not wanted.
+    Tokens inputs, slopes;
+    float* dweight_parts;
+};
+
+struct RnnArguments {
+    Sequences sequences;
+    Gate gates[3];
+    Tokens y, dy;
+    // `new_state` is the final state, or dstate.
+    AnyFloats state, dfinal_state, new_state;
+    i64 heads, size;
+    float limit;
+};
+
+}  // namespace xma

@@ -1,0 +1,143 @@
+// The small passes around a recurrence: checking offsets, adding up partial results, and filling unused tokens.
+#include "tile/reduce.cuh"
+#include "recurrent/sequences.cuh"
+
+namespace xma {
+
+struct OffsetsArguments {
+    Indices given;
+    i64 count, tokens, longest;
+    Fault fault;
+    // The offsets, all 0 if any is bad, and then whether any was.
+    i64* checked;
+};
+
+DEVICE u32 count_bad(const OffsetsArguments& run) {
+    u32 bad = 0;
+    for (i64 i = thread(); i < run.count; i += THREADS) {
+        bad |= run.given[i] > run.tokens ||
+               (i == 0 ? run.given[i] != 0
+                       : run.given[i] < run.given[i - 1] || (u64)run.given[i] - run.given[i - 1] > run.longest);
+    }
+    bad = sum_over<THREADS>(bad);
+    if (thread() == 0 && bad) run.fault.raise();
+    return bad;
+}
+
+DEVICE void publish(const OffsetsArguments& run, u32 bad) {
+    for (i64 i = thread(); i < run.count; i += THREADS) {
+        run.checked[i] = bad ? 0 : run.given[i];
+    }
+    if (thread() == 0) run.checked[run.count] = bad;
+}
+
+// One block.
+template <class = void> DEVICE void check_offsets(const OffsetsArguments& a) { publish(a, count_bad(a)); }
+
+struct PairArguments {
+    OffsetsArguments runs[2];
+};
+
+// One block. A bad offset in either list makes both bad.
+template <class = void> DEVICE void check_offset_pair(const PairArguments& a) {
+    u32 bad = count_bad(a.runs[0]);
+    bad |= count_bad(a.runs[1]);
+    publish(a.runs[0], bad);
+    publish(a.runs[1], bad);
+}
+
+struct TokenRows {
+    Tokens out;
+    // Tokens in one entry of the batch and in all, entries for each token, and the width of each.
+    i64 length, tokens, heads, width;
+
+    DEVICE i64 index(i64 row) const {
+        const i64 token = divide(row, heads);
+        const i64 batch = divide(token, length);
+        return batch * out.batch_stride + (token - batch * length) * out.token_stride +
+               (row - token * heads) * out.head_stride;
+    }
+};
+
+struct SumPartsArguments {
+    TokenRows rows;
+    // [token, head, part, width]
+    const float* parts;
+    i64 count, add;
+    // With more than one segment, the parts are those of this one, and only its rows are written.
+    Sequences sequences;
+    Segment segment;
+};
+
+// Sets each row, or adds to it, the sum of its parts in order.
+template <int N> DEVICE void sum_parts(const SumPartsArguments& a) {
+    constexpr int RUN = 256;
+    constexpr int BATCH = 16;
+    const i64 width = a.rows.width;
+    for_each_pack<N>(Extent{a.rows.tokens * a.rows.heads, width}, [&](i64 row, i64 column, i64 left) {
+        i64 part_row = row;
+        if (a.segment.count > 1) {
+            const i64 token = divide(row, a.rows.heads);
+            const i64 owner = a.sequences.owner(token);
+            if (owner < 0) return;
+            const Sequence s = a.sequences[owner];
+            if (token - s.token < a.segment.first(s) || token - s.token >= a.segment.end(s)) return;
+            part_row += (a.segment.in_buffer(s, owner).start - s.token) * a.rows.heads;
+        }
+        const float* parts = a.parts + part_row * a.count * width + column;
+        Floats<N> total = {};
+        for (i64 start = 0; start < a.count; start += RUN) {
+            const int run = lesser<i64>(RUN, a.count - start);
+            Floats<N> sum = {};
+            // Few threads have a row, so each keeps a whole batch of loads in flight, the last batch too.
+            NO_UNROLL
+            for (int first = 0; first < run; first += BATCH) {
+                Floats<N> x[BATCH];
+                UNROLL
+                for (int part = 0; part < BATCH; part++) {
+                    x[part] = first + part < run ? load_floats<N, true>(parts + (start + first + part) * width, N)
+                                                 : Floats<N>{};
+                }
+                UNROLL
+                for (int part = 0; part < BATCH; part++) {
+                    UNROLL
+                    for (int i = 0; i < N; i++) {
+                        sum.v[i] += x[part].v[i];
+                    }
+                }
+            }
+            UNROLL
+            for (int i = 0; i < N; i++) {
+                total.v[i] += sum.v[i];
+            }
+        }
+        const AnyFloats& out = a.rows.out.data;
+        const i64 index = a.rows.index(row) + column;
+        if constexpr (N == 1) {
+            out.write(index, total.v[0], a.add);
+        } else {
+            out.store(index, total, left, a.add);
+        }
+    });
+}
+
+struct TailArguments {
+    TokenRows rows;
+    // The last checked offset, and after it whether any was bad.
+    const i64* end;
+    float filler;
+};
+
+// Sets the tokens past the last offset to the filler, or to NaN after bad offsets.
+template <class = void> DEVICE void fill_tail(const TailArguments& a) {
+    const i64 width = a.rows.width;
+    const i64 first = a.end[0] * a.rows.heads;
+    FOR_EACH_THREAD(index, (a.rows.tokens * a.rows.heads - first) * width) {
+        const i64 row = divide(index, width);
+        a.rows.out.data.set(a.rows.index(first + row) + index - row * width, a.end[1] ? not_a_number() : a.filler);
+    }
+}
+
+}  // namespace xma
+
+#include "platform/entry.cuh"

@@ -1,0 +1,172 @@
+//! The structs mirror kernels/attention/attention.cuh, attention_forward.cu and attention_backward.cu.
+
+mod plan;
+
+use self::plan::{Pass, Plan};
+use crate::ops::prelude::*;
+use crate::ops::recurrent::sequences::{Sequences, SequencesArgument, Tokens, are_regular};
+
+const WIDEST_HEAD: usize = 256;
+
+#[repr(C)]
+struct AttentionArgument {
+    sequences: [SequencesArgument; 2],
+    inputs: [Tokens; 3],
+    slopes: AnyFloats,
+    heads: usize,
+    group: usize,
+    key: usize,
+    value: usize,
+    visible_ages: [i64; 2],
+    first_age: i64,
+    is_placed: u64,
+    scale: f32,
+    softcap: f32,
+}
+
+/// An op whose offsets have been checked on the device.
+pub struct Problem<'a> {
+    gpu: &'a Gpu,
+    pub stream: &'a Stream,
+    pub op: Attention<'a>,
+    pub shape: AttentionShape,
+    pub queries: Sequences,
+    pub keys: Sequences,
+}
+
+impl<'a> Problem<'a> {
+    fn new(gpu: &'a Gpu, stream: &'a Stream, op: Attention<'a>) -> Result<Self> {
+        let shape @ AttentionShape { key, value, .. } = op.shape()?;
+        if key.max(value) > WIDEST_HEAD {
+            return Err(stream.unsupported(format_args!("heads of {key} and {value}; the most is {WIDEST_HEAD}")));
+        }
+        let Some(offsets) = op.cu_seqlens_q.zip(op.cu_seqlens_k) else {
+            return Ok(Self::dense(gpu, stream, op, shape));
+        };
+        let lengths = [shape.queries, shape.keys];
+        let [queries, keys] = Sequences::pair(gpu, stream, offsets.into(), lengths, attention_offsets_faults(stream))?;
+        Ok(Self { gpu, stream, op, shape, queries, keys })
+    }
+
+    /// For an op that is not packed.
+    pub fn dense(gpu: &'a Gpu, stream: &'a Stream, op: Attention<'a>, shape: AttentionShape) -> Self {
+        let [queries, keys] = [shape.queries, shape.keys].map(|length| Sequences::even(shape.sequences, length));
+        Self { gpu, stream, op, shape, queries, keys }
+    }
+
+    pub fn tokens<'v>(&self, view: impl Into<Option<View<'v>>>) -> Tokens {
+        view.into().map_or_else(Tokens::default, |view| Tokens::of(&view, self.shape.heads))
+    }
+
+    fn argument(&self) -> AttentionArgument {
+        let (op, AttentionShape { heads, kv_heads, key, value, .. }) = (&self.op, self.shape);
+        AttentionArgument {
+            sequences: [self.queries.argument(), self.keys.argument()],
+            inputs: [op.q, op.k, op.v].map(|input| self.tokens(input)),
+            slopes: AnyFloats::of(&op.alibi_slopes),
+            heads,
+            group: heads / kv_heads,
+            key,
+            value,
+            visible_ages: op.visible_ages().into_inner().into(),
+            first_age: op.first_age(0, 0),
+            is_placed: op.position_offsets.is_some().into(),
+            scale: op.score_scale(),
+            softcap: op.softcap.unwrap_or(0.0),
+        }
+    }
+
+    /// `others` are the rows that the pass reads or writes beside q, k and v.
+    fn launch<A>(&self, pass: Pass, others: &[View<'_>], arguments: &A) -> Result<()> {
+        let (Attention { q, k, v, .. }, shape) = (self.op, &self.shape);
+        let plan = Plan::choose(self.gpu, pass, shape, q.dtype()).ok_or_else(|| {
+            self.stream.unsupported(format_args!("heads of {} and {} in its shared memory", shape.key, shape.value))
+        })?;
+        let (length, heads) =
+            if pass.owns_keys() { (shape.keys, shape.kv_heads) } else { (shape.queries, shape.heads) };
+        let lines = match self.op.cu_seqlens_q {
+            Some(_) => length / plan.rows() + shape.sequences,
+            None => length.div_ceil(plan.rows()) * shape.sequences,
+        };
+        let regular = are_regular([q, k, v].iter().chain(others).copied(), 1);
+        self.gpu.launch(plan.kernel(self.gpu).with_regular(regular), lines * heads, arguments)
+    }
+
+    /// f32 `[heads, batch · queries, 2]`: each query's `lse · log₂ e`, or +∞ if it sees nothing, and `dy · y − dlse`.
+    fn normalisers(&self, call: &AttentionBackward<'_>) -> Result<Tensor> {
+        /// The lanes that share a row.
+        const LANES: usize = 8;
+        #[repr(C)]
+        struct Arguments {
+            inputs: [Tokens; 4],
+            length: usize,
+            tokens: usize,
+            heads: usize,
+            value: usize,
+            normalisers: u64,
+        }
+        let AttentionShape { queries, heads, value, .. } = self.shape;
+        let tokens = call.y.shape()[0] * queries;
+        let normalisers = Tensor::empty(self.stream, DType::F32, &[heads, tokens, 2])?;
+        let arguments = Arguments {
+            inputs: [Some(call.y), Some(call.dy), Some(call.lse), call.dlse].map(|input| self.tokens(input)),
+            length: queries,
+            tokens,
+            heads,
+            value,
+            normalisers: normalisers.view().address(),
+        };
+        let kernel = kernel!("attention/attention_backward.cu", "attention_normalisers", LANES, call.y.dtype())
+            .with_regular(are_regular([call.y, call.dy], 1));
+        self.gpu.launch_warps(kernel, (heads * tokens * LANES).div_ceil(self.gpu.warp()), &arguments)?;
+        Ok(normalisers)
+    }
+
+    fn shared_forward(&self, y: View<'_>, lse: Option<View<'_>>) -> Result<()> {
+        #[repr(C)]
+        struct Arguments(AttentionArgument, [Tokens; 2]);
+        self.launch(Pass::Forward, &[y], &Arguments(self.argument(), [self.tokens(y), self.tokens(lse)]))
+    }
+
+    fn shared_backward(&self, call: &AttentionBackward<'_>, normalisers: &Tensor) -> Result<()> {
+        #[repr(C)]
+        struct Arguments {
+            op: AttentionArgument,
+            gradients: [Tokens; 3],
+            normalisers: u64,
+            tokens: usize,
+        }
+        Pass::of_backward(&self.shape).iter().try_for_each(|&pass| {
+            let dscored = if pass.owns_keys() { &call.dk } else { &call.dq };
+            let gradients = [call.dy, dscored.view(), call.dv.view()];
+            let arguments = Arguments {
+                op: self.argument(),
+                gradients: gradients.map(|gradient| self.tokens(gradient)),
+                normalisers: normalisers.view().address(),
+                tokens: normalisers.shape()[1],
+            };
+            self.launch(pass, &gradients, &arguments)
+        })
+    }
+}
+
+impl AttentionKernels for Gpu {
+    fn forward(&self, stream: &Stream, call: Checked<AttentionForward<'_>>) -> Result<()> {
+        let (problem, y, lse) = (Problem::new(self, stream, call.op)?, call.y.view(), call.lse.get());
+        if !self.offer(|fast_paths| fast_paths.attention(&problem, y, lse))? {
+            problem.shared_forward(y, lse)?;
+        }
+        problem.queries.fill_tail(self, &y)?;
+        lse.map_or(Ok(()), |lse| problem.queries.fill_tail_with(self, &lse, f32::NEG_INFINITY))
+    }
+
+    fn backward(&self, stream: &Stream, call: Checked<AttentionBackward<'_>>) -> Result<()> {
+        let problem = Problem::new(self, stream, call.op)?;
+        let normalisers = problem.normalisers(&call)?;
+        if !self.offer(|fast_paths| fast_paths.attention_gradients(&problem, &call, normalisers.view()))? {
+            problem.shared_backward(&call, &normalisers)?;
+        }
+        problem.queries.fill_tail(self, &call.dq.view())?;
+        [&call.dk, &call.dv].into_iter().try_for_each(|gradient| problem.keys.fill_tail(self, &gradient.view()))
+    }
+}

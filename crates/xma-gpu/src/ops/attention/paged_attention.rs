@@ -1,0 +1,150 @@
+use super::append_kv::{Cache, TokenHeads, have_whole_packs};
+use crate::ops::prelude::*;
+use crate::ops::recurrent::sequences::{Sequences, SequencesArgument};
+
+const TILE: usize = 16;
+const LARGEST_HEAD: usize = 256;
+
+#[repr(C)]
+struct Arguments {
+    queries: SequencesArgument,
+    q_and_y: [TokenHeads; 2],
+    caches: [Cache; 2],
+    table: Indices,
+    lengths: Indices,
+    slopes: AnyFloats,
+    faults: [FaultArgument; 2],
+    softmaxes: u64,
+    parts: u64,
+    table_strides: [usize; 2],
+    tokens: usize,
+    kv_heads: usize,
+    group: usize,
+    dim: usize,
+    blocks: usize,
+    block_size: usize,
+    longest: usize,
+    window: usize,
+    splits: usize,
+    scale: f32,
+    softcap: f32,
+}
+
+struct Plan {
+    kernel: Kernel,
+    /// The rows of a share, and the keys that it takes at a step.
+    rows: usize,
+    keys: usize,
+    shares_in_block: usize,
+    /// Shares that the device runs at once.
+    resident: usize,
+}
+
+impl Plan {
+    fn new(gpu: &Gpu, op: &PagedAttention<'_>, shape: PagedAttentionShape) -> Self {
+        let (dtype, stored, limits) = (op.q.dtype(), op.k_cache.dtype(), gpu.limits);
+        let dim = shape.dim.next_power_of_two().max(TILE);
+        if dtype == DType::F32 || ![dtype, DType::F8E4M3].contains(&stored) {
+            let kernel =
+                kernel!("attention/paged_attention_plain.cu", "paged_attention_plain", dim.max(64), dtype, stored);
+            let kernel = kernel.with_threads(2 * gpu.warp());
+            return Self { kernel, rows: 8, keys: 4, shares_in_block: 2, resident: 8 * limits.processors };
+        }
+        let caches = [op.k_cache, op.v_cache];
+        let regular = have_whole_packs(caches, 16 / stored.size());
+        let is_raw = regular && stored != dtype;
+        // For each key: its rows, and 16 bytes of addresses.
+        let for_key = |stages: usize| if is_raw { 4 * dim + stages * (2 * dim + 16) } else { stages * (4 * dim + 16) };
+        let bytes = |warps: usize, stages: usize| warps * TILE * for_key(stages);
+        let warps = [4, 2].into_iter().find(|&warps| bytes(warps, 2) <= limits.shared_bytes).unwrap_or(1);
+        let has_prompts = op.cu_seqlens_q.is_some() && shape.tokens > shape.sequences;
+        // Decoding only waits for memory, so it keeps more in flight, where copies are asynchronous.
+        let goes_deep = !has_prompts && regular && limits.resident_blocks(bytes(warps, 3)) >= 2;
+        let (row_warps, stages) = (if has_prompts { warps } else { 1 }, if goes_deep { 3 } else { 2 });
+        let kernel = kernel!(
+            "attention/paged_attention_tiles.cu",
+            "paged_attention_tiles",
+            dim,
+            row_warps,
+            stages,
+            dtype,
+            stored
+        );
+        Self {
+            kernel: kernel
+                .with_regular(regular)
+                .with_threads(warps * gpu.warp())
+                .with_shared_bytes(bytes(warps, stages)),
+            rows: row_warps * TILE,
+            keys: warps * TILE,
+            shares_in_block: 1,
+            resident: limits.resident_blocks(bytes(warps, stages)).min(if dim > 128 { 2 } else { 3 })
+                * limits.processors,
+        }
+    }
+
+    /// The number of splits that ends soonest if every sequence is as long as it may be. Lengths are not known here.
+    fn splits(&self, shares: usize, longest: usize) -> usize {
+        const MOST: usize = 32;
+        // What starting and joining a share cost, in steps.
+        const OVERHEAD: usize = 3;
+        let steps = longest.div_ceil(self.keys);
+        let time = |&splits: &usize| (shares * splits).div_ceil(self.resident) * (steps.div_ceil(splits) + OVERHEAD);
+        let most = MOST.min(4 * self.resident / shares).min(longest.div_ceil(64));
+        (1..=most).min_by_key(time).unwrap_or(1)
+    }
+}
+
+impl PagedAttentionKernels for Gpu {
+    fn forward(&self, stream: &Stream, call: Checked<PagedAttentionForward<'_>>) -> Result<()> {
+        let (op, y, faults) = (&call.op, call.y.view(), PagedAttention::faults(stream));
+        let shape @ PagedAttentionShape { sequences, tokens, heads, kv_heads, dim, blocks, block_size, longest, .. } =
+            op.shape()?;
+        if dim > LARGEST_HEAD {
+            return Err(stream.unsupported(format_args!("heads of {dim}, past {LARGEST_HEAD}")));
+        }
+        let (plan, group, window) =
+            (Plan::new(self, op, shape), heads / kv_heads, op.window.unwrap_or(longest).min(longest));
+        let (queries, lines) = match op.cu_seqlens_q {
+            Some(offsets) => (
+                Sequences::checked(self, stream, offsets, tokens, tokens, faults.offsets)?,
+                tokens * group / plan.rows + sequences,
+            ),
+            None => (Sequences::even(sequences, 1), tokens * group.div_ceil(plan.rows)),
+        };
+        let splits = plan.splits(lines * kv_heads, window);
+        let parts = if splits > 1 { tokens * heads * splits } else { 0 };
+        let scratch = Tensor::empty(stream, DType::F32, &[parts * (2 + dim)])?;
+        let arguments = Arguments {
+            queries: queries.argument(),
+            q_and_y: [op.q, y].map(TokenHeads::of),
+            caches: [Cache::of(op.k_cache, op.k_scale), Cache::of(op.v_cache, op.v_scale)],
+            table: Indices::of(&op.block_table),
+            lengths: Indices::of(&op.kv_lengths),
+            slopes: AnyFloats::of(&op.alibi_slopes),
+            faults: [faults.length, faults.block].map(|fault| self.driver.faults().argument(fault)),
+            softmaxes: scratch.view().address(),
+            parts: scratch.view().address() + 8 * parts as u64,
+            table_strides: [0, 1].map(|axis| op.block_table.strides()[axis]),
+            tokens,
+            kv_heads,
+            group,
+            dim,
+            blocks,
+            block_size,
+            longest,
+            window,
+            splits,
+            scale: op.score_scale(),
+            softcap: op.softcap.unwrap_or(0.0),
+        };
+        let grid = (lines * kv_heads * splits).div_ceil(plan.shares_in_block);
+        self.launch(plan.kernel.overlapping().with_own_carveout(grid > self.limits.processors), grid, &arguments)?;
+        if splits > 1 {
+            let merge =
+                kernel!("attention/paged_attention_plain.cu", "paged_attention_merge", y.dtype()).with_threads(128);
+            self.launch(merge.overlapping(), y.len().div_ceil(merge.threads()), &arguments)?;
+        }
+        queries.fill_tail(self, &y.reshape(&[1, tokens, heads, dim])?)
+    }
+}

@@ -1,0 +1,147 @@
+use crate::ops::prelude::*;
+use crate::ops::recurrent::sequences::Sequences;
+
+#[repr(C)]
+struct Matrix {
+    address: u64,
+    stride: usize,
+    batch_stride: usize,
+}
+
+#[repr(C)]
+struct Arguments {
+    matrices: [Matrix; 3],
+    bias: AnyFloats,
+    offsets: u64,
+    grouping: usize,
+    batch: usize,
+    m: usize,
+    n: usize,
+    k: usize,
+    scale: f32,
+    add: u32,
+}
+
+/// A block's square of the result, and the panels of the operands that it keeps in flight.
+#[derive(Clone, Copy)]
+struct Blocking {
+    side: usize,
+    depth: usize,
+    stages: usize,
+}
+
+impl Blocking {
+    /// Fastest first. The last of each list fits any device.
+    const TILES: &[Self] = &[
+        Self { side: 128, depth: 64, stages: 3 },
+        Self { side: 128, depth: 32, stages: 3 },
+        Self { side: 64, depth: 32, stages: 4 },
+    ];
+    const PLAIN: &[Self] = &[Self { side: 64, depth: 32, stages: 2 }];
+
+    /// The panels, whose space half the f32 square takes over at the end.
+    fn shared_bytes(self, dtype: DType) -> usize {
+        let panel = self.side * self.depth * dtype.size()
+            + if dtype == DType::F32 { 16 * self.side.max(self.depth) } else { 0 };
+        (2 * self.stages * panel).max(self.side / 2 * (self.side + 8) * 4)
+    }
+}
+
+/// What each group has a run of.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Grouping {
+    /// The rows of a and y. b and the bias have an entry for each group.
+    Rows = 1,
+    /// The summed axis. y has an entry for each group.
+    Sum = 2,
+}
+
+/// A product for the shared kernel.
+pub struct Product<'a> {
+    /// a, b and y, each with a [`MatrixLayout`].
+    pub matrices: [View<'a>; 3],
+    pub bias: Option<View<'a>>,
+    pub scale: f32,
+    pub write: Write,
+    pub groups: Option<(Grouping, &'a Sequences)>,
+}
+
+impl Product<'_> {
+    pub(crate) fn launch(&self, gpu: &Gpu) -> Result<()> {
+        if gpu.offer(|fast_paths| fast_paths.product(self))? {
+            return Ok(());
+        }
+        let layouts @ [a, b, y] =
+            self.matrices.map(|view| MatrixLayout::of(&view).expect("xma-core promises matrices"));
+        let matrices = [0, 1, 2].map(|i| Matrix {
+            address: self.matrices[i].address(),
+            stride: layouts[i].stride,
+            batch_stride: layouts[i].batch_stride,
+        });
+        let (dtype, batch, grouping) =
+            (self.matrices[0].dtype(), b.batch.max(y.batch), self.groups.map(|(grouping, _)| grouping));
+        // A group's sum starts at any step, which keeps the alignment only where steps are whole rows apart.
+        let starts_within_rows = grouping == Some(Grouping::Sum) && (!a.transposed || b.transposed);
+        let is_aligned = |matrix: &Matrix| {
+            u32::try_from(matrix.stride).is_ok()
+                && (matrix.address | ((matrix.stride | matrix.batch_stride) * dtype.size()) as u64).is_multiple_of(16)
+        };
+        let aligned = !starts_within_rows && matrices[..2].iter().all(is_aligned);
+
+        let squares = |side: usize| {
+            let down =
+                if grouping == Some(Grouping::Rows) { y.rows / side + batch } else { batch * y.rows.div_ceil(side) };
+            down * y.columns.div_ceil(side)
+        };
+        let (name, threads, choices) = match dtype {
+            DType::F32 => ("matmul_plain", 256, Blocking::PLAIN),
+            _ => ("matmul_tiles", 4 * gpu.warp(), Blocking::TILES),
+        };
+        // The rows are often tokens, and a new number of those must compile nothing.
+        let suits = |blocking: &&Blocking| {
+            blocking.shared_bytes(dtype) <= gpu.limits.shared_bytes && y.columns >= 2 * blocking.side
+        };
+        let blocking @ Blocking { side, depth, stages } =
+            *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1]);
+        let kernel = kernel!(
+            "basic/matmul.cu",
+            name,
+            side,
+            depth,
+            stages,
+            !a.transposed,
+            b.transposed,
+            aligned,
+            dtype,
+            self.matrices[2].dtype()
+        );
+        let arguments = Arguments {
+            matrices,
+            bias: AnyFloats::of(&self.bias),
+            offsets: self.groups.map_or(0, |(_, groups)| groups.argument().offsets),
+            grouping: grouping.map_or(0, |grouping| grouping as usize),
+            batch,
+            m: y.rows,
+            n: y.columns,
+            k: a.columns,
+            scale: self.scale,
+            add: (self.write == Write::Add).into(),
+        };
+        gpu.launch(
+            kernel.with_threads(threads).with_resident_blocks(2).with_shared_bytes(blocking.shared_bytes(dtype)),
+            squares(side),
+            &arguments,
+        )
+    }
+}
+
+impl MatmulKernels for Gpu {
+    fn forward(&self, stream: &Stream, call: Checked<MatmulForward<'_>>) -> Result<()> {
+        // SAFETY: the call is checked.
+        if unsafe { self.driver.matmul(stream, &call)? } {
+            return Ok(());
+        }
+        let Matmul { a, b, bias, scale, .. } = call.op;
+        Product { matrices: [a, b, call.y.view()], bias, scale, write: call.write, groups: None }.launch(self)
+    }
+}

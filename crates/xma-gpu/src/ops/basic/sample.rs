@@ -1,0 +1,53 @@
+use crate::ops::prelude::*;
+
+#[repr(C)]
+struct Arguments {
+    extent: Extent,
+    logits: Rows,
+    draws: Indices,
+    tokens: Indices,
+    fault: FaultArgument,
+    least: u64,
+    candidates: u64,
+    parts: usize,
+    top_k: usize,
+    seed: u64,
+    temperature: f32,
+    top_p: f32,
+}
+
+/// A logit, its noise and its token, padded to a vector.
+const CANDIDATE_WORDS: usize = 4;
+
+impl SampleKernels for Gpu {
+    fn forward(&self, stream: &Stream, call: Checked<SampleForward<'_>>) -> Result<()> {
+        let Sample { logits, temperature, top_k, top_p, seed, draws, .. } = call.op;
+        let (extent, is_narrowed) = (Extent::of(&logits), top_k.is_some() || top_p < 1.0);
+        let parts = extent.width.div_ceil(8 * Kernel::THREADS).min((8 * self.limits.processors).div_ceil(extent.rows));
+        let least = Tensor::empty(stream, DType::F32, &[if is_narrowed { extent.rows } else { 0 }])?;
+        let candidates = Tensor::empty(stream, DType::F32, &[extent.rows, parts, CANDIDATE_WORDS])?;
+        let arguments = Arguments {
+            extent,
+            logits: Rows::of(&logits),
+            draws: draws.as_ref().map(Indices::of).unwrap_or_default(),
+            tokens: Indices::of(&call.tokens.view()),
+            fault: self.driver.faults().argument(Sample::fault(stream)),
+            least: least.view().address(),
+            candidates: candidates.view().address(),
+            parts,
+            top_k: top_k.unwrap_or(0),
+            seed,
+            temperature,
+            top_p,
+        };
+        if is_narrowed {
+            let threads = if extent.width > 8 * Kernel::THREADS { 1024 } else { Kernel::THREADS };
+            // 256 bins, and the state of the search.
+            let kernel = kernel!("basic/sample.cu", "sample_bounds", logits.dtype()).with_shared_bytes(4 * (256 + 2));
+            self.launch(kernel.with_threads(threads).overlapping(), extent.rows, &arguments)?;
+        }
+        let kernel = kernel!("basic/sample.cu", "sample_parts", logits.dtype()).with_reductions();
+        self.launch(kernel.overlapping(), extent.rows * parts, &arguments)?;
+        self.launch_warps(kernel!("basic/sample.cu", "sample_choose").overlapping(), extent.rows, &arguments)
+    }
+}

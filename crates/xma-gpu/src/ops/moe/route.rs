@@ -1,0 +1,73 @@
+//! Routing, and the router's losses.
+
+use crate::ops::prelude::*;
+
+#[repr(C)]
+struct Arguments {
+    extent: Extent,
+    rows: [Rows; 2],
+    experts: u64,
+    weights: AnyFloats,
+    fault: FaultArgument,
+    top_k: usize,
+}
+
+/// `weights` is their gradient beside `dlogits`.
+fn launch(
+    gpu: &Gpu,
+    stream: &Stream,
+    op: &Route<'_>,
+    experts: View<'_>,
+    weights: View<'_>,
+    dlogits: Option<View<'_>>,
+) -> Result<()> {
+    let kernel = match dlogits {
+        None => kernel!("moe/route.cu", "route_forward", op.logits.dtype()),
+        Some(dlogits) => kernel!("moe/route.cu", "route_backward", op.logits.dtype(), dlogits.dtype()),
+    };
+    let arguments = Arguments {
+        extent: Extent::of(&op.logits),
+        rows: [Rows::of(&op.logits), Rows::of(&dlogits)],
+        experts: experts.address(),
+        weights: AnyFloats::of(&weights),
+        fault: gpu.driver.faults().argument(Route::fault(stream)),
+        top_k: op.top_k,
+    };
+    gpu.launch_warps(kernel, arguments.extent.rows, &arguments)
+}
+
+impl RouteKernels for Gpu {
+    fn forward(&self, stream: &Stream, call: Checked<RouteForward<'_>>) -> Result<()> {
+        launch(self, stream, &call.op, call.experts.view(), call.weights.view(), None)
+    }
+
+    fn backward(&self, stream: &Stream, call: Checked<RouteBackward<'_>>) -> Result<()> {
+        launch(self, stream, &call.op, call.experts, call.dweights, Some(call.dlogits.view()))
+    }
+}
+
+impl RouterLossKernels for Gpu {
+    fn rows(&self, _: &Stream, call: Checked<RouterLossRows<'_>>) -> Result<()> {
+        #[repr(C)]
+        struct Arguments {
+            extent: Extent,
+            rows: [Rows; 2],
+            counts: u64,
+            dlosses: u64,
+            scales: [f32; 2],
+        }
+        let (extent, rows) = (Extent::of(&call.logits), [Rows::of(&call.logits), Rows::of(&call.out)]);
+        let arguments = Arguments {
+            extent,
+            rows,
+            counts: call.counts.address(),
+            dlosses: call.dlosses.pointer(),
+            scales: call.scales,
+        };
+        self.launch_warps(
+            kernel!("moe/route.cu", "router_loss", call.logits.dtype(), call.out.dtype()),
+            extent.rows,
+            &arguments,
+        )
+    }
+}

@@ -1,0 +1,334 @@
+//! The structs mirror kernels/recurrent/m2rnn.cuh.
+
+use std::ops::Range;
+
+use crate::Limits;
+use crate::kernel::Parameter;
+use crate::ops::prelude::*;
+use crate::ops::recurrent::sequences::{
+    Segment, Sequences, SequencesArgument, Summed, Tokens, are_regular, both_ways, sum_weight_parts,
+};
+use crate::schedule::Schedule;
+
+const TILE: usize = 16;
+
+/// The size of the tile kernels' `Job`.
+const JOB_BYTES: usize = 208;
+
+/// Backward runs in segments, so that the parts of its sums over heads take about this much for each multiprocessor.
+const PARTS_BYTES_PER_PROCESSOR: usize = 3 << 20;
+
+#[repr(C)]
+struct Inputs {
+    sequences: SequencesArgument,
+    tokens: [Tokens; 4],
+    weight: AnyFloats,
+    checkpoints: u64,
+    checkpoint_stride: usize,
+    weight_readers: usize,
+    heads: usize,
+    key: usize,
+    value: usize,
+    bands: usize,
+    first_item: usize,
+    items: usize,
+    segments: usize,
+    carried: AnyFloats,
+}
+
+#[repr(C)]
+struct ForwardArguments {
+    inputs: Inputs,
+    y: Tokens,
+    state: AnyFloats,
+    final_state: AnyFloats,
+}
+
+#[repr(C)]
+struct BackwardArguments {
+    inputs: Inputs,
+    dy: Tokens,
+    gradients: [Tokens; 4],
+    dfinal_state: AnyFloats,
+    dstate: AnyFloats,
+    dweight_parts: u64,
+    history: u64,
+    odd_start: usize,
+    limit: f32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    Forward,
+    Backward,
+}
+
+/// Which kernel runs, and how a block holds its band of the state.
+#[derive(Clone, Copy)]
+enum Plan {
+    /// m2rnn_tiles.cu: each warp holds `wide` tiles side by side.
+    Tiles { warps: usize, wide: usize },
+    /// m2rnn_plain.cu: each thread holds `held` rows of one column.
+    Plain { columns: usize, held: usize },
+}
+
+impl Plan {
+    /// Both passes get the same plan, since it decides the format of the checkpoints.
+    fn choose(limits: &Limits, shape: &M2RnnShape, dtype: DType) -> Option<Self> {
+        let [wide, needed] = [shape.value, shape.key].map(|size| size.div_ceil(TILE).next_power_of_two());
+        let tiles = [4, 2, 1].into_iter().filter(|&warps| dtype != DType::F32 && wide <= 8 && warps <= needed);
+        let columns = wide * TILE;
+        let plain = [16, 8, 4].into_iter().filter(|&held| columns <= Kernel::THREADS && held <= columns / 4);
+        (tiles.map(|warps| Self::Tiles { warps, wide }).chain(plain.map(|held| Self::Plain { columns, held })))
+            .find(|plan| plan.shared_bytes(limits, dtype, Pass::Backward) <= limits.shared_bytes)
+    }
+
+    fn rows(self) -> usize {
+        match self {
+            Self::Tiles { warps, .. } => warps * TILE,
+            Self::Plain { columns, held } => Kernel::THREADS / columns * held,
+        }
+    }
+
+    fn threads(self, limits: &Limits) -> usize {
+        match self {
+            Self::Tiles { warps, .. } => warps * limits.platform.warp(),
+            Self::Plain { .. } => Kernel::THREADS,
+        }
+    }
+
+    fn resident_blocks(self, limits: &Limits, dtype: DType, pass: Pass) -> usize {
+        // The registers that each kernel needs allow this many threads.
+        let threads = match (self, pass) {
+            (Self::Tiles { wide, .. }, Pass::Forward) => 768 / wide,
+            (Self::Tiles { wide, .. }, Pass::Backward) => 512 / wide,
+            (Self::Plain { held: 5.., .. }, Pass::Backward) => 256,
+            (Self::Plain { .. }, _) => 512,
+        };
+        let by_registers = threads.max(Limits::LEAST_RESIDENT_THREADS) / self.threads(limits);
+        by_registers.min(limits.resident_blocks(self.shared_bytes(limits, dtype, pass))).max(1)
+    }
+
+    /// The size of each kernel's `Shared`, which the kernel checks when it is compiled.
+    fn shared_bytes(self, limits: &Limits, dtype: DType, pass: Pass) -> usize {
+        let steps = |count: usize, columns: usize| {
+            let (dy, row) = (if pass == Pass::Backward { count } else { 1 }, |width| width * dtype.size() + 16);
+            2 * count * row(self.rows()) + (count + dy) * row(columns) + 4 * count
+        };
+        match self {
+            Self::Tiles { warps, wide } => {
+                let (chunk, columns) = (16, wide * TILE);
+                let (inputs, sums) =
+                    (JOB_BYTES + columns * (columns + 8) * 2 + 2 * steps(chunk, columns), chunk * (columns + 4) * 4);
+                let history = chunk * (2 * self.threads(limits) + 2 * self.rows() * columns);
+                // g and dW, or a placeholder for each.
+                let [g, dweight] = [wide >= 4, wide == 4 && warps == 4]
+                    .map(|parked| if parked { 4 * self.rows() * columns } else { 32 });
+                inputs
+                    + if pass == Pass::Backward {
+                        warps.div_ceil(wide) * sums + history + g + dweight
+                    } else {
+                        2 * warps * sums
+                    }
+            }
+            Self::Plain { columns, .. } => {
+                let copy = columns * (self.rows() + 4) * 4;
+                steps(8, columns) + if pass == Pass::Backward { 2 * copy + 32 } else { copy }
+            }
+        }
+    }
+}
+
+/// What both passes set up.
+struct Setup {
+    shape: M2RnnShape,
+    plan: Plan,
+    bands: usize,
+    threads: usize,
+    shared_bytes: usize,
+    /// Blocks on a multiprocessor.
+    resident: usize,
+    sequences: Sequences,
+    schedule: Schedule,
+    /// The state between segments.
+    carried: Option<Tensor>,
+    /// For the plain kernels: W and Wᵀ in f32.
+    plain_weight: Option<Tensor>,
+}
+
+impl Setup {
+    /// `parts_bytes` gives the size of the pass's parts for whole sequences, from the number of bands.
+    fn new(
+        gpu: &Gpu,
+        stream: &Stream,
+        op: &M2Rnn<'_>,
+        pass: Pass,
+        parts_bytes: impl Fn(usize) -> usize,
+    ) -> Result<Self> {
+        let (shape, limits, dtype) = (op.shape()?, &gpu.limits, op.q.dtype());
+        let plan = Plan::choose(limits, &shape, dtype).ok_or_else(|| {
+            stream.unsupported(format_args!("a value size of {}; the most is {}", shape.value, Kernel::THREADS))
+        })?;
+        let (bands, threads, shared_bytes) =
+            (shape.key.div_ceil(plan.rows()), plan.threads(limits), plan.shared_bytes(limits, dtype, pass));
+        let resident = plan.resident_blocks(limits, dtype, pass);
+        let (chains, is_plain) = (shape.sequences * shape.heads * bands, matches!(plan, Plan::Plain { .. }));
+        let least = match parts_bytes(bands) as f64 / (PARTS_BYTES_PER_PROCESSOR * limits.processors) as f64 {
+            ..=1.0 => 1,
+            excess => (2.0 * excess).ceil() as usize,
+        };
+        let segments = least..=Segment::most(shape.tokens, shape.sequences);
+        let schedule = if is_plain {
+            Schedule::whole(chains)
+        } else {
+            Schedule::new(chains, limits.processors, resident, op.cu_seqlens.is_none(), segments)
+        };
+        Ok(Self {
+            shape,
+            plan,
+            bands,
+            threads,
+            shared_bytes,
+            resident,
+            sequences: Sequences::new(gpu, stream, shape.sequences, op.q.shape()[1], op.cu_seqlens)?,
+            schedule,
+            carried: (schedule.segments > 1).then(|| Tensor::empty(stream, DType::F32, &shape.state())).transpose()?,
+            plain_weight: is_plain.then(|| both_ways(stream, op.weight, pass == Pass::Backward)).transpose()?,
+        })
+    }
+
+    fn inputs(&self, op: &M2Rnn<'_>, checkpoints: &dyn Operand, items: &Range<usize>) -> Inputs {
+        let M2RnnShape { heads, key, value, .. } = self.shape;
+        Inputs {
+            sequences: self.sequences.argument(),
+            tokens: [op.q, op.k, op.v, op.forget].map(|view| Tokens::of(&view, heads)),
+            weight: AnyFloats::of(&self.plain_weight.as_ref().map_or(op.weight, Tensor::view)),
+            checkpoints: checkpoints.pointer(),
+            checkpoint_stride: heads * key * value,
+            weight_readers: heads / op.weight.shape()[0],
+            heads,
+            key,
+            value,
+            bands: self.bands,
+            first_item: items.start,
+            items: items.len(),
+            segments: self.schedule.segments,
+            carried: AnyFloats::of(&self.carried.as_ref().map(Tensor::view)),
+        }
+    }
+
+    /// One of the two kernels, given the types of any results that it is specialised on, and the pass's other
+    /// per-token tensors.
+    fn kernel(
+        &self,
+        [tiles, plain]: [&'static str; 2],
+        results: &[Parameter],
+        op: &M2Rnn<'_>,
+        checkpoints: &dyn Operand,
+        others: &[View<'_>],
+    ) -> Kernel {
+        let (M2RnnShape { heads, key, value, .. }, dtype) = (self.shape, op.q.dtype());
+        let kernel = match self.plan {
+            Plan::Tiles { wide, .. } => {
+                Kernel::new("recurrent/m2rnn_tiles.cu", tiles, [wide.into(), dtype.into()].iter().chain(results))
+                    .with_regular(
+                        key.is_multiple_of(TILE)
+                            && value == wide * TILE
+                            && checkpoints.pointer().is_multiple_of(16)
+                            && are_regular(
+                                [op.q, op.k, op.v].into_iter().chain(others.iter().copied()),
+                                heads * self.bands,
+                            ),
+                    )
+            }
+            Plan::Plain { columns, held } => kernel!("recurrent/m2rnn_plain.cu", plain, columns, held, dtype),
+        };
+        kernel.with_threads(self.threads).with_shared_bytes(self.shared_bytes).with_resident_blocks(self.resident)
+    }
+}
+
+impl M2RnnKernels for Gpu {
+    fn forward(&self, stream: &Stream, call: Checked<M2RnnForward<'_>>) -> Result<()> {
+        let (op, setup) = (&call.op, Setup::new(self, stream, &call.op, Pass::Forward, |_| 0)?);
+        let y = Summed::new(stream, call.y.view(), setup.shape.heads * setup.bands)?;
+        let kernel =
+            setup.kernel(["m2rnn_tiles_forward", "m2rnn_plain_forward"], &[], op, &call.checkpoints, &[call.y.view()]);
+        let (state, final_state) = (AnyFloats::of(&op.state), AnyFloats::of(&call.final_state));
+        for (items, _) in setup.schedule.launches() {
+            let inputs = setup.inputs(op, &call.checkpoints, &items);
+            self.launch(kernel, items.len(), &ForwardArguments { inputs, y: y.argument(), state, final_state })?;
+        }
+        setup.sequences.finish(self, y)
+    }
+
+    fn backward(&self, stream: &Stream, call: Checked<M2RnnBackward<'_>>) -> Result<()> {
+        let (op, M2RnnShape { sequences, tokens, heads, value, .. }) = (&call.op, call.op.shape()?);
+        let [dq, dk, dv] = [call.dq.view(), call.dk.view(), call.dv.view()];
+        let rows = |bands: usize| [(dq, heads), (dk, heads), (dv, heads * bands)];
+        let parts_bytes =
+            |bands| rows(bands).iter().map(|(result, entries)| Summed::parts_bytes(result, *entries)).sum();
+        let setup = Setup::new(self, stream, op, Pass::Backward, parts_bytes)?;
+        let keys = [dq, dk].map(|result| if result.shape()[2] == heads { result.dtype() } else { DType::F32 }.into());
+        let kernel = setup.kernel(
+            ["m2rnn_tiles_backward", "m2rnn_plain_backward"],
+            &keys,
+            op,
+            &call.checkpoints,
+            &[call.dy, dq, dk, dv],
+        );
+        let (chains, segments) = (sequences * heads * setup.bands, setup.schedule.segments);
+        let (parts_per_band, history_per_block) = match setup.plan {
+            Plan::Tiles { warps, wide } => {
+                (warps.div_ceil(wide), if wide >= 4 && wide > warps { (wide * TILE).pow(2) } else { 0 })
+            }
+            Plan::Plain { held, .. } => (1, M2RnnShape::CHECKPOINT_INTERVAL * setup.threads * held),
+        };
+        // Where each block has scratch, there are no more than fill the device.
+        let most_blocks =
+            if history_per_block > 0 { chains.min(setup.resident * self.limits.processors) } else { chains };
+        let segment = Segment::first_of(segments, tokens, sequences);
+        let [dq, dk, dv] =
+            rows(setup.bands).map(|(result, entries)| Summed::in_segments(stream, result, entries, segment));
+        let (rows, dforget) = ([dq?, dk?, dv?], Summed::new(stream, call.dforget.view(), heads * setup.bands)?);
+        let history = Tensor::empty(stream, DType::F32, &[most_blocks, history_per_block])?;
+        let dweight_parts = Tensor::empty(stream, DType::F32, &[chains * parts_per_band, value * value])?;
+        for (items, completed) in setup.schedule.launches() {
+            let arguments = BackwardArguments {
+                inputs: setup.inputs(op, &call.checkpoints, &items),
+                dy: Tokens::of(&call.dy, heads),
+                gradients: [&rows[0], &rows[1], &rows[2], &dforget].map(Summed::argument),
+                dfinal_state: AnyFloats::of(&call.dfinal_state),
+                dstate: AnyFloats::of(&call.dstate),
+                dweight_parts: dweight_parts.view().address(),
+                history: history.view().address(),
+                odd_start: segment.odd_start(),
+                limit: op.gradient_clipping.map_or(f32::INFINITY, f32::abs),
+            };
+            self.launch(kernel, items.len().min(most_blocks), &arguments)?;
+            let Some(turn) = completed else { continue };
+            rows.iter().try_for_each(|gradient| {
+                setup.sequences.finish_segment(self, gradient, segment.at(segments - 1 - turn))
+            })?;
+        }
+        call.dweight
+            .get()
+            .map_or(Ok(()), |dweight| sum_weight_parts(self, &dweight_parts, dweight, call.dweight_write))?;
+        setup.sequences.finish(self, dforget)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Platform;
+
+    #[test]
+    fn two_forward_blocks_of_a_wide_state_share_a_multiprocessor() {
+        let (platform, blocks) = (Platform::Nvidia, Limits::MOST_BLOCKS);
+        let h100 = Limits { platform, processors: 132, shared_bytes: 227 << 10, cluster_blocks: 8, blocks };
+        for plan in [Plan::Tiles { warps: 4, wide: 4 }, Plan::Tiles { warps: 2, wide: 8 }] {
+            let resident = [Pass::Forward, Pass::Backward].map(|pass| plan.resident_blocks(&h100, DType::BF16, pass));
+            assert_eq!(resident, [2, 1]);
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! RNN and GRU, which are one kernel with one gate or three. The structs mirror kernels/recurrent/rnn.cuh.
+
+use xma_core::ViewMut;
+
+use crate::ops::prelude::*;
+use crate::ops::recurrent::sequences::{
+    Sequences, SequencesArgument, Summed, Tokens, are_regular, both_ways, sum_weight_parts,
+};
+
+const TILE: usize = 16;
+
+/// Sequences that a block of the tile kernels takes.
+const SEQUENCES: usize = 8;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Gate {
+    x: Tokens,
+    dx: Tokens,
+    weight: AnyFloats,
+    weight_readers: usize,
+    inputs: Tokens,
+    slopes: Tokens,
+    dweight_parts: u64,
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct Arguments {
+    sequences: SequencesArgument,
+    gates: [Gate; 3],
+    y: Tokens,
+    dy: Tokens,
+    state: AnyFloats,
+    dfinal_state: AnyFloats,
+    new_state: AnyFloats,
+    heads: usize,
+    size: usize,
+    limit: f32,
+}
+
+/// Either op's inputs.
+struct Scan<'a, const GATES: usize> {
+    shape: RnnShape,
+    /// Each gate's x and weight: the candidate, then forget and reset.
+    gates: [(View<'a>, View<'a>); GATES],
+    state: Option<View<'a>>,
+    cu_seqlens: Option<View<'a>>,
+    limit: Option<f32>,
+}
+
+/// The kernel of one pass.
+struct Plan {
+    kernel: Kernel,
+    /// Blocks for each head.
+    groups: usize,
+    backward: bool,
+    is_plain: bool,
+    /// Whether a GEMM makes the weights' gradients, in place of the scan.
+    leaves_sides: bool,
+}
+
+/// A gate's dx, dweight, and how that is written.
+type Gradients<'a> = (ViewMut<'a>, Option<ViewMut<'a>>, Write);
+
+impl<'a> Scan<'a, 1> {
+    fn rnn(op: &Rnn<'a>) -> Result<Self> {
+        Ok(Self {
+            shape: op.shape()?,
+            gates: [(op.x, op.weight)],
+            state: op.state,
+            cu_seqlens: op.cu_seqlens,
+            limit: op.gradient_clipping,
+        })
+    }
+}
+
+impl<'a> Scan<'a, 3> {
+    fn gru(op: &Gru<'a>) -> Result<Self> {
+        let gates = [(op.x, op.weight), (op.forget_x, op.forget_weight), (op.reset_x, op.reset_weight)];
+        Ok(Self { shape: op.shape()?, gates, state: op.state, cu_seqlens: op.cu_seqlens, limit: op.gradient_clipping })
+    }
+}
+
+impl<const GATES: usize> Scan<'_, GATES> {
+    /// `others` are the per-token tensors besides each gate's x.
+    fn plan(&self, gpu: &Gpu, stream: &Stream, backward: bool, others: &[View<'_>]) -> Result<Plan> {
+        let (RnnShape { sequences, size, .. }, dtype) = (self.shape, others[0].dtype());
+        if size > Kernel::THREADS {
+            return Err(stream.unsupported(format_args!("a head size of {size}; the most is {}", Kernel::THREADS)));
+        }
+        Ok(self.tiles_plan(gpu, backward, others).unwrap_or_else(|| {
+            let padded = size.next_power_of_two().max(16);
+            let (threads, held) = (padded.max(gpu.warp()), padded * GATES * (1 + usize::from(backward)) <= 128);
+            let name = if backward { "rnn_plain_backward" } else { "rnn_plain_forward" };
+            let kernel = kernel!("recurrent/rnn_plain.cu", name, GATES, padded, held, dtype).with_threads(threads);
+            let kernel = kernel.with_shared_bytes((4 + (GATES + 2) * 8) * threads * 4);
+            Plan { kernel, groups: sequences, backward, is_plain: true, leaves_sides: true }
+        }))
+    }
+
+    fn tiles_plan(&self, gpu: &Gpu, backward: bool, others: &[View<'_>]) -> Option<Plan> {
+        let (wide, groups, dtype) = (
+            self.shape.size.div_ceil(TILE).next_power_of_two(),
+            self.shape.sequences.div_ceil(SEQUENCES),
+            others[0].dtype(),
+        );
+        if dtype == DType::F32 || wide > 8 {
+            return None;
+        }
+        let leaves_sides = GATES * wide > 12;
+        let shared_bytes = |steps: usize| {
+            let strip = steps * SEQUENCES * wide * TILE * 2;
+            let weights = wide * TILE * (wide * TILE + 8) * 2 * if backward && leaves_sides { GATES } else { 1 };
+            let parked = if !leaves_sides && GATES * wide > 6 { GATES * (wide * TILE).pow(2) * 4 } else { 32 };
+            let indices = (2 * GATES + 2) * wide * gpu.warp() * 8;
+            weights + if backward { 2 * strip * (GATES + 2) + parked + indices } else { 2 * strip * GATES }
+        };
+        // Long chunks hide the fetches, but no block should have to wait for another's shared memory.
+        let resident = (groups * self.shape.heads).div_ceil(gpu.limits.processors);
+        let fits =
+            |steps: usize| gpu.limits.resident_blocks(shared_bytes(steps)) >= if steps > 4 { resident } else { 1 };
+        let steps: usize = [16, 8, 4].into_iter().find(|&steps| fits(steps))?;
+        let kernel = match backward {
+            true => kernel!("recurrent/rnn_tiles.cu", "rnn_tiles_backward", GATES, steps, leaves_sides, dtype),
+            false => kernel!("recurrent/rnn_tiles.cu", "rnn_tiles_forward", GATES, steps, dtype),
+        };
+        let regular = are_regular(self.gates.iter().map(|(x, _)| *x).chain(others.iter().copied()), self.shape.heads);
+        let kernel =
+            kernel.with_threads(wide * gpu.warp()).with_shared_bytes(shared_bytes(steps)).with_regular(regular);
+        Some(Plan { kernel, groups, backward, is_plain: false, leaves_sides })
+    }
+
+    /// Runs a pass, with `arguments` holding what only that pass has.
+    fn launch(
+        &self,
+        gpu: &Gpu,
+        stream: &Stream,
+        plan: &Plan,
+        y: View<'_>,
+        mut arguments: Arguments,
+    ) -> Result<Sequences> {
+        let RnnShape { sequences, heads, size, .. } = self.shape;
+        let checked = Sequences::new(gpu, stream, sequences, y.shape()[1], self.cu_seqlens)?;
+        let mut copies = Vec::new();
+        for (gate, (x, weight)) in arguments.gates.iter_mut().zip(self.gates) {
+            let copy = plan.is_plain.then(|| both_ways(stream, weight, plan.backward)).transpose()?;
+            (gate.x, gate.weight_readers) = (Tokens::of(&x, heads), heads / weight.shape()[0]);
+            gate.weight = AnyFloats::of(&copy.as_ref().map_or(weight, Tensor::view));
+            copies.push(copy);
+        }
+        let (y, state, limit) =
+            (Tokens::of(&y, heads), AnyFloats::of(&self.state), self.limit.map_or(f32::INFINITY, f32::abs));
+        let arguments = Arguments { sequences: checked.argument(), y, state, heads, size, limit, ..arguments };
+        gpu.launch(plan.kernel, plan.groups * heads, &arguments).map(|()| checked)
+    }
+
+    fn forward(&self, gpu: &Gpu, stream: &Stream, y: View<'_>, final_state: &dyn Operand) -> Result<()> {
+        let arguments = Arguments { new_state: AnyFloats::of(final_state), ..Arguments::default() };
+        self.launch(gpu, stream, &self.plan(gpu, stream, false, &[y])?, y, arguments)?.fill_tail(gpu, &y)
+    }
+
+    /// `states` are dfinal_state and dstate.
+    fn backward(
+        &self,
+        gpu: &Gpu,
+        stream: &Stream,
+        [y, dy]: [View<'_>; 2],
+        states: [&dyn Operand; 2],
+        gradients: [Gradients<'_>; GATES],
+    ) -> Result<()> {
+        let RnnShape { tokens, heads, size, .. } = self.shape;
+        let others: Vec<_> = [y, dy].into_iter().chain(gradients.iter().map(|(dx, ..)| dx.view())).collect();
+        let (plan, [dfinal_state, new_state]) = (self.plan(gpu, stream, true, &others)?, states.map(AnyFloats::of));
+        let mut arguments = Arguments { dy: Tokens::of(&dy, heads), dfinal_state, new_state, ..Arguments::default() };
+        // Tokens that are in no sequence are not written, and must add nothing to the products.
+        let allocate = if self.cu_seqlens.is_some() { Tensor::zeros } else { Tensor::empty };
+        let (mut summed, mut scratch) = (Vec::new(), Vec::new());
+        for (gate, (dx, dweight, _)) in arguments.gates.iter_mut().zip(&gradients) {
+            let dx = Summed::new(stream, dx.view(), heads)?;
+            gate.dx = dx.argument();
+            summed.push(dx);
+            if dweight.is_some() && plan.leaves_sides {
+                let sides = allocate(stream, y.dtype(), &[2, heads, y.shape()[0], y.shape()[1], size])?;
+                let side = |side| sides.view().select(0, side)?.transpose(0, 1)?.transpose(1, 2);
+                (gate.inputs, gate.slopes) = (Tokens::of(&side(0)?, heads), Tokens::of(&side(1)?, heads));
+                scratch.push(sides);
+            } else if dweight.is_some() {
+                let parts = Tensor::empty(stream, DType::F32, &[heads, plan.groups, size, size])?;
+                gate.dweight_parts = parts.view().address();
+                scratch.push(parts);
+            }
+        }
+        let sequences = self.launch(gpu, stream, &plan, y, arguments)?;
+        summed.into_iter().try_for_each(|dx| sequences.finish(gpu, dx))?;
+
+        let dweights = gradients.into_iter().filter_map(|(_, dweight, write)| Some((dweight?, write)));
+        dweights.zip(scratch).try_for_each(|((dweight, write), scratch)| {
+            if !plan.leaves_sides {
+                return sum_weight_parts(gpu, &scratch, dweight.view(), write);
+            }
+            // The readers of a shared weight are neighbours, so their tokens make one long sum.
+            let sides = scratch.view().reshape(&[2, dweight.shape()[0], heads / dweight.shape()[0] * tokens, size])?;
+            let mut sum = Tensor::empty(stream, DType::F32, dweight.shape())?;
+            Matmul::new(sides.select(0, 0)?.transpose(1, 2)?, sides.select(0, 1)?)
+                .forward(sum.view_mut())
+                .run(stream)?;
+            CopyInto::new(sum.view(), dweight).write(write).run(stream)
+        })
+    }
+}
+
+impl RnnKernels for Gpu {
+    fn forward(&self, stream: &Stream, call: Checked<RnnForward<'_>>) -> Result<()> {
+        Scan::rnn(&call.op)?.forward(self, stream, call.y.view(), &call.final_state)
+    }
+
+    fn backward(&self, stream: &Stream, call: Checked<RnnBackward<'_>>) -> Result<()> {
+        let call = call.into_inner();
+        let gradients = [(call.dx, call.dweight, call.dweight_write)];
+        Scan::rnn(&call.op)?.backward(self, stream, [call.y, call.dy], [&call.dfinal_state, &call.dstate], gradients)
+    }
+}
+
+impl GruKernels for Gpu {
+    fn forward(&self, stream: &Stream, call: Checked<GruForward<'_>>) -> Result<()> {
+        Scan::gru(&call.op)?.forward(self, stream, call.y.view(), &call.final_state)
+    }
+
+    fn backward(&self, stream: &Stream, call: Checked<GruBackward<'_>>) -> Result<()> {
+        let call = call.into_inner();
+        let gradients = [
+            (call.dx, call.dweight, call.dweight_write),
+            (call.dforget_x, call.dforget_weight, call.dforget_weight_write),
+            (call.dreset_x, call.dreset_weight, call.dreset_weight_write),
+        ];
+        Scan::gru(&call.op)?.backward(self, stream, [call.y, call.dy], [&call.dfinal_state, &call.dstate], gradients)
+    }
+}

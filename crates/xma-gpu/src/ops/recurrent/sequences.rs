@@ -1,0 +1,303 @@
+//! What every recurrence shares: its sequences, and results that are sums of parts. Mirrors kernels/recurrent/sequences.cuh
+//! and launches kernels/recurrent/sequences.cu.
+
+use xma_core::backend::{Fault, offsets_fault};
+use xma_core::ops::CopyInto;
+use xma_core::{DType, Result, Stream, Tensor, View, Write};
+
+use crate::Kernel;
+use crate::arguments::{AnyFloats, Extent, Indices};
+use crate::backend::Gpu;
+use crate::faults::FaultArgument;
+use crate::kernel::kernel;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct SequencesArgument {
+    pub offsets: u64,
+    count: usize,
+    length: usize,
+}
+
+/// The sequences of one call, with their offsets checked on the device if they are packed.
+pub struct Sequences {
+    checked: Option<Tensor>,
+    count: usize,
+    length: usize,
+}
+
+#[repr(C)]
+struct OffsetsArguments {
+    given: Indices,
+    count: usize,
+    tokens: usize,
+    longest: usize,
+    fault: FaultArgument,
+    checked: u64,
+}
+
+/// One of `count` even shares of each sequence's steps.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Segment {
+    index: usize,
+    count: usize,
+    odd_start: usize,
+}
+
+impl Segment {
+    pub const WHOLE: Self = Self { index: 0, count: 1, odd_start: 0 };
+    const GRAIN: usize = 16;
+
+    /// The first of `count`.
+    pub fn first_of(count: usize, tokens: usize, sequences: usize) -> Self {
+        Self { index: 0, count, odd_start: tokens / count + 2 * Self::GRAIN * sequences }
+    }
+
+    pub fn at(self, index: usize) -> Self {
+        Self { index, ..self }
+    }
+
+    /// Tokens in the buffer of one segment.
+    pub fn odd_start(self) -> usize {
+        self.odd_start
+    }
+
+    /// The most segments that leave each a run of steps worth a launch.
+    pub fn most(tokens: usize, sequences: usize) -> usize {
+        (tokens / (sequences * 256)).max(1)
+    }
+}
+
+/// Whether the rows of every per-token tensor are made of whole, aligned pieces of 16 bytes, and near enough for the
+/// 32-bit offsets of `Tokens::step`, also in the parts that `entries` heads or bands would write.
+pub(crate) fn are_regular<'a>(views: impl IntoIterator<Item = View<'a>>, entries: usize) -> bool {
+    views.into_iter().all(|view| {
+        let is_near = view.strides()[1].max(entries * view.shape()[3]) < 1 << 24;
+        let strides = (0..3).filter(|&axis| view.shape()[axis] > 1).map(|axis| view.strides()[axis]);
+        is_near
+            && view.address().is_multiple_of(16)
+            && strides.chain([view.shape()[3]]).all(|length| (length * view.dtype().size()).is_multiple_of(16))
+    })
+}
+
+/// `[batch, token, head]`, or that and a dense row.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Tokens {
+    data: AnyFloats,
+    strides: [usize; 3],
+    readers: usize,
+}
+
+impl Tokens {
+    /// A tensor whose entries are shared out among `heads` readers.
+    pub fn of(view: &View<'_>, heads: usize) -> Self {
+        Self {
+            data: AnyFloats::of(view),
+            strides: [0, 1, 2].map(|axis| view.strides()[axis]),
+            readers: heads / view.shape()[2],
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct TokenRows {
+    out: Tokens,
+    length: usize,
+    tokens: usize,
+    heads: usize,
+    width: usize,
+}
+
+impl TokenRows {
+    fn of(view: &View<'_>) -> Self {
+        let shape = view.shape();
+        let (length, heads, width) = (shape[1], shape[2], shape.get(3).copied().unwrap_or(1));
+        Self { out: Tokens::of(view, heads), length, tokens: shape[0] * length, heads, width }
+    }
+}
+
+/// A per-token result that a kernel writes as a number of entries for each token. Where that is more than the result
+/// has, the kernel writes f32 parts, which are added up afterwards.
+pub(crate) struct Summed<'a> {
+    result: View<'a>,
+    parts: Option<Tensor>,
+}
+
+impl<'a> Summed<'a> {
+    pub fn new(stream: &Stream, result: View<'a>, entries: usize) -> Result<Self> {
+        Self::in_segments(stream, result, entries, Segment::WHOLE)
+    }
+
+    /// With parts for only two segments at a time.
+    pub fn in_segments(stream: &Stream, result: View<'a>, entries: usize, segment: Segment) -> Result<Self> {
+        let mut shape = result.shape().to_vec();
+        if segment.count > 1 {
+            (shape[0], shape[1]) = (1, 2 * segment.odd_start);
+        }
+        let is_sum = std::mem::replace(&mut shape[2], entries) != entries;
+        Ok(Self { result, parts: is_sum.then(|| Tensor::empty(stream, DType::F32, &shape)).transpose()? })
+    }
+
+    /// The bytes of all the parts.
+    pub fn parts_bytes(result: &View<'_>, entries: usize) -> usize {
+        if result.shape()[2] == entries { 0 } else { result.len() / result.shape()[2] * entries * 4 }
+    }
+
+    fn written(&self) -> View<'_> {
+        self.parts.as_ref().map_or(self.result, Tensor::view)
+    }
+
+    pub fn argument(&self) -> Tokens {
+        Tokens::of(&self.written(), self.written().shape()[2])
+    }
+}
+
+impl Sequences {
+    /// A recurrence's. `length` is that of a batch's entries, or the number of packed tokens.
+    pub fn new(gpu: &Gpu, stream: &Stream, count: usize, length: usize, offsets: Option<View<'_>>) -> Result<Self> {
+        match offsets {
+            Some(offsets) => Self::checked(gpu, stream, offsets, length, length, offsets_fault(stream)),
+            None => Ok(Self::even(count, length)),
+        }
+    }
+
+    /// Runs of at most `longest` among `tokens`. If any offset is bad, all the runs are empty.
+    pub fn checked(
+        gpu: &Gpu,
+        stream: &Stream,
+        offsets: View<'_>,
+        tokens: usize,
+        longest: usize,
+        fault: Fault,
+    ) -> Result<Self> {
+        let (sequences, arguments) = Self::unchecked(gpu, stream, offsets, [tokens, longest], fault)?;
+        gpu.launch(kernel!("recurrent/sequences.cu", "check_offsets").with_reductions(), 1, &arguments)
+            .map(|()| sequences)
+    }
+
+    /// A batch whose entries are each one sequence.
+    pub fn even(count: usize, length: usize) -> Self {
+        Self { checked: None, count, length }
+    }
+
+    /// Two lists of runs that go together. If any offset of either is bad, all the runs of both are empty.
+    pub fn pair(
+        gpu: &Gpu,
+        stream: &Stream,
+        offsets: [View<'_>; 2],
+        tokens: [usize; 2],
+        faults: [Fault; 2],
+    ) -> Result<[Self; 2]> {
+        let [first, second] = [0, 1].map(|i| Self::unchecked(gpu, stream, offsets[i], [tokens[i]; 2], faults[i]));
+        let (first, second) = (first?, second?);
+        gpu.launch(kernel!("recurrent/sequences.cu", "check_offset_pair").with_reductions(), 1, &[first.1, second.1])?;
+        Ok([first.0, second.0])
+    }
+
+    /// Runs that are ready once a kernel has checked them with these arguments.
+    fn unchecked(
+        gpu: &Gpu,
+        stream: &Stream,
+        offsets: View<'_>,
+        [tokens, longest]: [usize; 2],
+        fault: Fault,
+    ) -> Result<(Self, OffsetsArguments)> {
+        let checked = Tensor::empty(stream, DType::I64, &[offsets.len() + 1])?;
+        let (given, fault) = (Indices::of(&offsets), gpu.driver.faults().argument(fault));
+        let arguments =
+            OffsetsArguments { given, count: offsets.len(), tokens, longest, fault, checked: checked.view().address() };
+        Ok((Self { checked: Some(checked), count: offsets.len() - 1, length: longest }, arguments))
+    }
+
+    pub fn argument(&self) -> SequencesArgument {
+        let offsets = self.checked.as_ref().map_or(0, |checked| checked.view().address());
+        SequencesArgument { offsets, count: self.count, length: self.length }
+    }
+
+    /// Adds up the parts of a result, and fills the tokens that belong to no sequence.
+    pub(crate) fn finish(&self, gpu: &Gpu, summed: Summed<'_>) -> Result<()> {
+        self.finish_segment(gpu, &summed, Segment::WHOLE)
+    }
+
+    /// The same for one segment. The first comes last, as in a backward pass.
+    pub(crate) fn finish_segment(&self, gpu: &Gpu, summed: &Summed<'_>, segment: Segment) -> Result<()> {
+        if let Some(parts) = &summed.parts {
+            let count = parts.shape()[2] / summed.result.shape()[2];
+            sum_parts(gpu, parts, count, &summed.result, Write::Set, (self.argument(), segment))?;
+        }
+        if segment.index == 0 { self.fill_tail(gpu, &summed.result) } else { Ok(()) }
+    }
+
+    /// Sets the tokens that belong to no sequence to zero, or to NaN after bad offsets.
+    pub fn fill_tail(&self, gpu: &Gpu, result: &View<'_>) -> Result<()> {
+        self.fill_tail_with(gpu, result, 0.0)
+    }
+
+    pub fn fill_tail_with(&self, gpu: &Gpu, result: &View<'_>, filler: f32) -> Result<()> {
+        #[repr(C)]
+        struct Arguments {
+            rows: TokenRows,
+            end: u64,
+            filler: f32,
+        }
+
+        let Some(checked) = &self.checked else { return Ok(()) };
+        let arguments =
+            Arguments { rows: TokenRows::of(result), end: checked.view().select(0, self.count)?.address(), filler };
+        // The tail is usually empty, so a small grid will do.
+        let blocks = result.len().div_ceil(Kernel::THREADS).min(4 * gpu.limits.processors);
+        gpu.launch(kernel!("recurrent/sequences.cu", "fill_tail"), blocks, &arguments)
+    }
+}
+
+/// Square weights in f32 as `[head, 2, size, size]`: each one, and then, if `transposes`, its transpose.
+pub(crate) fn both_ways(stream: &Stream, weight: View<'_>, transposes: bool) -> Result<Tensor> {
+    let mut both = Tensor::empty(stream, DType::F32, &[weight.shape()[0], 2, weight.shape()[1], weight.shape()[2]])?;
+    CopyInto::new(weight, both.view_mut().select(1, 0)?).run(stream)?;
+    if transposes {
+        CopyInto::new(weight.transpose(1, 2)?, both.view_mut().select(1, 1)?).run(stream)?;
+    }
+    Ok(both)
+}
+
+/// Writes to each square of `dweight` the sum of its share of the squares of `parts`, which are neighbours.
+pub(crate) fn sum_weight_parts(gpu: &Gpu, parts: &Tensor, dweight: View<'_>, write: Write) -> Result<()> {
+    let as_one_token = dweight.reshape(&[1, 1, dweight.shape()[0], dweight.len() / dweight.shape()[0]])?;
+    sum_parts(
+        gpu,
+        parts,
+        parts.view().len() / dweight.len(),
+        &as_one_token,
+        write,
+        (SequencesArgument::default(), Segment::WHOLE),
+    )
+}
+
+/// Writes to each row of `result` the sum of `count` rows of `parts`.
+fn sum_parts(
+    gpu: &Gpu,
+    parts: &Tensor,
+    count: usize,
+    result: &View<'_>,
+    write: Write,
+    (sequences, segment): (SequencesArgument, Segment),
+) -> Result<()> {
+    #[repr(C)]
+    struct Arguments {
+        rows: TokenRows,
+        parts: u64,
+        count: usize,
+        add: usize,
+        sequences: SequencesArgument,
+        segment: Segment,
+    }
+    let (rows, parts) = (TokenRows::of(result), parts.view());
+    let pack = if rows.width.is_multiple_of(4) { 4 } else { 1 };
+    let arguments =
+        Arguments { rows, parts: parts.address(), count, sequences, segment, add: (write == Write::Add).into() };
+    let extent = Extent { rows: rows.tokens * rows.heads, width: rows.width };
+    gpu.launch_packs(kernel!("recurrent/sequences.cu", "sum_parts", pack).with_threads(128), extent, pack, &arguments)
+}

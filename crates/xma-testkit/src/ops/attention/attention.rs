@@ -1,0 +1,319 @@
+use crate::cases::PAST_GRID_LIMIT;
+use crate::ops::prelude::*;
+use crate::ops::recurrent::sequences::{Shared, bad_offsets, runs};
+use crate::ops::{add_scaled, dot};
+use crate::random::Random;
+
+pub const OP: Op = Op { reference, run, cases };
+
+/// The tokens of each sequence of `tensor`, unless its offsets are bad.
+fn sequences_of(given: &Given<'_>, tensor: &str, offsets: &str) -> Option<Vec<std::ops::Range<usize>>> {
+    let shape = given.case.shape(tensor);
+    match given.optional(offsets) {
+        Some(offsets) => runs(offsets, shape[0]),
+        None => Some((0..shape[0]).map(|entry| entry * shape[1]..(entry + 1) * shape[1]).collect()),
+    }
+}
+
+fn position_offsets(case: &Case) -> Option<[usize; 2]> {
+    Some([case.number("position_offsets")? as usize, case.number("key_offset").unwrap_or(0.0) as usize])
+}
+
+pub fn reference(given: &Given<'_>) -> Arrays {
+    let case = given.case;
+    let (&[heads, value], rows) = (case.shape("y").last_chunk().expect("`y` has heads"), given.get("q").len());
+    let rows = rows / case.width("q");
+    let sequences = sequences_of(given, "q", "cu_seqlens_q").zip(sequences_of(given, "k", "cu_seqlens_k"));
+    let unreached = if sequences.is_some() { 0.0 } else { f64::NAN };
+    let [mut q, mut k, mut v] = ["q", "k", "v"].map(|name| Shared::per_token(given, name, heads, unreached));
+    let (mut y, mut lse) = (vec![unreached; rows * value], vec![unreached - f64::INFINITY; rows]);
+    let (dy, dlse) = (given.or_zeros("dy", rows * value), given.or_zeros("dlse", rows));
+    let scale = case.number("scale").unwrap_or((case.width("q") as f64).sqrt().recip());
+    let (slopes, softcap) = (given.or_zeros("alibi_slopes", heads), case.number("softcap"));
+    let (is_causal, window) = (case.enabled("causal"), case.number("window").unwrap_or(f64::INFINITY));
+    let (of_queries, of_keys) = sequences.unwrap_or_default();
+    for (queries, keys) in of_queries.into_iter().zip(of_keys) {
+        let [first_query, first_key] = position_offsets(case).unwrap_or([keys.len(), queries.len()]);
+        for row in queries.start * heads..queries.end * heads {
+            let (query, head) = (row / heads, row % heads);
+            let age = |key: usize| (first_query + query - queries.start) as f64 - (first_key + key - keys.start) as f64;
+            let seen = keys.clone().filter(|&key| age(key).abs() < window && !(is_causal && age(key) < 0.0));
+            // Each key, its score, and the score's slope in q · k.
+            let scored = seen.map(|key| {
+                let score = scale * dot(q.at(query, head), k.at(key, head));
+                let squashed = softcap.map_or(0.0, |cap| (score / cap).tanh());
+                let capped = softcap.map_or(score, |cap| cap * squashed);
+                (key, capped - slopes[head] * age(key).abs(), scale * (1.0 - squashed * squashed))
+            });
+            let scored: Vec<_> = scored.collect();
+            let largest = scored.iter().map(|entry| entry.1).fold(f64::MIN, f64::max);
+            let sum: f64 = scored.iter().map(|entry| (entry.1 - largest).exp()).sum();
+            let weight_of = |score: f64| (score - largest).exp() / sum;
+            lse[row] = largest + sum.ln();
+            let (y, dy) = (&mut y[row * value..][..value], &dy[row * value..][..value]);
+            scored.iter().for_each(|&(key, score, _)| add_scaled(y, weight_of(score), v.at(key, head)));
+            let mean = dot(dy, y) - dlse[row];
+            for (key, score, slope) in scored {
+                let weight = weight_of(score);
+                let dscore = weight * (dot(dy, v.at(key, head)) - mean) * slope;
+                q.add_scaled_gradient(query, head, dscore, k.at(key, head));
+                k.add_scaled_gradient(key, head, dscore, q.at(query, head));
+                v.add_scaled_gradient(key, head, weight, dy);
+            }
+        }
+    }
+    arrays([("y", y), ("lse", lse), ("dq", q.gradient), ("dk", k.gradient), ("dv", v.gradient)])
+}
+
+fn run(call: &Call<'_>) -> Result<()> {
+    let (case, q) = (call.case, call.input("q"));
+    let op = ops::Attention::new(q, call.input("k"), call.input("v")).causal(case.enabled("causal"));
+    let op = op.cu_seqlens_q(call.optional("cu_seqlens_q")).cu_seqlens_k(call.optional("cu_seqlens_k"));
+    let op = op.window(case.number("window").map(|window| window as usize)).position_offsets(position_offsets(case));
+    let op = call.option(op.alibi_slopes(call.optional("alibi_slopes")), "scale", |op, scale| op.scale(scale));
+    let op = call.option(op, "softcap", |op, softcap| op.softcap(softcap));
+    let (mut y, mut saved) = (call.output("y"), call.saved(crate::ops::leading(q.shape()))?);
+    let mut lse = call.wanted("lse").or(call.optional("dy").map(|_| saved.view_mut()));
+    op.forward(y.reborrow()).lse(lse.as_mut().map(|lse| lse.reborrow())).run(call.stream)?;
+    let Some((dy, lse)) = call.backward_from("dy").zip(lse) else { return Ok(()) };
+    let backward = op.backward(dy, y.view(), lse.view(), call.output("dq"), call.output("dk"), call.output("dv"));
+    backward.dlse(call.optional("dlse")).run(call.stream)
+}
+
+/// A query that sees one key has no gradient, but only because two terms cancel.
+fn allowing_lone_keys(case: Case) -> Case {
+    case.cancelling("dq dk", 0.01)
+}
+
+/// The same holds for every query when a packed sequence's keys, or its values, are one token repeated.
+fn allow_repeated_keys(case: &mut Case) {
+    let is_repeated = |name| case.operand(name).is_some_and(|operand| operand.layout == Layout::Broadcast);
+    if case.operand("cu_seqlens_k").is_some() && (is_repeated("k") || is_repeated("v")) {
+        *case = case.clone().cancelling("dq dk", 0.25);
+    }
+}
+
+/// `heads` are those of q and of k, and `sizes` those of k and of v.
+fn over(dtype: DType, [queries, keys]: [&[usize]; 2], [heads, kv_heads]: [usize; 2], [key, value]: [usize; 2]) -> Case {
+    let case = (Case::new("attention", dtype, Accuracy::OfInputs).variable("q", &[queries, &[heads, key]].concat()))
+        .variable("k", &[keys, &[kv_heads, key]].concat())
+        .variable("v", &[keys, &[kv_heads, value]].concat())
+        .result("y", &[queries, &[heads, value]].concat())
+        .output("lse", &[queries, &[heads]].concat());
+    allowing_lone_keys(case.typed("lse", F32))
+}
+
+fn dense(dtype: DType, batch: usize, [queries, keys]: [usize; 2], heads: [usize; 2], size: usize) -> Case {
+    over(dtype, [&[batch, queries], &[batch, keys]], heads, [size; 2])
+}
+
+fn packed(dtype: DType, [queries, keys]: [usize; 2], [of_queries, of_keys]: [&[f64]; 2], size: usize) -> Case {
+    (over(dtype, [&[queries], &[keys]], [4, 2], [size; 2]))
+        .indices("cu_seqlens_q", &[of_queries.len()], Values::given(of_queries))
+        .indices("cu_seqlens_k", &[of_keys.len()], Values::given(of_keys))
+}
+
+fn with_dlse(case: Case) -> Case {
+    let shape = case.shape("lse").to_vec();
+    case.input("dlse", &shape).typed("dlse", F32)
+}
+
+fn with_alibi(case: Case) -> Case {
+    let heads = case.width("lse");
+    case.input("alibi_slopes", &[heads]).drawn("alibi_slopes", Values::Uniform(0.01, 0.3))
+}
+
+fn at_positions(case: Case, [query, key]: [f64; 2]) -> Case {
+    case.set("position_offsets", query).set("key_offset", key)
+}
+
+fn cases(cases: &mut Cases) {
+    let empty = |dtype| Case::new("attention", dtype, Accuracy::OfInputs);
+    cases.golden(golden!["attention/causal", "attention/full", "attention/options", "attention/packed"], empty);
+    cases.list.iter_mut().for_each(|case| *case = allowing_lone_keys(case.clone()));
+    cases.standard(|dtype| with_alibi(with_dlse(dense(dtype, 2, [3, 5], [2, 2], 16))));
+    // Hopper's kernels take neither ALiBi nor heads so narrow.
+    let first = cases.list.len();
+    cases.standard(|dtype| with_dlse(dense(dtype, 2, [3, 5], [2, 2], 64)).enable("causal"));
+    cases.list[first..].iter_mut().for_each(|case| case.name += ", heads of 64");
+    option_cases(cases);
+    packed_cases(cases);
+    size_cases(cases);
+    hazard_cases(cases);
+    let usual = with_alibi(with_dlse(dense(BF16, 2, [3, 5], [4, 2], 16)));
+    cases.wrong_shapes(&usual, "k y lse alibi_slopes dy dlse dq dk dv");
+    let options = [("scale", f64::NAN), ("scale", f64::INFINITY), ("window", 0.0), ("position_offsets", 3e9)];
+    cases.wrong_options(&usual, &options);
+    cases.wrong_options(&usual, &[0.0, -1.0, f64::NAN, f64::INFINITY].map(|softcap| ("softcap", softcap)));
+    cases.small("heads that do not divide", dense(BF16, 2, [3, 5], [4, 3], 16).refused_for("k"));
+    cases.small("more values than keys", usual.clone().edit("v", |v| v.shape[1] += 1).refused_for("v"));
+    cases.small("keys of another batch", usual.clone().edit("k v", |keys| keys.shape[0] += 1).refused_for("k"));
+    cases.small("v of another dtype", usual.clone().typed("v", F16).refused_for("v"));
+    cases.small("lse in 16 bits", usual.typed("lse", BF16).refused_for("lse"));
+    cases.properties(36, random_case);
+    cases.list.iter_mut().for_each(allow_repeated_keys);
+    let tiled = Demand::Tiled(10_925, &["q", "k", "v", "y", "lse", "dy", "dq", "dk", "dv"]);
+    cases.huge("past 2^31", dense(BF16, 3, [64, 64], [16, 16], 64).enable("causal").demand(tiled));
+}
+
+/// Each option, over lengths that end inside a tile and that let whole tiles be skipped.
+fn option_cases(cases: &mut Cases) {
+    type Change = fn(Case) -> Case;
+    let options: [(&str, Change); 14] = [
+        ("every key", |case| case),
+        ("causal", |case| case.enable("causal")),
+        ("a window", |case| case.set("window", 20.0)),
+        ("a causal window", |case| case.enable("causal").set("window", 70.0)),
+        ("a window of 1", |case| case.set("window", 1.0).cancelling("dq dk", 1.0)),
+        ("a window past every key", |case| case.set("window", 1e18)),
+        ("softcap", |case| case.set("softcap", 1.5)),
+        ("ALiBi", with_alibi),
+        ("a negative scale", |case| case.enable("causal").set("scale", -0.3)),
+        ("a scale of 0", |case| case.enable("causal").set("scale", 0.0)),
+        ("later queries", |case| at_positions(case, [1e9 + 9.0, 1e9]).enable("causal")),
+        ("later keys", |case| at_positions(case, [3.0, 40.0]).enable("causal")),
+        ("keys out of reach", |case| at_positions(case, [2e9, 0.0]).set("window", 500.0)),
+        ("every option", |case| {
+            let case = at_positions(with_alibi(with_dlse(case)), [30.0, 41.0]).holding("dlse", &[0.5, -2.0, 1.0]);
+            case.enable("causal").set("window", 50.0).set("softcap", 3.0).set("scale", 0.4)
+        }),
+    ];
+    for (name, option) in options {
+        cases.in_each_dtype(name, |dtype| option(dense(dtype, 1, [70, 131], [2, 1], 16)));
+        for (lengths, size) in [([300, 300], 64), ([290, 129], 128), ([1, 400], 32)] {
+            for dtype in [F32, BF16] {
+                cases.medium(format!("{name}, {lengths:?}"), option(dense(dtype, 1, lengths, [2, 1], size)));
+            }
+        }
+    }
+    let usual = |dtype| dense(dtype, 2, [9, 7], [2, 2], 16);
+    cases.small("forward alone", usual(BF16).forward_alone().without("lse"));
+    cases.small("more queries than keys", dense(BF16, 1, [140, 5], [1, 1], 16).enable("causal"));
+    cases.small("f32 slopes", with_alibi(usual(BF16)).typed("alibi_slopes", F32));
+    cases.medium("a wide softcap", usual(F32).set("softcap", 1e4));
+}
+
+fn packed_cases(cases: &mut Cases) {
+    let uneven: [&[f64]; 2] = [&[0., 0., 70., 70., 71., 80., 83.], &[0., 4., 70., 70., 140., 143., 143.]];
+    cases.in_each_dtype("packed", |dtype| packed(dtype, [83, 143], uneven, 16));
+    cases.in_each_dtype("packed, causal", |dtype| packed(dtype, [83, 143], uneven, 16).enable("causal"));
+    let placed = at_positions(with_alibi(packed(BF16, [83, 143], uneven, 16)), [5.0, 2.0]).set("window", 9.0);
+    cases.medium("packed, with options", placed);
+    let short = |dtype| packed(dtype, [9, 9], [&[0., 2., 6.], &[0., 3., 6.]], 16);
+    cases.small("packed, i64 offsets", short(BF16).typed("cu_seqlens_k", DType::I64));
+    cases.small("packed, spaced", short(BF16).laid_out("q lse dk cu_seqlens_q cu_seqlens_k", Layout::Spaced));
+    cases.in_each_dtype("packed, NaN past the last offset", |dtype| {
+        short(dtype).edit("q k v dy", |unread| {
+            unread.values = unread.values.clone().patched(f64::NAN, unread.len() / 9 * 6..unread.len());
+        })
+    });
+    cases.small("packed, only empty sequences", packed(BF16, [4, 4], [&[0., 0., 0.]; 2], 16));
+    cases.small("packed, no sequences", packed(BF16, [4, 4], [&[0.]; 2], 16));
+    cases.small("packed, no keys", packed(BF16, [4, 0], [&[0., 3.], &[0., 0.]], 16));
+    for name in ["cu_seqlens_q", "cu_seqlens_k"] {
+        for (offsets, dtype) in bad_offsets() {
+            let bad = packed(BF16, [7, 7], [&[0., 3., 7.]; 2], 16).holding(name, &offsets).typed(name, dtype);
+            cases.small(format!("{name} of {offsets:?}"), bad.demand(Demand::Fault(name)));
+        }
+        cases.small(format!("no {name}"), short(BF16).without(name).refused_for(name));
+        cases.small(format!("float {name}"), short(BF16).typed(name, F32).refused_for(name));
+        cases.small(format!("{name} of another stream"), short(BF16).demand(Demand::RefusalOfForeign(name.into())));
+    }
+    cases.wrong_shapes(&short(BF16), "cu_seqlens_k");
+    let offsets: Vec<_> = (0..40).map(|sequence| f64::from(sequence * sequence / 2)).collect();
+    for (dtype, size) in [(F32, 16), (BF16, 64), (F16, 128)] {
+        cases.medium("packed, ever longer", packed(dtype, [770, 761], [&offsets; 2], size).enable("causal"));
+    }
+    let offsets: Vec<_> = (0..=PAST_GRID_LIMIT).map(|sequence| (sequence / 64 * 3) as f64).collect();
+    cases.medium("many packed sequences", packed(BF16, [PAST_GRID_LIMIT / 64 * 3; 2], [&offsets; 2], 8));
+}
+
+fn size_cases(cases: &mut Cases) {
+    for (batch, lengths) in [(0, [3, 3]), (2, [0, 3]), (2, [3, 0])] {
+        cases.small(format!("a batch of {batch} with lengths {lengths:?}"), dense(BF16, batch, lengths, [2, 1], 16));
+    }
+    for heads in [[14, 2], [5, 1], [12, 2], [16, 1], [85, 85]] {
+        cases.in_each_dtype(format!("heads {heads:?}"), |dtype| dense(dtype, 1, [3, 4], heads, 16).enable("causal"));
+    }
+    let sized = |dtype, length, sizes| over(dtype, [&[1, length]; 2], [2, 1], sizes).enable("causal");
+    cases.in_each_dtype("[9, 5]", |dtype| sized(dtype, 19, [9, 5]));
+    cases.small("[256, 256]", sized(BF16, 35, [256, 256]));
+    let whole = [[32, 32], [64, 64], [80, 80], [96, 96], [128, 128], [192, 128], [256, 256], [16, 64]];
+    for sizes in whole.into_iter().chain([[1, 1], [3, 12], [65, 65], [200, 130]]) {
+        for dtype in FLOATS {
+            cases.medium(format!("{sizes:?} over several tiles"), sized(dtype, 261, sizes));
+        }
+    }
+    for length in [2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 256, 257] {
+        cases.medium(format!("length {length}"), sized(BF16, length, [64, 64]));
+    }
+    for size in [64, 128, 256] {
+        cases.medium(format!("a batch with heads of {size}"), dense(BF16, 2, [256, 384], [4, 2], size));
+    }
+    for dtype in FLOATS {
+        let many_keys = dense(dtype, 1, [3, 70_000], [1, 1], 16);
+        // A sum that stalls shows only when its terms lean one way, and then those of `dq` all but cancel.
+        cases.medium("many values near 1", many_keys.clone().drawn("v", Values::Bell(1.0, 1.0)).forward_alone());
+        cases.medium("many keys", many_keys);
+        cases.medium("many queries", dense(dtype, 1, [70_000, 3], [1, 1], 16));
+    }
+    cases.medium("a long causal sequence", dense(BF16, 1, [2100, 2100], [1, 1], 64).enable("causal"));
+    cases.medium("many sequences", dense(F32, PAST_GRID_LIMIT, [1, 2], [1, 1], 4));
+    cases.medium("many heads", dense(F32, 1, [1, 2], [PAST_GRID_LIMIT; 2], 8));
+}
+
+fn hazard_cases(cases: &mut Cases) {
+    cases.in_each_dtype("queries that see no key", |dtype| {
+        let case = dense(dtype, 1, [3, 1], [1, 1], 1).enable("causal").accuracy(Accuracy::Exact);
+        (case.holding("q k", &[0.0]).holding("v", &[7.0]).holding("dy", &[1.0]).expecting("y", &[0.0, 0.0, 7.0]))
+            .expecting("lse", &[f64::NEG_INFINITY, f64::NEG_INFINITY, 0.0])
+            .expecting("dq dk", &[0.0])
+            .expecting("dv", &[1.0])
+    });
+    let two_keys = |dtype, size| {
+        let values = [vec![1.0; size], vec![3.0; size]].concat();
+        dense(dtype, 1, [1, 2], [1, 1], size).holding("v", &values).expecting("y", &[2.0]).forward_alone()
+    };
+    for key in [1e30, -1e30] {
+        let far = two_keys(BF16, 64).holding("q", &[1.0]).holding("k", &[key]).without("lse");
+        cases.medium(format!("equal scores from wide keys of {key:e}"), far);
+    }
+    let unread = packed(BF16, [300, 300], [&[0., 130., 200.]; 2], 64).edit("q k v dy", |unread| {
+        unread.values = unread.values.clone().patched(f64::NAN, unread.len() / 300 * 200..unread.len());
+    });
+    cases.medium("wide heads, NaN past the last offset", unread);
+    cases.medium("more jobs than blocks", dense(F16, 150, [9, 5], [4, 2], 40).enable("causal"));
+    cases.medium("products past f16", two_keys(F16, 64).holding("q k", &[64.0]));
+    for key in [100.0, -200.0, 1e30, -1e30] {
+        let far = |dtype| two_keys(dtype, 16).holding("q", &[1.0]).holding("k", &[key]).without("lse");
+        cases.small(format!("equal scores from keys of {key:e}"), far(BF16));
+        cases.medium(format!("equal scores from keys of {key:e}"), far(F32));
+    }
+    // Every tile of keys raises the maximum, or none after the first does.
+    for slope in [0.5, -0.5] {
+        let tilted = with_alibi(dense(BF16, 1, [3, 200], [1, 1], 16)).holding("alibi_slopes", &[slope]);
+        cases.small(format!("scores along a slope of {slope}"), tilted);
+    }
+    cases.in_each_dtype("a NaN in one query", |dtype| {
+        dense(dtype, 1, [5, 9], [1, 1], 16).drawn("q", Values::Bell(0.0, 1.0).patched(f64::NAN, 16..17)).forward_alone()
+    });
+}
+
+fn random_case(random: &mut Random, dtype: DType) -> Case {
+    let size = random.pick(&[16, 9, 64, 128]);
+    let case = if random.coin() {
+        let lengths = [random.between(4, 200), random.between(4, 200)];
+        dense(dtype, random.between(1, 2), lengths, random.pick(&[[2, 2], [3, 1], [6, 2]]), size)
+    } else {
+        let [of_queries, of_keys] = [(); 2].map(|()| {
+            let mut offsets = vec![0.0, random.between(4, 90) as f64];
+            (1..3).for_each(|last| offsets.push(offsets[last] + random.between(0, 90) as f64));
+            offsets
+        });
+        let tokens = [of_queries[3], of_keys[3]].map(|end| end as usize + random.between(0, 2));
+        packed(dtype, tokens, [&of_queries, &of_keys], size)
+    };
+    (case.when(random.coin(), |case| case.enable("causal")).when(random.coin(), with_alibi))
+        .when(random.coin(), |case| case.set("window", random.between(8, 100) as f64))
+        .when(random.coin(), |case| case.set("softcap", 4.0))
+}

@@ -1,0 +1,149 @@
+use xma_core::ops::Activation;
+
+use crate::ops::attention::append_kv::{appended, cache, with_cache, with_scales};
+use crate::ops::attention::rope::{rotary, turned};
+use crate::ops::dot;
+use crate::ops::prelude::*;
+
+pub const OP: Op = Op { reference, run, cases };
+
+const EPS: f64 = 1e-5;
+
+fn activation(case: &Case) -> Activation {
+    if case.enabled("relu") { Activation::Relu } else { Activation::Silu }
+}
+
+fn reference(given: &Given<'_>) -> Arrays {
+    let (case, inputs, outputs) = (given.case, given.case.width("x"), given.case.shape("weight")[0]);
+    let (bias, mut h) = (given.or_zeros("bias", outputs), Vec::new());
+    for x in given.get("x").chunks(inputs) {
+        let rms = (dot(x, x) / inputs as f64 + case.number("eps").unwrap_or(EPS)).sqrt();
+        let normalised = |weight: &[f64]| x.iter().zip(weight).map(|(x, weight)| x / rms * weight).collect();
+        let x: Vec<f64> = given.optional("norm_weight").map_or(x.to_vec(), normalised);
+        h.extend(given.get("weight").chunks(inputs).zip(&bias).map(|(weight, bias)| dot(&x, weight) + bias));
+    }
+    if case.operand("q").is_some() {
+        let (dim, queries) = (case.width("q"), case.shape("q")[1] * case.width("q"));
+        let keys = (outputs - queries) / 2;
+        let part =
+            |start: usize, len| h.chunks(outputs).flat_map(|row| &row[start..][..len]).copied().collect::<Vec<_>>();
+        let [k_cache, v_cache] =
+            appended(given, &turned(given, &part(queries, keys), dim, 1.0), &part(queries + keys, keys));
+        return arrays([("q", turned(given, &part(0, queries), dim, 1.0)), k_cache, v_cache]);
+    }
+    if case.enabled("gated") {
+        let activated = |gate: f64| if case.enabled("relu") { gate.max(0.0) } else { gate / (1.0 + (-gate).exp()) };
+        let pairs = h.chunks(outputs).flat_map(|row| row.iter().zip(&row[outputs / 2..]));
+        return arrays([("y", pairs.map(|(&gate, up)| activated(gate) * up).collect())]);
+    }
+    arrays([("y", h)])
+}
+
+fn run(call: &Call<'_>) -> Result<()> {
+    let (case, op) = (call.case, ops::Project::new(call.input("x"), call.input("weight")).bias(call.optional("bias")));
+    let op =
+        call.optional("norm_weight").map_or(op, |weight| op.rmsnorm(weight, case.number("eps").unwrap_or(EPS) as f32));
+    if case.enabled("fixed_weight") {
+        call.stream.synchronize()?;
+    }
+    let op = op.fixed_weight(case.enabled("fixed_weight"));
+    match call.wanted("q") {
+        Some(q) => op.heads(q, rotary(call), call.input("slots"), cache(call)),
+        None if case.enabled("gated") => op.gated(call.output("y"), activation(case)),
+        None if case.write("y") == xma_core::Write::Add => op.add_to(call.output("y")),
+        None => op.forward(call.output("y")),
+    }
+    .run(call.stream)
+}
+
+fn product(dtype: DType, [rows, inputs, outputs]: [usize; 3]) -> Case {
+    let case =
+        Case::new("project", dtype, Accuracy::OfInputs).input("x", &[rows, inputs]).input("weight", &[outputs, inputs]);
+    case.drawn("weight", Values::Bell(0.0, (inputs as f64).powf(-0.5)))
+}
+
+fn plain(dtype: DType, sizes: [usize; 3]) -> Case {
+    product(dtype, sizes).output("y", &[sizes[0], sizes[2]])
+}
+
+fn gated(dtype: DType, sizes: [usize; 3]) -> Case {
+    product(dtype, sizes).output("y", &[sizes[0], sizes[2] / 2]).enable("gated")
+}
+
+/// Three query heads, on two of keys and values.
+fn heads(dtype: DType, rows: usize, inputs: usize, dim: usize) -> Case {
+    let case = product(dtype, [rows, inputs, 7 * dim]).output("q", &[rows, 3, dim]);
+    with_cache(case, rows, [5, 8, 2, dim]).indices("positions", &[rows], Values::Integers(0, 200_000))
+}
+
+fn with_norm_and_bias(case: Case) -> Case {
+    let (outputs, inputs) = (case.shape("weight")[0], case.width("weight"));
+    case.input("bias", &[outputs]).input("norm_weight", &[inputs]).drawn("norm_weight", Values::Bell(1.0, 0.3))
+}
+
+fn cases(cases: &mut Cases) {
+    let (usual, attending) = (with_norm_and_bias(plain(BF16, [2, 64, 21])), with_norm_and_bias(heads(BF16, 2, 64, 16)));
+    cases.standard(|dtype| with_scales(with_norm_and_bias(heads(dtype, 2, 64, 16))));
+    cases.small("plain", usual.clone());
+    cases.small("a residual in f32", usual.clone().typed("y", F32).adding_to("y"));
+    cases.small("a fixed weight", usual.clone().enable("fixed_weight"));
+    cases.small(
+        "a fixed weight that is copied",
+        usual.clone().enable("fixed_weight").laid_out("weight", Layout::Spaced),
+    );
+    cases.small("no rows", plain(BF16, [0, 64, 5]));
+    cases.small("a large eps", usual.clone().set("eps", 4.0));
+    for size in [1e25, 1e-25] {
+        cases.small(format!("an x of {size:e}"), usual.clone().set("eps", 0.0).drawn("x", Values::Bell(0.0, size)));
+    }
+    cases.in_each_dtype("gated", |dtype| gated(dtype, [1, 2080, 22]));
+    cases.medium("gated by ReLU", gated(F32, [3, 64, 40]).enable("relu"));
+    cases.small("interleaved", attending.clone().enable("interleaved"));
+    cases.small("part of a head", attending.clone().set("rotary_dim", 6.0).set("theta", 500.0));
+    let frequencies = attending.clone().input("frequencies", &[5]).typed("frequencies", F32);
+    cases.small("frequencies", frequencies.drawn("frequencies", Values::Uniform(0.0, 1.0)));
+    cases.small("heads before tokens", attending.clone().laid_out("k_cache v_cache", Layout::HeadsFirst));
+    cases.small("a padding slot", attending.clone().holding("slots", &[-1.0, 39.0]));
+    cases.small(
+        "a slot past the cache",
+        attending.clone().holding("slots", &[40.0, 3.0]).demand(Demand::Fault("slots")),
+    );
+    cases.medium("odd heads", heads(F32, 2, 64, 7).set("rotary_dim", 4.0));
+    // Small integers at position 0, whose products are exact, so that FP8 can be held to its very bits.
+    for rows in [1, 9] {
+        let exact = with_scales(heads(BF16, rows, 16, 8))
+            .drawn("x weight", Values::Integers(-2, 3))
+            .holding("positions", &[0.0]);
+        cases.medium(
+            format!("FP8 for {rows} rows"),
+            exact.typed("k_cache v_cache", DType::F8E4M3).accuracy(Accuracy::Exact),
+        );
+    }
+    for rows in [1, 3, 4, 5, 8, 9, 33] {
+        // As a model has them: an f32 residual stream beside 16-bit weights.
+        let add = if rows == 9 { Cases::small } else { Cases::medium };
+        add(cases, format!("heads of {rows} rows"), with_norm_and_bias(heads(BF16, rows, 576, 64)).typed("x", F32));
+        add(cases, format!("a gate of {rows} rows"), with_norm_and_bias(gated(BF16, [rows, 576, 90])).typed("x", F32));
+        add(cases, format!("a residual of {rows} rows"), plain(BF16, [rows, 8200, 37]).typed("y", F32).adding_to("y"));
+        cases.medium(
+            format!("{rows} rows into another dtype"),
+            plain(BF16, [rows, 48, 9]).typed("y", F16).adding_to("y"),
+        );
+    }
+    cases.medium(
+        "f32 rows keep their digits",
+        plain(BF16, [1, 2048, 300]).typed("x y", F32).accuracy(Accuracy::OfResult),
+    );
+    cases.medium("many gates", with_norm_and_bias(gated(BF16, [1, 256, 20_002])));
+    cases.medium("two long rows", with_norm_and_bias(heads(F16, 2, 4104, 16)));
+    cases.medium("many outputs", plain(BF16, [1, 16, 600_001]));
+    cases.wrong_shapes(&usual, "weight bias norm_weight y");
+    cases.wrong_shapes(&attending, "q slots positions v_cache");
+    cases.small("a gate without its half", gated(BF16, [1, 8, 5]).refused_for("weight"));
+    cases.small("no queries", attending.edit("weight bias", |operand| operand.shape[0] = 64).refused_for("weight"));
+    cases.wrong_options(&usual, &[("eps", -1.0)]);
+    cases.properties(12, |random, dtype| {
+        let sizes = [random.between(1, 6), random.width().max(2), 2 * random.between(8, 40)];
+        [plain, gated][random.between(0, 1)](dtype, sizes).when(random.coin(), with_norm_and_bias)
+    });
+}

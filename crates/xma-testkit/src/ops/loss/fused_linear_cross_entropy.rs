@@ -1,0 +1,133 @@
+use std::sync::Arc;
+
+use xma_core::{Stream, Tensor};
+
+use super::cross_entropy::{cross_entropy, every_option, loss_cases, options, with_loss};
+use crate::Failure;
+use crate::ops::basic::linear::{projected, projection_gradients};
+use crate::ops::prelude::*;
+use crate::ops::{leading, with_width};
+use crate::scratch::Scratch;
+
+pub const OP: Op = Op { reference, run, cases };
+
+/// Hopper's kernel takes only the second.
+const NARROW_WIDTHS: [usize; 2] = [1, 8];
+
+fn reference(given: &Given<'_>) -> Arrays {
+    let (loss, dlogits) = cross_entropy(given, &projected(given), given.case.shape("weight")[0]);
+    let mut results = projection_gradients(given, &dlogits);
+    results.insert("loss".into(), loss);
+    results
+}
+
+fn run(call: &Call<'_>) -> Result<()> {
+    let op = ops::FusedLinearCrossEntropy::new(call.input("x"), call.input("weight"), call.input("labels"));
+    let op = op.options(options(call.case)?).allow_tf32(call.case.enabled("allow_tf32"));
+    let op = call.option(op, "scratch_budget", |op, bytes| op.scratch_budget(bytes as usize));
+    let op = op.frozen_x(call.case.enabled("frozen_x")).frozen_weight(call.case.enabled("frozen_weight"));
+    let saves = call.optional("dloss").is_some() && !call.case.enabled("nothing_saved");
+    let mut saved = saves.then(|| call.saved(&[op.saved_len()])).transpose()?;
+    op.forward(call.output("loss")).saved(saved.as_mut().map(|saved| saved.view_mut())).run(call.stream)?;
+    let Some(dloss) = call.backward_from("dloss") else { return Ok(()) };
+    (op.backward(dloss).saved(saved.as_ref().map(|saved| saved.view())))
+        .dx(call.wanted("dx"), call.case.write("dx"))
+        .dweight(call.wanted("dweight"), call.case.write("dweight"))
+        .run(call.stream)
+}
+
+fn empty(dtype: DType) -> Case {
+    Case::new("fused_linear_cross_entropy", dtype, Accuracy::OfInputs)
+}
+
+fn of_width(dtype: DType, logits: &[usize], width: usize, reduction: &str) -> Case {
+    let classes = logits[logits.len() - 1];
+    let case = empty(dtype).variable("x", &with_width(logits, width)).variable("weight", &[classes, width]);
+    with_loss(case, leading(logits), classes, reduction).drawn("weight", Values::Bell(0.0, 1.0 / (width as f64).sqrt()))
+}
+
+fn case(dtype: DType, logits: &[usize], reduction: &str) -> Case {
+    of_width(dtype, logits, 24, reduction)
+}
+
+fn cases(cases: &mut Cases) {
+    let files: &[(&str, &[u8])] = golden![
+        "fused_linear_cross_entropy/mean",
+        "fused_linear_cross_entropy/none",
+        "fused_linear_cross_entropy/options"
+    ];
+    cases.golden(files, empty);
+    loss_cases(cases, case);
+    // When all classes share one weight, only a z-loss keeps `dx` from cancelling to nothing.
+    for case in &mut cases.list {
+        if case.operand("weight").is_some_and(|weight| weight.layout == Layout::Broadcast) {
+            *case = case.clone().set("z_loss", 0.125);
+        }
+    }
+    for reduction in ["mean", "none"] {
+        let (usual, named) =
+            (|dtype| case(dtype, &[3, 5, 128], reduction), |name: &str| format!("{name}, {reduction}"));
+        cases.in_each_dtype(named("in chunks"), |dtype| every_option(usual(dtype)).set("scratch_budget", 4096.0));
+        cases.small(named("a row at a time"), usual(BF16).set("scratch_budget", 0.0));
+        cases.small(named("nothing saved"), usual(BF16).enable("nothing_saved"));
+        cases.small(named("only dx"), usual(BF16).without("dweight"));
+        cases.small(named("only dweight"), usual(BF16).without("dx"));
+        for (frozen, gradient) in [("frozen_x", "dx"), ("frozen_weight", "dweight")] {
+            cases.small(named(frozen), usual(BF16).without(gradient).enable(frozen));
+            cases.small(named(&format!("{frozen} with {gradient}")), usual(BF16).enable(frozen).refused_for(frozen));
+            cases.small(
+                named(&format!("nothing saved, no {gradient}")),
+                usual(BF16).without(gradient).enable("nothing_saved"),
+            );
+        }
+        cases.in_each_dtype(named("adding"), |dtype| {
+            usual(dtype).typed("dweight", F32).adding_to("dx dweight").drawn("dx dweight", Values::Bell(0.0, 0.01))
+        });
+        for width in NARROW_WIDTHS {
+            let row = |value| vec![value; width];
+            let scaled = of_width(F16, &[1, 2], width, reduction).holding("x", &[1.0]).holding("labels", &[0.0]);
+            let scaled = scaled.holding("weight", &[row(0.0), row(-20.0 / width as f64)].concat());
+            let scaled = scaled.holding("dloss", &[32768.0]).cancelling("loss", 1.0);
+            let scaled = scaled.expecting("dweight", &[6.753_988e-5]).specified_at("dweight", width..2 * width);
+            cases.small(named(&format!("loss scaling at width {width}")), scaled);
+        }
+        for dtype in FLOATS {
+            let odd = of_width(dtype, &[9, 50257], 8, reduction).holding("dloss", &[64.0]);
+            cases.medium(named("an odd vocabulary"), odd.set("scratch_budget", 1.5e6));
+            cases
+                .medium(named("several tiles"), of_width(dtype, &[300, 520], 72, reduction).set("scratch_budget", 6e5));
+        }
+    }
+    cases.small("TF32 allowed", case(F32, &[5, 128], "mean").enable("allow_tf32").accuracy(Accuracy::Tf32));
+    for width in NARROW_WIDTHS {
+        let halves = &[vec![-2048.0; width], vec![2048.0; width]].concat();
+        let even = |dtype, rows, reduction| {
+            let even = of_width(dtype, &[rows, 2], width, reduction).holding("weight labels", &[0.0]);
+            even.holding("x dloss", &[1.0]).expecting("dweight", halves)
+        };
+        cases.small(format!("sums past f16 at width {width}"), even(F16, 64, "mean").holding("x", &[4096.0]));
+        let equal = even(BF16, 4096, "sum").set("scratch_budget", 384.0);
+        cases.medium(format!("thousands of equal terms at width {width}"), equal);
+    }
+    cases.medium("scratch keeps to its budget", Case::custom("fused_linear_cross_entropy", keeps_to_budget));
+    let logits_past_f16 = of_width(F16, &[3, 2], 8, "sum").holding("x weight", &[128.0]).cancelling("dx dweight", 64.0);
+    cases.small("logits past f16", logits_past_f16);
+    cases.medium("many rows", of_width(BF16, &[crate::cases::PAST_GRID_LIMIT, 3], 4, "mean"));
+    cases.wrong_shapes(&case(BF16, &[5, 128], "mean"), "weight dweight");
+    let tiled = Demand::Tiled(10_923, &["x", "dx", "labels"]);
+    let one_chunk = of_width(BF16, &[3, 100_352], 8, "sum").set("scratch_budget", 3e10);
+    cases.huge("logits past 2^31", one_chunk.demand(tiled));
+}
+
+/// The budget is more than a matrix product's own workspace, and less than all the logits in bf16.
+fn keeps_to_budget(stream: &Stream) -> Result<(), Failure> {
+    const BUDGET: usize = 40 << 20;
+    let scratch = Scratch::new(usize::MAX);
+    let [x, weight] = [4096, 8192].map(|rows| Tensor::zeros(stream, BF16, &[rows, 8]));
+    let (x, weight, labels) = (x?, weight?, Tensor::zeros(stream, DType::I32, &[4096])?);
+    let op = ops::FusedLinearCrossEntropy::new(x.view(), weight.view(), labels.view()).scratch_budget(BUDGET);
+    let (mut loss, mut saved) = (Tensor::empty(stream, F32, &[])?, Tensor::empty(stream, F32, &[op.saved_len()])?);
+    op.forward(loss.view_mut()).saved(saved.view_mut()).run(&stream.with_allocator(Arc::clone(&scratch) as _))?;
+    let largest = scratch.largest();
+    Failure::unless((1..=BUDGET).contains(&largest), format!("{largest} bytes of scratch, with a budget of {BUDGET}"))
+}

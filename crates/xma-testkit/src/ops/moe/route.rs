@@ -1,0 +1,105 @@
+use crate::cases::PAST_GRID_LIMIT;
+use crate::ops::norm::softmax::{MASKED, softmax, softmax_gradient};
+use crate::ops::prelude::*;
+use crate::ops::{HUGE_REPEATS, with_width};
+
+pub const OP: Op = Op { reference, run, cases };
+
+/// The best `top_k` of a token's experts, and their weights.
+pub fn route(logits: &[f64], top_k: usize) -> (Vec<usize>, Vec<f64>) {
+    let rank = |expert: usize| (logits[expert].is_nan(), if logits[expert].is_nan() { 0.0 } else { logits[expert] });
+    let mut experts: Vec<_> = (0..logits.len()).collect();
+    experts.sort_by(|&first, &second| rank(second).partial_cmp(&rank(first)).expect("no rank is NaN"));
+    experts.truncate(top_k);
+    let weights = softmax(&experts.iter().map(|&expert| logits[expert]).collect::<Vec<_>>(), 1.0).0;
+    (experts, weights)
+}
+
+fn reference(given: &Given<'_>) -> Arrays {
+    let (logits, count, top_k) = (given.get("logits"), given.case.width("logits"), given.case.width("experts"));
+    let dweights = given.or_zeros("dweights", logits.len() / count * top_k);
+    let (mut all_experts, mut all_weights, mut dlogits) = (Vec::new(), Vec::new(), vec![0.0; logits.len()]);
+    for (token, (logits, dlogits)) in logits.chunks(count).zip(dlogits.chunks_mut(count)).enumerate() {
+        let ((experts, weights), own) = (route(logits, top_k), token * top_k..(token + 1) * top_k);
+        let gradients = softmax_gradient(&weights, &dweights[own.clone()]);
+        experts.iter().zip(gradients).for_each(|(&expert, gradient)| dlogits[expert] = gradient);
+        let is_bad = |expert: &f64| !(0.0..count as f64).contains(expert);
+        if given.optional("experts").is_some_and(|experts| experts[own].iter().any(is_bad)) {
+            dlogits.fill(f64::NAN);
+        }
+        all_experts.extend(experts.into_iter().map(|expert| expert as f64));
+        all_weights.extend(weights);
+    }
+    arrays([("experts", all_experts), ("weights", all_weights), ("dlogits", dlogits)])
+}
+
+fn run(call: &Call<'_>) -> Result<()> {
+    let top_k = call.case.number("top_k").map_or(call.case.width("experts"), |top_k| top_k as usize);
+    let op = ops::Route::new(call.input("logits"), top_k);
+    if let Some(experts) = call.optional("experts") {
+        return op.backward(call.input("dweights"), experts, call.output("dlogits")).run(call.stream);
+    }
+    let mut experts = call.output("experts");
+    op.forward(experts.reborrow(), call.output("weights")).run(call.stream)?;
+    let Some(dweights) = call.backward_from("dweights") else { return Ok(()) };
+    op.backward(dweights, experts.view(), call.output("dlogits")).run(call.stream)
+}
+
+/// The logits are not centred, which keeps them out of the test by differences: in 16 bits many are tied.
+fn case(dtype: DType, shape: &[usize], top_k: usize) -> Case {
+    let chosen = with_width(shape, top_k);
+    (Case::new("route", dtype, Accuracy::OfInputs).variable("logits", shape).drawn("logits", Values::Bell(0.125, 1.0)))
+        .output("experts", &chosen)
+        .typed("experts", DType::I32)
+        .result("weights", &chosen)
+}
+
+fn cases(cases: &mut Cases) {
+    let usual = |dtype| case(dtype, &[3, 5, 16], 3);
+    cases.standard(usual);
+    cases.amend("dweights Constant", |case| case.cancelling("dlogits", 0.1));
+    cases.small("smooth", usual(F32).drawn("logits", Values::Bell(0.0, 1.0)));
+    cases.small("f32 weights", usual(BF16).typed("weights dweights", F32));
+    cases.medium("a bf16 gradient", usual(F32).typed("dlogits", BF16));
+    for (count, top_k) in [(1, 1), (8, 1), (8, 8), (65, 4), (40, 35)] {
+        cases.in_each_dtype(format!("{top_k} of {count}"), |dtype| {
+            case(dtype, &[9, count], top_k).when(top_k == 1, |case| case.cancelling("dlogits", 1.0))
+        });
+    }
+    for (count, top_k) in
+        [(3, 2), (32, 4), (33, 2), (64, 8), (85, 6), (128, 8), (256, 8), (513, 16), (130, 130), (5000, 3)]
+    {
+        for dtype in [F32, BF16] {
+            cases.medium(format!("{top_k} of {count}"), case(dtype, &[67, count], top_k));
+        }
+    }
+    cases.small("one token without an axis", case(BF16, &[16], 3));
+    cases.small("no tokens", case(BF16, &[2, 0, 16], 3));
+    cases.medium("many tokens", case(F32, &[PAST_GRID_LIMIT, 8], 3));
+    for logits in [&[1.5][..], &[0.0, -0.0], &[-0.0, 0.0], &[-3e38], &[3e38]] {
+        let tied = usual(BF16).holding("logits", logits).expecting("experts", &[0.0, 1.0, 2.0]);
+        cases.small(format!("ties of {:?}", logits.iter().map(|logit| format!("{logit:e}")).collect::<Vec<_>>()), tied);
+    }
+    let masked = case(BF16, &[4, 4], 3).holding("logits", &[MASKED, 0.5, MASKED, 1.0]);
+    cases.small("masked experts", masked.expecting("experts", &[3.0, 1.0, 0.0]));
+    for (name, places) in [("a NaN logit", 21..22), ("a token of NaN", 16..32)] {
+        for nan in [f64::NAN, -f64::NAN] {
+            let spoilt = usual(BF16).drawn("logits", Values::Bell(0.0, 1.0).patched(nan, places.clone()));
+            cases.small(format!("{name} of sign {}", 1f64.copysign(nan)), spoilt);
+        }
+    }
+    for expert in [4.0, -1.0, 2e9] {
+        let experts = Values::given(&[3.0, 1.0]).patched(expert, 3..4);
+        let bad = case(BF16, &[3, 4], 2).without("experts weights").indices("experts", &[3, 2], experts);
+        let bad = bad.holding("logits", &[0.0, 0.5, -1.0, 1.0]).demand(Demand::Fault("experts"));
+        cases.small(format!("an expert of {expert}"), bad);
+    }
+    cases.wrong_shapes(&usual(BF16).set("top_k", 3.0), "experts weights dweights dlogits");
+    cases.wrong_options(&usual(BF16), &[("top_k", 0.0), ("top_k", 17.0)]);
+    cases.properties(12, |random, dtype| {
+        let count = random.width();
+        case(dtype, &random.shape(count), random.between(2, 9))
+    });
+    let tiled = Demand::Tiled(16 * HUGE_REPEATS, &["logits", "dlogits", "experts", "weights", "dweights"]);
+    cases.huge("past 2^31", case(BF16, &[3, 256], 4).demand(tiled));
+}

@@ -1,0 +1,151 @@
+use crate::ops::prelude::*;
+use crate::ops::{HUGE_REPEATS, HUGE_TILE, USUAL_SHAPE, dot, leading};
+
+pub const OP: Op = Op { reference, run, cases };
+
+const FUSED: &str = "fused_residual_add_rmsnorm";
+
+fn reference(given: &Given<'_>) -> Arrays {
+    let (x, width) = (given.get("x"), given.case.width("x"));
+    let number = |option, default| given.case.number(option).unwrap_or(default);
+    let (multiplier, offset) = (number("multiplier", 1.0), number("weight_offset", 0.0));
+    let weight =
+        given.optional("weight").map_or(vec![1.0; width], |weight| weight.iter().map(|w| w + offset).collect());
+    let [mut sum, dy, mut dsum] = ["residual", "dy", "dsum"].map(|name| given.or_zeros(name, x.len()));
+    crate::ops::add_scaled(&mut sum, multiplier, x);
+    let (mut y, mut rstds, mut dweight) = (Vec::new(), Vec::new(), vec![0.0; width]);
+    for ((sum, dy), dsum) in sum.chunks(width).zip(dy.chunks(width)).zip(dsum.chunks_mut(width)) {
+        let rstd = (dot(sum, sum) / width as f64 + number("eps", 0.0)).sqrt().recip();
+        let along: f64 = (0..width).map(|j| dy[j] * weight[j] * sum[j] * rstd).sum::<f64>() / width as f64;
+        for j in 0..width {
+            y.push(sum[j] * rstd * weight[j]);
+            dweight[j] += dy[j] * sum[j] * rstd;
+            dsum[j] += rstd * (dy[j] * weight[j] - sum[j] * rstd * along);
+        }
+        rstds.push(rstd);
+    }
+    let dx = dsum.iter().map(|dsum| dsum * multiplier).collect();
+    arrays([("y", y), ("sum", sum), ("rstd", rstds), ("dx", dx), ("dresidual", dsum), ("dweight", dweight)])
+}
+
+fn run(call: &Call<'_>) -> Result<()> {
+    let build = |x| {
+        let op = ops::RmsNorm::new(x, call.case.number("eps").unwrap_or(0.0) as f32).weight(call.optional("weight"));
+        call.option(
+            call.option(op, "multiplier", ops::RmsNorm::multiplier),
+            "weight_offset",
+            ops::RmsNorm::weight_offset,
+        )
+    };
+    let op = build(call.input("x")).residual(call.optional("residual"));
+    let (mut saved, mut sum) = (call.saved(leading(op.x.shape()))?, call.wanted("sum"));
+    let mut rstd = call.wanted("rstd").or_else(|| call.optional("dy").map(|_| saved.view_mut()));
+    let forward = op.forward(call.output("y")).rstd(rstd.as_mut().map(|rstd| rstd.reborrow()));
+    forward.sum(sum.as_mut().map(|sum| sum.reborrow())).run(call.stream)?;
+    let (Some(dy), Some(rstd)) = (call.backward_from("dy"), rstd) else { return Ok(()) };
+    let from_sum = sum.as_ref().filter(|_| call.case.enabled("x_is_sum"));
+    let op = from_sum.map_or(op, |sum| {
+        ops::RmsNorm::new(sum.view(), op.eps)
+            .weight(op.weight)
+            .multiplier(op.multiplier)
+            .weight_offset(op.weight_offset)
+    });
+    (op.backward(dy, rstd.view(), call.output("dx")).x_is_sum(call.case.enabled("x_is_sum")))
+        .dsum(call.optional("dsum"))
+        .dresidual(call.wanted("dresidual"))
+        .dweight(call.wanted("dweight"), call.case.write("dweight"))
+        .run(call.stream)
+}
+
+fn plain(dtype: DType, shape: &[usize]) -> Case {
+    let width = shape[shape.len() - 1];
+    let case = Case::new("rmsnorm", dtype, Accuracy::OfResult).variable("x", shape).variable("weight", &[width]);
+    // With a small eps, the gradient of a row of one element is all cancellation.
+    let eps = if width < 4 { 0.5 } else { 1e-5 };
+    case.result("y", shape).output("rstd", leading(shape)).typed("rstd", F32).set("eps", eps)
+}
+
+fn fused(dtype: DType, shape: &[usize]) -> Case {
+    Case { op: FUSED, ..plain(dtype, shape) }.variable("residual", shape).result("sum", shape).set("multiplier", 0.75)
+}
+
+/// Backward then reads a sum that was rounded.
+fn from_sum(case: Case) -> Case {
+    case.enable("x_is_sum").accuracy(Accuracy::OfInputs)
+}
+
+fn cases(cases: &mut Cases) {
+    let files: &[(&str, &[u8])] = golden!["rmsnorm/plain", "rmsnorm/no_weight_multiplier", "rmsnorm/gemma"];
+    cases.golden(files, |dtype| Case::new("rmsnorm", dtype, Accuracy::OfResult));
+    cases.golden(golden!["rmsnorm/residual"], |dtype| Case::new(FUSED, dtype, Accuracy::OfResult));
+    common_cases(cases, plain);
+    common_cases(cases, fused);
+
+    let known =
+        |dtype| plain(dtype, &[1, 2]).holding("x", &[1.0, 2.0]).holding("weight", &[1.0]).holding("dy", &[1.0, 0.0]);
+    cases.in_each_dtype("the multiplier in backward", |dtype| {
+        let case = known(dtype).set("multiplier", 2.0).set("eps", 0.0);
+        case.expecting("dx", &[0.505_964_4, -0.252_982_2]).expecting("dweight", &[0.632_455_5, 0.0])
+    });
+    cases.in_each_dtype("thousands of equal terms", |dtype| {
+        plain(dtype, &[4096, 12]).holding("x", &[1.0]).holding("dy", &[1.0, -1.0]).set("eps", 0.0)
+    });
+    cases.small("zeros", plain(BF16, &USUAL_SHAPE).holding("x", &[0.0]));
+    cases.small(
+        "a sum without a residual",
+        plain(BF16, &USUAL_SHAPE).result("sum", &USUAL_SHAPE).set("multiplier", 2.0),
+    );
+    for shape in [[3, 128], [3, 4096], [2, 50257]] {
+        let add = if shape[1] == 128 { Cases::small } else { Cases::medium };
+        let scaled = |dtype, size| plain(dtype, &shape).drawn("x", Values::Bell(0.0, size)).set("eps", 0.0);
+        for (dtype, size) in [(F32, 1e30), (BF16, 1e30), (F16, 2e3), (F32, 1e-30), (BF16, 1e-22)] {
+            add(cases, format!("{shape:?} of size {size:e}"), scaled(dtype, size));
+        }
+        add(cases, format!("{shape:?} near the largest"), scaled(BF16, 1e38).without("rstd dy dx dweight"));
+    }
+    cases.small("dweight without a weight", plain(BF16, &USUAL_SHAPE).without("weight").refused_for("weight"));
+
+    let usual = |dtype| fused(dtype, &USUAL_SHAPE);
+    cases.in_each_dtype("from the sum", |dtype| from_sum(usual(dtype)));
+    cases.medium("wide, from the sum", from_sum(fused(BF16, &[3, 32768])));
+    cases.small("no gradient of the sum", usual(BF16).without("dsum"));
+    cases.small("no gradient of the residual", usual(BF16).without("dresidual").set("multiplier", 1.0));
+    cases.small("no sum", usual(BF16).without("sum dsum"));
+    cases.in_each_dtype("an f32 residual", |dtype| usual(dtype).typed("residual dresidual sum dsum", F32));
+    cases.medium("an f32 residual, from the sum", from_sum(usual(BF16).typed("residual dresidual sum dsum", F32)));
+    cases.wrong_shapes(&usual(BF16), "residual sum dsum dresidual");
+    cases.small("x_is_sum with a residual", usual(BF16).without("sum").enable("x_is_sum").refused_for("x_is_sum"));
+    let tiled = Demand::Tiled(HUGE_REPEATS, &["x", "y", "rstd", "dy", "dx", "residual", "dresidual", "sum", "dsum"]);
+    for case in [plain, fused] {
+        cases.huge("past 2^31", case(BF16, &HUGE_TILE).demand(tiled.clone()));
+    }
+}
+
+fn common_cases(cases: &mut Cases, case: fn(DType, &[usize]) -> Case) {
+    let usual = |dtype| case(dtype, &USUAL_SHAPE);
+    cases.standard(usual);
+    cases.row_shapes(case);
+    cases.in_each_dtype("[5, 33]", |dtype| case(dtype, &[5, 33]));
+    cases.in_each_dtype("no weight", |dtype| usual(dtype).without("weight dweight").set("weight_offset", 1.0));
+    cases.in_each_dtype("adding to dweight", |dtype| usual(dtype).adding_to("dweight"));
+    cases.in_each_dtype("adding to an f32 dweight", |dtype| usual(dtype).typed("dweight", F32).adding_to("dweight"));
+    cases.small("an f32 weight", usual(BF16).typed("weight dweight", F32));
+    cases.medium("f32 into bf16", usual(F32).typed("y dy", BF16));
+    cases.medium("three dtypes", usual(F16).typed("weight dx", BF16).typed("y", F32));
+    cases.small("every option", usual(BF16).set("multiplier", -1.5).set("weight_offset", 1.0).set("eps", 0.75));
+    cases.small("a frozen weight", usual(BF16).without("dweight"));
+    cases.small("forward alone", usual(BF16).without("rstd dy dx dweight dsum dresidual"));
+    cases.small("adding no rows", case(BF16, &[0, 12]).adding_to("dweight"));
+    cases.small("one row of NaN", usual(BF16).drawn("x", Values::Bell(0.0, 1.0).patched(f64::NAN, 130..131)));
+    cases.medium("wide and unaligned", case(BF16, &[3, 32768]).laid_out("x dx", Layout::Unaligned));
+    cases.medium("many wide rows", case(BF16, &[600, 4096]).typed("dweight", F32));
+    cases.wrong_shapes(&usual(BF16), "weight y rstd dy dx dweight");
+    cases.wrong_options(&usual(BF16), &[("eps", -1.0), ("multiplier", f64::NAN), ("weight_offset", f64::INFINITY)]);
+    cases.properties(15, |random, dtype| {
+        let width = random.width();
+        (case(dtype, &random.shape(width)).set("multiplier", random.pick(&[1.0, 0.25, -3.0])))
+            .set("weight_offset", random.pick(&[0.0, 1.0]))
+            .when(random.coin(), |case| case.adding_to("dweight"))
+            .when(random.coin(), |case| case.typed("weight dweight", F32))
+    });
+}

@@ -1,0 +1,147 @@
+// y = softmax(scale · q kᵀ) v. With p = exp(scores − lse) and ds = p · (dy vᵀ − mean), backward sets
+//   dq = scale · ds k;  dk = scale · dsᵀ q;  dv = pᵀ dy
+// each in a pass of its own, as `y`. BY_KEYS, the pass owns k and v, and q and dy stream past; otherwise the other way
+// round.
+
+// A workgroup's rows, and the places of the streamed sequence that they can see.
+struct Job { resident: Sequence, streamed: Sequence, head: u32, top: u32, level: i32, begin: u32, end: u32 }
+var<private> job: Job;
+var<private> streamed_head: u32;
+
+// False if the workgroup has no rows.
+fn find_job(group: u32) -> bool {
+    let line = group % args.lines;
+    job.head = group / args.lines;
+    if args.is_packed == 0u {
+        let each = args.lines / args.sequences;
+        job.resident = sequence_at(line / each);
+        job.top = line % each * EDGE;
+        job.streamed = Sequence(job.resident.index, job.resident.index * args.streamed_longest, args.streamed_longest);
+    } else {
+        job.resident = last_starting_by(line, EDGE, 1u);
+        job.top = (line - job.resident.start / EDGE - job.resident.index) * EDGE;
+        let start = streamed_offsets_bits(job.resident.index);
+        job.streamed = Sequence(job.resident.index, start, streamed_offsets_bits(job.resident.index + 1u) - start);
+    }
+    job.level = select(i32(job.streamed.length) - i32(job.resident.length), 0, args.is_placed != 0u);
+    let bounds = job.level + i32(job.top) + bitcast<vec2i>(vec2u(args.least, args.most)) + vec2i(0, i32(EDGE));
+    job.begin = u32(clamp(bounds.x, 0, i32(job.streamed.length)));
+    job.end = max(job.begin, u32(clamp(bounds.y, 0, i32(job.streamed.length))));
+    return job.top < job.resident.length;
+}
+
+fn has_row() -> bool { return job.top + my_row() < job.resident.length; }
+fn my_token() -> u32 { return job.resident.start + job.top + my_row(); }
+fn chunk_count() -> u32 { return (job.end - job.begin + EDGE - 1u) / EDGE; }
+
+fn resident_values(tensor: u32, column: u32, left: u32) -> vec4f {
+    if !has_row() { return vec4f(); }
+    if tensor == 0u { return resident0_get4(resident0_token(my_token(), job.head) + column, left); }
+    return resident1_get4(resident1_token(my_token(), job.head) + column, left);
+}
+
+fn streamed_values(tensor: u32, place: u32, column: u32, left: u32) -> vec4f {
+    if place >= job.end { return vec4f(); }
+    if tensor == 0u {
+        return streamed0_get4(streamed0_token(job.streamed.start + place, streamed_head) + column, left);
+    }
+    return streamed1_get4(streamed1_token(job.streamed.start + place, streamed_head) + column, left);
+}
+
+fn masked_scores(squashed_dots: vec4f, first: u32) -> vec4f {
+    let leads = vec4i(my_places(first)) - i32(job.top + my_row()) - job.level;
+    let is_visible = (leads >= vec4i(bitcast<i32>(args.least))) & (leads <= vec4i(bitcast<i32>(args.most)))
+        & (my_places(first) < vec4u(job.end));
+    return scores_of(squashed_dots, slopes_get(streamed_head), vec4f(leads) - args.placed_level, is_visible);
+}
+
+fn forward(group: u32) {
+    if !find_job(group) { return; }
+    streamed_head = job.head;
+    resume(group);
+    for (var turn = args.first_turn; turn < min(args.end_turn, chunk_count()); turn++) {
+        let first = job.begin + turn * EDGE;
+        attend(masked_scores(squashed(products(0u, first, args.key)), first), first, args.value);
+    }
+    if suspends(group) { return; }
+    let total = over_row(running_softmax.y, true);
+    if !has_row() { return; }
+    store_weighed(y_token(my_token(), job.head), args.value, share_of(total));
+    if my_share() == 0u {
+        lse_set(
+            lse_token(my_token(), job.head),
+            keeping_nan(total, select(running_softmax.x + log(total), minus_infinity(), total == 0.0)),
+        );
+    }
+}
+
+// Sets [token, head, 2] to each query's lse, or the largest float if it sees nothing, and its mean, dy · y − dlse.
+fn normalisers(group: u32) {
+    let row = item_of(group);
+    if row >= args.items { return; }
+    var mean = -dlse_get(dlse_row(row));
+    for (var column = 0u; column < args.value; column += 4u) {
+        mean += dot(
+            y_get4(y_row(row) + column, args.value - column),
+            dy_get4(dy_row(row) + column, args.value - column),
+        );
+    }
+    let given = lse_get(lse_row(row));
+    normalisers_set2(2u * row, 2u, vec2f(select(given, LARGEST, is_masked(given)), mean));
+}
+
+// The lse, or with `part` 1 the mean, of the queries of this thread's scores.
+fn normalisers_of(first: u32, part: u32) -> vec4f {
+    var tokens = vec4u(job.resident.start + min(job.top + my_row(), job.resident.length - 1u));
+    if BY_KEYS != 0u { tokens = job.streamed.start + min(my_places(first), vec4u(job.end - 1u)); }
+    let at = 2u * (tokens * args.heads + streamed_head) + part;
+    return vec4f(normalisers_get(at.x), normalisers_get(at.y), normalisers_get(at.z), normalisers_get(at.w));
+}
+
+// SCORED, it makes dq or dk, and otherwise dv.
+fn backward(group: u32) {
+    if !find_job(group) { return; }
+    resume(group);
+    for (var turn = args.first_turn; turn < min(args.end_turn, chunk_count() * args.members); turn++) {
+        let first = job.begin + turn % chunk_count() * EDGE;
+        streamed_head = job.head * args.members + turn / chunk_count();
+        let squashed_dots = squashed(products(0u, first, args.key));
+        let scores = masked_scores(squashed_dots, first);
+        var weights = exponentials(scores - normalisers_of(first, 0u));
+        if SCORED != 0u {
+            weights *= products(1u, first, args.value) - normalisers_of(first, 1u);
+            if args.softcap != 0.0 { weights *= 1.0 - squashed_dots * squashed_dots; }
+        }
+        let is_hidden = bitcast<vec4u>(scores) == vec4u(0xff800000u);
+        add_weighed(
+            1.0,
+            select(weights, vec4f(), is_hidden),
+            1u - SCORED,
+            first,
+            select(args.value, args.key, SCORED != 0u),
+        );
+    }
+    if suspends(group) || !has_row() { return; }
+    store_weighed(
+        y_token(my_token(), job.head),
+        select(args.value, args.key, SCORED != 0u),
+        select(1.0, args.scale, SCORED != 0u),
+    );
+}
+
+// lse' = ln(exp(lse) + exp(part_lse)), and y' is the mean of y and part_y under those weights. It replaces both.
+fn merge(group: u32) {
+    let both = vec2f(lse_get(group), part_lse_get(group));
+    let largest = larger(larger(-LARGEST, both.x), both.y);
+    let weights = vec2f(exponential(both.x - largest), exponential(both.y - largest));
+    let total = weights.x + weights.y;
+    storageBarrier();
+    if lane == 0u { lse_set(group, keeping_nan(total, select(largest + log(total), minus_infinity(), total == 0.0))); }
+    for (var i = 2u * lane; i < args.width; i += 2u * THREADS) {
+        let mixed = mat2x2f(
+            y_get2(y_row(group) + i, args.width - i),
+            part_y_get2(part_y_row(group) + i, args.width - i),
+        ) * (weights * share_of(total));
+        y_set2(y_row(group) + i, args.width - i, mixed);
+    }
+}

@@ -1,0 +1,63 @@
+// Turns each pair of a head by position · frequency. There is no f64, so frequencies are fractions of a turn in 64
+// bits, whose product with a position drops the whole turns.
+
+// 1 / 2π
+const TURNS_IN_A_RADIAN = vec2u(0x9391054au, 0x28be60dbu);
+
+// Sets `rates` to each pair's frequency: the given one, or the pair's power of args.low and args.high.
+fn find_rates(group: u32) {
+    let pair = item_of(group);
+    if pair >= args.items { return; }
+    var rate = TURNS_IN_A_RADIAN;
+    if frequencies_given {
+        let bits = frequencies_bits(pair);
+        let exponent = i32((bits >> 23u) & 0xffu);
+        rate = long_shifted(fraction_product(rate, vec2u(0u, (bits << 8u) | 0x80000000u)), exponent - 126);
+        if bits >= 0x80000000u { rate = long_negative(rate); }
+    } else {
+        var power = vec2u(args.low, args.high);
+        for (var rest = pair; rest > 0u; rest /= 2u) {
+            if rest % 2u == 1u { rate = fraction_product(rate, power); }
+            power = fraction_product(power, power);
+        }
+    }
+    rates_set_bits(2u * pair, rate.x);
+    rates_set_bits(2u * pair + 1u, rate.y);
+}
+
+// The cosine and sine of a fraction of 2³² of a turn. The built-in ones are good to only 11 bits.
+fn turn_by(fraction: u32) -> vec2f {
+    let quarters = (fraction + 0x20000000u) >> 30u;
+    let x = f32(bitcast<i32>(fraction - (quarters << 30u))) * (1.5707963268 / 0x1p30);
+    let q = x * x;
+    let near = vec2f(
+        1.0 - q / 2.0 * (1.0 - q / 12.0 * (1.0 - q / 30.0 * (1.0 - q / 56.0))),
+        x * (1.0 - q / 6.0 * (1.0 - q / 20.0 * (1.0 - q / 42.0 * (1.0 - q / 72.0)))),
+    );
+    let turned = select(near, vec2f(-near.y, near.x), quarters % 2u == 1u);
+    return select(turned, -turned, quarters >= 2u);
+}
+
+fn turned_element(row: u32, column: u32) -> f32 {
+    let x = x_row(row);
+    if column >= 2u * args.pairs { return x_get(x + column); }
+    let pair = select(column % args.pairs, column / 2u, args.interleaved != 0u);
+    let places = select(vec2u(pair, pair + args.pairs), vec2u(2u * pair, 2u * pair + 1u), args.interleaved != 0u);
+    let rate = vec2u(rates_bits(2u * pair), rates_bits(2u * pair + 1u));
+    let turn = turn_by(long_product(positions_long(row / args.heads), rate).y) * vec2f(1.0, args.direction);
+    let turned = dot(
+        vec2f(x_get(x + places.x), x_get(x + places.y)),
+        select(turn.yx, vec2f(turn.x, -turn.y), column == places.x),
+    );
+    return select(not_a_number(), turned, is_finite(frequencies_get(pair)));
+}
+
+fn rotate(group: u32) {
+    let p = pair_of(group);
+    if p.left == 0u { return; }
+    y_set2(
+        y_row(p.row) + p.column,
+        p.left,
+        vec2f(turned_element(p.row, p.column), turned_element(p.row, beside(p.column))),
+    );
+}

@@ -1,0 +1,68 @@
+// token = the first argmax of logit / temperature − ln(wait), for exponentially distributed waits, among the logits
+// that top-k and top-p keep. A workgroup takes a row, and `least` holds the key of the smallest logit that it keeps.
+
+// Both zeros have one key, and NaN has the largest.
+fn logit_key(x: f32) -> u32 { return select(key_of(select(x, 0.0, x == 0.0)), 0xffffffffu, is_nan(x)); }
+
+fn largest_key(row: u32) -> u32 {
+    var largest = 0u;
+    for (var i = lane; i < args.width; i += THREADS) { largest = max(largest, logit_key(logits_get(row + i))); }
+    return max_key_over(largest);
+}
+
+// The number of the logits from a key up, or with `by_mass` the sum of their exponentials.
+fn weight_from(row: u32, key: u32, largest: f32) -> f32 {
+    var total = 0.0;
+    for (var i = lane; i < args.width; i += THREADS) {
+        let x = logits_get(row + i);
+        if logit_key(x) >= key {
+            total += select(1.0, exponential(divided(x - largest, args.temperature)), args.by_mass != 0u);
+        }
+    }
+    return sum_over(total);
+}
+
+// Raises `least` to the largest key from which the logits weigh enough, a bit at a time.
+fn narrow_choice(group: u32) {
+    let row = logits_row(group);
+    let largest = float_of(largest_key(row));
+    let floor = least_bits(group);
+    let wanted = args.wanted * select(1.0, weight_from(row, floor, largest), args.by_mass != 0u);
+    var key = 0u;
+    for (var bit = 0x80000000u; bit != 0u; bit >>= 1u) {
+        key |= select(0u, bit, weight_from(row, max(key | bit, floor), largest) >= wanted);
+    }
+    storageBarrier();
+    if lane == 0u { least_set_bits(group, max(key, floor)); }
+}
+
+// As `Sample::uniform` in xma-core.
+fn split_mix(state: vec2u, index: vec2u) -> vec2u {
+    var z = long_sum(state, long_product(long_sum(index, vec2u(1u, 0u)), vec2u(0x7f4a7c15u, 0x9e3779b9u)));
+    z = long_product(z ^ long_shifted(z, -30), vec2u(0x1ce4e5b9u, 0xbf58476du));
+    z = long_product(z ^ long_shifted(z, -27), vec2u(0x133111ebu, 0x94d049bbu));
+    return z ^ long_shifted(z, -31);
+}
+
+// `tokens` is in words, args.words for each.
+fn choose(group: u32) {
+    let row = logits_row(group);
+    let largest = float_of(largest_key(row));
+    let state = split_mix(split_mix(vec2u(args.low, args.high), vec2u()), draws_long(group));
+    // The key of the best lead so far, and its token.
+    var best = vec2u();
+    for (var i = lane; i < args.width; i += THREADS) {
+        let x = logits_get(row + i);
+        var lead = x;
+        if args.temperature > 0.0 {
+            let drawn = min((f32(split_mix(state, vec2u(i, 0u)).y) + 0.5) * 0x1p-32f, 1.0 - 0x1p-24f);
+            lead = divided(x - largest, args.temperature) - log(-log_one_plus(-drawn));
+        }
+        if logit_key(x) >= least_bits(group) && logit_key(lead) > best.x { best = vec2u(logit_key(lead), i); }
+    }
+    let winner = max_key_over(best.x);
+    let token = ~max_key_over(select(0u, ~best.y, best.x == winner));
+    if lane >= args.words { return; }
+    if !is_finite(largest) { raise(); }
+    tokens_set_bits(group * args.words + lane, select(0xffffffffu, select(token, 0u, lane > 0u), is_finite(largest)));
+}

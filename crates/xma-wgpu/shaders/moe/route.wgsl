@@ -1,0 +1,95 @@
+// A router's kernels. A workgroup takes a token.
+
+// Orders logits, with NaN first and both zeros alike. No rank is 0.
+fn rank_of(logit: f32) -> u32 {
+    let key = key_of(logit);
+    return select(select(key, 0x80000000u, key == 0x7fffffffu), 0xfffffffeu, is_nan(logit));
+}
+
+fn chosen_logit(token: u32, j: u32) -> f32 {
+    return logits_get(logits_row(token) + experts_bits(token * args.top_k + j));
+}
+
+// The largest of a token's first `count` chosen logits, and the sum of their terms.
+fn chosen_softmax(token: u32, count: u32) -> vec2f {
+    var largest = -LARGEST;
+    for (var j = lane; j < count; j += THREADS) { largest = larger(largest, chosen_logit(token, j)); }
+    largest = max_over(largest);
+    var total = 0.0;
+    for (var j = lane; j < count; j += THREADS) { total += exponential(chosen_logit(token, j) - largest); }
+    return vec2f(largest, sum_over(total));
+}
+
+fn chosen_weight(token: u32, j: u32, softmax: vec2f) -> f32 {
+    return exponential(chosen_logit(token, j) - softmax.x) / softmax.y;
+}
+
+// Sets the experts, best first and ties to the lower index, and their weights.
+fn forward(group: u32) {
+    let logits = logits_row(group);
+    // A rank and an expert.
+    var last = vec2u(0xffffffffu, 0u);
+    for (var j = 0u; j < args.top_k; j++) {
+        var best = vec2u();
+        for (var expert = lane; expert < args.width; expert += THREADS) {
+            let rank = rank_of(logits_get(logits + expert));
+            if rank > best.x && (rank < last.x || (rank == last.x && expert > last.y)) { best = vec2u(rank, expert); }
+        }
+        last.x = max_key_over(best.x);
+        last.y = ~max_key_over(select(0u, ~best.y, best.x == last.x));
+        // The thread that writes a choice is the one that reads it below.
+        if lane == j % THREADS { experts_set_bits(group * args.top_k + j, last.y); }
+    }
+    let softmax = chosen_softmax(group, args.top_k);
+    for (var j = lane; j < args.top_k; j += THREADS) {
+        weights_set(group * args.top_k + j, chosen_weight(group, j, softmax));
+    }
+}
+
+// Sets dlogits to weight · (dweight − Σ weight · dweight) for the chosen, and to 0 for the others.
+fn backward(group: u32) {
+    let first = group * args.top_k;
+    var bad = 0u;
+    for (var j = lane; j < args.top_k; j += THREADS) { bad |= u32(experts_bits(first + j) >= args.width); }
+    if bad != 0u { raise(); }
+    let count = select(args.top_k, 0u, max_key_over(bad) != 0u);
+    let softmax = chosen_softmax(group, count);
+    var along = 0.0;
+    for (var j = lane; j < count; j += THREADS) { along += chosen_weight(group, j, softmax) * dweights_get(first + j); }
+    along = sum_over(along);
+    for (var expert = lane; expert < args.width; expert += THREADS) {
+        var d = select(0.0, not_a_number(), count == 0u);
+        for (var j = 0u; j < count; j++) {
+            if experts_bits(first + j) == expert {
+                d += chosen_weight(group, j, softmax) * (dweights_get(first + j) - along);
+            }
+        }
+        dlogits_set(dlogits_row(group) + expert, d);
+    }
+}
+
+// Sets a token's two terms, balance_scale · Σ counts · softmax and z_scale · lse², or with dlosses their gradient.
+fn router_loss(group: u32) {
+    let logits = logits_row(group);
+    var largest = -LARGEST;
+    for (var expert = lane; expert < args.width; expert += THREADS) {
+        largest = larger(largest, logits_get(logits + expert));
+    }
+    largest = max_over(largest);
+    var sums = vec2f();
+    for (var expert = lane; expert < args.width; expert += THREADS) {
+        sums += exponential(logits_get(logits + expert) - largest) * vec2f(1.0, f32(counts_index(expert)));
+    }
+    let total = sum_over(sums.x);
+    let load = sum_over(sums.y) / total;
+    let lse = largest + log_one_plus(total - 1.0);
+    if !dlosses_given {
+        if lane == 0u { out_set2(2u * group, 2u, vec2f(args.balance_scale * load, args.z_scale * lse * lse)); }
+        return;
+    }
+    for (var expert = lane; expert < args.width; expert += THREADS) {
+        let pull = dlosses_get(0u) * args.balance_scale * (f32(counts_index(expert)) - load)
+            + dlosses_get(1u) * args.z_scale * 2.0 * lse;
+        out_set(out_row(group) + expert, exponential(logits_get(logits + expert) - largest) / total * pull);
+    }
+}

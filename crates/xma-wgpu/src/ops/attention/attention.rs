@@ -1,0 +1,177 @@
+//! `attention` and `merge_attention`, and what `paged_attention` shares with them.
+
+use crate::ops::prelude::*;
+
+/// The rows of a workgroup and of a chunk, and the columns of a slice.
+pub(crate) const EDGE: usize = 32;
+const WIDEST_HEAD: usize = 256;
+/// Places are i32, and a kernel adds three.
+pub(crate) const FARTHEST: usize = 1 << 29;
+
+/// How the chunks that pass a workgroup are cut into dispatches.
+pub(crate) struct Turns {
+    count: usize,
+    each: usize,
+    slices: usize,
+    groups: usize,
+}
+
+impl Turns {
+    /// `sizes` are those of the heads, and `width` that of the result.
+    pub fn new(stream: &Stream, count: usize, groups: usize, sizes: [usize; 2], width: usize) -> Result<Self> {
+        let widest = sizes[0].max(sizes[1]);
+        if widest > WIDEST_HEAD {
+            return Err(stream.unsupported(format_args!("heads of {widest}; the most is {WIDEST_HEAD}")));
+        }
+        let each = LOOP_BUDGET / (30 * widest.div_ceil(EDGE) + 10);
+        Ok(Self { count, each, slices: width.div_ceil(EDGE), groups })
+    }
+
+    /// The floats that one dispatch hands to the next.
+    pub fn carried(&self) -> usize {
+        if self.count > self.each { self.groups * THREADS * (4 * self.slices + 2) } else { 0 }
+    }
+
+    pub fn run<'a>(&self, launch: Launch<'a>, carry: View<'a>) -> Result<()> {
+        let launch = launch.constant("SLICES", self.slices).writes("carry", carry).count("turns", self.count);
+        (0..self.count.max(1)).step_by(self.each).try_for_each(|first| {
+            launch.clone().count("first_turn", first).count("end_turn", first + self.each).run(self.groups)
+        })
+    }
+}
+
+pub(crate) fn check_length(stream: &Stream, length: usize) -> Result<()> {
+    if length < FARTHEST { Ok(()) } else { Err(stream.unsupported(format_args!("{length} tokens; 2^29 are too many"))) }
+}
+
+struct Problem<'a> {
+    gpu: &'a Wgpu,
+    stream: &'a Stream,
+    op: Attention<'a>,
+    shape: AttentionShape,
+    /// Of the queries and of the keys.
+    sequences: [Sequences; 2],
+}
+
+impl<'a> Problem<'a> {
+    fn new(gpu: &'a Wgpu, stream: &'a Stream, op: Attention<'a>) -> Result<Self> {
+        let shape = op.shape()?;
+        check_length(stream, shape.queries.max(shape.keys))?;
+        let sequences = match op.cu_seqlens_q.zip(op.cu_seqlens_k) {
+            Some(given) => Sequences::pair(
+                gpu,
+                stream,
+                given.into(),
+                [shape.queries, shape.keys],
+                attention_offsets_faults(stream),
+            )?,
+            None => [Sequences::new(gpu, stream, op.q, None)?, Sequences::new(gpu, stream, op.k, None)?],
+        };
+        Ok(Self { gpu, stream, op, shape, sequences })
+    }
+
+    /// The resident side's sequences, then the streamed side's.
+    fn sides(&self, by_keys: bool) -> [&Sequences; 2] {
+        [by_keys, !by_keys].map(|side| &self.sequences[usize::from(side)])
+    }
+
+    /// The workgroups of each resident head, and the query heads that it stands for.
+    fn lines_and_members(&self, by_keys: bool) -> (usize, usize) {
+        let resident = self.sides(by_keys)[0];
+        let lines = match self.op.cu_seqlens_q {
+            Some(_) => resident.tokens / EDGE + resident.count,
+            None => resident.longest.div_ceil(EDGE) * resident.count,
+        };
+        (lines, if by_keys { self.shape.heads / self.shape.kv_heads } else { 1 })
+    }
+
+    fn turns(&self, by_keys: bool, y: View<'_>) -> Result<Turns> {
+        let (lines, members) = self.lines_and_members(by_keys);
+        let count = self.sides(by_keys)[1].longest.div_ceil(EDGE) * members;
+        Turns::new(self.stream, count, lines * y.shape()[2], [self.shape.key, self.shape.value], y.shape()[3])
+    }
+
+    /// A pass that sets `y`.
+    fn launch<'l>(&'l self, function: &'static str, by_keys: bool, dy: Option<View<'l>>, y: View<'l>) -> Launch<'l> {
+        let (op, [resident, streamed], (lines, members)) =
+            (&self.op, self.sides(by_keys), self.lines_and_members(by_keys));
+        let mut tensors = [Some(op.q), dy, Some(op.k), Some(op.v)];
+        tensors.rotate_left(if by_keys { 2 } else { 0 });
+        // Both sides are named by the query head, but for keys that are resident.
+        let heads = [y.shape()[2], y.shape()[2], self.shape.heads, self.shape.heads];
+        let mut launch = resident.describe(self.gpu.kernel("attention/attention", function));
+        for ((name, view), heads) in
+            ["resident0", "resident1", "streamed0", "streamed1"].into_iter().zip(tensors).zip(heads)
+        {
+            launch = launch.reads(name, view.map(|view| Operand::tokens(view, heads)).unwrap_or_default());
+        }
+        // A streamed place less a resident one: at an age of 0, and the least and most that are visible.
+        let ((youngest, oldest), first_age) = (op.visible_ages().into_inner(), op.first_age(0, 0));
+        let [level, least, most] = match by_keys {
+            true => [-first_age, youngest - first_age, oldest - first_age],
+            false => [first_age, first_age - oldest, first_age - youngest],
+        };
+        let near = |lead: i64| (lead.clamp(-(FARTHEST as i64), FARTHEST as i64) as i32).cast_unsigned() as usize;
+        (launch
+            .reads("streamed_offsets", if op.cu_seqlens_q.is_some() { streamed } else { resident }.offsets())
+            .reads("slopes", op.alibi_slopes))
+        .writes("y", Operand::strided(y))
+        .count("streamed_longest", streamed.longest)
+        .count("lines", lines)
+        .count("members", members)
+        .count("heads", self.shape.heads)
+        .count("key", self.shape.key)
+        .count("value", self.shape.value)
+        .count("least", near(least))
+        .count("most", near(most))
+        .flag("is_placed", op.position_offsets.is_some())
+        .float("placed_level", level as f32)
+        .float("scale", op.score_scale())
+        .float("softcap", op.softcap.unwrap_or(0.0))
+    }
+}
+
+fn strided(view: Option<View<'_>>) -> Operand<'_> {
+    view.map(Operand::strided).unwrap_or_default()
+}
+
+impl AttentionKernels for Wgpu {
+    fn forward(&self, stream: &Stream, call: Checked<AttentionForward<'_>>) -> Result<()> {
+        let (problem, y, lse) = (Problem::new(self, stream, call.op)?, call.y.view(), view_of(&call.lse));
+        let turns = problem.turns(false, y)?;
+        let carry = Tensor::empty(stream, DType::F32, &[turns.carried()])?;
+        turns.run(problem.launch("forward", false, None, y).writes("lse", strided(lse)), carry.view())?;
+        problem.sequences[0].fill_tail(self, y)?;
+        lse.map_or(Ok(()), |lse| problem.sequences[0].fill_tail_with(self, lse, f32::NEG_INFINITY))
+    }
+
+    fn backward(&self, stream: &Stream, call: Checked<AttentionBackward<'_>>) -> Result<()> {
+        let problem = Problem::new(self, stream, call.op)?;
+        let passes = [(false, true, call.dq.view()), (true, true, call.dk.view()), (true, false, call.dv.view())];
+        let turns = passes.iter().map(|&(by_keys, _, y)| problem.turns(by_keys, y)).collect::<Result<Vec<_>>>()?;
+        let carried = turns.iter().map(Turns::carried).max().unwrap_or(0);
+        let scratch = Scratch::new(stream, [&[call.lse.len(), 2], &[carried]])?;
+        let [normalisers, carry] = scratch.views()?;
+        (self.kernel("attention/attention", "normalisers").reads("y", Operand::strided(call.y)))
+            .reads("dy", Operand::strided(call.dy))
+            .reads("lse", Operand::strided(call.lse))
+            .reads("dlse", strided(call.dlse))
+            .writes("normalisers", normalisers)
+            .count("value", problem.shape.value)
+            .run_items(call.lse.len())?;
+        for ((by_keys, is_scored, y), turns) in passes.into_iter().zip(turns) {
+            let launch = problem.launch("backward", by_keys, Some(call.dy), y).reads("normalisers", normalisers);
+            turns.run(launch.constant("BY_KEYS", by_keys.into()).constant("SCORED", is_scored.into()), carry)?;
+            problem.sides(by_keys)[0].fill_tail(self, y)?;
+        }
+        Ok(())
+    }
+}
+
+impl MergeAttentionKernels for Wgpu {
+    fn merge(&self, _: &Stream, call: Checked<MergeAttention<'_>>) -> Result<()> {
+        let launch =
+            self.kernel("attention/attention", "merge").reads("part_y", call.part_y).reads("part_lse", call.part_lse);
+        launch.writes("y", &call.y).writes("lse", &call.lse).run_rows_of(call.part_y)
+    }
+}

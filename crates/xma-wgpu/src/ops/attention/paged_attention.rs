@@ -1,0 +1,77 @@
+//! `paged_attention` and `append_kv`.
+
+use super::attention::{EDGE, FARTHEST, Turns, check_length};
+use crate::ops::prelude::*;
+
+impl PagedAttentionKernels for Wgpu {
+    fn forward(&self, stream: &Stream, call: Checked<PagedAttentionForward<'_>>) -> Result<()> {
+        let (op, faults) = (&call.op, PagedAttention::faults(stream));
+        let PagedAttentionShape { sequences, tokens, heads, kv_heads, dim, blocks, block_size, longest, .. } =
+            op.shape()?;
+        check_length(stream, longest.max(tokens))?;
+        let members = heads / kv_heads;
+        let (shape, lines, each) = match op.cu_seqlens_q {
+            Some(_) => ([1, tokens, heads, dim], tokens / EDGE + sequences, members),
+            None => ([tokens, 1, heads, dim], sequences, members.div_ceil(EDGE)),
+        };
+        let (q, y) = (op.q.reshape(&shape)?, call.y.view().reshape(&shape)?);
+        let queries = match op.cu_seqlens_q {
+            Some(offsets) => Sequences::checked(self, stream, offsets, tokens, tokens, faults.offsets)?,
+            None => Sequences::new(self, stream, q, None)?,
+        };
+        let turns = Turns::new(stream, longest.div_ceil(EDGE), kv_heads * lines * each, [dim; 2], dim)?;
+
+        // The small tensors are copied into one buffer, since a kernel has only eight bindings.
+        let small = [op.k_scale, op.v_scale, op.alibi_slopes];
+        let [k_scales, v_scales, slopes] = small.map(|view| view.map_or(0, |view| view.len()));
+        let scratch = Scratch::new(stream, [&[k_scales], &[v_scales], &[slopes], &[sequences], &[turns.carried()]])?;
+        let [k_scale, v_scale, slopes, lengths, carry] = scratch.views()?;
+        small.into_iter().zip([k_scale, v_scale, slopes]).try_for_each(|(given, copy)| self.assign(given, copy))?;
+        let check = self
+            .kernel("attention/paged_attention", "check_lengths")
+            .reads("given", op.kv_lengths)
+            .writes("checked", lengths);
+        check.count("longest", longest).fault(faults.length).run_items(sequences)?;
+
+        let launch =
+            (queries.describe(self.kernel("attention/paged_attention", "forward")).reads("q", Operand::strided(q)))
+                .reads("k_cache", Operand::strided(op.k_cache))
+                .reads("v_cache", Operand::strided(op.v_cache))
+                .reads("table", Operand::strided(op.block_table))
+                .reads("lengths", lengths)
+                .reads("k_scale", k_scale)
+                .reads("v_scale", v_scale)
+                .reads("slopes", slopes)
+                .writes("y", Operand::strided(y))
+                .count("lines", lines)
+                .count("each", each)
+                .count("members", members)
+                .count("dim", dim)
+                .count("blocks", blocks)
+                .count("block_size", block_size)
+                .count("oldest", op.window.map_or(FARTHEST, |window| (window - 1).min(FARTHEST)))
+                .float("scale", op.score_scale())
+                .float("softcap", op.softcap.unwrap_or(0.0));
+        turns.run(launch.fault(faults.block), carry)?;
+        queries.fill_tail(self, y)
+    }
+}
+
+impl AppendKvKernels for Wgpu {
+    fn forward(&self, stream: &Stream, call: Checked<AppendKvForward<'_>>) -> Result<()> {
+        let (AppendKv { k, v, slots, .. }, caches) = (call.op, &call.cache);
+        for (x, cache, scale) in [(k, &caches.k_cache, caches.k_scale), (v, &caches.v_cache, caches.v_scale)] {
+            (self
+                .kernel("attention/paged_attention", "append")
+                .reads("x", x)
+                .reads("slots", slots)
+                .reads("scale", scale))
+            .writes("cache", Operand::strided(cache.view()))
+            .count("capacity", cache.shape()[0] * cache.shape()[1])
+            .fault(AppendKv::fault(stream))
+            .contended()
+            .run_pairs_of(x)?;
+        }
+        Ok(())
+    }
+}

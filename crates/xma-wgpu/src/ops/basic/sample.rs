@@ -1,0 +1,23 @@
+use crate::ops::prelude::*;
+
+impl SampleKernels for Wgpu {
+    fn forward(&self, stream: &Stream, call: Checked<SampleForward<'_>>) -> Result<()> {
+        let op = &call.op;
+        let limits = [op.top_k.map(|top_k| (top_k as f32, false)), (op.top_p < 1.0).then_some((op.top_p, true))];
+        let is_narrowed = limits.iter().any(Option::is_some);
+        let least = Tensor::zeros(stream, DType::I32, &[if is_narrowed { call.tokens.len() } else { 0 }])?;
+        let launch = |function| {
+            self.kernel("basic/sample", function).reads("logits", op.logits).float("temperature", op.temperature)
+        };
+        for (wanted, by_mass) in limits.into_iter().flatten() {
+            let launch = launch("narrow_choice").writes("least", least.view());
+            launch.float("wanted", wanted).flag("by_mass", by_mass).run_rows_of(op.logits)?;
+        }
+        (launch("choose").reads("least", least.view()).reads("draws", op.draws))
+            .writes("tokens", Operand::from(&call.tokens).in_units(4))
+            .count("words", call.tokens.dtype().size() / 4)
+            .long(op.seed)
+            .fault(Sample::fault(stream))
+            .run_rows_of(op.logits)
+    }
+}

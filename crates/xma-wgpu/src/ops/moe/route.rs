@@ -1,0 +1,27 @@
+//! `route` and `router_loss`.
+
+use crate::ops::prelude::*;
+
+impl RouteKernels for Wgpu {
+    fn forward(&self, _: &Stream, call: Checked<RouteForward<'_>>) -> Result<()> {
+        let launch = self.kernel("moe/route", "forward").reads("logits", call.op.logits).count("top_k", call.op.top_k);
+        launch.writes("experts", &call.experts).writes("weights", &call.weights).run_rows_of(call.op.logits)
+    }
+
+    fn backward(&self, stream: &Stream, call: Checked<RouteBackward<'_>>) -> Result<()> {
+        let launch = self.kernel("moe/route", "backward").reads("logits", call.op.logits).count("top_k", call.op.top_k);
+        let launch = launch.reads("experts", call.experts).reads("dweights", call.dweights).fault(Route::fault(stream));
+        launch.writes("dlogits", &call.dlogits).run_rows_of(call.op.logits)
+    }
+}
+
+impl RouterLossKernels for Wgpu {
+    fn rows(&self, _: &Stream, call: Checked<RouterLossRows<'_>>) -> Result<()> {
+        (self.kernel("moe/route", "router_loss").reads("logits", call.logits).reads("counts", call.counts))
+            .reads("dlosses", call.dlosses)
+            .writes("out", &call.out)
+            .float("balance_scale", call.scales[0])
+            .float("z_scale", call.scales[1])
+            .run_rows_of(call.logits)
+    }
+}
