@@ -1,10 +1,14 @@
 """The modules, beside their definitions in terms of spec/reference.py."""
 
+import copy
+import pickle
+
 import pytest
 import reference
 import torch
 import torch.nn.functional as F
 from calls import OurOps, assert_near, assert_same_bits, gradients
+from torch.optim import swa_utils
 
 from xma_rs import layers
 from xma_rs.layers import moe
@@ -71,6 +75,8 @@ def with_gradients(outputs, parameters):
 def test_a_mixer(name, convolution, device):
     build, convolved, op = MIXERS[name]
     layer, x = build(*convolution).to(device), torch.randn(2, 5, 12)
+    # M2RNN's gate starts as a constant.
+    layer.input_projection.reset_parameters()
     weights = in_float64(layer)
     projected = F.linear(x.double(), weights["input_projection.weight"], weights["input_projection.bias"])
     mixed, rest = projected.tensor_split([convolved], -1)
@@ -117,12 +123,67 @@ def test_every_state_weight_is_initialised():
         assert torch.linalg.matrix_norm(weight, 2).sub(1).abs().max() < 0.25
 
 
-def test_the_convolution_masks_inputs_and_outputs(device):
-    layer, x = layers.DepthwiseCausalConvolution(6, 3, None, True).to(device), torch.randn(2, 5, 6, device=device)
-    mask = torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 1, 1]], device=device)
-    y, state = layer(x, None, mask)
-    assert state is None and not y[0, :2].any()
-    assert_near([y[:1, 2:], y[1:]], [layer(x[:1, 2:])[0], layer(x[1:])[0]], torch.float32)
+def test_the_convolution_masks_a_single_sequence(device):
+    layer = layers.DepthwiseCausalConvolution(1, 3, None, False).to(device)
+    torch.nn.init.ones_(layer.weight)
+    x, mask = torch.tensor([[[100.0], [1], [2]]], device=device), torch.tensor([[0, 1, 1]], device=device)
+    assert layer(x, None, mask)[0].flatten().tolist() == [0, 1, 3]
+    with pytest.raises(ValueError, match=r"`attention_mask` has shape \[1, 3\]; expected \[1, 1\]"):
+        layer(x[:, 2:], None, mask)
+
+
+@pytest.mark.parametrize("mask", [[[0, 0, 1, 1], [1, 0, 1, 0]], [[0, 1, 1]], [[0], [1]], [[0]]], ids=str)
+@pytest.mark.parametrize("hidden", [100.0, torch.nan, torch.inf])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+def test_nothing_under_the_convolutions_mask_spreads(mask, hidden, dtype, device):
+    layer, mask = layers.DepthwiseCausalConvolution(6, 3, "silu", True).to(device), torch.tensor(mask, device=device)
+    keep, state = mask[..., None].bool(), torch.randn(len(mask), 6, 2, device=device, requires_grad=True)
+    x, dy = torch.randn(2, *mask.shape, 6, device=device) * keep
+
+    def results(x, dy, mask):
+        x = x.clone().requires_grad_()
+        y, final = layer(x, state, mask, True)
+        return [y, final, *torch.autograd.grad([y, final], [x, state, *layer.parameters()], [dy, final.detach()])]
+
+    y, final, dx, *rest = results(x, dy, None)
+    found = results(x.where(keep, hidden), dy.where(keep, hidden), mask.to(dtype))
+    assert_near(found, [y * keep, final, dx * keep, *rest], torch.float32)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("convolution", [(), (4, "silu")], ids=["plain", "convolved"])
+def test_a_new_m2rnn_is_stable_and_its_gate_learns(bias, convolution, device):
+    layer = layers.M2RNN(64, 16, 16, 64, 8, 8, 8, 8, 8, bias, None, *convolution).to(device)
+    tokens = F.rms_norm(torch.randn(8, 1, 64, device=device), [64]).expand(8, 256, 64)
+    for x in tokens, 30 * tokens:
+        y, state, _ = layer(x)
+        assert y.isfinite().all() and state.abs().max() <= 1
+    layer(tokens)[0].square().mean().backward()
+    assert all(weight.grad.isfinite().all() for weight in layer.parameters())
+    assert layer.input_projection.weight.grad[-8:].all()
+
+
+@pytest.mark.parametrize("name", [*MIXERS, "moe"])
+def test_a_layer_is_pickled_copied_and_averaged(name):
+    layer = MIXERS[name][0](3) if name in MIXERS else layers.MoE(5, 2, 12, 6, "swiglu", True, True, 0.3)
+    copies = [pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer)]
+    for options in {}, {"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(0.5)}:
+        copies.append(swa_utils.AveragedModel(layer, use_buffers=True, **options))
+        for _ in range(3):
+            copies[-1].update_parameters(layer)
+    copies.append(copy.deepcopy(layer))
+    saved = pickle.loads(pickle.dumps(layer.state_dict()))
+    copies[-1].load_state_dict({key: (value + value) / 2 for key, value in saved.items()})
+    x = torch.randn(2, 5, 12)
+    assert_near([other(x)[0] for other in copies], [layer(x)[0]] * len(copies), torch.float32)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_experts_load_a_checkpoint_with_uint32_buffers(assign):
+    old, new = (layers.MoE(5, 2, 12, 6, "swiglu", True, True, 0.3) for _ in range(2))
+    new.load_state_dict(old.state_dict() | {key: t.to(torch.uint32) for key, t in old.named_buffers()}, assign=assign)
+    assert {buffer.dtype for buffer in new.buffers()} == {torch.int32}
+    assert_same_bits(list(new.state_dict().values()), list(old.state_dict().values()))
 
 
 @pytest.mark.parametrize(

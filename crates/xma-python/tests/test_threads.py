@@ -26,9 +26,29 @@ assert threads_after(torch.relu) == shared, "PyTorch has threads of its own"
 """
 
 
+COUNT_ON_A_NEW_THREAD = """
+import concurrent.futures, os, torch, xma_rs.functional
+
+def threads_started():
+    before = len(os.listdir("/proc/self/task"))
+    xma_rs.functional.softmax(x)
+    return len(os.listdir("/proc/self/task")) - before
+
+torch.set_num_threads(1)
+x = torch.randn(512, 4096)
+pools = []
+for asked in 1, 3:
+    torch.set_num_threads(asked)
+    pools.append(concurrent.futures.ThreadPoolExecutor(1))
+    started = pools[-1].submit(threads_started).result()
+    assert started == asked - 1, f"{asked} threads were asked for, and {started} joined the caller"
+"""
+
+
 @pytest.mark.skipif(sys.platform != "linux" or not torch.backends.openmp.is_available(), reason="needs OpenMP on Linux")
-def test_the_threads_are_pytorchs():
-    subprocess.run([sys.executable, "-c", COUNT_THREADS], check=True)
+@pytest.mark.parametrize("script", [COUNT_THREADS, COUNT_ON_A_NEW_THREAD], ids=["main thread", "new thread"])
+def test_the_threads_are_pytorchs(script):
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_bits_do_not_depend_on_the_number_of_threads(call):

@@ -61,6 +61,8 @@ def launch(kernel: Callable[..., None], first: Any, *rest: Any) -> None:
     if not leader.is_cpu:
         raise ValueError(f"{kernel.__name__}: the tensors have device {leader.device}; expected cpu or cuda")
     if _this_thread.queue is None:
+        # OpenMP keeps a count for each thread. This makes PyTorch hand a new one that of `torch.set_num_threads`.
+        torch.get_num_threads()
         _this_thread.queue = _native.Queue("cpu", 0, 0, _allocator(torch.device("cpu")))
     return kernel(_this_thread.queue, first, *rest)
 

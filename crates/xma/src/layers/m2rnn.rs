@@ -74,6 +74,7 @@ module!(Cell { own: [state_weight], optional: [], inner: [] });
 
 impl M2Rnn {
     /// A layer that is ready to train. With a bias and the sigmoid, its heads start with memories of different lengths.
+    /// Without the sigmoid, the gate starts at 0.5 for every token, or at 0 if there is no bias.
     pub fn new(initializer: &mut Initializer, config: M2RnnConfig) -> Result<Self> {
         let M2RnnConfig { key_size, value_size, forget_sigmoid, gradient_clipping, .. } = config;
         let M2RnnConfig { query_heads, key_heads, value_heads, forget_heads, weight_heads, .. } = config;
@@ -99,7 +100,12 @@ impl M2Rnn {
             let state_weight = state_weight(initializer, weight_heads, value_size)?;
             Ok(Cell { state_weight, forget_sigmoid, gradient_clipping })
         };
-        frame.around(initializer, bias, cell).map(Self)
+        let mut layer = frame.around(initializer, bias, cell)?;
+        if !forget_sigmoid {
+            // A gate beyond ±1 would multiply the state at every token.
+            layer.make_last_part_constant()?;
+        }
+        Ok(Self(layer))
     }
 }
 

@@ -102,7 +102,7 @@ pub trait Module {
 
     /// Vectors that upstream XMA's checkpoints hold beside the weights. Nothing reads them.
     #[doc(hidden)]
-    fn constants(&self) -> Vec<(String, Vec<u32>)> {
+    fn constants(&self) -> Vec<(String, Vec<i32>)> {
         Vec::new()
     }
 }

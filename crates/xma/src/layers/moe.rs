@@ -59,10 +59,10 @@ pub struct MoeContext {
 module!(Weights { own: [weight], optional: [bias], inner: [] });
 module!(Moe { own: [], optional: [], inner: [gate, c_fc, c_proj] }
 
-    fn constants(&self) -> Vec<(String, Vec<u32>)> {
+    fn constants(&self) -> Vec<(String, Vec<i32>)> {
         let sizes = |name: &str, experts: &Weights| {
             let shape = experts.weight.master.shape();
-            [("N", 1), ("K", 2)].map(|(letter, axis)| (format!("{name}.{letter}_array"), vec![shape[axis] as u32; shape[0]]))
+            [("N", 1), ("K", 2)].map(|(letter, axis)| (format!("{name}.{letter}_array"), vec![shape[axis] as i32; shape[0]]))
         };
         [sizes("c_fc", &self.c_fc), sizes("c_proj", &self.c_proj)].concat()
     }

@@ -182,6 +182,16 @@ impl<R: Recurrence<PARTS>, const PARTS: usize> Projected<R, PARTS> {
         named_parameters!(self, parameters_mut, &mut)
     }
 
+    /// Zeroes the rows of the input projection that make the last part, which then is its bias at every token.
+    pub fn make_last_part_constant(&mut self) -> Result<()> {
+        let (start, end) = (self.split.width(PARTS - 1), self.split.width(PARTS));
+        let weight = &mut self.input_projection.weight;
+        let mut values = weight.master().to_tensor()?;
+        let mut rows = values.view_mut().narrow(0, start, end - start)?;
+        rows.write(&vec![0f32; rows.len()])?;
+        weight.set(values.view())
+    }
+
     pub fn forward(&self, input: MixerInput) -> Result<(MixerOutput, MixerContext)> {
         let (stream, split, axis) = (self.input_projection.stream(), self.split, last_axis(input.x.shape()));
         if self.conv1d.is_none() && input.conv_state.is_some() {

@@ -16,7 +16,7 @@ pub fn to_safetensors(module: &(impl Module + ?Sized)) -> Result<Vec<u8>> {
         tensors.push((name, Dtype::F32, parameter.master().shape().to_vec(), bytes));
     }
     for (name, values) in module.constants() {
-        tensors.push((name, Dtype::U32, vec![values.len()], values.into_iter().flat_map(u32::to_le_bytes).collect()));
+        tensors.push((name, Dtype::I32, vec![values.len()], values.into_iter().flat_map(i32::to_le_bytes).collect()));
     }
     let views =
         tensors.iter().map(|(name, dtype, shape, bytes)| Ok((name, TensorView::new(*dtype, shape.clone(), bytes)?)));

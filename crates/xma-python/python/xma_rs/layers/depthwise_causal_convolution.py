@@ -60,15 +60,20 @@ class DepthwiseCausalConvolution(nn.Conv1d):
         kernel_backend: KernelBackend | None = None,
         cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Where `attention_mask`, `[batch, length]`, is 0, inputs and outputs are too.
-
-        As in XMA, a mask with one sequence or one token is not applied.
-        """
+        """Where `attention_mask`, `[batch, length]`, is 0, inputs and outputs are too, and so are their gradients."""
         check_backend("DepthwiseCausalConvolution", kernel_backend)
-        mask = attention_mask[..., None] if attention_mask is not None and min(attention_mask.shape) > 1 else None
-        x = x if mask is None else x * mask.to(x.dtype)
-        tensors = x, self.weight.squeeze(1), self.bias, input_state
+        if attention_mask is not None and attention_mask.shape != x.shape[:-1]:
+            raise ValueError(
+                f"DepthwiseCausalConvolution: `attention_mask` has shape {list(attention_mask.shape)}; "
+                f"expected {list(x.shape[:-1])}, an entry for each token of `x`"
+            )
+        tensors = _masked(x, attention_mask), self.weight.squeeze(1), self.bias, input_state
         y, state = causal_conv1d(
             *tensors, activation=self.activation_string, cu_seqlens=cu_seqlens, output_state=output_state
         )
-        return y if mask is None else y * mask.to(y.dtype), state
+        return _masked(y, attention_mask), state
+
+
+def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    """A product with the mask would let NaN and infinity through."""
+    return x if mask is None else x.masked_fill(mask[..., None] == 0, 0)

@@ -45,6 +45,16 @@ def m2rnn(
     return y, state
 
 
+@torch.no_grad()
+def _fill_last_rows(parameter: Tensor, count: int, value: float) -> None:
+    """By a mask, since a slice of a sharded `DTensor` is a copy."""
+    rows = parameter.shape[0]
+    is_last = torch.arange(rows, device=parameter.device).view(rows, *[1] * (parameter.ndim - 1)) >= rows - count
+    if hasattr(parameter, "device_mesh"):
+        is_last = torch.distributed.tensor.DTensor.from_local(is_last, parameter.device_mesh)
+    parameter.copy_(parameter.masked_fill(is_last, value))
+
+
 class M2RNN(Mixer):
     """A projection to query, key, value and forget gate, in that order; `m2rnn`; and an output projection.
 
@@ -69,7 +79,7 @@ class M2RNN(Mixer):
         *,
         forget_sigmoid: bool = False,
     ) -> None:
-        """`forget_sigmoid` keeps the gate between 0 and 1, without which the state can grow without bound."""
+        """`forget_sigmoid` keeps the gate between 0 and 1, which nothing else does once training moves it."""
         super().__init__(
             {"key_head_dim": key_head_dim, "value_head_dim": value_head_dim},
             num_query_heads=num_query_heads,
@@ -89,7 +99,14 @@ class M2RNN(Mixer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Call it after the projections' own `reset_parameters`, as `Module.apply` does: it sets part of one."""
         reset_state_weights(self.state_weight)
+        if not self.forget_sigmoid:
+            # A gate beyond ±1 multiplies the state at every token, so it starts as a constant: 0.5, or 0 with no bias.
+            gates = self._widths[-1]
+            _fill_last_rows(self.input_projection.weight, gates, 0.0)
+            if self.input_projection.bias is not None:
+                _fill_last_rows(self.input_projection.bias, gates, 0.5)
 
     def forward(
         self,

@@ -1,6 +1,7 @@
 """The mixture of experts. No token is dropped, and the host never waits for the routing."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +53,8 @@ def router_losses(router_logits: Tensor, experts: Tensor) -> tuple[Tensor, Tenso
     """The load-balancing loss and the z-loss of a router that chose `experts`, `[..., top_k]`.
 
     The first is the Switch Transformer's, which is 1 for an even load. The second is the mean squared log-sum-exp.
-    An expert out of range, such as -1 for a dropped choice, is not counted.
+    An expert out of range, such as -1 for a dropped choice, is not counted. A token with no expert in range, such as
+    padding, is left out of both means, and its gradient is 0 whatever its logits are.
     """
     balance, z = _router.router_loss(router_logits, experts).unbind()
     return balance, z
@@ -157,10 +159,16 @@ class Experts(nn.Module):
         self.num_experts, self.in_features, self.out_features, self.std = num_experts, in_features, out_features, std
         self.weight = nn.Parameter(torch.empty(num_experts, out_features, in_features))
         self.bias = nn.Parameter(torch.empty(num_experts, out_features)) if add_bias else None
-        # Nothing here reads these, but XMA's checkpoints have them.
+        # Nothing here reads these, but XMA's checkpoints have them. There they are uint32, which PyTorch cannot
+        # broadcast, unpickle or average.
         for name in ("N_array", "K_array"):
-            self.register_buffer(name, torch.empty(num_experts, dtype=torch.uint32))
+            self.register_buffer(name, torch.empty(num_experts, dtype=torch.int32))
         self.reset_parameters()
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        """With `assign=True` the buffers would otherwise take the checkpoint's dtype."""
+        super()._load_from_state_dict(*arguments, **keywords)
+        self.N_array, self.K_array = self.N_array.int(), self.K_array.int()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.in_features**-0.5 if self.std is None else self.std)

@@ -77,6 +77,20 @@ fn m2rnn_in_two_packed_calls_has_the_gradients_of_one_call() {
 }
 
 #[test]
+fn a_new_m2rnn_is_stable_on_equal_tokens() {
+    for (dtype, bias) in [(DType::F32, false), (DType::F32, true), (DType::BF16, false)] {
+        let (stream, mut initializer) = start(dtype);
+        let layer = M2Rnn::new(&mut initializer, M2RnnConfig { bias, ..M2RnnConfig::new(16, 32, 4, 4) }).unwrap();
+        for value in [1.0, -30.0] {
+            let x = Tensor::full(&stream, dtype, &[1, 256, 16], value).unwrap();
+            let (out, _) = layer.forward(MixerInput::new(x)).unwrap();
+            assert!(out.final_state.to_f32_vec().unwrap().iter().all(|state| state.abs() <= 1.0));
+            assert!(out.y.to_f32_vec().unwrap().iter().all(|y| y.is_finite()));
+        }
+    }
+}
+
+#[test]
 fn bad_sizes_and_inputs_are_errors() {
     let (stream, mut initializer) = start(DType::F32);
     let config = M2RnnConfig::new(3, 4, 2, 5);
@@ -148,5 +162,24 @@ fn sgd_has_momentum_decays_only_matrices_and_resumes() {
         optimizer.step(layer.parameters_mut(), 0.1).unwrap();
         let weights = layer.parameters().into_iter().flat_map(|(_, p)| p.master().to_vec::<f32>().unwrap());
         assert_close(&weights.collect::<Vec<_>>(), &expected);
+    }
+}
+
+#[test]
+fn sgd_keeps_momentum_that_is_restored_without_a_count_of_steps() {
+    let (stream, _) = start(DType::F32);
+    let full = |value| Tensor::full(&stream, DType::F32, &[1, 1], value).unwrap();
+    // The gradient is 4. Zeros are the state of an optimizer that has taken no step.
+    for (restored, expected) in [(2.0f32, 0.5 * 2.0 + 0.75 * 4.0), (0.0, 4.0)] {
+        let mut layer = Linear::from_parameters(Parameter::new(full(1.0), DType::F32).unwrap(), None);
+        let config = SgdConfig { momentum: 0.5, dampening: 0.25, ..SgdConfig::default() };
+        let mut optimizer = Sgd::new(layer.parameters(), config).unwrap();
+        optimizer.restore(0)[0].1.write(&[restored]).unwrap();
+        // A step without a gradient is refused, and is not counted.
+        assert!(optimizer.step(layer.parameters_mut(), 0.1).is_err());
+        let (_, context) = layer.forward(full(1.0)).unwrap();
+        layer.backward(context, full(4.0).view()).unwrap();
+        optimizer.step(layer.parameters_mut(), 0.1).unwrap();
+        assert_close(&optimizer.state()[0].1.to_vec().unwrap(), &[expected]);
     }
 }

@@ -89,6 +89,15 @@ fn experts_agree_with_pytorchs_and_save_the_same_file() {
     let losses = context.router_losses().unwrap();
     let dx = layer.backward(context, y.view(), Some(losses.view())).unwrap();
     saved.check(&layer, &[("y", &y), ("router_losses", &losses), ("d.x", &dx)]);
+
+    // Upstream's files have `N_array` and `K_array` as u32.
+    let mut upstream = read("moe");
+    let places: Vec<_> = (0..upstream.len()).filter(|&at| upstream[at..].starts_with(b"\"I32\"")).collect();
+    assert_eq!(places.len(), 4);
+    places.into_iter().for_each(|at| upstream[at + 1] = b'U');
+    let mut other = Moe::new(&mut initializer, config).unwrap();
+    load_safetensors(&mut other, &upstream).unwrap();
+    assert!(to_safetensors(&other).unwrap() == read("moe"));
 }
 
 #[test]
