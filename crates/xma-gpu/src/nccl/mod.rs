@@ -1,9 +1,11 @@
 //! The communicator on NCCL, or RCCL, which is loaded at run time.
 
+mod admission;
 mod api;
 mod connection;
 mod rendezvous;
 mod side_stream;
+mod wire;
 
 use std::ffi::c_int;
 use std::sync::Arc;
