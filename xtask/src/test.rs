@@ -95,8 +95,16 @@ fn gpu_steps(steps: &mut Steps, suite: &Path) {
         let name = format!("kernels compile for {}", targets.join(", "));
         steps.with_tool(
             &name,
-            || kernels::compile(&example("compile_kernels"), targets),
+            || kernels::compile(&example("compile_kernels"), targets, None),
             |mut check| check.args(fewer).run(),
+        );
+    }
+    // The oldest that will do, and PyTorch 2.10's. Their ptxas serialises wgmma more readily, which fails the step.
+    for (nvrtc, fewer) in [("12.1", "--one-each"), ("12.8", "--hopper-only")] {
+        steps.with_tool(
+            &format!("kernels compile for sm_90a with NVRTC {nvrtc}"),
+            || kernels::compile(&example("compile_kernels"), hopper, Some(nvrtc)),
+            |mut check| check.arg(fewer).run(),
         );
     }
     steps.with_tool("an unknown AMD target is refused", tools::hip, |_| {

@@ -77,6 +77,12 @@ pub fn nvrtc() -> Result<PathBuf> {
     Ok(from_pypi("nvrtc", &["nvidia-cuda-nvrtc==13.0.*"])?.join("nvidia/cu13/lib"))
 }
 
+/// The folder of one of CUDA 12's NVRTCs, such as "12.8".
+pub fn nvrtc_12(version: &str) -> Result<PathBuf> {
+    let requirement = format!("nvidia-cuda-nvrtc-cu12=={version}.*");
+    Ok(from_pypi(&format!("nvrtc-{version}"), &[&requirement])?.join("nvidia/cuda_nvrtc/lib"))
+}
+
 /// The file by which hip-sys recognises a ROCm.
 pub const HIP_HEADER: &str = "include/hip/hip_runtime_api.h";
 

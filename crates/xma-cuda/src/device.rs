@@ -110,7 +110,11 @@ impl Device {
             Some(Ok((blas, version))) => (Some(blas), format!("cuBLASLt {version}")),
         };
         let nvrtc = compiler.version();
-        let software = format!("CUDA driver {}.{}, NVRTC {}.{}, {products}", version.0, version.1, nvrtc.0, nvrtc.1);
+        let mut nvrtc = format!("NVRTC {}.{}", nvrtc.0, nvrtc.1);
+        if compiler.target() != architecture {
+            nvrtc += &format!(" for {}", compiler.target());
+        }
+        let software = format!("CUDA driver {}.{}, {nvrtc}, {products}", version.0, version.1);
         let info = DeviceInfo::new(BACKEND, index, name, software).memory(memory as u64);
         Ok(Self {
             info,

@@ -1,6 +1,6 @@
 //! The NVIDIA backend of XMA, for compute capability 8.0 and later and CUDA 12 or 13.
 //!
-//! Building needs no CUDA toolkit. At run time it needs the driver and NVRTC, and uses cuBLASLt if that is found.
+//! Building needs no CUDA toolkit. At run time it needs the driver and NVRTC 12.1 or later, and uses cuBLASLt if found.
 //! `XMA_CUDA_SHARED_KERNELS=1` makes it use only the kernels that it shares with ROCm, in place of cuBLASLt too.
 //! `XMA_CUDA_OWN_GEMM=1` leaves out only cuBLASLt.
 

@@ -196,7 +196,8 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
         const auto release = [](u32 stage) {
             if (lane() < 2) shared().empty[stage].arrive_in(lane());
         };
-        float sums[WIDTH / 2];
+        // Without a first value, ptxas 12.8 and older serialise the wgmma instructions (C7515).
+        float sums[WIDTH / 2] = {};
         PipelineStage<STAGES> pipe;
         Tile parked;
         int chore = Epilogue::CHORES;

@@ -1,7 +1,8 @@
 //! Compiles every kernel for real targets, with no GPU, and reports registers and spills. `cargo xtask kernels` runs it.
 //!
 //! Arguments are targets (`sm_80`, `gfx942`), `--only PART` for the kernels whose names contain it, and `--save DIR` to
-//! keep the machine code for a disassembler. `--one-each` takes only the first specialisation of each kernel.
+//! keep the machine code for a disassembler. `--one-each` takes only the first specialisation of each kernel, and
+//! `--hopper-only` only the kernels that need sm_90a.
 
 mod workload;
 
@@ -72,6 +73,7 @@ fn compile_all(
     target: &str,
     only: &str,
     one_each: bool,
+    hopper_only: bool,
     save: Option<&PathBuf>,
 ) -> Result<(usize, usize), Box<dyn Error>> {
     let (limits, compile) = compiler_for(target)?;
@@ -81,6 +83,7 @@ fn compile_all(
         let mut own = Simulator::kernels_of(limits, Some(hopper::plans_only), workload::run_on_hopper)?;
         own.retain(|kernel| hopper::SOURCES.iter().any(|(file, _)| *file == kernel.file()));
         check_coverage(&own, &hopper::SOURCES)?;
+        kernels.retain(|_| !hopper_only);
         kernels.extend(own);
     }
     let mut names = HashSet::new();
@@ -119,17 +122,19 @@ fn compile_all(
 fn main() -> ExitCode {
     let (mut arguments, mut targets, mut only, mut save) = (std::env::args().skip(1), Vec::new(), String::new(), None);
     let mut one_each = false;
+    let mut hopper_only = false;
     while let Some(argument) = arguments.next() {
         match &*argument {
             "--only" => only = arguments.next().unwrap_or_default(),
             "--one-each" => one_each = true,
+            "--hopper-only" => hopper_only = true,
             "--save" => save = arguments.next().map(PathBuf::from),
             _ => targets.push(argument),
         }
     }
     let (mut passed, mut failed) = (0, 0);
     for target in targets {
-        let counts = compile_all(&target, &only, one_each, save.as_ref()).unwrap_or_else(|error| {
+        let counts = compile_all(&target, &only, one_each, hopper_only, save.as_ref()).unwrap_or_else(|error| {
             eprintln!("{target}: {error}");
             (0, 1)
         });
