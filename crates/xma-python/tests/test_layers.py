@@ -218,3 +218,11 @@ def test_experts_with_xmas_own_description_of_the_routing(device):
 
     variables = [x, *layer.parameters()]
     assert_same_bits(with_gradients([by_hand(x)], variables), with_gradients([layer(x)[0]], variables))
+
+
+def test_padding_changes_neither_router_loss(device):
+    logits = torch.randn(9, 6, device=device, requires_grad=True)
+    chosen = moe.route(logits, 2)[1]
+    padded = F.pad(logits, (0, 0, 2, 3), value=torch.nan), F.pad(chosen, (0, 1, 2, 3), value=-1)
+    found, expected = (with_gradients(moe.router_losses(*inputs), [logits]) for inputs in (padded, (logits, chosen)))
+    assert_near(found, expected, torch.float32)

@@ -192,7 +192,7 @@ pub(crate) mod kernels {
     pub use super::moe::dispatch_tokens::DispatchTokensKernels;
     pub use super::moe::grouped_linear::GroupedLinearKernels;
     pub use super::moe::route::RouteKernels;
-    pub use super::moe::router_loss::{RouterLossKernels, RouterLossRows};
+    pub use super::moe::router_loss::{RouterLossKernels, RouterLossMarks, RouterLossRows};
     pub use super::moe::sort_by_expert::SortByExpertKernels;
     pub use super::norm::p_norm::PNormKernels;
     pub use super::norm::rmsnorm::RmsNormKernels;

@@ -93,20 +93,52 @@ template <class X, class DX> DEVICE void route_backward(const RouteArguments& a)
     }
 }
 
+struct MarkRoutedArguments {
+    Extent extent;
+    Indices choices;
+    i32* is_routed;
+    i64 experts;
+};
+
+// Marks the tokens that have a choice of an expert that exists. A thread takes a token.
+template <class = void> DEVICE void mark_routed(const MarkRoutedArguments& a) {
+    FOR_EACH_THREAD(token, a.extent.rows) {
+        bool is_routed = false;
+        for (i64 j = 0; j < a.extent.width; j++) {
+            const i64 expert = a.choices[token * a.extent.width + j];
+            is_routed |= expert >= 0 && expert < a.experts;
+        }
+        a.is_routed[token] = is_routed;
+    }
+}
+
 struct RouterLossArguments {
     Extent extent;
     Rows logits, out;
     const i64* counts;
+    const i32* is_routed;
+    const i64* routed;
     const float* dlosses;
-    float scales[2];
 };
 
-// Sets a token's two terms, scales[0] · Σ counts · softmax and scales[1] · lse², or with dlosses their gradient.
+// Sets a token's two terms, balance_scale · Σ counts · softmax and z_scale · lse², or with dlosses their gradient.
 template <class X, class OUT> DEVICE void router_loss(const RouterLossArguments& a) {
     const Logits plain = {1, 0, 1, 1};
+    float choices = 0;
+    for (i64 expert = lane(); expert < a.extent.width; expert += WARP)
+        choices += a.counts[expert];
+    choices = sum_over<WARP>(choices);
+    const float z_scale = 1.0f / *a.routed;
+    const float balance_scale = z_scale * a.extent.width / choices;
     FOR_EACH_WARP(token, a.extent.rows) {
         const X* logits = a.logits.row<X>(token);
         OUT* out = a.out.row<OUT>(token);
+        if (!a.is_routed[token]) {
+            const i64 width = a.dlosses ? a.extent.width : 2;
+            for (i64 column = lane(); column < width; column += WARP)
+                out[column] = narrow<OUT>(0.0f);
+            continue;
+        }
         Exponentials total = {-LARGEST, 0};
         for (i64 expert = lane(); expert < a.extent.width; expert += WARP) {
             plain.add(total, Floats<1>{widen(logits[expert])});
@@ -122,12 +154,12 @@ template <class X, class OUT> DEVICE void router_loss(const RouterLossArguments&
         load = sum_over<WARP>(load);
         const float lse = total.largest + logf(total.sum);
         if (!a.dlosses && lane() == 0) {
-            out[0] = narrow<OUT>(a.scales[0] * load);
-            out[1] = narrow<OUT>(a.scales[1] * lse * lse);
+            out[0] = narrow<OUT>(balance_scale * load);
+            out[1] = narrow<OUT>(z_scale * lse * lse);
         }
         for (i64 expert = lane(); a.dlosses && expert < a.extent.width; expert += WARP) {
             const float pull =
-                a.dlosses[0] * a.scales[0] * (a.counts[expert] - load) + a.dlosses[1] * a.scales[1] * 2 * lse;
+                a.dlosses[0] * balance_scale * (a.counts[expert] - load) + a.dlosses[1] * z_scale * 2 * lse;
             out[expert] = narrow<OUT>(probability(expert) * pull);
         }
     }

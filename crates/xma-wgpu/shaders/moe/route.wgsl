@@ -68,6 +68,15 @@ fn backward(group: u32) {
     }
 }
 
+// Marks the tokens that have a choice of an expert that exists. A thread takes a token.
+fn mark_routed(group: u32) {
+    let token = item_of(group);
+    if token >= args.items { return; }
+    var mark = 0u;
+    for (var j = 0u; j < args.top_k; j++) { mark |= u32(choices_index(token * args.top_k + j) < args.experts); }
+    is_routed_set_bits(token, mark);
+}
+
 // Sets a token's two terms, balance_scale · Σ counts · softmax and z_scale · lse², or with dlosses their gradient.
 fn router_loss(group: u32) {
     let logits = logits_row(group);
@@ -76,20 +85,28 @@ fn router_loss(group: u32) {
         largest = larger(largest, logits_get(logits + expert));
     }
     largest = max_over(largest);
-    var sums = vec2f();
+    var sums = vec3f();
     for (var expert = lane; expert < args.width; expert += THREADS) {
-        sums += exponential(logits_get(logits + expert) - largest) * vec2f(1.0, f32(counts_index(expert)));
+        let term = exponential(logits_get(logits + expert) - largest);
+        let count = f32(counts_index(expert));
+        sums += vec3f(term, term * count, count);
     }
     let total = sum_over(sums.x);
     let load = sum_over(sums.y) / total;
     let lse = largest + log_one_plus(total - 1.0);
+    let z_scale = 1.0 / f32(routed_index(0u));
+    let balance_scale = z_scale * f32(args.width) / sum_over(sums.z);
+    // Other tokens come this far too, since WGSL allows the sums' barriers only under uniform conditions.
+    let is_counted = is_routed_bits(group) != 0u;
     if !dlosses_given {
-        if lane == 0u { out_set2(2u * group, 2u, vec2f(args.balance_scale * load, args.z_scale * lse * lse)); }
+        let terms = vec2f(balance_scale * load, z_scale * lse * lse);
+        if lane == 0u { out_set2(2u * group, 2u, select(vec2f(), terms, is_counted)); }
         return;
     }
     for (var expert = lane; expert < args.width; expert += THREADS) {
-        let pull = dlosses_get(0u) * args.balance_scale * (f32(counts_index(expert)) - load)
-            + dlosses_get(1u) * args.z_scale * 2.0 * lse;
-        out_set(out_row(group) + expert, exponential(logits_get(logits + expert) - largest) / total * pull);
+        let pull = dlosses_get(0u) * balance_scale * (f32(counts_index(expert)) - load)
+            + dlosses_get(1u) * z_scale * 2.0 * lse;
+        let gradient = exponential(logits_get(logits + expert) - largest) / total * pull;
+        out_set(out_row(group) + expert, select(0.0, gradient, is_counted));
     }
 }

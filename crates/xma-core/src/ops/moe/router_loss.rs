@@ -3,7 +3,7 @@ use crate::ops::{ContinuousCount, SumRows};
 
 const CHECK: Check = Check("router_loss");
 
-/// The two auxiliary losses of a router, both 0 when there are no tokens.
+/// The two auxiliary losses of a router, both 0 when no token has an expert.
 ///
 /// ```text
 /// losses[0] = experts · Σₑ share of the choices that are e · mean(softmax(logits)[e])
@@ -11,7 +11,8 @@ const CHECK: Check = Check("router_loss");
 /// ```
 ///
 /// The first is the Switch Transformer's load-balancing loss, which is 1 for an even load. The second is the z-loss.
-/// Choices of an expert that does not exist are not counted.
+/// A choice of an expert that does not exist, such as -1, is left out of the shares. A token with only such choices, as
+/// padding has, is left out of the means too: its logits may be anything, and their gradient is 0.
 ///
 /// ```
 /// # use xma::{DType, Tensor, ops::*};
@@ -49,8 +50,20 @@ pub struct RouterLossBackward<'a> {
     dlogits: ViewMut<'a>,
 }
 
-/// A pass over the tokens. A token's two terms are `scales[0] · Σₑ counts[e] · softmax(logits)[e]` and
-/// `scales[1] · logsumexp(logits)²`.
+/// A pass that finds the routed tokens: those with a choice of an expert that exists.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct RouterLossMarks<'a> {
+    /// Contiguous `[..., top_k]`, and not empty.
+    pub choices: View<'a>,
+    /// The number of experts.
+    pub experts: usize,
+    /// Contiguous i32 `[tokens]`: 1 for a routed token, and 0 for any other.
+    pub is_routed: ViewMut<'a>,
+}
+
+/// A pass over the tokens. A routed token's two terms are `experts · Σₑ counts[e] · softmax(logits)[e] / Σₑ counts[e]`
+/// and `logsumexp(logits)²`, each over the number of routed tokens. Another token's terms and gradient are 0.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct RouterLossRows<'a> {
@@ -58,8 +71,10 @@ pub struct RouterLossRows<'a> {
     pub logits: View<'a>,
     /// Contiguous i64 `[experts]`.
     pub counts: View<'a>,
-    /// The factors of the two terms.
-    pub scales: [f32; 2],
+    /// As [`RouterLossMarks`] set it.
+    pub is_routed: View<'a>,
+    /// Contiguous i64 `[1]`: the number of routed tokens.
+    pub routed: View<'a>,
     /// Contiguous f32 `[2]`, given for the gradient.
     pub dlosses: Option<View<'a>>,
     /// The terms as contiguous f32 `[tokens, 2]`, or with `dlosses` the gradient of the logits, which has rows.
@@ -68,6 +83,8 @@ pub struct RouterLossRows<'a> {
 
 /// Kernels for [`RouterLoss`].
 pub trait RouterLossKernels {
+    /// Sets `is_routed`.
+    fn mark(&self, stream: &Stream, call: Checked<RouterLossMarks<'_>>) -> Result<()>;
     /// Sets `out`.
     fn rows(&self, stream: &Stream, call: Checked<RouterLossRows<'_>>) -> Result<()>;
 }
@@ -87,16 +104,21 @@ impl<'a> RouterLoss<'a> {
         }
     }
 
-    /// Counts the choices, and makes a pass over the tokens.
+    /// Counts the choices and the routed tokens, and makes a pass over the tokens.
     fn pass(&self, stream: &Stream, dlosses: Option<View<'_>>, out: ViewMut<'_>) -> Result<()> {
         let (logits, experts) = (self.logits, self.logits.shape()[self.logits.shape().len() - 1]);
         let mut counts = Tensor::empty(stream, DType::I64, &[experts])?;
         ContinuousCount::new(self.experts).forward(counts.view_mut()).run(stream)?;
-        let tokens = (logits.len() / experts) as f64;
-        let scales = [(experts as f64 / self.experts.len() as f64 / tokens) as f32, tokens.recip() as f32];
-        stream
-            .kernels(Backend::router_loss)?
-            .rows(stream, Checked(RouterLossRows { logits, counts: counts.view(), scales, dlosses, out }))
+
+        let kernels = stream.kernels(Backend::router_loss)?;
+        let mut marks = Tensor::empty(stream, DType::I32, &[logits.len() / experts])?;
+        kernels
+            .mark(stream, Checked(RouterLossMarks { choices: self.experts, experts, is_routed: marks.view_mut() }))?;
+        let mut tokens_by_mark = Tensor::empty(stream, DType::I64, &[2])?;
+        ContinuousCount::new(marks.view()).forward(tokens_by_mark.view_mut()).run(stream)?;
+
+        let (is_routed, routed) = (marks.view(), tokens_by_mark.view().narrow(0, 1, 1)?);
+        kernels.rows(stream, Checked(RouterLossRows { logits, counts: counts.view(), is_routed, routed, dlosses, out }))
     }
 
     /// Writes both losses to an f32 `[2]`.
@@ -111,7 +133,7 @@ impl<'a> RouterLoss<'a> {
 
     fn inputs(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
         visit.input("logits", &mut self.logits, Need::Rows)?;
-        visit.input("experts", &mut self.experts, Need::Any)
+        visit.input("experts", &mut self.experts, Need::Contiguous)
     }
 }
 

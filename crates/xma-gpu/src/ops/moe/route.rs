@@ -47,22 +47,43 @@ impl RouteKernels for Gpu {
 }
 
 impl RouterLossKernels for Gpu {
+    fn mark(&self, _: &Stream, call: Checked<RouterLossMarks<'_>>) -> Result<()> {
+        #[repr(C)]
+        struct Arguments {
+            extent: Extent,
+            choices: Indices,
+            is_routed: u64,
+            experts: usize,
+        }
+        let arguments = Arguments {
+            extent: Extent::of(&call.choices),
+            choices: Indices::of(&call.choices),
+            is_routed: call.is_routed.address(),
+            experts: call.experts,
+        };
+        let kernel = kernel!("moe/route.cu", "mark_routed");
+        let blocks = arguments.extent.rows.div_ceil(kernel.threads());
+        self.launch(kernel, blocks, &arguments)
+    }
+
     fn rows(&self, _: &Stream, call: Checked<RouterLossRows<'_>>) -> Result<()> {
         #[repr(C)]
         struct Arguments {
             extent: Extent,
             rows: [Rows; 2],
             counts: u64,
+            is_routed: u64,
+            routed: u64,
             dlosses: u64,
-            scales: [f32; 2],
         }
         let (extent, rows) = (Extent::of(&call.logits), [Rows::of(&call.logits), Rows::of(&call.out)]);
         let arguments = Arguments {
             extent,
             rows,
             counts: call.counts.address(),
+            is_routed: call.is_routed.address(),
+            routed: call.routed.address(),
             dlosses: call.dlosses.pointer(),
-            scales: call.scales,
         };
         self.launch_warps(
             kernel!("moe/route.cu", "router_loss", call.logits.dtype(), call.out.dtype()),

@@ -8,11 +8,19 @@ pub const OP: Op = Op { reference, run, cases };
 
 fn reference(given: &Given<'_>) -> Arrays {
     let (logits, choices, experts) = (given.get("logits"), given.get("experts"), given.case.width("logits"));
-    let (tokens, dlosses) = ((logits.len() / experts) as f64, given.or_zeros("dlosses", 2));
-    let loads: Vec<_> =
-        counts(choices, experts).iter().map(|count| experts as f64 * count / choices.len() as f64).collect();
+    let (dlosses, counts) = (given.or_zeros("dlosses", 2), counts(choices, experts));
+    let exists = |expert: &f64| (0.0..experts as f64).contains(expert);
+    let is_routed: Vec<_> = choices.chunks(given.case.width("experts")).map(|own| own.iter().any(exists)).collect();
+    let tokens = is_routed.iter().filter(|&&is_routed| is_routed).count() as f64;
+    let counted: f64 = counts.iter().sum();
+    let loads: Vec<_> = counts.iter().map(|count| experts as f64 * count / counted).collect();
     let (mut losses, mut dlogits) = (vec![0.0; 2], Vec::new());
-    for (probabilities, log_sum) in logits.chunks(experts).map(|logits| softmax(logits, 1.0)) {
+    for (logits, is_routed) in logits.chunks(experts).zip(is_routed) {
+        if !is_routed {
+            dlogits.extend(vec![0.0; experts]);
+            continue;
+        }
+        let (probabilities, log_sum) = softmax(logits, 1.0);
         losses[0] += dot(&loads, &probabilities) / tokens;
         losses[1] += log_sum * log_sum / tokens;
         let slopes = softmax_gradient(&probabilities, &loads).into_iter().zip(&probabilities);
@@ -50,6 +58,16 @@ fn cases(cases: &mut Cases) {
     cases.small("i64 experts", usual(BF16).typed("experts", DType::I64));
     cases.small("an f32 gradient", usual(BF16).typed("dlogits", F32));
     cases.small("experts that do not exist", usual(BF16).drawn("experts", Values::Integers(-4, 20)));
+    for (name, choices) in [("padding", [0., 1., -1., -1., 2., 3.]), ("dropped choices", [0., -1., -1., 4., 2., 3.])] {
+        let logits = Values::given(&[0.0]).patched(f64::NAN, 4..8);
+        let padded = case(BF16, &[3, 4]).drawn("logits", logits).holding("experts", &choices);
+        cases.small(format!("an even softmax with {name}"), padded.expecting("losses", &[1.0, 4f64.ln().powi(2)]));
+    }
+    let half_dropped = |case: Case| case.drawn("experts", Values::Integers(0, 16).sprinkled(-1.0, 0.5));
+    cases.in_each_dtype("half of the choices dropped", |dtype| half_dropped(usual(dtype)));
+    cases.small("half of the i64 choices dropped", balance(half_dropped(usual(F32))).typed("experts", DType::I64));
+    cases.medium("half of many choices dropped", half_dropped(case(F32, &[PAST_GRID_LIMIT, 16])));
+    cases.small("only padding", usual(BF16).holding("experts", &[-1.0]).expecting("losses", &[0.0]));
     cases.small("masked experts", usual(BF16).drawn("logits", Values::Bell(0.0, 1.0).sprinkled(MASKED, 0.3)));
     cases.small("a NaN logit", usual(BF16).drawn("logits", Values::Bell(0.0, 1.0).patched(f64::NAN, 21..22)));
     for mean in [100.0, -200.0] {

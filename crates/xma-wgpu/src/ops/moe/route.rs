@@ -16,12 +16,21 @@ impl RouteKernels for Wgpu {
 }
 
 impl RouterLossKernels for Wgpu {
+    fn mark(&self, _: &Stream, call: Checked<RouterLossMarks<'_>>) -> Result<()> {
+        let tokens = call.is_routed.len();
+        (self.kernel("moe/route", "mark_routed").reads("choices", call.choices))
+            .writes("is_routed", &call.is_routed)
+            .count("top_k", call.choices.len() / tokens)
+            .count("experts", call.experts)
+            .run_items(tokens)
+    }
+
     fn rows(&self, _: &Stream, call: Checked<RouterLossRows<'_>>) -> Result<()> {
         (self.kernel("moe/route", "router_loss").reads("logits", call.logits).reads("counts", call.counts))
+            .reads("is_routed", call.is_routed)
+            .reads("routed", call.routed)
             .reads("dlosses", call.dlosses)
             .writes("out", &call.out)
-            .float("balance_scale", call.scales[0])
-            .float("z_scale", call.scales[1])
             .run_rows_of(call.logits)
     }
 }
