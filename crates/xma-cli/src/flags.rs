@@ -22,7 +22,7 @@ pub struct TrainFlags {
     /// Decides the initial weights, the order of the text and the sample [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Where the checkpoint and the loss curve go [default: a new runs/N, or the last one with --resume]
+    /// Where the checkpoint and the loss curve go [default: a new runs/N, or with --resume the last that has a checkpoint]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Steps between checkpoints [default: every 30 seconds]
@@ -31,7 +31,7 @@ pub struct TrainFlags {
     /// Write no checkpoint, as when timing a large model
     #[arg(long, conflicts_with_all = ["save_every", "resume", "overwrite"])]
     pub no_save: bool,
-    /// Steps between reports of the held-out loss [default: only at the end]
+    /// Steps between reports of the held-out loss [default: only at the end, or as before with --resume]
     #[arg(long, value_name = "N")]
     pub eval_every: Option<NonZeroUsize>,
     /// Go on from the checkpoint in --out, with its settings

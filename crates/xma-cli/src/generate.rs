@@ -5,9 +5,11 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use xma::DType;
-use xma_models::{Continuation, Finish, GenerateOptions, Generated, Generator, Piece};
+use indicatif::HumanBytes;
+use xma::{DType, Stream};
+use xma_models::{Continuation, Finish, GenerateOptions, Generated, Generator, OpenOptions, Piece};
 
+use crate::progress::Meter;
 use crate::{Result, note, print};
 
 #[derive(clap::Args)]
@@ -15,6 +17,9 @@ pub struct GenerateFlags {
     /// A Hugging Face Llama's folder or name on the Hub, or the folder of a run of `xma train`
     #[arg(long, value_name = "DIR|HUB_ID")]
     model: PathBuf,
+    /// The branch, tag or commit of a model on the Hub [default: main]
+    #[arg(long)]
+    revision: Option<String>,
     /// The text to continue. Several run as one batch, and their continuations are printed in order
     #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
     prompt: Vec<String>,
@@ -42,7 +47,7 @@ pub struct GenerateFlags {
     /// The device: cpu, cuda, cuda:1 and so on
     #[arg(long, default_value = "auto")]
     device: String,
-    /// The weights' dtype: f32, f16 or bf16 [default: as stored]
+    /// The weights' dtype: f32, f16 or bf16 [default: the checkpoint's own]
     #[arg(long)]
     dtype: Option<DType>,
     /// The KV cache's dtype, which may also be f8e4m3 [default: the weights', or f32 on the CPU]
@@ -70,7 +75,7 @@ pub fn run(flags: &GenerateFlags) -> Result<()> {
 
     let stream = xma::open(&flags.device)?;
     note(format_args!("loading {} on {}", flags.model.display(), stream.device()));
-    let generator = Generator::open(&stream, &flags.model, flags.dtype)?;
+    let generator = open(flags, &stream)?;
     let (mut order, mut written) = (InOrder::new(flags.prompt.len()), Ok(()));
     let generated = generator.generate(&flags.prompt, &options, |piece| {
         if !flags.json {
@@ -87,6 +92,21 @@ pub fn run(flags: &GenerateFlags) -> Result<()> {
     }
     report(&generated);
     Ok(())
+}
+
+fn open(flags: &GenerateFlags, stream: &Stream) -> Result<Generator> {
+    let (mut options, mut meter) = (OpenOptions::default(), Meter::new());
+    options.dtype = flags.dtype;
+    options.revision = flags.revision.clone();
+    Ok(Generator::open_with(stream, &flags.model, &options, |download| {
+        let (file, done, total) = (download.file, download.done, download.total);
+        if done == total {
+            meter.note(format!("downloaded {file}, {}", HumanBytes(total)));
+        } else if meter.is_due() {
+            let status = format!("downloading {file}: {} of {}", HumanBytes(done), HumanBytes(total));
+            meter.show(done as f64 / total as f64, status);
+        }
+    })?)
 }
 
 /// Holds a continuation back until those before it have ended.

@@ -5,6 +5,8 @@ mod curve;
 mod devices;
 mod flags;
 mod generate;
+mod held_out;
+mod interrupt;
 mod progress;
 mod run_directory;
 mod train;

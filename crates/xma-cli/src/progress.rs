@@ -1,3 +1,4 @@
+use std::ops::ControlFlow;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -6,37 +7,86 @@ use xma_models::Trainer;
 
 use crate::{IS_QUIET, Result, note};
 
-/// A bar on a terminal, and a line now and then anywhere else. Only a redraw waits for the device.
-pub struct Progress {
+/// A bar on a terminal, and a line now and then anywhere else.
+pub struct Meter {
     bar: ProgressBar,
+    drawn: Instant,
+}
+
+impl Meter {
+    const LENGTH: u64 = 1000;
+
+    pub fn new() -> Self {
+        let style = ProgressStyle::with_template("{wide_bar} {msg}").expect("the template is valid");
+        let bar = ProgressBar::new(Self::LENGTH).with_style(style);
+        if IS_QUIET.load(Ordering::Relaxed) {
+            bar.set_draw_target(ProgressDrawTarget::hidden());
+        }
+        Self { bar, drawn: Instant::now() }
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.drawn.elapsed() >= Duration::from_millis(if self.bar.is_hidden() { 5000 } else { 200 })
+    }
+
+    /// `share` is how much of the work is done.
+    pub fn show(&mut self, share: f64, status: String) {
+        if self.bar.is_hidden() {
+            note(status);
+        } else {
+            self.bar.set_position((share * Self::LENGTH as f64) as u64);
+            self.bar.set_message(status);
+        }
+        self.drawn = Instant::now();
+    }
+
+    /// Prints a line above the bar.
+    pub fn note(&self, line: String) {
+        self.bar.suspend(|| note(line));
+    }
+
+    /// The held-out loss, unless `should_stop` says so first.
+    pub fn score(&mut self, trainer: &Trainer, should_stop: impl Fn() -> bool) -> Result<Option<f64>> {
+        let start = Instant::now();
+        Ok(trainer.validation_loss_with(|share| {
+            if share > 0.0 && self.is_due() {
+                let left = clock(start.elapsed().as_secs_f64() * (1.0 - share) / share);
+                self.show(share, format!("scoring the held-out text: {:.0}%  {left} left", 100.0 * share));
+            }
+            if should_stop() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })?)
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+/// That of a run's steps. Only a redraw waits for the device.
+pub struct Progress {
+    pub meter: Meter,
     start: Instant,
     /// The time since `start` that did not go on steps.
     aside: Duration,
     first_step: usize,
-    drawn: Instant,
 }
 
 impl Progress {
     pub fn new(trainer: &mut Trainer) -> Result<Self> {
         // Waits for earlier steps, so that their time is not counted.
         trainer.losses()?;
-        let style = ProgressStyle::with_template("{wide_bar} {msg}")?;
-        let bar = ProgressBar::new(trainer.settings().steps as u64).with_style(style);
-        if IS_QUIET.load(Ordering::Relaxed) {
-            bar.set_draw_target(ProgressDrawTarget::hidden());
-        }
         Ok(Self {
-            bar,
+            meter: Meter::new(),
             start: Instant::now(),
             aside: Duration::ZERO,
             first_step: trainer.steps_taken(),
-            drawn: Instant::now(),
         })
     }
 
     pub fn update(&mut self, trainer: &mut Trainer) -> Result<()> {
-        let interval = Duration::from_millis(if self.bar.is_hidden() { 5000 } else { 200 });
-        if self.drawn.elapsed() < interval && !trainer.is_finished() {
+        if !self.meter.is_due() && !trainer.is_finished() {
             return Ok(());
         }
         let (settings, step) = (*trainer.settings(), trainer.steps_taken());
@@ -48,14 +98,11 @@ impl Progress {
             left => format!("{} left", clock(left as f64 * per_step)),
         };
         let status = format!("step {step}/{}  loss {loss:.3}  {rate:.0} tokens/s  {time}", settings.steps);
-        if self.bar.is_hidden() || trainer.is_finished() {
-            self.bar.finish_and_clear();
-            note(status);
+        if trainer.is_finished() {
+            self.meter.note(status);
         } else {
-            self.bar.set_position(step as u64);
-            self.bar.set_message(status);
+            self.meter.show(step as f64 / settings.steps as f64, status);
         }
-        self.drawn = Instant::now();
         Ok(())
     }
 
@@ -63,24 +110,13 @@ impl Progress {
     pub fn aside<T>(
         &mut self,
         trainer: &mut Trainer,
-        work: impl FnOnce(&mut Trainer) -> xma_models::Result<T>,
+        work: impl FnOnce(&mut Trainer, &mut Meter) -> Result<T>,
     ) -> Result<(T, Duration)> {
         trainer.losses()?;
         let start = Instant::now();
-        let (result, took) = (work(trainer)?, start.elapsed());
+        let (result, took) = (work(trainer, &mut self.meter)?, start.elapsed());
         self.aside += took;
         Ok((result, took))
-    }
-
-    /// Prints a line above the bar.
-    pub fn note(&self, line: String) {
-        self.bar.suspend(|| note(line));
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        self.bar.finish_and_clear();
     }
 }
 

@@ -1,16 +1,15 @@
-use std::fs::File;
-use std::io::Write;
-use std::num::NonZeroUsize;
-use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use xma::Stream;
 use xma::distributed::{self, Group, Launch};
+use xma_models::internal::replace_file;
 use xma_models::{Checkpoint, Text, Trainer};
 
 use crate::flags::TrainFlags;
-use crate::progress::{Progress, recent_loss};
+use crate::held_out::HeldOut;
+use crate::interrupt::Interrupt;
+use crate::progress::{Meter, Progress, recent_loss};
 use crate::run_directory::RunDirectory;
 use crate::{IS_QUIET, Result, curve, devices, note, print};
 
@@ -31,7 +30,11 @@ pub fn run(flags: &TrainFlags) -> Result<()> {
     let is_first = group.as_ref().is_none_or(|group| group.rank() == 0);
     IS_QUIET.store(!is_first, Ordering::Relaxed);
     let (mut trainer, directory, was_finished) = start(flags, &stream, group, text)?;
-    let mut held_out = if was_finished { Vec::new() } else { take_steps(flags, &mut trainer, &directory, is_first)? };
+    let mut held_out =
+        if is_first { HeldOut::read(&directory.held_out(), trainer.steps_taken())? } else { HeldOut::default() };
+    if !was_finished {
+        take_steps(flags, &mut trainer, &directory, &mut held_out, is_first)?;
+    }
     if !is_first {
         return Ok(());
     }
@@ -42,11 +45,11 @@ pub fn run(flags: &TrainFlags) -> Result<()> {
         note("each step after the first was replayed as one graph");
     }
     note("scoring the held-out text");
-    let (loss, path) = (trainer.validation_loss()?, directory.curve());
-    held_out.push((trainer.steps_taken(), loss));
+    let loss = Meter::new().score(&trainer, || false)?.expect("nothing stops it");
+    held_out.losses.push((trainer.steps_taken(), loss));
+    let path = directory.curve();
     if !was_finished || !path.metadata().is_ok_and(|file| file.len() > 0) {
-        let svg = curve::svg(trainer.losses()?, &held_out);
-        std::fs::write(&path, svg).map_err(|cause| format!("cannot write {}: {cause}", path.display()))?;
+        replace_file(&path, &[curve::svg(trainer.losses()?, &held_out.losses).as_bytes()])?;
     }
     if !flags.no_save {
         note(format_args!("checkpoint: {}", directory.checkpoint().display()));
@@ -75,14 +78,15 @@ fn start(
     text: Text,
 ) -> Result<(Trainer, RunDirectory, bool)> {
     let (rank, ranks) = group.as_ref().map_or((0, 1), |group| (group.rank(), group.ranks()));
-    let claim = || if rank == 0 { RunDirectory::claim(flags) } else { Ok(RunDirectory::of_first_rank(flags)) };
+    let claim = || if rank == 0 { RunDirectory::claim(flags) } else { RunDirectory::of_first_rank(flags) };
     // A new run claims its folder only once it is known to be valid, so that a mistake leaves nothing behind.
     let claimed = flags.resume.then(claim).transpose()?;
     let saved = claimed.as_ref().map(RunDirectory::checkpoint);
     let checkpoint = saved.as_deref().filter(|path| path.exists()).map(Checkpoint::read).transpose()?;
-    let kept = claimed.as_ref().filter(|_| checkpoint.is_some() && flags.data.is_none());
-    let kept = kept.map(RunDirectory::built_in_text).filter(|path| path.exists());
-    let text = kept.map_or(Ok(text), |path| Text::read(&path))?;
+    let text = match (&claimed, &checkpoint, &flags.data) {
+        (Some(directory), Some(checkpoint), None) => directory.kept_text(checkpoint)?.unwrap_or(text),
+        _ => text,
+    };
     let settings = flags.settings(stream.device(), &text, checkpoint.as_ref().map(Checkpoint::settings), ranks);
     let mut trainer = match (group, &checkpoint) {
         (Some(group), checkpoint) => Trainer::data_parallel(group, text, settings, checkpoint.as_ref())?,
@@ -110,54 +114,66 @@ fn start(
     if trainer.steps_taken() == 0 {
         // The first checkpoint follows one step, so that `--overwrite` loses nothing to a run that cannot start.
         trainer.step()?;
-        if rank == 0 && !flags.no_save && flags.data.is_none() {
-            keep_text(trainer.text(), &directory.built_in_text())?;
-        }
-        if trainer.any_rank(rank == 0 && !flags.no_save)? {
-            trainer.save(&directory.checkpoint())?;
-        }
-        // The curve of a replaced run would pass for this one's. Usually there is none.
-        if rank == 0 {
-            let _ = std::fs::remove_file(directory.curve());
+        match trainer.any_rank(rank == 0 && !flags.no_save)? {
+            true if rank == 0 => {
+                let built_in = flags.data.is_none().then_some(BUILT_IN_TEXT);
+                directory.replace_run(built_in, |path| Ok(trainer.save(path)?))?;
+            }
+            true => trainer.save(&directory.checkpoint())?,
+            false => {}
         }
     }
     Ok((trainer, directory, was_finished))
 }
 
-/// It reaches the disk before the checkpoint that needs it.
-fn keep_text(text: &Text, path: &Path) -> Result<()> {
-    let bytes = [text.training(), text.held_out()].concat();
-    let written = File::create(path).and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()));
-    Ok(written.map_err(|cause| format!("cannot write {}: {cause}", path.display()))?)
-}
-
-/// Trains to the end, and returns the held-out losses that were measured on the way.
+/// Trains to the end. After Ctrl-C or SIGTERM it saves the run, and ends the process.
 fn take_steps(
     flags: &TrainFlags,
     trainer: &mut Trainer,
     directory: &RunDirectory,
+    held_out: &mut HeldOut,
     is_first: bool,
-) -> Result<Vec<(usize, f64)>> {
-    let (mut progress, mut held_out) = (Progress::new(trainer)?, Vec::new());
-    let mut next_save = Instant::now() + DEFAULT_SAVE_INTERVAL;
-    while !trainer.is_finished() {
-        trainer.step()?;
-        let step = trainer.steps_taken();
-        let is_due = |every: NonZeroUsize| step % every == 0;
-        progress.update(trainer)?;
-        let wants_save = trainer.is_finished() || flags.save_every.map_or(Instant::now() >= next_save, is_due);
-        if trainer.any_rank(is_first && wants_save && !flags.no_save)? {
-            let (_, took) = progress.aside(trainer, |trainer| trainer.save(&directory.checkpoint()))?;
-            next_save = Instant::now() + DEFAULT_SAVE_INTERVAL.max(TRAINING_PER_SAVING * took);
-        }
-        if is_first && flags.eval_every.is_some_and(is_due) && !trainer.is_finished() {
-            let (training, loss) =
-                (recent_loss(trainer)?, progress.aside(trainer, |trainer| trainer.validation_loss())?.0);
-            progress.note(format!("step {step}: training loss {training:.4}, held-out loss {loss:.4}"));
-            held_out.push((step, loss));
-        }
+) -> Result<()> {
+    let interrupt = if flags.no_save { Interrupt::default() } else { Interrupt::hold()? };
+    let keep = |held_out: &HeldOut| if flags.no_save { Ok(()) } else { held_out.write(&directory.held_out()) };
+    if is_first && flags.eval_every.is_some() {
+        held_out.every = flags.eval_every;
+        keep(held_out)?;
     }
-    Ok(held_out)
+    let (mut progress, mut saved_step) = (Progress::new(trainer)?, trainer.steps_taken());
+    let mut next_save = Instant::now() + DEFAULT_SAVE_INTERVAL;
+    loop {
+        let step = trainer.steps_taken();
+        if held_out.is_due(step) && !trainer.is_finished() {
+            let (loss, _) = progress.aside(trainer, |trainer, meter| meter.score(trainer, || interrupt.has_come()))?;
+            if let Some(loss) = loss {
+                held_out.losses.push((step, loss));
+                keep(held_out)?;
+                let training = recent_loss(trainer)?;
+                progress.meter.note(format!("step {step}: training loss {training:.4}, held-out loss {loss:.4}"));
+            }
+        }
+        let is_due = flags.save_every.map_or(Instant::now() >= next_save, |every| step % every == 0);
+        let wants_save = is_first && !flags.no_save && (is_due || trainer.is_finished());
+        if trainer.any_rank(wants_save || interrupt.has_come())? {
+            if step > saved_step {
+                let (_, took) = progress.aside(trainer, |trainer, _| Ok(trainer.save(&directory.checkpoint())?))?;
+                next_save = Instant::now() + DEFAULT_SAVE_INTERVAL.max(TRAINING_PER_SAVING * took);
+                saved_step = step;
+            }
+            if trainer.any_rank(interrupt.has_come())? {
+                drop(progress);
+                let path = directory.checkpoint();
+                note(format_args!("stopped at step {step}, which {} holds; --resume goes on", path.display()));
+                return Err(interrupt.obey());
+            }
+        }
+        if trainer.is_finished() {
+            return Ok(());
+        }
+        trainer.step()?;
+        progress.update(trainer)?;
+    }
 }
 
 /// The most memory that this process has had, where the system tells.

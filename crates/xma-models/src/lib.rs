@@ -23,6 +23,7 @@
 mod architectures;
 mod decode;
 mod error;
+mod files;
 mod hub;
 mod text;
 mod train;
@@ -30,10 +31,17 @@ mod train;
 pub use architectures::byte_model::Model;
 pub use architectures::byte_model::mixers::{MixerKind, Mixers};
 pub use architectures::llama::{Llama, LlamaConfig};
-pub use decode::generator::{Continuation, Finish, GenerateOptions, Generated, Generator, Piece};
+pub use decode::generator::{Continuation, Finish, GenerateOptions, Generated, Generator, OpenOptions, Piece};
 pub use decode::{BlockAllocator, BlockTable, Decoder, DecoderOptions, Sampling, SequenceId};
 pub use error::{Error, Result};
+pub use hub::Download;
 pub use train::checkpoint::Checkpoint;
 pub use train::settings::{ModelSize, Preset, Settings};
 pub use train::text::Text;
 pub use train::trainer::Trainer;
+
+/// What the `xma` command needs, and users do not.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::files::replace_file;
+}

@@ -1,15 +1,26 @@
 //! From prompts to text, for a Llama checkpoint or one of `xma train`.
 
 use std::ops::ControlFlow;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use xma::{DType, Stream};
 
 use super::stepping::ByteDecoder;
 use super::token_rules::TokenRules;
-use crate::hub::{self, Located};
+use crate::hub::{self, Download, Located};
 use crate::text::Vocabulary;
 use crate::{Checkpoint, Decoder, DecoderOptions, Error, Llama, Model, Result, Sampling, SequenceId};
+
+/// How a [`Generator`] finds and loads its model.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct OpenOptions {
+    /// That of the weights. By default, the one that the checkpoint names, or was stored or trained in.
+    pub dtype: Option<DType>,
+    /// A branch, tag or commit of a model on the Hub. By default, `main`.
+    pub revision: Option<String>,
+}
 
 /// How a [`Generator`] continues its prompts.
 #[derive(Clone, Debug, PartialEq)]
@@ -133,11 +144,23 @@ impl Generator {
     ///
     /// - the folder of a Hugging Face checkpoint of the Llama architecture, with its `tokenizer.json`;
     /// - the folder of a run of `xma train`, or its checkpoint;
-    /// - with the `hub` feature, a name such as `HuggingFaceTB/SmolLM2-135M-Instruct`, which is downloaded once.
+    /// - with the `hub` feature, a name such as `HuggingFaceTB/SmolLM2-135M-Instruct`, which is downloaded into Hugging
+    ///   Face's cache.
     ///
-    /// Without a `dtype`, the weights keep the one that they were stored or trained in.
-    pub fn open(stream: &Stream, model: impl AsRef<std::path::Path>, dtype: Option<DType>) -> Result<Self> {
-        Ok(match hub::locate(model.as_ref())? {
+    /// Without a `dtype`, the weights take the one that the checkpoint names, or was stored or trained in.
+    pub fn open(stream: &Stream, model: impl AsRef<Path>, dtype: Option<DType>) -> Result<Self> {
+        Self::open_with(stream, model, &OpenOptions { dtype, revision: None }, |_| {})
+    }
+
+    /// As [`open`](Self::open), and calls `on_download` as bytes arrive from the Hub.
+    pub fn open_with(
+        stream: &Stream,
+        model: impl AsRef<Path>,
+        options: &OpenOptions,
+        mut on_download: impl FnMut(Download<'_>) + Send,
+    ) -> Result<Self> {
+        let dtype = options.dtype;
+        Ok(match hub::locate(model.as_ref(), options.revision.as_deref(), &mut on_download)? {
             Located::Llama(folder) => {
                 let network = Network::Llama(Llama::load(stream, &folder, dtype)?);
                 Self { network, vocabulary: Vocabulary::read(&folder)?, rules: TokenRules::read(&folder)? }
@@ -249,8 +272,11 @@ impl Generator {
             Network::Llama(model) => (model.config().end_tokens(), model.config().context()),
             Network::Bytes(_) => (&[][..], usize::MAX),
         };
+        // A tuned model's config often still names the end token of its base model.
+        let end_of_turn = self.vocabulary.end_token().filter(|_| options.chat);
+        let is_end = |token: &u32| end_tokens.contains(token) || end_of_turn == Some(*token);
         let endings = [
-            (tokens.last().is_some_and(|token| end_tokens.contains(token)), Finish::EndToken),
+            (tokens.last().is_some_and(is_end), Finish::EndToken),
             (tokens.len() == options.max_tokens, Finish::MaxTokens),
             (prompt_tokens.len() + tokens.len() > context, Finish::Context),
         ];

@@ -1,130 +1,147 @@
-//! Downloads from the Hugging Face Hub. `HF_ENDPOINT` and `HF_TOKEN` mean what they do to its own clients.
+//! Brings one commit of a model into the cache. A file gets its name there only once it matches its hash.
 
-use std::env;
-use std::fs::{self, File};
+use std::cell::Cell;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ureq::tls::{RootCerts, TlsConfig};
-
-use crate::hub::weight_files::{INDEX, SINGLE, shard_names};
+use super::cache::{Cache, is_on};
+use super::client::{Blob, Client, Commit, Failure};
+use super::json::JsonFile;
+use super::weight_files::{Layout, check_no_adapter};
+use super::{ADAPTER_CONFIG, CONFIG, Download, GENERATION_CONFIG, OnDownload, stays_inside};
+use crate::text::{self, Vocabulary};
 use crate::{Error, LlamaConfig, Result};
 
-/// Written last, so that a folder that has it is whole.
-const COMPLETE: &str = ".complete";
-/// Held while a file is written, so that processes take turns, and can overwrite what a killed one left.
-const LOCK: &str = ".lock";
+/// Attempts in a row that bring nothing new.
+const ATTEMPTS: u32 = 5;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
 
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-fn cache() -> Option<PathBuf> {
-    let of_user = || {
-        variable("XDG_CACHE_HOME")
-            .or(variable("LOCALAPPDATA"))
-            .map(PathBuf::from)
-            .or(env::home_dir().map(|home| home.join(".cache")))
+/// Returns the folder of the model's snapshot.
+pub(super) fn download(name: &str, revision: &str, on_download: OnDownload<'_>) -> Result<PathBuf> {
+    Error::unless(stays_inside(revision), "revision", format_args!("{revision:?}"), "a branch, a tag or a commit")?;
+    let cache = Cache::of(name)?;
+    let cached = cache.commit(revision).map(|commit| cache.snapshot(&commit)).filter(|folder| is_whole(folder));
+    if let Some(switch) = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|switch| is_on(switch)) {
+        let problem = format!("does not exist here, its revision {revision} is not in the cache, and {switch} is set");
+        return cached.ok_or_else(|| Error::model(Path::new(name), problem));
+    }
+    let online = move || {
+        let client = Client::new(name).map_err(|failure| explain(name, "it", failure))?;
+        let commit = match cached {
+            Some(folder) => match client.commit(revision) {
+                Ok(commit) => commit,
+                Err(_) => return Ok(folder),
+            },
+            None => retry(|| client.commit(revision), || 0).map_err(|failure| explain(name, "it", failure))?,
+        };
+        Fetcher { name, cache: &cache, client, commit: &commit, on_download }.fetch_model()?;
+        // Until now the revision stood for the last commit that is whole.
+        cache.set_commit(revision, &commit.id)?;
+        Ok(cache.snapshot(&commit.id))
     };
-    variable("XMA_MODEL_DIR").map(PathBuf::from).or_else(|| Some(of_user()?.join("xma-models")))
+    // The client's runtime cannot start on a thread that belongs to another, as the caller's may.
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, online);
+        let thread = thread.map_err(Error::file("start a thread to download", Path::new(name)))?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
-fn is_unreachable(error: &ureq::Error) -> bool {
-    use std::io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
-    match error {
-        ureq::Error::HostNotFound | ureq::Error::ConnectionFailed | ureq::Error::ConnectProxyFailed(_) => true,
-        ureq::Error::Timeout(stage) => matches!(stage, ureq::Timeout::Resolve | ureq::Timeout::Connect),
-        // A name that cannot be looked up has no kind of its own.
-        ureq::Error::Io(cause) => {
-            matches!(cause.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable)
-                || cause.to_string().contains("failed to lookup")
+/// The tokenizer is fetched after all that bears on it, and the weights last. So these show that nothing is missing.
+fn is_whole(folder: &Path) -> bool {
+    let weights = || Layout::find(folder, &JsonFile::read(&folder.join(CONFIG))?);
+    folder.join(text::TOKENIZER).exists()
+        && weights().is_ok_and(|layout| layout.files.iter().all(|file| folder.join(file).exists()))
+}
+
+fn explain(name: &str, what: &str, failure: Failure) -> Error {
+    match failure {
+        Failure::Local(error) => error,
+        Failure::Passing(cause) | Failure::Lasting(cause) => {
+            Error::model(Path::new(name), format!("does not exist here, and {what} could not be downloaded: {cause}"))
         }
-        _ => false,
     }
 }
 
-struct Repository<'a> {
-    agent: ureq::Agent,
+/// The count of failures starts again whenever `furthest` has risen.
+fn retry<T>(mut attempt: impl FnMut() -> Result<T, Failure>, furthest: impl Fn() -> u64) -> Result<T, Failure> {
+    let mut failures = 0;
+    loop {
+        let before = furthest();
+        let outcome = attempt();
+        failures = if furthest() > before { 1 } else { failures + 1 };
+        match outcome {
+            Err(Failure::Passing(_)) if failures < ATTEMPTS => std::thread::sleep(FIRST_PAUSE * (1 << (failures - 1))),
+            outcome => return outcome,
+        }
+    }
+}
+
+struct Fetcher<'a> {
     name: &'a str,
-    folder: &'a Path,
+    cache: &'a Cache,
+    client: Client,
+    commit: &'a Commit,
+    on_download: OnDownload<'a>,
 }
 
-impl Repository<'_> {
-    /// Returns whether the repository has the file.
-    fn fetch(&self, file: &str) -> Result<bool> {
-        let path = self.folder.join(file);
-        if path.exists() {
-            return Ok(true);
+impl Fetcher<'_> {
+    /// The commit's list says which files there are. A 404 does not, since it may pass.
+    fn fetch_model(&mut self) -> Result<()> {
+        let (folder, listed) = (self.cache.snapshot(&self.commit.id), &self.commit.files);
+        self.fetch(CONFIG)?;
+        let config = JsonFile::read(&folder.join(CONFIG))?;
+        // A model that would be refused is refused before its weights are fetched.
+        LlamaConfig::new(&config)?;
+        let is_wanted = |file: &str| [GENERATION_CONFIG, ADAPTER_CONFIG].contains(&file) || text::is_setting(file);
+        listed.iter().filter(|file| is_wanted(file)).try_for_each(|file| self.fetch(file))?;
+        check_no_adapter(&folder)?;
+        self.fetch(text::TOKENIZER)?;
+        let first = Layout::first_file(&config, |file| listed.contains(file))?;
+        if !is_whole(&folder) {
+            Vocabulary::read(&folder)?;
         }
-        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let url = format!("{}/{}/resolve/main/{file}", endpoint.trim_end_matches('/'), self.name);
-        let failed = |cause: &dyn std::fmt::Display| {
-            Error::model(Path::new(self.name), format!("is no local path, and {url} could not be downloaded: {cause}"))
-        };
-        let mut request = self.agent.get(&url);
-        if let Some(token) = variable("HF_TOKEN") {
-            request = request.header("Authorization", format!("Bearer {token}"));
+        self.fetch(&first)?;
+        Layout::find(&folder, &config)?.files.iter().try_for_each(|file| self.fetch(file))
+    }
+
+    fn fetch(&mut self, file: &str) -> Result<()> {
+        let (Commit { id, files }, file) = (self.commit, file.trim_start_matches("./"));
+        if !files.contains(file) || !stays_inside(file) {
+            let problem = format!("does not exist here, and the Hub has no {file} under that name");
+            return Err(Error::model(Path::new(self.name), problem));
         }
-        let body = match request.call() {
-            Ok(response) => response.into_body(),
-            Err(ureq::Error::StatusCode(404)) => return Ok(false),
-            Err(ureq::Error::StatusCode(401 | 403)) => {
-                Err(failed(&"there is no such model, or it needs a token in HF_TOKEN"))?
+        if self.cache.snapshot(id).join(file).exists() {
+            return Ok(());
+        }
+        let furthest = Cell::new(0);
+        let attempt = || {
+            let blob = self.client.blob(id, file)?;
+            let _lock = self.cache.lock(&blob.hash)?;
+            if !self.cache.blob(&blob.hash).exists() {
+                self.fetch_blob(file, &blob, &furthest)?;
             }
-            Err(cause) if is_unreachable(&cause) => Err(failed(&format_args!("the Hub is out of reach ({cause})")))?,
-            Err(cause) => Err(failed(&cause))?,
+            Ok(self.cache.link(&blob.hash, id, file)?)
         };
-        fs::create_dir_all(self.folder).map_err(Error::file("create", self.folder))?;
-        let lock = File::create(self.folder.join(LOCK)).and_then(|lock| lock.lock().map(|()| lock));
-        let _lock = lock.map_err(Error::file("lock", self.folder))?;
-        if path.exists() {
-            return Ok(true);
-        }
-        let partial = self.folder.join(format!("{file}.partial"));
-        let mut target = File::create(&partial).map_err(Error::file("write", &partial))?;
-        let saved = std::io::copy(&mut body.into_reader(), &mut target).and_then(|_| target.sync_all());
+        retry(attempt, || furthest.get()).map_err(|failure| explain(self.name, &format!("its {file}"), failure))
+    }
+
+    /// Goes on from the bytes that have arrived. Those are named by the hash, so they are never another commit's.
+    fn fetch_blob(&mut self, file: &str, blob: &Blob, furthest: &Cell<u64>) -> Result<(), Failure> {
+        let (mut target, path) = self.cache.incomplete(&blob.hash)?;
+        let mut on_bytes = |done| {
+            furthest.set(furthest.get().max(done));
+            (self.on_download)(Download { file, done, total: blob.size });
+        };
+        self.client.receive((&self.commit.id, file, blob.size), (&mut target, &path), &mut on_bytes)?;
+        let is_intact = blob.matches(&mut target).map_err(Error::file("read", &path))?;
+        target.sync_all().map_err(Error::file("write", &path))?;
         drop(target);
-        saved
-            .and_then(|()| fs::rename(&partial, &path))
-            .inspect_err(|_| drop(fs::remove_file(&partial)))
-            .map_err(|cause| failed(&cause))?;
-        Ok(true)
+        if !is_intact {
+            fs::remove_file(&path).map_err(Error::file("remove", &path))?;
+            return Err(Failure::Passing(format!("what arrived does not match its hash, {}", blob.hash)));
+        }
+        Ok(fs::rename(&path, self.cache.blob(&blob.hash)).map_err(Error::file("write", &path))?)
     }
-
-    fn require(&self, file: &str) -> Result<()> {
-        let missing = || {
-            Error::model(Path::new(self.name), format!("is no local path, and the Hub has no {file} under that name"))
-        };
-        self.fetch(file)?.then_some(()).ok_or_else(missing)
-    }
-}
-
-/// Returns the model's folder. Once that is whole, the network is not used.
-pub(super) fn download(name: &str) -> Result<PathBuf> {
-    let homeless = || Error::model(Path::new(name), "has nowhere to be downloaded to: set XMA_MODEL_DIR");
-    let folder = cache().ok_or_else(homeless)?.join(name);
-    if folder.join(COMPLETE).exists() {
-        return Ok(folder);
-    }
-    #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
-    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
-    let config = ureq::Agent::config_builder()
-        .tls_config(tls.root_certs(RootCerts::PlatformVerifier).build())
-        .timeout_connect(Some(Duration::from_secs(30)))
-        .timeout_per_read(Some(Duration::from_secs(300)));
-    let repository = Repository { agent: config.build().into(), name, folder: &folder };
-    // A model that would be refused is refused before its weights are fetched.
-    repository.require("config.json")?;
-    LlamaConfig::read(&folder.join("config.json"))?;
-    repository.require("tokenizer.json")?;
-    for optional in ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"] {
-        repository.fetch(optional)?;
-    }
-    if repository.fetch(INDEX)? {
-        shard_names(&folder.join(INDEX))?.iter().try_for_each(|shard| repository.require(shard))?;
-    } else {
-        repository.require(SINGLE)?;
-    }
-    fs::write(folder.join(COMPLETE), "").map_err(Error::file("write", &folder))?;
-    Ok(folder)
 }

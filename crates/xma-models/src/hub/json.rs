@@ -1,9 +1,11 @@
-//! The JSON files of a checkpoint, with errors that name the file and the key.
+//! The JSON files of a checkpoint, read as Python reads them, with errors that name the file and the key.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value};
+use jiter::{JsonValue, PartialMode};
+use serde::Deserialize;
+use serde_json::Value;
 
 use crate::{Error, Result};
 
@@ -13,93 +15,159 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-/// An object, in which a key that is `null` counts as absent.
-pub(crate) struct Object {
+/// A file that holds one object.
+pub(crate) struct JsonFile {
     path: PathBuf,
-    /// The keys above this object, each with a dot.
-    prefix: String,
-    entries: Map<String, Value>,
+    root: Value,
+    /// The same, with the keys in the file's order.
+    ordered: JsonValue<'static>,
 }
 
-impl Object {
+/// A `Value` cannot hold `Infinity` or `NaN`. As strings they pass where a key is unused, and are refused as numbers.
+fn to_value(parsed: &JsonValue<'_>) -> Value {
+    let number = |number: f64| match number {
+        f64::INFINITY => "Infinity".into(),
+        f64::NEG_INFINITY => "-Infinity".into(),
+        _ if number.is_nan() => "NaN".into(),
+        _ => Value::from(number),
+    };
+    match parsed {
+        JsonValue::Null => Value::Null,
+        JsonValue::Bool(flag) => (*flag).into(),
+        JsonValue::Int(integer) => (*integer).into(),
+        JsonValue::BigInt(integer) => number(integer.to_string().parse().unwrap_or(f64::NAN)),
+        JsonValue::Float(float) => number(*float),
+        JsonValue::Str(text) => text.as_ref().into(),
+        JsonValue::Array(items) => items.iter().map(to_value).collect(),
+        JsonValue::Object(entries) => entries.iter().map(|(key, value)| (key.as_ref(), to_value(value))).collect(),
+    }
+}
+
+impl JsonFile {
     pub fn read(path: &Path) -> Result<Self> {
         Self::parse(path, &read_text(path)?)
     }
 
-    /// An empty object if there is no such file.
+    /// An empty object if there is no such file. A broken link is an error, since the file was meant to be there.
     pub fn read_optional(path: &Path) -> Result<Self> {
-        if path.exists() { Self::read(path) } else { Self::parse(path, "{}") }
+        if super::is_present(path) { Self::read(path) } else { Self::parse(path, "{}") }
     }
 
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
-        let entries =
-            serde_json::from_str(text).map_err(|cause| Error::model(path, format!("is not a JSON object: {cause}")))?;
-        Ok(Self { path: path.to_owned(), prefix: String::new(), entries })
+        let ordered = JsonValue::parse_owned(text.as_bytes(), true, PartialMode::Off).map_err(|cause| {
+            Error::model(path, format!("is not a JSON object: {}", cause.description(text.as_bytes())))
+        })?;
+        match to_value(&ordered) {
+            root @ Value::Object(_) => Ok(Self { path: path.to_owned(), root, ordered }),
+            _ => Err(Error::model(path, "is not a JSON object")),
+        }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether the key is there, even as `null`.
+    pub fn has(&self, key: &str) -> bool {
+        self.root.get(key).is_some()
+    }
+
+    /// `null` counts as absent.
     pub fn get(&self, key: &str) -> Option<&Value> {
-        self.entries.get(key).filter(|value| !value.is_null())
+        self.root.get(key).filter(|value| !value.is_null())
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = &str> {
-        self.entries.keys().map(String::as_str).filter(|key| self.get(key).is_some())
+    /// Whether Python would take the key's value as true.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.get(key).is_some_and(|value| match value {
+            Value::Array(items) => !items.is_empty(),
+            Value::Object(entries) => !entries.is_empty(),
+            _ => *value != false && *value != "" && value.as_f64() != Some(0.0),
+        })
     }
 
-    /// `why` completes a sentence that gives the key's value, or says that it has none.
+    /// The keys, or those of the object under the key `within`, in the file's order.
+    pub fn keys(&self, within: Option<&str>) -> Vec<&str> {
+        fn entries<'a>(value: &'a JsonValue<'static>) -> &'a [(std::borrow::Cow<'static, str>, JsonValue<'static>)] {
+            if let JsonValue::Object(entries) = value { entries } else { &[] }
+        }
+        let all = entries(&self.ordered);
+        let inner = |name| all.iter().rfind(|(key, _)| key == name).map_or(&[][..], |(_, value)| entries(value));
+        within.map_or(all, inner).iter().map(|(key, _)| key.as_ref()).collect()
+    }
+
+    /// The whole object as a `T`.
+    pub fn fields<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        self.typed("", &self.root)
+    }
+
+    /// One key's value as a `T`, unless it is absent or `null`.
+    pub fn field<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+        self.get(key).map(|value| self.typed(key, value)).transpose()
+    }
+
+    fn typed<'a, T: Deserialize<'a>>(&self, key: &str, value: &'a Value) -> Result<T> {
+        serde_path_to_error::deserialize(value).map_err(|error| {
+            let place = format!("{key}.{}", error.path()).replace(".[", "[");
+            match place.trim_matches('.') {
+                "" => Error::model(&self.path, format!("is incomplete: {}", error.inner())),
+                place => Error::model(&self.path, format!("has a bad `{place}`: {}", error.inner())),
+            }
+        })
+    }
+
+    /// `why` completes a sentence that gives the key's value, or says that it has none. Dots lead to an inner key.
     pub fn refuse(&self, key: &str, why: impl Display) -> Error {
-        let found = self
-            .get(key)
-            .map_or(format!("no `{}{key}`", self.prefix), |value| format!("`{}{key}`: {value}", self.prefix));
+        let value = key.split('.').try_fold(&self.root, |value, key| value.get(key)).filter(|value| !value.is_null());
+        let found = value.map_or(format!("no `{key}`"), |value| format!("`{key}`: {:.200}", value.to_string()));
         Error::model(&self.path, format!("has {found}; {why}"))
     }
 
-    fn typed<'a, T>(
-        &'a self,
-        key: &str,
-        expected: &str,
-        read: impl FnOnce(&'a Value) -> Option<T>,
-    ) -> Result<Option<T>> {
-        self.get(key)
-            .map(|value| read(value).ok_or_else(|| self.refuse(key, format!("expected {expected}"))))
-            .transpose()
+    /// Fails if any of the keys [is set](Self::is_set).
+    pub fn refuse_any(&self, keys: &[&str], why: &str) -> Result<()> {
+        keys.iter().find(|key| self.is_set(key)).map_or(Ok(()), |key| Err(self.refuse(key, why)))
     }
+}
 
-    /// Sizes are small enough that sums of products of two cannot overflow.
-    pub fn size(&self, key: &str, default: Option<usize>) -> Result<usize> {
-        const EXPECTED: &str = "a whole number from 1 to 2^28";
-        let read = |value: &Value| value.as_u64().filter(|size| (1..=1 << 28).contains(size)).map(|size| size as usize);
-        self.typed(key, EXPECTED, read)?.or(default).ok_or_else(|| self.refuse(key, format!("expected {EXPECTED}")))
+/// Small enough that sums of products of two cannot overflow.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Value")]
+pub(crate) struct Size(pub usize);
+
+impl TryFrom<Value> for Size {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let size = value.as_u64().filter(|size| (1..=1 << 28).contains(size));
+        size.map(|size| Self(size as usize)).ok_or_else(|| format!("{value} is not a whole number from 1 to 2^28"))
     }
+}
 
-    pub fn positive(&self, key: &str, default: Option<f64>) -> Result<f64> {
-        const EXPECTED: &str = "a number above 0";
-        let read = |value: &Value| value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal());
-        self.typed(key, EXPECTED, read)?.or(default).ok_or_else(|| self.refuse(key, format!("expected {EXPECTED}")))
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Value")]
+pub(crate) struct Positive(pub f64);
+
+impl TryFrom<Value> for Positive {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let number = value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal());
+        number.map(Self).ok_or_else(|| format!("{value} is not a finite number above 0"))
     }
+}
 
-    /// False if absent.
-    pub fn flag(&self, key: &str) -> Result<bool> {
-        Ok(self.typed(key, "true or false", Value::as_bool)?.unwrap_or(false))
-    }
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a token's id, or a list of them")]
+pub(crate) enum TokenIds {
+    One(u32),
+    Several(Vec<u32>),
+}
 
-    pub fn text(&self, key: &str) -> Result<Option<&str>> {
-        self.typed(key, "a string", Value::as_str)
-    }
-
-    pub fn object(&self, key: &str) -> Result<Option<Self>> {
-        let inner = |entries: &Map<_, _>| Self {
-            path: self.path.clone(),
-            prefix: format!("{}{key}.", self.prefix),
-            entries: entries.clone(),
-        };
-        Ok(self.typed(key, "an object", Value::as_object)?.map(inner))
-    }
-
-    /// One token id, or a list.
-    pub fn tokens(&self, key: &str) -> Result<Option<Vec<u32>>> {
-        self.typed(key, "a token's id, or a list of them", |value| {
-            let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            list.iter().map(|id| id.as_u64()?.try_into().ok()).collect()
-        })
+impl From<TokenIds> for Vec<u32> {
+    fn from(ids: TokenIds) -> Self {
+        match ids {
+            TokenIds::One(id) => vec![id],
+            TokenIds::Several(ids) => ids,
+        }
     }
 }

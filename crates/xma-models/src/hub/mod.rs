@@ -1,13 +1,38 @@
 //! What a model's name stands for, and the files of a Hugging Face checkpoint.
 
 #[cfg(feature = "hub")]
+mod cache;
+#[cfg(feature = "hub")]
+mod client;
+#[cfg(feature = "hub")]
 mod download;
 pub(crate) mod json;
 pub(crate) mod weight_files;
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
+
+#[cfg(feature = "hub")]
+use download::download;
 
 use crate::{Error, Result};
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+
+/// How far the download of one file has come.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Download<'a> {
+    /// Its name in the repository.
+    pub file: &'a str,
+    /// The bytes that have arrived, those of an earlier attempt included.
+    pub done: u64,
+    /// Its size.
+    pub total: u64,
+}
+
+pub(crate) type OnDownload<'a> = &'a mut (dyn FnMut(Download<'_>) + Send);
 
 pub(crate) enum Located {
     /// A folder.
@@ -16,34 +41,54 @@ pub(crate) enum Located {
     Trained(PathBuf),
 }
 
-pub(crate) fn locate(model: &Path) -> Result<Located> {
+pub(crate) fn locate(model: &Path, revision: Option<&str>, on_download: OnDownload<'_>) -> Result<Located> {
+    if let Some(name) = model.to_str().filter(|name| is_hub_name(name) && !model.exists()) {
+        return download(name, revision.unwrap_or("main"), on_download).map(Located::Llama);
+    }
     let trained = model.join("checkpoint.safetensors");
-    match model.to_str().filter(|name| is_hub_name(name)) {
-        _ if model.join("config.json").exists() => Ok(Located::Llama(model.to_owned())),
-        _ if trained.exists() => Ok(Located::Trained(trained)),
-        _ if model.is_dir() => Err(Error::model(model, "has neither config.json nor checkpoint.safetensors")),
-        _ if model.exists() && model.with_file_name("config.json").exists() => {
-            Err(Error::model(model, "is one file of a Hugging Face checkpoint: name its folder"))
+    let refuse = |problem| Err(Error::model(model, problem));
+    match () {
+        () if !model.exists() => refuse("does not exist"),
+        () if revision.is_some() => refuse("is a local path, and only a model on the Hub has a revision"),
+        () if is_present(&model.join(CONFIG)) => Ok(Located::Llama(model.to_owned())),
+        () if trained.exists() => Ok(Located::Trained(trained)),
+        () if model.is_dir() => refuse("has neither config.json nor checkpoint.safetensors"),
+        () if model.with_file_name(CONFIG).exists() => {
+            refuse("is one file of a Hugging Face checkpoint: name its folder")
         }
-        _ if model.exists() => Ok(Located::Trained(model.to_owned())),
-        // A mistyped path such as `runs/7` is not sent to the Hub.
-        Some(name) if !model.parent().is_some_and(Path::is_dir) => download(name).map(Located::Llama),
-        _ => Err(Error::model(model, "does not exist")),
+        () => Ok(Located::Trained(model.to_owned())),
     }
 }
 
+/// `runs/7` is where `xma train` puts a run, so a wrong number is not sent to the Hub.
 fn is_hub_name(name: &str) -> bool {
     let is_part = |part: &str| {
-        part.starts_with(|first: char| first.is_ascii_alphanumeric())
+        part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
             && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+            && !part.contains("--")
     };
-    name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model))
+    let is_run = |owner, model: &str| owner == "runs" && model.parse::<u64>().is_ok();
+    name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model) && !is_run(owner, model))
 }
 
-#[cfg(feature = "hub")]
-use download::download;
+/// Older checkpoints keep these settings in `config.json`. transformers reads one file or the other, never both.
+pub(crate) fn generation_config(folder: &Path) -> Result<json::JsonFile> {
+    let own = folder.join(GENERATION_CONFIG);
+    json::JsonFile::read(&if is_present(&own) { own } else { folder.join(CONFIG) })
+}
+
+/// Unlike `exists`, this counts a broken link, as a copied snapshot of the cache has. Reading that then fails by name.
+pub(crate) fn is_present(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+/// Whether a name from a file or a server stays within the folder that it is joined to.
+fn stays_inside(name: &str) -> bool {
+    let is_inner = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    !name.is_empty() && Path::new(name).components().all(is_inner)
+}
 
 #[cfg(not(feature = "hub"))]
-fn download(name: &str) -> Result<PathBuf> {
+fn download(name: &str, _: &str, _: OnDownload<'_>) -> Result<PathBuf> {
     Err(Error::model(Path::new(name), "does not exist, and this build lacks the `hub` feature that would download it"))
 }

@@ -1,39 +1,104 @@
-//! A checkpoint's safetensors files. Tensors are read as they are needed, so the host never holds the whole model.
+//! A checkpoint's safetensors files. They are mapped, so the host never holds a copy of the whole model.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
+use memmap2::Mmap;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
+use serde::Deserialize;
 use xma::{DType, Stream, Tensor};
 
-use crate::hub::json::Object;
+use super::json::JsonFile;
+use super::{ADAPTER_CONFIG, is_present, stays_inside};
 use crate::{Error, Result};
 
-pub(crate) const SINGLE: &str = "model.safetensors";
-pub(crate) const INDEX: &str = "model.safetensors.index.json";
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+/// The key of `config.json` that names another file in place of those.
+const NAMED: &str = "transformers_weights";
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
 
+/// Which files hold the weights.
+pub(crate) struct Layout {
+    /// From the checkpoint's folder.
+    pub files: BTreeSet<String>,
+    /// The index, if there is one.
+    index: Option<JsonFile>,
+}
+
+impl Layout {
+    /// The one file of weights, or the index of several.
+    pub fn first_file(config: &JsonFile, exists: impl Fn(&str) -> bool) -> Result<String> {
+        let is_readable = |name: &str| name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
+        match config.field::<&str>(NAMED)? {
+            Some(name) if is_readable(name) && stays_inside(name) => Ok(name.into()),
+            Some(_) => Err(config.refuse(NAMED, "expected a safetensors file or index within the model's folder")),
+            None => [SINGLE, INDEX].into_iter().find(|name| exists(name)).map(String::from).ok_or_else(|| {
+                let folder = config.path().parent().unwrap_or(config.path());
+                Error::model(folder, format!("has neither {SINGLE} nor {INDEX}; no other format is read"))
+            }),
+        }
+    }
+
+    pub fn find(folder: &Path, config: &JsonFile) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+        let first = Self::first_file(config, |name| is_present(&folder.join(name)))?;
+        if !first.ends_with(".json") {
+            return Ok(Self { files: [first].into(), index: None });
+        }
+        let index = JsonFile::read(&folder.join(first))?;
+        let files = BTreeSet::from_iter(index.fields::<Index>()?.weight_map.into_values());
+        if let Some(file) = files.iter().find(|file| !stays_inside(file)) {
+            return Err(Error::model(index.path(), format!("names {file:?}, which is outside the model's folder")));
+        }
+        Ok(Self { files, index: Some(index) })
+    }
+
+    /// The dtype in which transformers would load the weights, if the config or the index names one.
+    pub fn dtype(&self, config: &JsonFile) -> Result<Option<DType>> {
+        let of_config = ["dtype", "torch_dtype"].into_iter().find_map(|key| Some((config, key, config.get(key)?)));
+        let of_index = || {
+            let index = self.index.as_ref()?;
+            Some((index, "metadata.dtype", index.get("metadata")?.get("dtype")?))
+        };
+        let Some((file, key, name)) = of_config.or_else(of_index) else { return Ok(None) };
+        match name.as_str() {
+            Some("float32" | "float") => Ok(Some(DType::F32)),
+            Some("float16" | "half") => Ok(Some(DType::F16)),
+            Some("bfloat16") => Ok(Some(DType::BF16)),
+            _ => Err(file.refuse(key, "only float32, float16 and bfloat16 are implemented: ask for one of those")),
+        }
+    }
+}
+
+/// transformers would apply the adapter to the weights.
+pub(crate) fn check_no_adapter(folder: &Path) -> Result<()> {
+    let path = folder.join(ADAPTER_CONFIG);
+    if is_present(&path) {
+        return Err(Error::model(&path, "describes an adapter, which is not implemented: merge it into the weights"));
+    }
+    Ok(())
+}
+
 struct Entry {
     path: PathBuf,
+    file: Rc<Mmap>,
     /// Where the file's tensors start.
-    base: u64,
+    base: usize,
     info: TensorInfo,
 }
 
 impl Entry {
-    fn read(&self) -> Result<Vec<u8>> {
-        let ((start, end), mut bytes) = (self.info.data_offsets, Vec::new());
-        bytes.try_reserve_exact(end - start).map_err(|_| xma::Error::out_of_memory("host", end - start))?;
-        let read = |mut file: File| {
-            file.seek(SeekFrom::Start(self.base + start as u64))?;
-            file.take((end - start) as u64).read_to_end(&mut bytes)
-        };
-        File::open(&self.path).and_then(read).map_err(Error::file("read", &self.path))?;
-        Ok(bytes)
+    fn bytes(&self) -> &[u8] {
+        let (start, end) = self.info.data_offsets;
+        &self.file[self.base..][start..end]
     }
 }
 
@@ -43,37 +108,22 @@ pub(crate) struct WeightFiles {
     entries: BTreeMap<String, Entry>,
 }
 
-/// The files that an index names. Each is in the index's own folder.
-pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
-    let index = Object::read(index)?;
-    let map = index.object("weight_map")?.ok_or_else(|| index.refuse("weight_map", "expected each tensor's file"))?;
-    let is_plain = |name: &&str| matches!(Vec::from_iter(Path::new(name).components())[..], [Component::Normal(_)]);
-    let file_of =
-        |key| map.text(key)?.filter(is_plain).ok_or_else(|| map.refuse(key, "expected a file's name, with no folder"));
-    map.keys().map(|key| file_of(key).map(str::to_owned)).collect()
-}
-
-fn read_header(path: &Path) -> Result<(u64, Metadata)> {
-    let mut file = File::open(path).map_err(Error::file("read", path))?;
-    let (size, mut length) = (file.metadata().map_err(Error::file("read", path))?.len(), [0; 8]);
-    let cut_short = |needed: u64| Error::model(path, format!("is truncated: it has {size} bytes of {needed} or more"));
-    if size < 8 {
-        return Err(cut_short(8));
+/// Returns where the tensors start, and their places.
+fn read_header(path: &Path, file: &[u8]) -> Result<(usize, Metadata)> {
+    let size = file.len();
+    let cut_short =
+        |needed: usize| Error::model(path, format!("is truncated: it has {size} bytes of {needed} or more"));
+    let length = file.first_chunk().ok_or_else(|| cut_short(8))?;
+    if length == b"version " {
+        return Err(Error::model(path, "is a Git LFS pointer, not the weights: run `git lfs pull`"));
     }
-    file.read_exact(&mut length).map_err(Error::file("read", path))?;
-    let base = match u64::from_le_bytes(length) {
-        _ if length == *b"version " => {
-            Err(Error::model(path, "is a Git LFS pointer, not the weights: run `git lfs pull`"))?
-        }
-        LONGEST_HEADER.. => Err(Error::model(path, "is not a safetensors file"))?,
-        length if 8 + length > size => Err(cut_short(8 + length))?,
-        length => 8 + length,
+    let base = match u64::from_le_bytes(*length) {
+        LONGEST_HEADER.. => return Err(Error::model(path, "is not a safetensors file")),
+        length => 8 + length as usize,
     };
-    let mut header = vec![0; base as usize - 8];
-    file.read_exact(&mut header).map_err(Error::file("read", path))?;
-    let metadata: Metadata = serde_json::from_slice(&header)
+    let metadata: Metadata = serde_json::from_slice(file.get(8..base).ok_or_else(|| cut_short(base))?)
         .map_err(|cause| Error::model(path, format!("has a damaged header: {cause}")))?;
-    match base.saturating_add(metadata.data_len() as u64) {
+    match base.saturating_add(metadata.data_len()) {
         end if end > size => Err(cut_short(end)),
         end if end < size => {
             Err(Error::model(path, format!("is damaged: {} bytes follow its last tensor", size - end)))
@@ -83,21 +133,17 @@ fn read_header(path: &Path) -> Result<(u64, Metadata)> {
 }
 
 impl WeightFiles {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let names = match (folder.join(SINGLE).exists(), folder.join(INDEX).exists()) {
-            (true, _) => BTreeSet::from([SINGLE.to_owned()]),
-            (_, true) => shard_names(&folder.join(INDEX))?,
-            _ => {
-                return Err(Error::model(folder, format!("has neither {SINGLE} nor {INDEX}; no other format is read")));
-            }
-        };
+    pub fn open(folder: &Path, layout: &Layout) -> Result<Self> {
         let mut entries = BTreeMap::new();
-        for path in names.into_iter().map(|name| folder.join(name)) {
-            let (base, metadata) = read_header(&path)?;
+        for path in layout.files.iter().map(|name| folder.join(name)) {
+            // SAFETY: the map lasts only while the model loads, and `Llama::load` says that its files must not be
+            // rewritten in place meanwhile. Its bytes are only compared and copied.
+            let file = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
+            let file = Rc::new(file.map_err(Error::file("read", &path))?);
+            let (base, metadata) = read_header(&path, &file)?;
             for (name, info) in metadata.tensors() {
-                if let Some(other) =
-                    entries.insert(name.clone(), Entry { path: path.clone(), base, info: info.clone() })
-                {
+                let entry = Entry { path: path.clone(), file: file.clone(), base, info: info.clone() };
+                if let Some(other) = entries.insert(name.clone(), entry) {
                     return Err(Error::model(&path, format!("has `{name}`, and so has {}", other.path.display())));
                 }
             }
@@ -122,20 +168,23 @@ impl WeightFiles {
     pub fn take(&mut self, stream: &Stream, name: &str, shape: &[usize]) -> Result<Tensor> {
         let dtype = self.dtype(name, shape)?;
         let entry = self.entries.remove(name).expect("it has a dtype");
-        Ok(Tensor::from_bytes(stream, dtype, shape, &entry.read()?)?)
+        Ok(Tensor::from_bytes(stream, dtype, shape, entry.bytes())?)
     }
 
-    /// Forgets `copy`, which need not be there, if it is the same as `original`.
-    pub fn drop_tied(&mut self, copy: &str, original: &str) -> Result<()> {
-        let (Some(entry), Some(other)) = (self.entries.remove(copy), self.entries.get(original)) else { return Ok(()) };
-        if (entry.info.dtype, &entry.info.shape) == (other.info.dtype, &other.info.shape)
-            && entry.read()? == other.read()?
-        {
-            return Ok(());
+    /// Leaves one tensor under `original`, whichever name it was stored under. If both are there and differ, they stay
+    /// apart, as in transformers. Returns whether they are tied.
+    pub fn tie(&mut self, copy: &str, original: &str) -> bool {
+        let Some(entry) = self.entries.remove(copy) else { return true };
+        let Some(other) = self.entries.get(original) else {
+            self.entries.insert(original.into(), entry);
+            return true;
+        };
+        let is_same = (entry.info.dtype, &entry.info.shape) == (other.info.dtype, &other.info.shape)
+            && entry.bytes() == other.bytes();
+        if !is_same {
+            self.entries.insert(copy.into(), entry);
         }
-        let problem =
-            format!("has a `{copy}` that differs from `{original}`, but config.json sets `tie_word_embeddings`");
-        Err(Error::model(&entry.path, problem))
+        is_same
     }
 
     /// A weight that nothing took belongs to some other architecture.

@@ -4,20 +4,35 @@
 use super::vocabulary::Vocabulary;
 use crate::Result;
 
+/// What `clean_up_tokenization_spaces` takes the spaces out of, in order.
+const UNTIDY: [&str; 10] = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
+
 pub(crate) struct Characters<'a> {
     vocabulary: &'a Vocabulary,
     /// The tokens of the latest text that was given out, and then those that are held back.
     tokens: Vec<u32>,
     shown: usize,
+    /// If the text is tidied, the part that later tokens may still change.
+    untidied: Option<String>,
 }
 
 impl<'a> Characters<'a> {
-    pub fn new(vocabulary: &'a Vocabulary, prompt: &[u32]) -> Self {
-        Self { vocabulary, tokens: prompt.to_vec(), shown: prompt.len() }
+    pub fn new(vocabulary: &'a Vocabulary, prompt: &[u32], tidies: bool) -> Self {
+        Self { vocabulary, tokens: prompt.to_vec(), shown: prompt.len(), untidied: tidies.then(String::new) }
     }
 
     /// The characters that `token` completes. At the end, an unfinished one becomes U+FFFD.
     pub fn push(&mut self, token: Option<u32>, is_last: bool) -> Result<String> {
+        let text = self.decode(token, is_last)?;
+        let Some(untidied) = &mut self.untidied else { return Ok(text) };
+        *untidied += &text;
+        if !is_last && untidied.chars().rev().take(3).any(|letter| letter == ' ') {
+            return Ok(String::new());
+        }
+        Ok(UNTIDY.iter().fold(std::mem::take(untidied), |text, spaced| text.replace(spaced, spaced.trim())))
+    }
+
+    fn decode(&mut self, token: Option<u32>, is_last: bool) -> Result<String> {
         self.tokens.extend(token);
         let (before, all) =
             (self.vocabulary.decode(&self.tokens[..self.shown])?, self.vocabulary.decode(&self.tokens)?);
@@ -62,7 +77,9 @@ mod tests {
             "decoder": {"type": "Sequence", "decoders": [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
                 {"type": "ByteFallback"}, {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]},
             "model": {"type": "BPE", "vocab": {"▁a": 0, "▁b": 1, "<0xC3>": 2, "<0xA9>": 3, "<s>": 4}, "merges": []}}"#;
-        let vocabulary = Vocabulary::Tokenizer { tokenizer: Box::new(tokenizer.parse().unwrap()), folder: "".into() };
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("tokenizer.json"), tokenizer).unwrap();
+        let vocabulary = Vocabulary::read(folder.path()).unwrap();
         assert_eq!(
             pieces(&vocabulary, &[0], &[1, 4, 0, 2, 3, 2, 3, 2]),
             [" b", "", " a", "", "é", "", "é", "\u{fffd}"]

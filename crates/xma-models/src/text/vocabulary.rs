@@ -3,18 +3,32 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
-use tokenizers::Tokenizer;
+use tokenizers::{ModelWrapper, Tokenizer};
 
 use super::characters::Characters;
-use super::chat;
-use crate::hub::json::read_text;
+use super::class::{Class, INFILLING_TOKENS};
+use super::settings::{NamedTokens, Settings, Stored};
+use super::{TOKENIZER, chat};
+use crate::hub::CONFIG;
+use crate::hub::json::{JsonFile, read_text};
 use crate::{Error, GenerateOptions, Result};
-
-const FILE: &str = "tokenizer.json";
 
 pub(crate) enum Vocabulary {
     Bytes,
-    Tokenizer { tokenizer: Box<Tokenizer>, folder: PathBuf },
+    Pretrained(Box<Pretrained>),
+}
+
+/// The tokenizer of a Hugging Face checkpoint.
+pub(crate) struct Pretrained {
+    folder: PathBuf,
+    class: Class,
+    settings: Settings,
+    named: NamedTokens,
+    tokenizer: Tokenizer,
+    /// The tokens before and after a prompt, if the post-processor does not decide them.
+    frame: Option<[Option<u32>; 2]>,
+    /// Whether a text loses the spaces before its punctuation.
+    tidies: bool,
 }
 
 /// The tokenizers crate panics on some files that it does not expect.
@@ -23,44 +37,91 @@ fn attempt<T>(folder: &Path, failure: &str, call: impl FnOnce() -> tokenizers::R
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(message.unwrap_or("the tokenizers library failed").into())
     });
-    outcome.map_err(|cause| Error::model(&folder.join(FILE), format!("{failure}: {cause}")))
+    outcome.map_err(|cause| Error::model(&folder.join(TOKENIZER), format!("{failure}: {cause}")))
+}
+
+impl Pretrained {
+    fn read(folder: &Path) -> Result<Self> {
+        const BAD: &str = "is not a tokenizer";
+        let mut text = read_text(&folder.join(TOKENIZER))?;
+        let stored: Stored = attempt(folder, BAD, || Ok(serde_json::from_str(&text)?))?;
+        let settings = Settings::read(folder)?;
+        let class = Class::choose(&settings.config, &JsonFile::read_optional(&folder.join(CONFIG))?, &text)?;
+        let named = settings.named_tokens(class, &stored)?;
+        if class != Class::AsStored {
+            let whole: serde_json::Value = attempt(folder, BAD, || Ok(serde_json::from_str(&text)?))?;
+            if !whole["model"]["vocab"].is_object() {
+                let problem = "has no vocabulary for BPE, which its `tokenizer_class` needs";
+                return Err(Error::model(&folder.join(TOKENIZER), problem));
+            }
+            text = class.rebuild(whole, &settings, named.get("unk_token"))?.to_string();
+        }
+        let added = settings.added_tokens(class, &stored, &named)?;
+        let mut tokenizer = attempt(folder, BAD, || {
+            let mut tokenizer: Tokenizer = text.parse()?;
+            // Either would change a prompt without a word.
+            tokenizer.with_padding(None).with_truncation(None)?;
+            tokenizer.add_tokens(added)?;
+            Ok(tokenizer)
+        })?;
+        let is_on = |key| settings.flag(key).map(|flag| flag == Some(true));
+        tokenizer.set_encode_special_tokens(is_on("split_special_tokens")?);
+        let id = |name, is_wanted: bool| tokenizer.token_to_id(named.get(name).filter(|_| is_wanted)?);
+        let frame = settings.framing(class)?.map(|[start, end]| [id("bos_token", start), id("eos_token", end)]);
+        let tidies = is_on("clean_up_tokenization_spaces")?
+            && (!matches!(tokenizer.get_model(), ModelWrapper::BPE(_))
+                || is_on("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")?);
+        Ok(Self { folder: folder.to_owned(), class, settings, named, tokenizer, frame, tidies })
+    }
+
+    fn encode(&self, prompt: &str, options: &GenerateOptions) -> Result<Vec<u32>> {
+        let text = match options.chat {
+            true => &chat::render(&self.folder, &self.settings, &self.named, options.system.as_deref(), prompt)?,
+            false => prompt,
+        };
+        let [.., (_, gap)] = INFILLING_TOKENS;
+        if self.class == Class::CodeLlama && text.contains(gap) {
+            return Err(Error::model(
+                &self.folder,
+                format!("takes {gap} to ask for infilling, which is not implemented"),
+            ));
+        }
+        // A template writes its own special tokens.
+        let is_framed = !options.chat;
+        let encode = || self.tokenizer.encode_fast(text, is_framed && self.frame.is_none());
+        let encoding = attempt(&self.folder, "cannot encode the prompt", encode)?;
+        let [start, end] = self.frame.filter(|_| is_framed).unwrap_or_default();
+        Ok([start.as_slice(), encoding.get_ids(), end.as_slice()].concat())
+    }
 }
 
 impl Vocabulary {
     pub fn read(folder: &Path) -> Result<Self> {
-        let text = read_text(&folder.join(FILE))?;
-        let tokenizer = attempt(folder, "is not a tokenizer", || {
-            // Bad JSON is among those files, and is common enough to be refused without the noise of a panic.
-            serde_json::from_str::<serde::de::IgnoredAny>(&text)?;
-            let mut tokenizer: Tokenizer = text.parse()?;
-            // Either would change a prompt without a word.
-            tokenizer.with_padding(None).with_truncation(None)?;
-            Ok(tokenizer)
-        })?;
-        Ok(Self::Tokenizer { tokenizer: tokenizer.into(), folder: folder.to_owned() })
+        Ok(Self::Pretrained(Pretrained::read(folder)?.into()))
     }
 
     pub fn encode(&self, prompt: &str, options: &GenerateOptions) -> Result<Vec<u32>> {
-        let Self::Tokenizer { tokenizer, folder } = self else {
+        let Self::Pretrained(pretrained) = self else {
             Error::unless(!options.chat, "chat", "on", "it off: a model of `xma train` has no chat template")?;
             return Ok(prompt.bytes().map(u32::from).collect());
         };
-        let text = if options.chat { &chat::render(folder, options.system.as_deref(), prompt)? } else { prompt };
-        // A template writes its own special tokens.
-        let encoding = attempt(folder, "cannot encode the prompt", || tokenizer.encode_fast(text, !options.chat))?;
-        Ok(encoding.get_ids().to_vec())
+        pretrained.encode(prompt, options)
     }
 
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         match self {
             Self::Bytes => Ok(String::from_utf8_lossy(&Vec::from_iter(tokens.iter().map(|&token| token as u8))).into()),
-            Self::Tokenizer { tokenizer, folder } => {
-                attempt(folder, "cannot decode", || tokenizer.decode(tokens, true))
-            }
+            Self::Pretrained(own) => attempt(&own.folder, "cannot decode", || own.tokenizer.decode(tokens, true)),
         }
     }
 
+    /// The tokenizer's `eos_token`.
+    pub fn end_token(&self) -> Option<u32> {
+        let Self::Pretrained(own) = self else { return None };
+        own.tokenizer.token_to_id(own.named.get("eos_token")?)
+    }
+
     pub fn characters_after(&self, prompt: &[u32]) -> Characters<'_> {
-        Characters::new(self, prompt)
+        Characters::new(self, prompt, matches!(self, Self::Pretrained(own) if own.tidies))
     }
 }

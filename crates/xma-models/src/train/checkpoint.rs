@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use safetensors::tensor::TensorView;
@@ -13,6 +12,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 use xma::{DType, Stream, Tensor};
 
+use crate::files::replace_file;
 use crate::{Error, Result, Settings, Text};
 
 /// Rises when the layout or the model changes. Earlier versions must still open: see the files in `checkpoints/`.
@@ -55,7 +55,7 @@ pub(crate) fn write(path: &Path, header: &Header, tensors: Vec<(String, Vec<usiz
     let little_endian = |values: Vec<f32>| values.into_iter().flat_map(f32::to_le_bytes).collect();
     let tensors = tensors.into_iter().map(|(name, shape, values)| (name, (shape, little_endian(values)))).collect();
     let bytes = encode(header, &tensors).map_err(std::io::Error::other);
-    bytes.and_then(|bytes| replace(path, &bytes)).map_err(Error::file("write", path))
+    replace_file(path, &[&bytes.map_err(Error::file("write", path))?])
 }
 
 fn encode(header: &Header, tensors: &Tensors) -> Result<Vec<u8>, safetensors::SafeTensorError> {
@@ -66,14 +66,6 @@ fn encode(header: &Header, tensors: &Tensors) -> Result<Vec<u8>, safetensors::Sa
         views.push((name, TensorView::new(Dtype::F32, shape.clone(), bytes)?));
     }
     safetensors::serialize(views, Some(HashMap::from([(HEADER_KEY.to_owned(), header)])))
-}
-
-/// The new contents reach the disk under another name before they take this one.
-fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    let mut partial = path.as_os_str().to_owned();
-    partial.push(".partial");
-    let written = File::create(&partial).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()));
-    written.and_then(|()| fs::rename(&partial, path)).inspect_err(|_| drop(fs::remove_file(&partial)))
 }
 
 /// A saved run that has been read and found intact.
@@ -129,13 +121,18 @@ impl Checkpoint {
         self.header.step
     }
 
+    /// Whether the run was trained on this text.
+    pub fn is_of(&self, text: &Text) -> bool {
+        self.header.text_sha256 == text.sha256()
+    }
+
     fn refuse(&self, problem: String) -> Error {
         Error::Checkpoint { path: self.path.clone(), problem }
     }
 
     pub(crate) fn check_same_run(&self, text: &Text, settings: &Settings) -> Result<()> {
         let (saved, given) = (&self.header, Header::new(text, *settings, self.step()));
-        if saved.text_sha256 != given.text_sha256 {
+        if !self.is_of(text) {
             let describe = |header: &Header| format!("{} bytes, SHA-256 {:.12}", header.text_bytes, header.text_sha256);
             let (saved, given, name) = (describe(saved), describe(&given), text.name());
             return Err(self.refuse(format!("was trained on another text ({saved}) than {name} ({given})")));

@@ -123,8 +123,13 @@ impl Settings {
         check_count("context", self.context, LARGEST_SIZE)?;
         check_count("steps", self.steps, 1_000_000_000)?;
         Error::unless(self.lr > 0.0 && self.lr.is_finite(), "lr", self.lr, "a finite number above 0")?;
-        let decay = self.weight_decay;
-        Error::unless((0.0..=1.0).contains(&(decay * self.lr)), "weight_decay", decay, "a number from 0 to 1 / lr")?;
+        let (lr, decay) = (self.lr, self.weight_decay);
+        Error::unless(decay >= 0.0 && decay.is_finite(), "weight_decay", decay, "a finite number of 0 or more")?;
+        // A step multiplies the weights by 1 - lr * decay. The larger of the two is the likelier mistake.
+        let [(name, given), (other, by)] =
+            if lr >= decay { [("lr", lr), ("weight_decay", decay)] } else { [("weight_decay", decay), ("lr", lr)] };
+        let most = format!("at most {}, as `{other}` is {by} and their product may not pass 1", (1.0 / by) as f32);
+        Error::unless(lr * decay <= 1.0, name, given, most)?;
         for (name, share) in [("dropout", self.dropout), ("input_noise", self.input_noise)] {
             Error::unless((0.0..1.0).contains(&share), name, share, "a number from 0 up to, but not including, 1")?;
         }

@@ -120,7 +120,7 @@ impl Text {
         &self,
         stream: &Stream,
         settings: &Settings,
-    ) -> impl Iterator<Item = Result<Window>> {
+    ) -> impl ExactSizeIterator<Item = Result<Window>> {
         const LEAD_IN: usize = 256;
         let (first, held_out, context) = (self.training().len(), self.held_out().len(), settings.context);
         let stretch = held_out.div_ceil(settings.batch).max(LEAD_IN).min(held_out);

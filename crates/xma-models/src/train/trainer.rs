@@ -1,3 +1,4 @@
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use xma::distributed::Group;
@@ -197,14 +198,24 @@ impl Trainer {
 
     /// The mean loss in nats per byte over all of the held-out text. It does not affect the run.
     pub fn validation_loss(&self) -> Result<f64> {
+        Ok(self.validation_loss_with(|_| ControlFlow::Continue(()))?.expect("nothing stops it"))
+    }
+
+    /// The same, and tells `on_progress` the share of the work that is done. If that stops it, there is no loss.
+    pub fn validation_loss_with(&self, mut on_progress: impl FnMut(f64) -> ControlFlow<()>) -> Result<Option<f64>> {
         let (mut state, mut sum) = (State::new(), 0.0);
-        for window in self.text.validation_windows(self.model.stream(), &self.settings) {
+        let windows = self.text.validation_windows(self.model.stream(), &self.settings);
+        let count = windows.len();
+        for (index, window) in windows.enumerate() {
+            if on_progress(index as f64 / count as f64).is_break() {
+                return Ok(None);
+            }
             sum += self.model.score(window?, &mut state)?;
         }
         if !sum.is_finite() {
             return Err(Error::Diverged { step: self.steps_taken() });
         }
-        Ok(sum / self.text.held_out().len() as f64)
+        Ok(Some(sum / self.text.held_out().len() as f64))
     }
 
     /// The training loss of every step so far. Waits for the device, and fails if the run has diverged.

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use serde_json::{Value, json};
+use serde::Deserialize;
 use xma::ops::Activation;
 
 use super::rope::RopeSettings;
 use crate::Result;
-use crate::hub::json::Object;
+use crate::hub::json::{JsonFile, Positive, Size, TokenIds};
 
 /// The sizes and options of a [`Llama`](crate::Llama).
 #[derive(Clone, Debug, PartialEq)]
@@ -29,7 +29,7 @@ pub struct LlamaConfig {
     pub(crate) end_tokens: Vec<u32>,
 }
 
-/// Options of Llama's relatives. Each is harmless only if it is `null` or `false`.
+/// Options of Llama's relatives, and of transformers' loader. Each is harmless only if it is empty or off.
 const NOT_IMPLEMENTED: &[&str] = &[
     "add_cross_attention",
     "alibi",
@@ -39,14 +39,18 @@ const NOT_IMPLEMENTED: &[&str] = &[
     "auto_map",
     "clip_qkv",
     "compression_config",
+    "configuration_files",
     "embedding_multiplier",
     "final_logit_softcapping",
     "is_encoder_decoder",
+    "kv_sharing_modes",
     "logit_scale",
     "logits_scaling",
     "no_rope_layers",
     "num_experts",
+    "num_kv_shared_layers",
     "num_local_experts",
+    "per_layer_config",
     "qk_layernorm",
     "quantization",
     "quantization_config",
@@ -59,33 +63,44 @@ const NOT_IMPLEMENTED: &[&str] = &[
     "use_sliding_window",
 ];
 
-fn check_architecture(config: &Object) -> Result<()> {
-    if config.text("model_type")? != Some("llama") {
+/// Options that are absent take the defaults of transformers. Sizes have none.
+#[derive(Deserialize)]
+struct Fields {
+    vocab_size: Size,
+    hidden_size: Size,
+    intermediate_size: Size,
+    num_hidden_layers: Size,
+    num_attention_heads: Size,
+    num_key_value_heads: Option<Size>,
+    head_dim: Option<Size>,
+    max_position_embeddings: Option<Size>,
+    rms_norm_eps: Option<Positive>,
+    tie_word_embeddings: Option<bool>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+    eos_token_id: Option<TokenIds>,
+}
+
+fn check_architecture(config: &JsonFile) -> Result<()> {
+    if config.field("model_type")? != Some("llama") {
         return Err(config.refuse("model_type", "only \"llama\" is implemented"));
     }
-    if config
-        .get("architectures")
-        .is_some_and(|names| ![json!(["LlamaForCausalLM"]), json!(["LLaMAForCausalLM"])].contains(names))
-    {
+    let list = |key| config.field::<Vec<&str>>(key).map(Option::unwrap_or_default);
+    if !matches!(list("architectures")?[..], [] | ["LlamaForCausalLM" | "LLaMAForCausalLM"]) {
         return Err(config.refuse("architectures", "only LlamaForCausalLM is implemented"));
     }
-    let is_set = |key: &&&str| config.get(key).is_some_and(|value| *value != false);
-    if let Some(key) = NOT_IMPLEMENTED.iter().find(is_set) {
-        return Err(config.refuse(key, "that option is not implemented"));
-    }
-    let are_full =
-        |types: &Value| types.as_array().is_some_and(|types| types.iter().all(|kind| kind == "full_attention"));
-    if !config.get("layer_types").is_none_or(are_full) {
+    config.refuse_any(NOT_IMPLEMENTED, "that option is not implemented")?;
+    if list("layer_types")?.iter().any(|&kind| kind != "full_attention") {
         return Err(config.refuse("layer_types", "only \"full_attention\" is implemented"));
     }
-    if config.get("is_causal").is_some_and(|value| *value != true) {
+    if config.field("is_causal")? == Some(false) {
         return Err(config.refuse("is_causal", "only causal attention is implemented"));
     }
     Ok(())
 }
 
-fn activation(config: &Object) -> Result<Activation> {
-    match config.text("hidden_act")?.unwrap_or("silu") {
+fn activation(config: &JsonFile) -> Result<Activation> {
+    match config.field("hidden_act")?.unwrap_or("silu") {
         "silu" | "swish" => Ok(Activation::Silu),
         "gelu" => Ok(Activation::Gelu),
         "gelu_new" | "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
@@ -97,44 +112,47 @@ fn activation(config: &Object) -> Result<Activation> {
 impl LlamaConfig {
     /// Reads a `config.json`.
     pub fn read(path: &Path) -> Result<Self> {
-        Self::new(&Object::read(path)?)
+        Self::new(&JsonFile::read(path)?)
     }
 
     /// Reads the text of one.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::new(&Object::parse(Path::new("the config"), text.trim_start_matches('\u{feff}'))?)
+        Self::new(&JsonFile::parse(Path::new("the config"), text.trim_start_matches('\u{feff}'))?)
     }
 
-    /// Options that are absent take the defaults of transformers. Sizes have none.
-    fn new(config: &Object) -> Result<Self> {
+    pub(crate) fn new(config: &JsonFile) -> Result<Self> {
         check_architecture(config)?;
-        let (width, heads) = (config.size("hidden_size", None)?, config.size("num_attention_heads", None)?);
-        let kv_heads = config.size("num_key_value_heads", Some(heads))?;
+        let fields: Fields = config.fields()?;
+        let (Size(width), Size(heads)) = (fields.hidden_size, fields.num_attention_heads);
+        let Size(kv_heads) = fields.num_key_value_heads.unwrap_or(Size(heads));
         if !heads.is_multiple_of(kv_heads) {
-            return Err(
-                config.refuse("num_key_value_heads", format!("expected a divisor of the {heads} attention heads"))
-            );
+            let why = format!("expected a divisor of the {heads} attention heads");
+            return Err(config.refuse("num_key_value_heads", why));
         }
-        let head_size = config.size("head_dim", width.is_multiple_of(heads).then_some(width / heads))?;
+        let Some(Size(head_size)) = fields.head_dim.or(width.is_multiple_of(heads).then_some(Size(width / heads)))
+        else {
+            return Err(config.refuse("head_dim", format!("{heads} heads do not divide a `hidden_size` of {width}")));
+        };
         if head_size % 2 == 1 {
             return Err(config.refuse("head_dim", format!("RoPE needs an even size of head, not {head_size}")));
         }
+        let Size(context) = fields.max_position_embeddings.unwrap_or(Size(2048));
         Ok(Self {
-            vocabulary: config.size("vocab_size", None)?,
+            vocabulary: fields.vocab_size.0,
             width,
-            mlp_width: config.size("intermediate_size", None)?,
-            layers: config.size("num_hidden_layers", None)?,
+            mlp_width: fields.intermediate_size.0,
+            layers: fields.num_hidden_layers.0,
             heads,
             kv_heads,
             head_size,
-            context: config.size("max_position_embeddings", Some(2048))?,
-            eps: config.positive("rms_norm_eps", Some(1e-6))? as f32,
+            context,
+            eps: fields.rms_norm_eps.map_or(1e-6, |Positive(eps)| eps as f32),
             activation: activation(config)?,
-            rope: RopeSettings::new(config)?,
-            is_tied: config.flag("tie_word_embeddings")?,
-            attention_bias: config.flag("attention_bias")?,
-            mlp_bias: config.flag("mlp_bias")?,
-            end_tokens: config.tokens("eos_token_id")?.unwrap_or_default(),
+            rope: RopeSettings::new(config, context)?,
+            is_tied: fields.tie_word_embeddings.unwrap_or(false),
+            attention_bias: fields.attention_bias.unwrap_or(false),
+            mlp_bias: fields.mlp_bias.unwrap_or(false),
+            end_tokens: fields.eos_token_id.map(Vec::from).unwrap_or_default(),
         })
     }
 

@@ -15,8 +15,9 @@ use xma::layers::Random;
 use xma::ops::{Embedding, KvCacheMut, PagedAttention, Project, Rotary};
 use xma::{DType, Stream, Tensor, View, ViewMut};
 
-use crate::hub::json::Object;
-use crate::hub::weight_files::WeightFiles;
+use crate::hub::json::{JsonFile, TokenIds};
+use crate::hub::weight_files::{Layout, WeightFiles, check_no_adapter};
+use crate::hub::{CONFIG, generation_config};
 use crate::{Error, Result};
 
 /// A Llama-architecture model on a device, which a [`Decoder`](crate::Decoder) runs. Clones share the weights.
@@ -45,16 +46,23 @@ fn check_dtype(dtype: DType) -> Result<DType> {
 
 impl Llama {
     /// Reads a Hugging Face checkpoint: `config.json` and safetensors, sharded or not. Without a `dtype`, the weights
-    /// keep that of the stored embedding.
+    /// take the one that the config names, or else that of the stored embedding.
+    ///
+    /// The files are mapped until this returns, and must not be rewritten in place meanwhile.
     pub fn load(stream: &Stream, folder: &Path, dtype: Option<DType>) -> Result<Self> {
-        let mut config = LlamaConfig::read(&folder.join("config.json"))?;
-        let generation = Object::read_optional(&folder.join("generation_config.json"))?;
-        config.end_tokens = generation.tokens("eos_token_id")?.unwrap_or(config.end_tokens);
-        let mut files = WeightFiles::open(folder)?;
-        let dtype = dtype.map_or_else(|| files.dtype(EMBEDDING, &[config.vocabulary, config.width]), check_dtype)?;
-        if config.is_tied {
-            files.drop_tied(HEAD, EMBEDDING)?;
-        }
+        let file = JsonFile::read(&folder.join(CONFIG))?;
+        let mut config = LlamaConfig::new(&file)?;
+        let end_tokens = generation_config(folder)?.field::<TokenIds>("eos_token_id")?;
+        config.end_tokens = end_tokens.map(Vec::from).unwrap_or_default();
+        check_no_adapter(folder)?;
+        let layout = Layout::find(folder, &file)?;
+        let mut files = WeightFiles::open(folder, &layout)?;
+        config.is_tied = config.is_tied && files.tie(HEAD, EMBEDDING);
+        let stored = files.dtype(EMBEDDING, &[config.vocabulary, config.width])?;
+        let dtype = match dtype {
+            Some(dtype) => check_dtype(dtype)?,
+            None => layout.dtype(&file)?.unwrap_or(stored),
+        };
         let weights = Weights::load(stream, &config, dtype, &mut files)?;
         files.check_all_taken(|name| name.ends_with("rotary_emb.inv_freq"))?;
         Ok(Self { config, weights: Arc::new(weights) })

@@ -1,9 +1,13 @@
 //! RoPE's settings: `rope_theta` beside `rope_scaling`, or both within `rope_parameters`.
 
+use std::collections::BTreeMap;
 use std::f64::consts::TAU;
 
+use serde::Deserialize;
+use serde_json::Value;
+
 use crate::Result;
-use crate::hub::json::Object;
+use crate::hub::json::{JsonFile, Positive};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct RopeSettings {
@@ -26,69 +30,85 @@ enum Scaling {
     },
 }
 
-const PARTIAL: &str = "partial_rotary_factor";
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
-fn check_whole_heads(settings: &Object) -> Result<()> {
-    match settings.positive(PARTIAL, Some(1.0))? {
-        1.0 => Ok(()),
-        _ => Err(settings.refuse(PARTIAL, "that option is not implemented")),
-    }
+/// The object under `rope_scaling` or `rope_parameters`.
+#[derive(Default, Deserialize)]
+struct Parameters {
+    rope_type: Option<String>,
+    r#type: Option<String>,
+    rope_theta: Option<Positive>,
+    partial_rotary_factor: Option<Positive>,
+    factor: Option<Positive>,
+    low_freq_factor: Option<Positive>,
+    high_freq_factor: Option<Positive>,
+    original_max_position_embeddings: Option<Positive>,
+    #[serde(flatten)]
+    others: BTreeMap<String, Value>,
 }
 
-impl Scaling {
-    fn new(settings: &Object) -> Result<Self> {
-        check_whole_heads(settings)?;
-        let key =
-            if settings.get("rope_type").is_none() && settings.get("type").is_some() { "type" } else { "rope_type" };
-        let kind = settings.text(key)?.unwrap_or("default");
-        if settings.text("type")?.is_some_and(|other| other != kind) {
-            return Err(settings.refuse("type", "`rope_type` says otherwise"));
+impl Parameters {
+    /// `key` is where they are in the config.
+    fn settings(&self, config: &JsonFile, key: &str, context: usize) -> Result<RopeSettings> {
+        let refuse = |inner: &str, why: &str| config.refuse(&format!("{key}.{inner}"), why);
+        let number = |given: Option<Positive>, inner| given.map(|n| n.0).ok_or_else(|| refuse(inner, "it is needed"));
+        if self.partial_rotary_factor.is_some_and(|share| share.0 != 1.0) {
+            return Err(refuse("partial_rotary_factor", "that option is not implemented"));
         }
-        let mut used = vec!["rope_type", "type", "rope_theta", PARTIAL];
-        let mut number = |key| {
-            used.push(key);
-            settings.positive(key, None)
-        };
+        let kind = self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default");
+        if self.r#type.as_ref().is_some_and(|other| other != kind) {
+            return Err(refuse("type", "`rope_type` says otherwise"));
+        }
         let scaling = match kind {
-            "default" => Self::None,
-            "linear" => Self::Linear { factor: number("factor")? },
-            "llama3" => Self::Llama3 {
-                factor: number("factor")?,
-                low: number("low_freq_factor")?,
-                high: number("high_freq_factor")?,
-                original_context: number("original_max_position_embeddings")?,
-            },
-            _ => return Err(settings.refuse(key, "only default, linear and llama3 are implemented")),
-        };
-        match (scaling, settings.keys().find(|key| !used.contains(key))) {
-            (_, Some(key)) => Err(settings.refuse(key, format!("RoPE of type {kind} has no such option"))),
-            (Self::Llama3 { low, high, .. }, _) if high < low => {
-                Err(settings.refuse("high_freq_factor", "expected at least `low_freq_factor`"))
+            "default" => Scaling::None,
+            "linear" => Scaling::Linear { factor: number(self.factor, "factor")? },
+            "llama3" => {
+                // In transformers the config's own key overrides this object's.
+                let original = config.field(ORIGINAL_CONTEXT)?.or(self.original_max_position_embeddings);
+                Scaling::Llama3 {
+                    factor: number(self.factor, "factor")?,
+                    low: number(self.low_freq_factor, "low_freq_factor")?,
+                    high: number(self.high_freq_factor, "high_freq_factor")?,
+                    original_context: original.map_or(context as f64, |original| original.0),
+                }
             }
-            _ => Ok(scaling),
+            _ => {
+                let inner = if self.rope_type.is_some() { "rope_type" } else { "type" };
+                return Err(refuse(inner, "only default, linear and llama3 are implemented"));
+            }
+        };
+        if let Some((inner, _)) = self.others.iter().find(|(_, value)| !value.is_null()) {
+            return Err(refuse(inner, &format!("RoPE of type {kind} has no such option")));
+        }
+        if matches!(scaling, Scaling::Llama3 { low, high, .. } if high < low) {
+            return Err(refuse("high_freq_factor", "expected at least `low_freq_factor`"));
+        }
+        match (self.rope_theta, config.field::<Positive>("rope_theta")?) {
+            (Some(inner), Some(outer)) if inner.0 != outer.0 => {
+                Err(refuse("rope_theta", "another `rope_theta` in the file says otherwise"))
+            }
+            (inner, outer) => Ok(RopeSettings { theta: inner.or(outer).map_or(10000.0, |theta| theta.0), scaling }),
         }
     }
 }
 
 impl RopeSettings {
     /// Where a file has both spellings, they must agree.
-    pub fn new(config: &Object) -> Result<Self> {
-        check_whole_heads(config)?;
-        let (mut theta, mut scaling) = (None, None);
-        let inner = [config.object("rope_parameters")?, config.object("rope_scaling")?];
-        for settings in inner.iter().flatten().chain([config]).filter(|settings| settings.get("rope_theta").is_some()) {
-            let given = settings.positive("rope_theta", None)?;
-            if *theta.get_or_insert(given) != given {
-                return Err(settings.refuse("rope_theta", "another `rope_theta` in the file says otherwise"));
-            }
+    pub fn new(config: &JsonFile, context: usize) -> Result<Self> {
+        if config.field::<Positive>("partial_rotary_factor")?.is_some_and(|share| share.0 != 1.0) {
+            return Err(config.refuse("partial_rotary_factor", "that option is not implemented"));
         }
-        for settings in inner.iter().flatten() {
-            let given = Scaling::new(settings)?;
-            if *scaling.get_or_insert(given) != given {
-                return Err(config.refuse("rope_scaling", "`rope_parameters` says otherwise"));
+        let spelled = |key| {
+            let parameters = config.field::<Parameters>(key)?.filter(|_| config.is_set(key));
+            parameters.map(|parameters| parameters.settings(config, key, context)).transpose()
+        };
+        match (spelled("rope_parameters")?, spelled("rope_scaling")?) {
+            (Some(new), Some(old)) if new != old => {
+                Err(config.refuse("rope_scaling", "`rope_parameters` says otherwise"))
             }
+            (Some(settings), _) | (_, Some(settings)) => Ok(settings),
+            (None, None) => Parameters::default().settings(config, "rope_parameters", context),
         }
-        Ok(Self { theta: theta.unwrap_or(10000.0), scaling: scaling.unwrap_or(Scaling::None) })
     }
 
     /// Radians for each position, for each pair of a head.

@@ -30,6 +30,19 @@ fn other_spellings_of_a_config_read_the_same() {
 }
 
 #[test]
+fn infinity_and_nan_pass_only_where_they_are_unused() {
+    let with = |entry: &str| {
+        LlamaConfig::parse(&format!("{}, {entry}}}", Fixture::new().config.to_string().strip_suffix('}').unwrap()))
+    };
+    let unused =
+        r#""time_step_limit": [0.0, Infinity], "a": -Infinity, "b": NaN, "c": 1000000000000000019884624838656"#;
+    assert_eq!(with(unused).unwrap(), config_with(&json!({})).unwrap());
+    for number in ["NaN", "Infinity", "1e999", r#"{"__float__": "Infinity"}"#] {
+        assert_refused(with(&format!("\"rms_norm_eps\": {number}")), &["`rms_norm_eps`", "not a finite number"]);
+    }
+}
+
+#[test]
 fn what_is_not_implemented_is_refused_by_name() {
     for (changes, name) in [
         (json!({ "model_type": "qwen2" }), "`model_type`: \"qwen2\""),
@@ -37,6 +50,8 @@ fn what_is_not_implemented_is_refused_by_name() {
         (json!({ "sliding_window": 4096 }), "`sliding_window`"),
         (json!({ "quantization_config": { "bits": 4 } }), "`quantization_config`"),
         (json!({ "layer_types": ["sliding_attention"] }), "`layer_types`"),
+        (json!({ "per_layer_config": { "0": { "rms_norm_eps": 1 } } }), "`per_layer_config`"),
+        (json!({ "configuration_files": ["config.4.0.0.json"] }), "`configuration_files`"),
         (json!({ "rope_traditional": true }), "`rope_traditional`"),
         (json!({ "hidden_act": "relu2" }), "relu2"),
         (json!({ "partial_rotary_factor": 0.5 }), "`partial_rotary_factor`"),
@@ -48,7 +63,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         (json!({ "num_key_value_heads": 3 }), "`num_key_value_heads`"),
         (json!({ "head_dim": 7 }), "`head_dim`"),
         (json!({ "hidden_size": "32" }), "`hidden_size`"),
-        (json!({ "vocab_size": null }), "no `vocab_size`"),
+        (json!({ "vocab_size": null }), "`vocab_size`: null is not"),
         (json!({ "num_attention_heads": 0 }), "`num_attention_heads`"),
         (json!({ "eos_token_id": [1, -2] }), "`eos_token_id`"),
     ] {
@@ -77,10 +92,6 @@ fn bad_weights_are_refused_by_name() {
     };
     assert_refused(load(|fixture| drop(fixture.tensors.remove(UP))), &["lacks", UP]);
     assert_refused(load(|fixture| fixture.tensors.get_mut(UP).unwrap().0.reverse()), &[UP, "[32, 48]", "[48, 32]"]);
-    assert_refused(
-        load(|fixture| fixture.config["tie_word_embeddings"] = true.into()),
-        &["`lm_head.weight` that differs"],
-    );
     assert_refused(load(|fixture| fixture.config["mlp_bias"] = false.into()), &["down_proj.bias", "no place"]);
     assert_refused(load(|fixture| fixture.config["num_hidden_layers"] = (1 << 28).into()), &["model.layers.2."]);
     assert_refused(load(|fixture| fixture.config["intermediate_size"] = (1 << 28).into()), &["gate_proj.weight"]);
@@ -102,7 +113,7 @@ fn damaged_files_are_refused() {
     fs::remove_file(folder.join(shard)).unwrap();
     assert_refused(load(), &["cannot read", shard]);
     fixture.write("model.safetensors.index.json", json!({ "weight_map": { "w": "../w.safetensors" } }).to_string());
-    assert_refused(load(), &["../w.safetensors", "no folder"]);
+    assert_refused(load(), &["../w.safetensors", "outside"]);
     fixture.write("config.json", &fixture.config.to_string()[..50]);
     assert_refused(load(), &["config.json", "not a JSON object"]);
 }

@@ -1,5 +1,11 @@
 //! The command, run as a user would run it.
 
+#[cfg(feature = "hub")]
+mod hub;
+#[cfg(feature = "hub")]
+mod mock_hub;
+mod resuming;
+
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
@@ -129,6 +135,9 @@ fn a_run_killed_again_and_again_ends_with_the_same_bits() {
     let flags = "--data text --steps 150 --dropout 0.1 --input-noise 0.1";
     let unbroken = succeeds(&mut folder.train(&format!("{flags} --out whole")));
     let mut resumed = folder.train(&format!("{flags} --out broken --resume --save-every 1"));
+    // What a run leaves if it is killed before its first save.
+    fs::create_dir(folder.path("broken")).unwrap();
+    folder.write("broken/.lock", "");
     let read = || fs::read(folder.path("broken/checkpoint.safetensors")).ok();
     for round in 0..5 {
         let (before, start) = (read(), Instant::now());
@@ -219,6 +228,8 @@ fn bad_input_is_named_and_leaves_nothing_behind() {
         ("--data text --key-heads 3", "a divisor of `heads`"),
         ("--data text --dropout 1", "`dropout` is 1"),
         ("--data text --lr nan", "`lr` is NaN"),
+        ("--data text --lr 1000", "`lr` is 1000; expected at most 10,"),
+        ("--data text --weight-decay 1000", "`weight_decay` is 1000; expected at most 166.66"),
         ("--data text --weight-decay -1", "`weight_decay` is -1"),
         ("--data text --dtype i32", "`dtype` is i32"),
         ("--data text --preset huge", "one of tiny, small, 410m"),
@@ -269,7 +280,8 @@ fn a_trained_model_continues_its_text() {
     assert_eq!(both, "déabc\nbcdéa\n");
     assert!(succeeds(&mut generate("--model run --prompt abc --json")).contains(r#""tokens":[100,195,169,97,98,99]"#));
     fails_with(&mut generate("--prompt a --model run --chat"), "chat template");
-    fails_with(&mut generate("--prompt a --model run/2"), "does not exist");
+    fails_with(&mut generate("--prompt a --model runs/2"), "does not exist");
+    fails_with(&mut generate("--prompt a --model run --revision v1"), "only a model on the Hub has a revision");
     fails_with(&mut generate("--prompt a --model text"), "damaged");
 }
 
@@ -280,90 +292,6 @@ fn the_decoding_benchmark_times_both_parts() {
     let flags = "--device cpu --config config.json --context 16 --batch 2 --prompt-tokens 3 --steps 2";
     let printed = succeeds(&mut folder.command(&format!("bench decode {flags}")));
     assert!(["copy: ", "f8e4m3", "graph", "plain"].iter().all(|part| printed.contains(part)), "{printed}");
-}
-
-#[cfg(feature = "hub")]
-mod hub {
-    use std::io::{BufRead, BufReader, Write};
-    use std::net::TcpListener;
-
-    use serde_json::{Map, json};
-
-    use super::*;
-
-    const TOKENIZER: &str =
-        r#"{"model": {"type": "BPE", "merges": [], "vocab": {"a": 0, "b": 1}}, "decoder": {"type": "Fuse"}}"#;
-
-    /// A shard for each weight. All are 0, so the model writes its first token.
-    fn files() -> Vec<(String, Vec<u8>)> {
-        let layer = |part: &str| format!("model.layers.0.{part}");
-        let vectors = ["model.norm".into(), layer("input_layernorm"), layer("post_attention_layernorm")];
-        let projections =
-            ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"];
-        let matrices = projections.map(|part| layer(&format!("{part}_proj"))).into_iter();
-        let matrices = matrices.chain(["model.embed_tokens".into(), "lm_head".into()]);
-        let (mut files, mut index) = (Vec::new(), Map::new());
-        for (name, shape) in
-            vectors.map(|name| (name, vec![8])).into_iter().chain(matrices.map(|name| (name, vec![8, 8])))
-        {
-            let (weight, bytes) = (format!("{name}.weight"), 4 * shape.iter().product::<usize>());
-            let header = json!({ &weight: { "dtype": "F32", "shape": shape, "data_offsets": [0, bytes] } }).to_string();
-            index.insert(weight, json!(name));
-            files.push((name, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; bytes]].concat()));
-        }
-        let index = json!({ "weight_map": index }).to_string();
-        let texts =
-            [("config.json", TINY_LLAMA), ("tokenizer.json", TOKENIZER), ("model.safetensors.index.json", &index)];
-        files.extend(texts.map(|(name, text)| (name.into(), text.into())));
-        files
-    }
-
-    /// A stand-in for the Hub. Its one model, `a/b`, needs a token, and the first download of its head breaks off.
-    fn serve() -> String {
-        let (hub, files, mut has_broken) = (TcpListener::bind("127.0.0.1:0").unwrap(), files(), false);
-        let endpoint = format!("http://{}", hub.local_addr().unwrap());
-        std::thread::spawn(move || {
-            for mut connection in hub.incoming().flatten() {
-                let lines = BufReader::new(&connection).lines().map_while(Result::ok);
-                let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
-                let wanted = request[0].split(' ').nth(1).unwrap().strip_prefix("/a/b/resolve/main/");
-                let (status, body) = match files.iter().find(|(name, _)| wanted == Some(name)) {
-                    _ if !request.iter().any(|line| line.ends_with(": Bearer open")) => (401, &[][..]),
-                    Some((_, body)) => (200, &body[..]),
-                    None => (404, &[][..]),
-                };
-                let breaks = wanted == Some("lm_head") && !std::mem::replace(&mut has_broken, true);
-                let length = body.len() + usize::from(breaks);
-                _ = write!(connection, "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n");
-                _ = connection.write_all(body);
-            }
-        });
-        endpoint
-    }
-
-    #[test]
-    fn a_download_is_kept_only_when_whole() {
-        let (folder, endpoint) = (Folder::new(), serve());
-        let generate = |model: &str, endpoint: &str, token: &str| {
-            let mut command =
-                folder.command(&format!("generate --device cpu --prompt b --max-tokens 3 --model {model}"));
-            command.envs([("HF_ENDPOINT", endpoint), ("HF_TOKEN", token)]);
-            command.envs([("NO_PROXY", "127.0.0.1"), ("XMA_MODEL_DIR", "models")]);
-            command
-        };
-        fails_with(&mut generate("a/b", &endpoint, ""), "needs a token in HF_TOKEN");
-        fails_with(&mut generate("a/c", &endpoint, "open"), "the Hub has no config.json");
-        fails_with(&mut generate("a/b", &endpoint, "open"), "lm_head could not be downloaded");
-        assert!(!folder.path("models/a/b/lm_head").exists() && !folder.path("models/a/b/lm_head.partial").exists());
-
-        folder.write("models/a/b/lm_head.partial", "left by a process that was killed");
-        assert_eq!(succeeds(&mut generate("a/b", &endpoint, "open")), "aaa");
-        assert!(!folder.path("models/a/b/lm_head.partial").exists());
-
-        let closed = format!("http://{}", TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
-        assert_eq!(succeeds(&mut generate("a/b", &closed, "")), "aaa");
-        fails_with(&mut generate("a/c", &closed, ""), "the Hub is out of reach");
-    }
 }
 
 /// The texts are those of transformers in f32, with which benches/decode/check_smollm.py compares afresh.
