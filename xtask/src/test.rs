@@ -24,11 +24,15 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result {
     let mut steps = Steps::default();
     let suite = build_executable(cargo(&["build", "--all-targets"]).args(WORKSPACE), "xma-conformance")?;
-    // The build with rocm will replace the suite.
+    // The build with rocm will replace the suite and the command.
     let kept = target().join("test");
-    let suite_without_rocm = kept.join(suite.file_name().unwrap_or_default());
     std::fs::create_dir_all(&kept)?;
-    std::fs::copy(&suite, &suite_without_rocm)?;
+    let keep = |program: &Path| {
+        let copy = kept.join(program.file_name().unwrap_or_default());
+        std::fs::copy(program, &copy).map(|_| copy)
+    };
+    let suite_without_rocm = keep(&suite)?;
+    let xma = keep(&suite.with_file_name(format!("xma{}", std::env::consts::EXE_SUFFIX)))?;
     let on_every_core = |steps: &mut Steps| {
         cpu_steps(steps, &suite);
         gpu_steps(steps, &suite);
@@ -37,6 +41,7 @@ pub fn run(arguments: &Arguments) -> Result {
     let on_one_core = |steps: &mut Steps| {
         wgpu_steps(steps, &suite_without_rocm);
         python_steps(steps);
+        transformers_step(steps, &xma);
     };
     steps.at_once(on_every_core, on_one_core, &kept.join("wgpu-and-python.log"))?;
     steps.step("support matrix is current", || support::run(&support::Arguments { check: true }).into());
@@ -177,6 +182,18 @@ fn on_device(check: &mut Command) -> Outcome {
         Some(NO_DEVICE) => Outcome::NeedsHardware(message),
         _ => Outcome::Failed(format!("it ended with {} {message}", output.status)),
     }
+}
+
+fn transformers_step(steps: &mut Steps, xma: &Path) {
+    steps.with_tool(
+        "checkpoints are read as in transformers",
+        || tools::python().and_then(|python| Ok((tools::transformers(&python)?, python))),
+        |(transformers, python)| {
+            let mut pytest = command(python);
+            pytest.args(["-m", "pytest", "-q", "crates/xma-cli/tests/as_in_transformers"]).current_dir(root());
+            pytest.env("PYTHONPATH", transformers).env("XMA_COMMAND", xma).run()
+        },
+    );
 }
 
 /// The wheel is tested as installed, not from its sources. Tests on the GPU have the mark `cuda`.

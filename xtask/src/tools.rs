@@ -12,6 +12,8 @@ const PYTHON_TOOLS: &[&str] = &["pytest>=8", "mypy==2.5.*", "ruff==0.17.*", "saf
 pub enum Tool {
     /// A Python with PyTorch, pytest, ruff and mypy
     Python,
+    /// The folder of transformers, for that Python's PYTHONPATH
+    Transformers,
     /// The builder of the wheel
     Maturin,
     /// The folder of NVIDIA's run-time compiler
@@ -26,6 +28,7 @@ impl Tool {
     pub fn path(self) -> Result<PathBuf> {
         match self {
             Self::Python => python(),
+            Self::Transformers => transformers(&python()?),
             Self::Maturin => maturin(),
             Self::Nvrtc => nvrtc(),
             Self::Hip => hip(),
@@ -129,6 +132,14 @@ pub fn maturin() -> Result<PathBuf> {
 
 pub fn clang_format() -> Result<PathBuf> {
     Ok(from_pypi("clang-format", &["clang-format==23.1.*"])?.join("clang_format/data/bin/clang-format"))
+}
+
+/// The reference for how a checkpoint is read. It has its own folder, so that `XMA_PYTHON`'s packages stay as they are.
+pub fn transformers(python: &Path) -> Result<PathBuf> {
+    const PACKAGES: &[&str] = &["transformers==5.27.*", "jinja2"];
+    let version = command(python).arg("--version").read()?;
+    let install = |folder: &Path| pip_install(python).arg("--target").arg(folder).args(PACKAGES).run();
+    fetched("transformers", &[PACKAGES, &[&version]].concat(), install)
 }
 
 /// Built from source, which takes minutes.
