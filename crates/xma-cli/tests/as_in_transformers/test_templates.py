@@ -7,6 +7,7 @@ TEMPLATES = Path(__file__).with_name("templates.jinja").read_text(encoding="utf-
 TEMPLATES += [
     "  {% if true %}\r\n a\r\n\t{% endif %}\rb\n  {{ 'c\r\nd' }}\n {# e #}\n {%+ if true -%}\n f{% endif %}\n\n"
 ]
+TEMPLATES += ["a\xa0{{\xa0'b\xa0'\u2003}}\xa0\n\xa0{%\xa0if\xa0true\xa0-%}\xa0c\xa0{#\xa0#}{% endif %}\xa0"]
 
 
 def assert_same_chat(checkpoint):
@@ -55,6 +56,11 @@ def test_neither_finds_a_template(checkpoint, files, cause):
     with pytest.raises(ValueError, match="template"):
         checkpoint.their_chat("hi")
     assert cause in checkpoint.refusal("--chat")
+
+
+def test_an_empty_template_is_named(checkpoint):
+    checkpoint.write("chat_template.jinja", "")
+    assert "chat_template.jinja has a chat template that failed: it gave no text" in checkpoint.refusal("--chat")
 
 
 def repeat(start, step, end="{{ ns.x }}", times=200):

@@ -74,5 +74,6 @@ pub(super) fn render(
     ]);
     let message_bytes = prompt.len() + system.map_or(0, str::len);
     template::render(&source, Value::from_pairs(variables), message_bytes)
+        .and_then(|text| if text.is_empty() { Err("it gave no text".into()) } else { Ok(text) })
         .map_err(|cause| Error::model(&path, format!("has a chat template that failed: {cause}")))
 }

@@ -24,10 +24,14 @@ const STEPS_FOR_AN_ITEM: u64 = 4;
 /// Reading a string is quicker than making one.
 const BYTES_READ_IN_A_STEP: usize = 1024;
 
-pub(super) fn check_source(source: &str, syntax: &SyntaxConfig) -> Result<(), Error> {
+pub(super) fn check_length(source: &str) -> Result<(), Error> {
     if source.len() > MOST_BYTES {
         return Err(refusal(format!("it is longer than the limit of {MOST_BYTES} bytes")));
     }
+    Ok(())
+}
+
+pub(super) fn check_tags(source: &str, syntax: &SyntaxConfig) -> Result<(), Error> {
     let (mut count, mut elifs) = (0, 0);
     for token in machinery::tokenize(source, false, syntax.clone()) {
         let (token, _) = token?;

@@ -42,7 +42,9 @@ fn run(source: &str, variables: Value, limits: Limits) -> Result<String, Error> 
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     // Jinja reads every kind of line ending as a line feed.
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    limits::check_source(&source, &syntax)?;
+    limits::check_length(&source)?;
+    let source = with_plain_spaces(&source, &syntax)?;
+    limits::check_tags(&source, &syntax)?;
     let source = respell(&source, &syntax)?;
     let mut compiler = CodeGenerator::new(NAME, &source);
     compiler.compile_stmt(&machinery::parse(&source, NAME, syntax)?);
@@ -61,6 +63,22 @@ fn run(source: &str, variables: Value, limits: Limits) -> Result<String, Error> 
     let output = &mut machinery::make_string_output(&mut text);
     machinery::eval(&environment, &instructions, variables, &blocks, output, AutoEscape::None)?;
     limits.check_bytes(text.len()).map(|()| text)
+}
+
+/// Within a tag Jinja takes any space, such as the no-break one that comes with text from a web page.
+fn with_plain_spaces(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
+    let is_unusual = |letter: char| letter.is_whitespace() && !letter.is_ascii();
+    let plain = |letter: char| if is_unusual(letter) { " ".repeat(letter.len_utf8()) } else { letter.into() };
+    if !source.contains(is_unusual) {
+        return Ok(source.into());
+    }
+    // Each token has the same place in both. Only what lies between tokens is taken from the copy.
+    let (copy, mut changed) = (String::from_iter(source.chars().map(plain)), String::new());
+    for token in machinery::tokenize(&copy, false, syntax.clone()) {
+        let (start, end) = token.map(|(_, span)| (span.start_offset as usize, span.end_offset as usize))?;
+        changed.extend([&copy[changed.len()..start], &source[start..end]]);
+    }
+    Ok(changed.clone() + &copy[changed.len()..])
 }
 
 /// Two changes to the source, which keep its lines:
