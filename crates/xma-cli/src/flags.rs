@@ -22,7 +22,7 @@ pub struct TrainFlags {
     /// Decides the initial weights, the order of the text and the sample [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Where the checkpoint and the loss curve go [default: a new runs/N, or with --resume the last that has a checkpoint]
+    /// Where the checkpoint and the loss curve go [default: a new runs/N, or the last saved one with --resume]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Steps between checkpoints [default: every 30 seconds]

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use crate::{Error, Result};
 
-/// Writes `parts` to `<path>.partial`, flushes that to the disk and renames it. So a crash or a full disk leaves the old
-/// contents or the new ones.
+/// Writes `parts` to `<path>.partial`, flushes that to the disk and renames it. So a crash or a full disk leaves the
+/// old contents or the new ones.
 pub fn replace_file(path: &Path, parts: &[&[u8]]) -> Result<()> {
     let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     let write = || {

@@ -1,4 +1,4 @@
-//! Requests to the Hub, through `hf-hub`. That neither resumes a download nor checks a hash, so it only carries the bytes.
+//! Requests to the Hub, through `hf-hub`. It neither resumes a download nor checks a hash, so we do both.
 
 use std::collections::BTreeSet;
 use std::error::Error as _;

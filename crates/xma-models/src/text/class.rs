@@ -1,5 +1,5 @@
-//! transformers' tokenizer classes. Most keep only the vocabulary, the merges and the post-processor of `tokenizer.json`,
-//! and put their own pipeline around those.
+//! transformers' tokenizer classes. Most keep only the vocabulary, the merges and the post-processor of
+//! `tokenizer.json`, and put their own pipeline around those.
 
 use serde_json::{Value, json};
 
@@ -110,7 +110,12 @@ impl Class {
                     "trim_offsets": true,
                     "use_regex": self != Self::Qwen2,
                 });
-                let words = json!({ "type": "Split", "pattern": { "Regex": QWEN2_WORDS }, "behavior": "Isolated", "invert": false });
+                let words = json!({
+                    "type": "Split",
+                    "pattern": { "Regex": QWEN2_WORDS },
+                    "behavior": "Isolated",
+                    "invert": false,
+                });
                 tokenizer["normalizer"] = (self != Self::Gpt2).then(|| json!({ "type": "NFC" })).into();
                 tokenizer["decoder"] = bytes.clone();
                 tokenizer["pre_tokenizer"] = match self {

@@ -1,7 +1,8 @@
 //! The files beside `tokenizer.json`, and the tokens that they add to it.
 //!
-//! `tokenizer_config.json` is the whole story if it has an `added_tokens_decoder`. Otherwise the checkpoint is of the older
-//! kind: `special_tokens_map.json` overrides it key by key, and `added_tokens.json` and `tokenizer.json` list the tokens.
+//! `tokenizer_config.json` alone counts if it has an `added_tokens_decoder`. Otherwise the checkpoint is of the older
+//! kind: `special_tokens_map.json` overrides it key by key, and `added_tokens.json` and `tokenizer.json` list the
+//! tokens.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;

@@ -1,7 +1,8 @@
 //! What a template may use.
 //!
-//! MiniJinja's fuel pays for instructions and for the bytes that they make. It does not see that a list may hold one large
-//! value many times over, or hold itself, which makes printing or comparing it endless. So values are also weighed whole.
+//! MiniJinja's fuel pays for instructions and for the bytes that they make. It does not see that a list may hold one
+//! large value many times over, or hold itself, which makes printing or comparing it endless. So values are also
+//! weighed whole.
 
 use minijinja::machinery::{self, Token};
 use minijinja::syntax::SyntaxConfig;
