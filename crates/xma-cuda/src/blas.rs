@@ -10,8 +10,9 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::CUstream;
 use xma_core::backend::MatrixLayout;
-use xma_core::ops::{CopyInto, MatmulForward};
-use xma_core::{DType, Error, Result, Stream, Tensor, Write};
+use xma_core::ops::CopyInto;
+use xma_core::{DType, Error, Result, Tensor, Write};
+use xma_gpu::overrides::Product;
 
 use crate::BACKEND;
 use crate::api::RelaxedCapture;
@@ -232,15 +233,9 @@ impl Blas {
     /// Queues the product, or returns `false` if the library has no algorithm for it.
     ///
     /// # Safety
-    /// `call` is checked, and `raw` is the stream behind `stream`.
-    pub unsafe fn matmul(
-        &self,
-        current: &Current,
-        stream: &Stream,
-        raw: CUstream,
-        call: &MatmulForward<'_>,
-    ) -> Result<bool> {
-        let (op, y) = (&call.op, call.y.view());
+    /// The product has no groups, and `raw` is its stream.
+    pub unsafe fn matmul(&self, current: &Current, raw: CUstream, op: &Product<'_>) -> Result<bool> {
+        let (stream, [left, right, y]) = (op.stream, op.matrices);
         let describe = |view: xma_core::View<'_>| {
             let layout = MatrixLayout::of(&view)?;
             let strides =
@@ -248,7 +243,7 @@ impl Blas {
             let fits = layout.batch <= 65535 && layout.rows.max(layout.columns).max(layout.stride) <= i32::MAX as usize;
             fits.then_some((layout, view.dtype(), 1 << (view.address() | strides as u64 | 16).trailing_zeros()))
         };
-        let [Some(b), Some(a), Some(result)] = [op.b, op.a, y].map(describe) else { return Ok(false) };
+        let [Some(b), Some(a), Some(result)] = [right, left, y].map(describe) else { return Ok(false) };
         let problem = Problem {
             matrices: [b, a, result],
             has_bias: op.bias.is_some(),
@@ -273,12 +268,12 @@ impl Blas {
         let workspace = Tensor::empty(stream, DType::U8, &[if bytes > 0 { bytes + 255 } else { 0 }])?;
         let start = workspace.view().address().next_multiple_of(256);
         let (kept, [b, a, result]) =
-            (f32::from(call.write == Write::Add), plan.layouts.each_ref().map(|layout| layout.0));
+            (f32::from(op.write == Write::Add), plan.layouts.each_ref().map(|layout| layout.0));
         #[rustfmt::skip]
         // SAFETY: promised by the caller. The workspace and the bias are freed in the stream's order.
         let status = unsafe {
             (self.api.matmul)(
-                handle, product.0, &op.scale, op.b.address(), b, op.a.address(), a, &kept, y.address(), result,
+                handle, product.0, &op.scale, right.address(), b, left.address(), a, &kept, y.address(), result,
                 y.address(), result, &plan.choice.algorithm, start, bytes, raw,
             )
         };

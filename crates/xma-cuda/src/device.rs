@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUfunction};
 use xma_core::backend::DeviceInfo;
-use xma_core::{Error, Result, Stream};
-use xma_gpu::{Driver, Faults, Kernel, Limits, Loaded, Platform};
+use xma_core::{Error, Result};
+use xma_gpu::{Faults, Kernel, Limits, Loaded, Platform, shared_bytes_of};
 
 use crate::api::{self, RelaxedCapture, driver};
 use crate::blas::Blas;
-use crate::{BACKEND, Compiler, hopper};
+use crate::{BACKEND, Compiler};
 
 pub(crate) struct Device {
     pub info: DeviceInfo,
@@ -21,12 +21,12 @@ pub(crate) struct Device {
     pub blas: Option<Blas>,
     /// Whether a kernel may be launched to overlap the one before. Graphs can hold that from CUDA 12.3 on.
     pub overlaps_kernels: bool,
-    is_hopper: bool,
+    pub is_hopper: bool,
     handle: CUdevice,
     /// Retained on first use, so that listing the devices takes none of their memory.
     context: OnceLock<Result<CUcontext>>,
     compiler: Compiler,
-    kernels: Loaded<CUfunction>,
+    kernels: Loaded<(CUfunction, usize)>,
     borrowed_faults: OnceLock<Result<Arc<Faults>>>,
 }
 
@@ -130,10 +130,6 @@ impl Device {
         })
     }
 
-    pub fn open(&'static self, driver: Arc<dyn Driver>) -> Stream {
-        xma_gpu::open_with(driver, |gpu| self.is_hopper.then(|| hopper::fast_paths(gpu, self)))
-    }
-
     /// Every driver call on the device's memory or streams is made while the result lives.
     pub fn enter(&self) -> Result<Current> {
         let mut current = ptr::null_mut();
@@ -151,9 +147,11 @@ impl Device {
         }
     }
 
-    pub fn function(&self, _: &Current, kernel: &Kernel) -> Result<CUfunction> {
+    /// The kernel's function, and the bytes of shared memory that a block needs.
+    pub fn function(&self, _: &Current, kernel: &Kernel) -> Result<(CUfunction, usize)> {
         self.kernels.get_or_load(kernel, || {
             let (cubin, _relaxed) = (self.compiler.cubin(kernel)?, RelaxedCapture::new());
+            let shared_bytes = shared_bytes_of(&cubin).map_err(|message| Error::device(BACKEND, message))?;
             let name = CString::new(kernel.name()).map_err(|error| Error::device(BACKEND, error))?;
             let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
             let most_shared = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -161,13 +159,13 @@ impl Device {
             unsafe {
                 driver!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
                 driver!(cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
-                driver!(cuFuncSetAttribute(function, most_shared, kernel.shared_bytes() as i32))?;
+                driver!(cuFuncSetAttribute(function, most_shared, shared_bytes as i32))?;
                 if let Some(percent) = kernel.carveout().filter(|_| self.overlaps_kernels) {
                     let carveout = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
                     driver!(cuFuncSetAttribute(function, carveout, percent))?;
                 }
             }
-            Ok(function)
+            Ok((function, shared_bytes))
         })
     }
 

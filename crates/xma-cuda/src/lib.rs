@@ -34,7 +34,7 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 
 /// A new stream on a device's primary context.
 pub fn open(index: usize) -> Result<Stream> {
-    Ok(Device::get(index)?.open(driver(index)?))
+    Ok(CudaStream::create(Device::get(index)?)?.open())
 }
 
 #[doc(hidden)]
@@ -52,8 +52,7 @@ pub fn driver(index: usize) -> Result<Arc<dyn xma_gpu::Driver>> {
 /// and every tensor made on it. `CU_STREAM_PER_THREAD` names another stream on each thread, so with it one thread's
 /// work on a tensor must be finished before another thread uses or drops that tensor.
 pub unsafe fn borrow_stream(index: usize, raw: u64) -> Result<Stream> {
-    let device = Device::get(index)?;
-    Ok(device.open(Arc::new(CudaStream::borrow(device, raw as _)?)))
+    Ok(CudaStream::borrow(Device::get(index)?, raw as _)?.open())
 }
 
 /// Adds a folder in which NVRTC and cuBLASLt are looked for before anywhere else. It does not affect devices that have

@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
 use xma_core::backend::DeviceInfo;
-use xma_core::ops::MatmulForward;
+
 use xma_core::{Error, Result, Stream};
+use xma_gpu::overrides::{Overrides, Product};
 use xma_gpu::{Driver, Faults, Graph, Launch, Limits, SideStream};
 
-use crate::BACKEND;
 use crate::api::{RelaxedCapture, check, driver};
 use crate::device::Device;
 use crate::side_stream::CudaSideStream;
+use crate::{BACKEND, hopper};
 
 pub(crate) struct CudaStream {
     device: &'static Device,
@@ -38,6 +39,15 @@ impl CudaStream {
 
     pub fn borrow(device: &'static Device, raw: CUstream) -> Result<Self> {
         Ok(Self { device, raw, faults: device.borrowed_faults()?, owned: false })
+    }
+
+    /// Work goes to cuBLASLt, then to Hopper's kernels, and then to the shared ones.
+    pub fn open(self) -> Stream {
+        let (device, driver) = (self.device, Arc::new(self));
+        let cublas: Box<dyn Overrides> = Box::new(Cublas(Arc::clone(&driver)));
+        let overrides = |gpu| if device.is_hopper { vec![cublas, hopper::kernels(gpu, device)] } else { vec![cublas] };
+        // SAFETY: both are made for this device, and queue their work on this stream.
+        unsafe { xma_gpu::open_with(driver, overrides) }
     }
 }
 
@@ -148,7 +158,7 @@ unsafe impl Driver for CudaStream {
 
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         let current = self.device.enter()?;
-        let function = self.device.function(&current, &launch.kernel)?;
+        let (function, shared_bytes) = self.device.function(&current, &launch.kernel)?;
         // SAFETY: an attribute is plain data.
         let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
         overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -160,7 +170,7 @@ unsafe impl Driver for CudaStream {
             blockDimX: launch.kernel.threads() as u32,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: launch.kernel.shared_bytes() as u32,
+            sharedMemBytes: shared_bytes as u32,
             hStream: self.raw,
             attrs: &mut overlap,
             numAttrs: (launch.kernel.overlaps() && self.device.overlaps_kernels).into(),
@@ -213,10 +223,16 @@ unsafe impl Driver for CudaStream {
             made.map(|()| Box::new(CudaGraph { stream: self, executable }) as _)
         }
     }
+}
 
-    unsafe fn matmul(&self, stream: &Stream, call: &MatmulForward<'_>) -> Result<bool> {
-        let Some(blas) = &self.device.blas else { return Ok(false) };
-        // SAFETY: promised by the caller.
-        unsafe { blas.matmul(&self.device.enter()?, stream, self.raw, call) }
+/// cuBLASLt on one stream.
+struct Cublas(Arc<CudaStream>);
+
+impl Overrides for Cublas {
+    fn product(&self, product: &Product<'_>) -> Result<bool> {
+        let CudaStream { device, raw, .. } = *self.0;
+        let (Some(blas), None) = (&device.blas, product.groups) else { return Ok(false) };
+        // SAFETY: there are no groups, and only this stream is given this override.
+        unsafe { blas.matmul(&device.enter()?, raw, product) }
     }
 }

@@ -1,8 +1,10 @@
-//! Views as kernels take them. The structs mirror kernels/tile/memory.cuh.
+//! Views as kernels take them.
 
 use xma_core::{DType, View, ViewMut};
 
-use crate::Kernel;
+use crate::{Kernel, use_kernel};
+
+use_kernel!("tile/memory.cuh": Rows, Extent, AnyFloats, F32, F16, BF16, Indices);
 
 /// A view, writable or not, that may be absent.
 pub trait Operand {
@@ -40,14 +42,6 @@ impl<T: Operand> Operand for Option<T> {
 /// Stands for a tensor that a pass does not have.
 pub(crate) const ABSENT: Option<View<'static>> = None;
 
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(crate) struct Rows {
-    address: u64,
-    strides: [usize; 3],
-    sizes: [usize; 2],
-}
-
 fn rows_of(view: &View<'_>) -> xma_core::backend::Rows {
     view.rows().expect("xma-core promises dense rows")
 }
@@ -62,13 +56,6 @@ impl Rows {
         }
         result
     }
-}
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Extent {
-    pub rows: usize,
-    pub width: usize,
 }
 
 impl Extent {
@@ -133,38 +120,17 @@ impl<const N: usize> Elementwise<N> {
         };
         kernel.with_regular(self.regular).with_resident_blocks(resident_blocks)
     }
-
-    /// The argument of a kernel that takes only an extent and rows.
-    pub fn arguments(&self) -> impl Sized + use<N> {
-        #[repr(C)]
-        struct Arguments<const N: usize>(Extent, [Rows; N]);
-        Arguments(self.extent, self.rows)
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct AnyFloats {
-    address: u64,
-    dtype: u64,
 }
 
 impl AnyFloats {
     pub fn of(operand: &dyn Operand) -> Self {
         let dtype = match operand.element() {
-            Some(DType::F16) => 1,
-            Some(DType::BF16) => 2,
-            _ => 0,
+            Some(DType::F16) => F16,
+            Some(DType::BF16) => BF16,
+            _ => F32,
         };
         Self { address: operand.pointer(), dtype }
     }
-}
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Indices {
-    address: u64,
-    wide: u64,
 }
 
 impl Indices {

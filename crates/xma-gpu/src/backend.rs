@@ -5,60 +5,86 @@ use xma_core::backend::*;
 use xma_core::{Result, Stream, distributed};
 
 use crate::arguments::Extent;
-use crate::fast_paths::FastPaths;
+use crate::faults::FaultFlag;
+use crate::overrides::Overrides;
 use crate::pool::Pool;
-use crate::{Driver, Kernel, Launch, Limits};
+use crate::{Driver, Kernel, KernelStruct, Launch, Limits};
 
 /// A stream that runs the shared kernels through `driver`.
 pub fn open(driver: Arc<dyn Driver>) -> Stream {
-    open_with(driver, |_| None)
+    // SAFETY: there are no overrides.
+    unsafe { open_with(driver, |_| Vec::new()) }
 }
 
-/// The same, with the backend's own kernels first. They launch through the `Gpu` that they are given.
-pub fn open_with(driver: Arc<dyn Driver>, fast_paths: impl FnOnce(Gpu) -> Option<Box<dyn FastPaths>>) -> Stream {
+/// The same, with the backend's own kernels first, in the order given. They launch through the `Gpu` that they get.
+///
+/// # Safety
+/// The overrides suit the driver's device, and queue their work on its stream.
+pub unsafe fn open_with(driver: Arc<dyn Driver>, overrides: impl FnOnce(Gpu) -> Vec<Box<dyn Overrides>>) -> Stream {
     let (limits, pool) = (driver.limits(), Pool::new(Arc::clone(&driver)));
-    let shared = || Gpu { driver: Arc::clone(&driver), limits, pool: Arc::clone(&pool), fast_paths: None };
-    Stream::new(Gpu { fast_paths: fast_paths(shared()), ..shared() })
+    let shared = || Gpu { driver: Arc::clone(&driver), limits, pool: Arc::clone(&pool), overrides: Vec::new() };
+    Stream::new(Gpu { overrides: overrides(shared()), ..shared() })
 }
 
 pub struct Gpu {
-    pub driver: Arc<dyn Driver>,
-    pub limits: Limits,
+    pub(crate) driver: Arc<dyn Driver>,
+    pub(crate) limits: Limits,
     pub(crate) pool: Arc<Pool>,
-    pub(crate) fast_paths: Option<Box<dyn FastPaths>>,
+    overrides: Vec<Box<dyn Overrides>>,
 }
 
 impl Gpu {
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
     pub fn warp(&self) -> usize {
         self.limits.platform.warp()
     }
 
-    /// Whether a fast path has taken the work.
-    pub(crate) fn offer(&self, take: impl FnOnce(&dyn FastPaths) -> Result<bool>) -> Result<bool> {
-        self.fast_paths.as_deref().map_or(Ok(false), take)
+    /// The argument by which a kernel reports `fault`.
+    pub fn fault_flag(&self, fault: Fault) -> FaultFlag {
+        self.driver.faults().argument(fault)
+    }
+
+    /// Offers work to each override in order. Returns whether one has queued it.
+    pub(crate) fn offer(&self, take: impl Fn(&dyn Overrides) -> Result<bool>) -> Result<bool> {
+        for overrides in &self.overrides {
+            if take(&**overrides)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The kernels of the first override that has some.
+    pub(crate) fn overridden<'s, K>(&'s self, find: impl Fn(&'s dyn Overrides) -> Option<K>) -> Option<K> {
+        self.overrides.iter().find_map(|overrides| find(&**overrides))
     }
 
     /// Queues a kernel on at most `blocks` blocks, or clusters if it has them.
     ///
-    /// Callers pass the `#[repr(C)]` mirror of the kernel's argument, filled from views that xma-core has checked and
-    /// from scratch of the size that the kernel's comment gives. That is what makes the launch sound.
-    pub fn launch<A>(&self, kernel: Kernel, blocks: usize, arguments: &A) -> Result<()> {
-        let launch = Launch::new(
-            kernel,
-            (blocks.clamp(1, self.limits.blocks / kernel.cluster()) * kernel.cluster()) as u32,
-            arguments,
-        );
+    /// Callers fill the arguments from views that xma-core has checked, and from scratch of the size that the kernel's
+    /// comment gives. That is what makes the launch sound, so other crates reach this only through `unsafe` functions.
+    pub(crate) fn launch(&self, kernel: Kernel, blocks: usize, arguments: &impl KernelStruct) -> Result<()> {
+        let blocks = blocks.clamp(1, self.limits.blocks / kernel.cluster()) * kernel.cluster();
         // SAFETY: see above.
-        unsafe { self.driver.launch(&launch) }
+        unsafe { self.driver.launch(&Launch::new(kernel, blocks as u32, arguments)) }
     }
 
     /// Queues a kernel that gives each of `items` a warp.
-    pub fn launch_warps<A>(&self, kernel: Kernel, items: usize, arguments: &A) -> Result<()> {
+    pub(crate) fn launch_warps(&self, kernel: Kernel, items: usize, arguments: &impl KernelStruct) -> Result<()> {
         self.launch(kernel, items.div_ceil(kernel.threads() / self.warp()), arguments)
     }
 
     /// Queues a kernel that gives each thread `pack` elements of `extent`.
-    pub(crate) fn launch_packs<A>(&self, kernel: Kernel, extent: Extent, pack: usize, arguments: &A) -> Result<()> {
+    pub(crate) fn launch_packs(
+        &self,
+        kernel: Kernel,
+        extent: Extent,
+        pack: usize,
+        arguments: &impl KernelStruct,
+    ) -> Result<()> {
         self.launch(kernel, (extent.rows * extent.width.div_ceil(pack)).div_ceil(kernel.threads()), arguments)
     }
 }
@@ -108,11 +134,11 @@ unsafe impl Backend for Gpu {
     }
 
     fn fusions(&self) -> Option<&dyn Fusions> {
-        self.fast_paths.as_deref().map(|fast_paths| fast_paths as _)
+        self.overridden(Overrides::fused_products)
     }
 
     fn attention_fp8(&self) -> Option<&dyn AttentionFp8Kernels> {
-        self.fast_paths.as_deref().map(|fast_paths| fast_paths as _)
+        self.overridden(Overrides::attention_fp8)
     }
 
     xma_core::accessors_to_self! {

@@ -3,6 +3,8 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 
+use object::{Object, ObjectSection, ObjectSymbol};
+
 use crate::{Kernel, Library, Platform, SOURCES};
 
 type Program = *mut c_void;
@@ -27,6 +29,23 @@ pub struct Compiled {
     pub code: Vec<u8>,
     /// Warnings, and any report that the options asked for.
     pub log: String,
+}
+
+/// The shared memory that a block of a compiled kernel needs, which entry.cuh exports. It is read from the ELF file,
+/// since a copy from the device would wait for the device and spoil a graph's capture.
+pub fn shared_bytes_of(code: &[u8]) -> Result<usize, String> {
+    let file = object::File::parse(code).map_err(|error| format!("cannot read a compiled kernel: {error}"))?;
+    let read = || {
+        let symbol = file.symbol_by_name("xma_shared_bytes")?;
+        let section = file.section_by_index(symbol.section_index()?).ok()?;
+        // Variables that start as zero take no room in the file.
+        if section.data().ok()?.is_empty() {
+            return Some(0);
+        }
+        let bytes = section.data_range(symbol.address(), 4).ok()??;
+        Some(u32::from_le_bytes(bytes.try_into().ok()?) as usize)
+    };
+    read().ok_or_else(|| "a compiled kernel does not export `xma_shared_bytes`".into())
 }
 
 fn c_strings<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<CString>, Vec<*const c_char>), String> {

@@ -1,8 +1,7 @@
 use std::time::Duration;
 
+use xma_core::Result;
 use xma_core::backend::DeviceInfo;
-use xma_core::ops::MatmulForward;
-use xma_core::{Result, Stream};
 
 use crate::{Faults, Launch, SideStream};
 
@@ -113,14 +112,6 @@ pub unsafe trait Driver: Send + Sync + 'static {
 
     /// Records what `work` queues, without running it. After an error the stream stays usable.
     fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Graph + '_>>;
-
-    /// Offers a product to a vendor's library. `false` leaves it to the shared kernel.
-    ///
-    /// # Safety
-    /// `call` is as [`MatmulKernels`](xma_core::backend::MatmulKernels) promises, on this stream.
-    unsafe fn matmul(&self, _stream: &Stream, _call: &MatmulForward<'_>) -> Result<bool> {
-        Ok(false)
-    }
 
     /// A new stream beside this one, if the vendor has a library for transfers between GPUs.
     fn side_stream(&self) -> Result<Option<Box<dyn SideStream>>> {

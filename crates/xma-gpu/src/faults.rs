@@ -5,6 +5,10 @@ use std::sync::{Mutex, PoisonError};
 use xma_core::backend::Fault;
 use xma_core::{Error, Result};
 
+use crate::use_kernel;
+
+use_kernel!("tile/memory.cuh": FaultFlag);
+
 /// A word of host memory that kernels set when they meet a bad value, and what each of its codes means.
 pub struct Faults {
     flag: NonNull<AtomicU32>,
@@ -19,14 +23,6 @@ pub struct Faults {
 unsafe impl Send for Faults {}
 // SAFETY: as above.
 unsafe impl Sync for Faults {}
-
-/// Mirrors `Fault` in memory.cuh.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct FaultArgument {
-    flag: u64,
-    code: usize,
-}
 
 impl Faults {
     /// Clears the word and starts to watch it.
@@ -44,13 +40,13 @@ impl Faults {
         self.flag.as_ptr().cast()
     }
 
-    pub fn argument(&self, fault: Fault) -> FaultArgument {
+    pub(crate) fn argument(&self, fault: Fault) -> FaultFlag {
         let mut meanings = self.meanings.lock().unwrap_or_else(PoisonError::into_inner);
         let place = meanings.iter().position(|&known| known == fault).unwrap_or_else(|| {
             meanings.push(fault);
             meanings.len() - 1
         });
-        FaultArgument { flag: self.device_address, code: place + 1 }
+        FaultFlag { flag: self.device_address, code: place + 1 }
     }
 
     /// Makes the stream's next synchronisation fail.

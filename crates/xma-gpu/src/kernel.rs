@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 
 use xma_core::DType;
@@ -53,7 +54,7 @@ impl fmt::Display for Parameter {
 }
 
 /// One specialisation of a kernel: the key of the in-memory cache. It displays as C++ names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kernel {
     file: &'static str,
     name: &'static str,
@@ -64,8 +65,22 @@ pub struct Kernel {
     cluster: usize,
     threads: usize,
     resident_blocks: usize,
-    shared_bytes: usize,
+    planned_shared_bytes: usize,
+    argument_name: &'static str,
     argument_bytes: usize,
+}
+
+/// Every launch looks its kernel up, so this takes only the fields that tell most kernels apart.
+impl Hash for Kernel {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.name, self.parameters, self.threads).hash(state);
+    }
+}
+
+/// A struct that [`use_kernel!`](crate::use_kernel) has taken from a kernel's source.
+pub trait KernelStruct {
+    /// Its name in both languages.
+    const NAME: &'static str;
 }
 
 /// A file, a function template in it, and its template arguments.
@@ -94,7 +109,8 @@ impl Kernel {
             cluster: 1,
             threads: Self::THREADS,
             resident_blocks: 1,
-            shared_bytes: 0,
+            planned_shared_bytes: 0,
+            argument_name: "",
             argument_bytes: 0,
         }
     }
@@ -143,13 +159,10 @@ impl Kernel {
         Self { resident_blocks, ..self }
     }
 
-    pub fn with_shared_bytes(self, shared_bytes: usize) -> Self {
-        Self { shared_bytes, ..self }
-    }
-
-    /// The shared memory that reduce.cuh needs: 8 bytes for each of up to 32 warps. A cluster needs as much again.
-    pub fn with_reductions(self) -> Self {
-        self.with_shared_bytes(if self.cluster > 1 { 512 } else { 256 })
+    /// For a plan that chose tiles by their shared memory. The kernel does not compile unless this is the size of its
+    /// layout, or up to 512 bytes more. The launch itself always takes the size from the compiled kernel.
+    pub fn with_planned_shared_bytes(self, planned_shared_bytes: usize) -> Self {
+        Self { planned_shared_bytes, ..self }
     }
 
     /// The name of the entry point.
@@ -160,11 +173,6 @@ impl Kernel {
     /// Threads in a block.
     pub fn threads(&self) -> usize {
         self.threads
-    }
-
-    /// Dynamic shared memory of a block, in bytes.
-    pub fn shared_bytes(&self) -> usize {
-        self.shared_bytes
     }
 
     /// The size of the one argument.
@@ -179,17 +187,18 @@ impl Kernel {
 
     /// The text of `specialisation.cuh`, the one header that is not among [`SOURCES`](crate::SOURCES).
     pub fn specialisation(&self, platform: Platform) -> String {
-        let definitions: [(&str, &dyn fmt::Display); 10] = [
+        let definitions: [(&str, &dyn fmt::Display); 11] = [
             ("CLUSTER", &self.cluster),
             ("REGULAR", &u8::from(self.regular)),
             ("XMA_AMD", &u8::from(platform != Platform::Nvidia)),
             ("WARP", &platform.warp()),
             ("THREADS", &self.threads),
             ("RESIDENT_BLOCKS", &self.resident_blocks),
-            ("SHARED_BYTES", &self.shared_bytes),
+            ("PLANNED_SHARED_BYTES", &self.planned_shared_bytes),
+            ("LAUNCHED_ARGUMENTS", &self.argument_name),
             ("ARGUMENT_BYTES", &self.argument_bytes),
             ("KERNEL_NAME", &self.name),
-            ("KERNEL", self),
+            ("SPECIALISED_KERNEL", self),
         ];
         definitions.map(|(name, value)| format!("#define {name} {value}\n")).concat()
     }
@@ -214,8 +223,8 @@ pub struct Launch<'a> {
 }
 
 impl<'a> Launch<'a> {
-    pub(crate) fn new<A>(kernel: Kernel, blocks: u32, arguments: &'a A) -> Self {
-        let kernel = Kernel { argument_bytes: size_of::<A>(), ..kernel };
+    pub(crate) fn new<A: KernelStruct>(kernel: Kernel, blocks: u32, arguments: &'a A) -> Self {
+        let kernel = Kernel { argument_name: A::NAME, argument_bytes: size_of::<A>(), ..kernel };
         Self { kernel, blocks, arguments: std::ptr::from_ref(arguments).cast(), borrow: PhantomData }
     }
 }

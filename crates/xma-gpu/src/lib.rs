@@ -5,19 +5,23 @@
 
 #![allow(missing_docs, reason = "launch plans share their parts with the backends")]
 
+// For the code that `use_kernel!` makes.
+extern crate self as xma_gpu;
+
 mod arguments;
 mod backend;
 mod cache;
 mod compiler;
 mod driver;
-#[doc(hidden)]
-pub mod fast_paths;
+
 mod faults;
 mod graph;
 mod kernel;
 mod library;
 mod nccl;
 mod ops;
+#[doc(hidden)]
+pub mod overrides;
 mod pool;
 mod rows;
 mod schedule;
@@ -25,10 +29,11 @@ mod sources;
 
 pub use backend::{open, open_with};
 pub use cache::{DiskCache, Loaded};
-pub use compiler::{Compiled, RuntimeCompiler};
+pub use compiler::{Compiled, RuntimeCompiler, shared_bytes_of};
 pub use driver::{Driver, Graph, Limits, Platform, usable_devices};
 pub use faults::Faults;
-pub use kernel::{Kernel, Launch};
+pub use kernel::{Kernel, KernelStruct, Launch};
 pub use library::{Library, find_library};
 pub use nccl::{AcceptLibrary, Callback, SideStream};
 pub use sources::{SOURCES, Sources, sources_in};
+pub use xma_gpu_macros::use_kernel;

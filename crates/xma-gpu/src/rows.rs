@@ -1,4 +1,4 @@
-//! The launch plan of the row kernels. Mirrors kernels/tile/rows.cuh.
+//! The launch plan of the row kernels, which are built on kernels/tile/rows.cuh.
 
 use xma_core::View;
 
@@ -103,9 +103,6 @@ impl RowPlan {
         let kernel = Kernel::new(file, name, parameters.iter().chain(rest))
             .with_regular(self.regular)
             .with_cluster(self.cluster);
-        kernel
-            .with_threads(self.threads(gpu))
-            .with_resident_blocks((resident_threads / self.threads(gpu)).max(1))
-            .with_reductions()
+        kernel.with_threads(self.threads(gpu)).with_resident_blocks((resident_threads / self.threads(gpu)).max(1))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use xma_core::backend::DeviceInfo;
 use xma_core::{Error, Result};
-use xma_gpu::{Faults, Kernel, Limits, Loaded};
+use xma_gpu::{Faults, Kernel, Limits, Loaded, shared_bytes_of};
 
 use crate::api::sys::hipDeviceAttribute_t::*;
 use crate::api::{hip, status, sys};
@@ -17,7 +17,7 @@ pub(crate) struct Device {
     pub info: DeviceInfo,
     pub limits: Limits,
     compiler: Compiler,
-    kernels: Loaded<sys::hipFunction_t>,
+    kernels: Loaded<(sys::hipFunction_t, usize)>,
     borrowed_faults: OnceLock<Result<Arc<Faults>>>,
 }
 
@@ -133,10 +133,12 @@ impl Device {
         Ok(Current((current != wanted).then_some(current)))
     }
 
-    pub fn function(&self, _: &Current, kernel: &Kernel) -> Result<sys::hipFunction_t> {
+    /// The kernel's function, and the bytes of shared memory that a block needs.
+    pub fn function(&self, _: &Current, kernel: &Kernel) -> Result<(sys::hipFunction_t, usize)> {
         self.kernels.get_or_load(kernel, || {
             // HIP may read the code object for as long as the module lives.
             let code = self.compiler.code_object(kernel)?.leak();
+            let shared_bytes = shared_bytes_of(code).map_err(|message| Error::device(BACKEND, message))?;
             let name = CString::new(kernel.name()).map_err(|error| Error::device(BACKEND, error))?;
             let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
             // SAFETY: the device is current, the code object is whole, and the module is never unloaded.
@@ -144,7 +146,7 @@ impl Device {
                 hip!(hipModuleLoadData(&mut module, code.as_ptr().cast()))?;
                 hip!(hipModuleGetFunction(&mut function, module, name.as_ptr()))?;
             }
-            Ok(function)
+            Ok((function, shared_bytes))
         })
     }
 

@@ -156,8 +156,9 @@ unsafe impl Driver for HipStream {
 
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         let (current, kernel) = (self.device.enter()?, &launch.kernel);
-        let (function, mut arguments) = (self.device.function(&current, kernel)?, launch.arguments.cast_mut());
-        let (blocks, threads, shared) = (launch.blocks, kernel.threads() as u32, kernel.shared_bytes() as u32);
+        let ((function, shared_bytes), mut arguments) =
+            (self.device.function(&current, kernel)?, launch.arguments.cast_mut());
+        let (blocks, threads, shared) = (launch.blocks, kernel.threads() as u32, shared_bytes as u32);
         // SAFETY: promised by the caller. HIP only reads the arguments.
         check(kernel.name(), unsafe {
             status!(hipModuleLaunchKernel(

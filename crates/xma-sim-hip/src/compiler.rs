@@ -41,7 +41,7 @@ export! {
         let Program { sources, code, log } = &mut *program;
         let sources: Vec<_> = sources.iter().map(|(name, text)| (name.as_str(), text.as_str())).collect();
         match xma_sim::compile(sources[0].0, &sources) {
-            Ok(library) => *code = [&library.len().to_ne_bytes()[..], &library].concat(),
+            Ok(library) => *code = library,
             Err(message) => *log = message,
         }
         require(log.is_empty(), COMPILATION_ERROR)?;

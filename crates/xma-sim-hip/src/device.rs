@@ -27,6 +27,17 @@ unsafe fn put_text(to: *mut u8, text: &str) {
     unsafe { to.copy_from([text.as_bytes(), b"\0"].concat().as_ptr(), text.len() + 1) };
 }
 
+/// The length of a 64-bit ELF file, which ends with its section headers.
+///
+/// # Safety
+/// `file` starts with the ELF header.
+unsafe fn elf_len(file: *const u8) -> usize {
+    // SAFETY: these are the header's e_shoff, e_shentsize and e_shnum.
+    let (start, [size, count]) =
+        unsafe { (file.add(0x28).cast::<u64>().read_unaligned(), file.add(0x3a).cast::<[u16; 2]>().read_unaligned()) };
+    start as usize + usize::from(size) * usize::from(count)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn hipGetErrorName(code: c_int) -> *const c_char {
     let name = match code {
@@ -79,9 +90,9 @@ export! {
     fn hipHostGetDevicePointer(device: *mut *mut u32, host: *mut u32, _: c_uint) { *device = host }
     fn hipHostFree(host: *mut u32) { drop(Box::from_raw(host)) }
 
-    // A code object is its length and then a shared library; see compiler.rs.
+    // A code object is a shared library; see compiler.rs.
     fn hipModuleLoadData(module: *mut *mut Program, code: *const u8) {
-        let library = std::slice::from_raw_parts(code.add(size_of::<usize>()), code.cast::<usize>().read_unaligned());
+        let library = std::slice::from_raw_parts(code, elf_len(code));
         let program = Program::load(library).map_err(explained(INVALID_IMAGE))?;
         require(program.warp() == warp(), INVALID_IMAGE)?;
         *module = handle(program);

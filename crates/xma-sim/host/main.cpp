@@ -6,6 +6,7 @@
 
 EXPORT const unsigned long long sim_warp = WARP;
 EXPORT const unsigned long long sim_argument_bytes = ARGUMENT_BYTES;
+EXPORT const unsigned long long sim_shared_bytes = xma::KernelSignature::SHARED_BYTES;
 
 EXPORT void sim_run_lane(const SimLane* lane, const void* arguments) {
     sim = lane;

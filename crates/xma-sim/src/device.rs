@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use xma_core::backend::DeviceInfo;
 use xma_core::{Error, Result, Stream};
-use xma_gpu::fast_paths::{FastPaths, Gpu};
+use xma_gpu::overrides::{Gpu, Overrides};
 use xma_gpu::{Driver, Faults, Graph, Kernel, Launch, Limits, Loaded, Platform, SOURCES};
 
 use crate::{Memory, Program, compile};
@@ -38,7 +38,10 @@ impl Simulator {
     }
 
     /// The same device with the first `right` in a file replaced by `wrong`, to see that a fault is caught.
-    pub fn with_planted_fault(mut self, file: &str, right: &str, wrong: &str) -> Self {
+    ///
+    /// # Safety
+    /// The faulty kernels run in this process, so they must stay within the guards around their memory.
+    pub unsafe fn with_planted_fault(mut self, file: &str, right: &str, wrong: &str) -> Self {
         let source = self.sources.iter_mut().find(|(name, text)| *name == file && text.contains(right));
         let (_, text) = source.unwrap_or_else(|| panic!("{file} does not contain {right:?}"));
         *text = text.replacen(right, wrong, 1);
@@ -72,12 +75,15 @@ impl Simulator {
     /// `work` can use any sizes but cannot read or write a tensor.
     pub fn kernels_of(
         limits: Limits,
-        fast_paths: Option<fn(Gpu) -> Box<dyn FastPaths>>,
+        overrides: Option<fn(Gpu) -> Box<dyn Overrides>>,
         work: impl FnOnce(&Stream) -> Result<()>,
     ) -> Result<Vec<Kernel>> {
         let seen = Arc::new(Mutex::default());
         let simulator = Self { limits, dry_run: Some(Arc::clone(&seen)), ..Self::new(limits.platform, 0) };
-        work(&xma_gpu::open_with(simulator.driver(), |gpu| fast_paths.map(|make| make(gpu))))?;
+        // SAFETY: nothing is run.
+        let stream =
+            unsafe { xma_gpu::open_with(simulator.driver(), |gpu| Vec::from_iter(overrides.map(|make| make(gpu)))) };
+        work(&stream)?;
         Ok(std::mem::take(&mut *seen.lock().unwrap_or_else(PoisonError::into_inner)))
     }
 
@@ -139,12 +145,6 @@ impl SimulatedStream {
     unsafe fn run(&self, kernel: &Kernel, blocks: u32, arguments: *const c_void) -> Result<()> {
         let limit = self.simulator.limits.shared_bytes;
         let run = || {
-            if kernel.shared_bytes() > limit {
-                return Err(format!(
-                    "it asks for {} bytes of shared memory, and the limit is {limit}",
-                    kernel.shared_bytes()
-                ));
-            }
             if let Some(seen) = &self.simulator.dry_run {
                 let mut seen = seen.lock().unwrap_or_else(PoisonError::into_inner);
                 if !seen.contains(kernel) {
@@ -153,8 +153,12 @@ impl SimulatedStream {
                 return Ok(());
             }
             let (program, memory) = (self.simulator.program(kernel)?, self.memory());
+            let shared_bytes = program.shared_bytes();
+            if shared_bytes > limit {
+                return Err(format!("it asks for {shared_bytes} bytes of shared memory, and the limit is {limit}"));
+            }
             // SAFETY: promised by the caller.
-            unsafe { program.run(blocks as usize, kernel.threads(), kernel.shared_bytes(), arguments)? };
+            unsafe { program.run(blocks as usize, kernel.threads(), shared_bytes, arguments)? };
             memory.check()
         };
         run().map_err(|fault| Error::device(BACKEND, format!("{kernel}: {fault}")))

@@ -77,6 +77,7 @@ pub struct Program {
     entry: Entry,
     warp: usize,
     argument_bytes: usize,
+    shared_bytes: usize,
 }
 
 impl Program {
@@ -94,6 +95,7 @@ impl Program {
                     entry: *library.get("sim_run_lane")?,
                     warp: number("sim_warp")?,
                     argument_bytes: number("sim_argument_bytes")?,
+                    shared_bytes: number("sim_shared_bytes")?,
                 })
             }
         };
@@ -108,6 +110,11 @@ impl Program {
     /// The size of its one argument.
     pub fn argument_bytes(&self) -> usize {
         self.argument_bytes
+    }
+
+    /// The shared memory that a block needs.
+    pub fn shared_bytes(&self) -> usize {
+        self.shared_bytes
     }
 
     /// Runs a grid to its end, in an order that changes from launch to launch.

@@ -1,4 +1,4 @@
-// What Hopper's passes of attention share. Mirrors src/hopper/attention.rs.
+// What Hopper's passes of attention share.
 //
 // A block stays on its multiprocessor and draws jobs. A job owns 64 rows of one head for each of two multiplying
 // warpgroups: queries, or BY_KEYS keys. One warp loads them, and then the chunks of the other side that they can see.
@@ -19,7 +19,8 @@ struct Flash {
     // Counts the jobs that have been drawn, from 0.
     u32* drawn;
     // The ages that are visible, and that of the first key to the first query if the caller has placed them.
-    i64 youngest, oldest, first_age, is_placed;
+    signed64 youngest, oldest, first_age;
+    i64 is_placed;
     // A stream is a resident head, of one entry of the batch or of all packed sequences, and has `lines` jobs. The jobs
     // of a section of streams are drawn longest first, and what passes them fits in the L2 cache.
     u32 heads, group, streams, section, lines, size;
@@ -60,9 +61,8 @@ template <int PANELS, int CHUNK, int RESIDENT_TENSORS, bool BY_KEYS, int V_ACROS
         // Each warp copies its job, so that the stage can be filled again, and reads it there to spare registers.
         Job jobs[RESIDENT_STAGES], warps_jobs[MULTIPLYING_WARPS];
     };
-    static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2 && THREADS == 3 * WARPGROUP,
-                  "the launch does not suit the kernel");
-    static DEVICE Shared& shared() { return *shared_memory<Shared>(); }
+    static_assert(STAGES >= 2 && THREADS == 3 * WARPGROUP, "the launch does not suit the kernel");
+    static DEVICE Shared& shared() { return shared_memory<Shared>(); }
 
     // `streamed_start` is the token at which the streamed sequence starts.
     static DEVICE Job job_of(const Flash& f, u32 number, int& streamed_start) {
@@ -348,8 +348,8 @@ template <int PANELS, int CHUNK, int RESIDENT_TENSORS, bool BY_KEYS, int V_ACROS
     };
 
     template <class Consume>
-    static DEVICE void run(const Flash& f, Consume consume, const Normaliser* normalisers = nullptr, i64 tokens = 0) {
-        Shared& s = shared();
+    static DEVICE void run(const Flash& f, Shared& s, Consume consume, const Normaliser* normalisers = nullptr,
+                           i64 tokens = 0) {
         if (thread() < RESIDENT_STAGES) {
             s.resident_full[thread()].reset(1);
             s.resident_empty[thread()].reset(MULTIPLYING_WARPS);
@@ -388,7 +388,7 @@ template <int COUNT> DEVICE float largest_in_row(const float (&scores)[COUNT], i
         even = fmaxf(even, scores[i]);
         odd = fmaxf(odd, scores[i + 1]);
     }
-    return reduce<4>(fmaxf(even, odd), [](float x, float y) { return fmaxf(x, y); }, (float*)nullptr);
+    return reduce<4>(fmaxf(even, odd), [](float x, float y) { return fmaxf(x, y); });
 }
 
 // scale · (score − largest) takes one multiply-add, unless scale · largest is past this, where its rounding would show.

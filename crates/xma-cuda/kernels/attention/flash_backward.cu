@@ -14,8 +14,12 @@ struct FlashBackwardArguments {
     i64 tokens;
 };
 
-template <int SIZE, int CHUNK, bool BY_KEYS, class T> DEVICE void flash_backward(const FlashBackwardArguments& a) {
-    using A = Attend<SIZE / 64, CHUNK, 2, BY_KEYS>;
+template <int SIZE, int CHUNK, bool BY_KEYS> using BackwardPass = Attend<SIZE / 64, CHUNK, 2, BY_KEYS>;
+
+template <int SIZE, int CHUNK, bool BY_KEYS, class T>
+KERNEL void flash_backward(const FlashBackwardArguments& a,
+                           typename BackwardPass<SIZE, CHUNK, BY_KEYS>::Shared& shared) {
+    using A = BackwardPass<SIZE, CHUNK, BY_KEYS>;
     const float scale = a.flash.scale * LOG2_E;
     const auto consume = [&](typename A::Consumer& c) {
         float dscored[SIZE / 2] = {};
@@ -30,8 +34,7 @@ template <int SIZE, int CHUNK, bool BY_KEYS, class T> DEVICE void flash_backward
         }
         // That of the query of sum i.
         const auto normaliser = [&](int i) {
-            return BY_KEYS ? A::shared().normalisers[c.pipe.stage][i / 4 * 8 + lane() % 4 * 2 + i % 2]
-                           : resident[i / 2 % 2];
+            return BY_KEYS ? shared.normalisers[c.pipe.stage][i / 4 * 8 + lane() % 4 * 2 + i % 2] : resident[i / 2 % 2];
         };
 
         const int turns = BY_KEYS ? c.chunks * a.flash.group : c.chunks;
@@ -81,7 +84,7 @@ template <int SIZE, int CHUNK, bool BY_KEYS, class T> DEVICE void flash_backward
         c.template write<T>(a.dscored, a.flash.size, dscored, {a.flash.scale, a.flash.scale});
         if (BY_KEYS) c.template write<T>(a.dv, a.flash.size, dv, {1, 1});
     };
-    A::run(a.flash, consume, a.normalisers, a.tokens);
+    A::run(a.flash, shared, consume, a.normalisers, a.tokens);
 }
 
 }  // namespace xma

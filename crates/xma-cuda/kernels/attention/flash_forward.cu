@@ -8,10 +8,13 @@ struct FlashForwardArguments {
     Tokens y, lse;
 };
 
-template <int SIZE, int CHUNK, class T> DEVICE void flash_forward(const FlashForwardArguments& a) {
-    using A = Attend<SIZE / 64, CHUNK, 1, false>;
+template <int SIZE, int CHUNK> using ForwardPass = Attend<SIZE / 64, CHUNK, 1, false>;
+
+template <int SIZE, int CHUNK, class T>
+KERNEL void flash_forward(const FlashForwardArguments& a, typename ForwardPass<SIZE, CHUNK>::Shared& shared) {
+    using A = ForwardPass<SIZE, CHUNK>;
     const float scale = a.flash.scale * LOG2_E;
-    A::run(a.flash, [&](typename A::Consumer& c) {
+    A::run(a.flash, shared, [&](typename A::Consumer& c) {
         float sums[SIZE / 2] = {};
         float scores[CHUNK / 2];
         float largest[2] = {-infinity(), -infinity()};

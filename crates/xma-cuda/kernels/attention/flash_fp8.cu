@@ -48,14 +48,16 @@ DEVICE float largest_unless_negative(const float (&scores)[BLOCK / 2], int half)
     for (int i = 2 * half; i < BLOCK / 2; i += 4) {
         tops[i / 4 % 2] = max(tops[i / 4 % 2], max(bit_cast<int>(scores[i]), bit_cast<int>(scores[i + 1])));
     }
-    return bit_cast<float>(reduce<4>(max(tops[0], tops[1]), [](int x, int y) { return max(x, y); }, (int*)nullptr));
+    return bit_cast<float>(reduce<4>(max(tops[0], tops[1]), [](int x, int y) { return max(x, y); }));
 }
 
-template <int SIZE, class Y> DEVICE void flash_fp8(const FlashFp8Arguments& a) {
-    using A = Attend<1, BLOCK, 1, false, SIZE>;
+template <int SIZE> using Fp8Pass = Attend<1, BLOCK, 1, false, SIZE>;
+
+template <int SIZE, class Y> KERNEL void flash_fp8(const FlashFp8Arguments& a, typename Fp8Pass<SIZE>::Shared& shared) {
+    using A = Fp8Pass<SIZE>;
     static_assert(RESIDENT_ROWS == BLOCK, "a job has one scale");
     const Flash& f = a.flash;
-    A::run(f, [&](typename A::Consumer& c) {
+    A::run(f, shared, [&](typename A::Consumer& c) {
         // `sums` and `totals` count in units of 2^offsets. `part` is a chunk's product, of which they are due `shares`.
         float sums[SIZE / 2] = {};
         float totals[2] = {};
@@ -133,8 +135,8 @@ template <int SIZE, class Y> DEVICE void flash_fp8(const FlashFp8Arguments& a) {
             shares[1] = next_shares[1];
         };
         const auto start_part = [&](const PipelineStage<A::STAGES>& at) {
-            const auto v = SharedDescriptor<true>::at(ptx::shared_address(A::shared().streamed[0][1])) +
-                           at.stage * 2 * A::CHUNK_BYTES;
+            const auto v =
+                SharedDescriptor<true>::at(ptx::shared_address(shared.streamed[0][1])) + at.stage * 2 * A::CHUNK_BYTES;
             pin(weights);
             open_products();
             UNROLL

@@ -4,7 +4,7 @@
 namespace xma {
 
 struct GemmArguments {
-    Product product;
+    Operands product;
     Matrix y;
     Bias bias;
     float scale;
@@ -84,9 +84,9 @@ template <class G, int WIDTH, bool TRANSPOSED, bool ADDS, class T, class Y> stru
 
 template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS, bool TRANSPOSED, bool ADDS, class T,
           class Y>
-DEVICE void gemm(const GemmArguments& a) {
+KERNEL void gemm(const GemmArguments& a, GemmShared<WIDTH>& shared) {
     using G = Gemm<WIDTH, A_K_MAJOR, B_K_MAJOR, GROUPING, GATHERS, false, T>;
-    G::template run<Store<G, WIDTH, TRANSPOSED, ADDS, T, Y>>(a);
+    G::template run<Store<G, WIDTH, TRANSPOSED, ADDS, T, Y>>(a, shared);
 }
 
 }  // namespace xma

@@ -24,27 +24,32 @@ struct Patch {
     u8 bytes[2][16 * LINE_BYTES];
 };
 
-// With GATED, the halves of a tile are the same WIDTH / 2 columns of two matrices.
-template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS, bool GATED, class T> struct Gemm {
+template <int WIDTH> struct GemmShared {
     static constexpr int A_BYTES = TILE_ROWS * LINE_BYTES;
     static constexpr int B_BYTES = WIDTH * LINE_BYTES;
     static constexpr int STAGES = (192 << 10) / (A_BYTES + B_BYTES);
+
+    struct {
+        u8 a[A_BYTES], b[B_BYTES];
+    } stages[STAGES];
+    Patch patches[MULTIPLYING_WARPS];
+    float bias[2][WIDTH];
+    Barrier full[STAGES], empty[STAGES];
+    // Beside the first stage of each tile.
+    Tile tiles[STAGES];
+};
+
+// With GATED, the halves of a tile are the same WIDTH / 2 columns of two matrices.
+template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS, bool GATED, class T> struct Gemm {
+    using Shared = GemmShared<WIDTH>;
+    static constexpr int A_BYTES = Shared::A_BYTES;
+    static constexpr int B_BYTES = Shared::B_BYTES;
+    static constexpr int STAGES = Shared::STAGES;
     static constexpr int COLUMNS = GATED ? WIDTH / 2 : WIDTH;
 
-    struct Shared {
-        struct {
-            u8 a[A_BYTES], b[B_BYTES];
-        } stages[STAGES];
-        Patch patches[MULTIPLYING_WARPS];
-        float bias[2][WIDTH];
-        Barrier full[STAGES], empty[STAGES];
-        // Beside the first stage of each tile.
-        Tile tiles[STAGES];
-    };
-    static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == 3 * WARPGROUP && CLUSTER == 2,
-                  "the launch does not suit the kernel");
+    static_assert(STAGES >= 2 && THREADS == 3 * WARPGROUP && CLUSTER == 2, "the launch does not suit the kernel");
 
-    static DEVICE Shared& shared() { return *shared_memory<Shared>(); }
+    static DEVICE Shared& shared() { return shared_memory<Shared>(); }
     // Among the multiplying warps.
     static DEVICE int warp() { return thread() / WARP - 4; }
     static DEVICE Patch& patch() { return shared().patches[warp()]; }
@@ -60,7 +65,7 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
         }
     }
 
-    static DEVICE void load_boxes(const Product& p, const Tile& tile, u32 stage, int along, int left, bool shares_b) {
+    static DEVICE void load_boxes(const Operands& p, const Tile& tile, u32 stage, int along, int left, bool shares_b) {
         Barrier& full = shared().full[stage];
         const u32 a = ptx::shared_address(shared().stages[stage].a);
         const u32 b = a + A_BYTES;
@@ -104,11 +109,11 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
         return line < zero_lines(left - ahead) ? -1 : ahead + line - zero_lines(left - ahead);
     }
 
-    static DEVICE u32 choice_of_lane(const Product& p, int first, int left) {
+    static DEVICE u32 choice_of_lane(const Operands& p, int first, int left) {
         return line_of_lane(left) < 0 ? 0 : p.order[first + line_of_lane(left)];
     }
 
-    static DEVICE int token_of(const Product& p, u32 choice, int left) {
+    static DEVICE int token_of(const Operands& p, u32 choice, int left) {
         if (choice >= p.choices) p.bad_order.raise();
         return line_of_lane(left) < 0 ? -1 : lesser(choice, p.choices - 1) / p.top_k;
     }
@@ -126,7 +131,7 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
 
         static DEVICE int line(int i) { return i * (WARP / LANES_OF_LINE) + lane() / LANES_OF_LINE; }
 
-        DEVICE void copy(const Product& p, u32 stage, int first_column, int columns) const {
+        DEVICE void copy(const Operands& p, u32 stage, int first_column, int columns) const {
             const int piece = lane() % LANES_OF_LINE;
             const int column = first_column + 8 * piece;
             const u16* from = p.tokens + (column < columns ? column : 0);
@@ -142,7 +147,7 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
         }
     };
 
-    static DEVICE void produce(const Product& p) {
+    static DEVICE void produce(const Operands& p) {
         TileWalk<GROUPING, COLUMNS> walk;
         PipelineStage<STAGES> pipe;
         for (u32 pair = blockIdx.x & ~1;; pair += gridDim.x) {
@@ -248,10 +253,10 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
         }
     }
 
-    template <class Epilogue, class Arguments> static DEVICE void run(const Arguments& a) {
+    template <class Epilogue, class Arguments> static DEVICE void run(const Arguments& a, Shared& shared) {
         if (thread() < STAGES) {
-            shared().full[thread()].reset(GATHERS ? 1 + WARPGROUP : 1);
-            shared().empty[thread()].reset(2 * MULTIPLYING_WARPS);
+            shared.full[thread()].reset(GATHERS ? 1 + WARPGROUP : 1);
+            shared.empty[thread()].reset(2 * MULTIPLYING_WARPS);
             publish_barriers();
         }
         sync_block();

@@ -54,7 +54,7 @@ template <class T> struct GateAndUp {
 };
 
 struct GateArguments {
-    Product product;
+    Operands product;
     // `hidden` may be absent.
     Matrix y, hidden;
     Bias biases[2];
@@ -100,13 +100,13 @@ template <class G, int WIDTH, int ACTIVATION, bool INTERLEAVED, class T> struct 
 };
 
 template <int WIDTH, bool GROUPED, int ACTIVATION, bool INTERLEAVED, class T>
-DEVICE void gemm_gate(const GateArguments& a) {
+KERNEL void gemm_gate(const GateArguments& a, GemmShared<WIDTH>& shared) {
     using G = Gemm<WIDTH, true, true, GROUPED ? GROUPED_ROWS : UNGROUPED, GROUPED, true, T>;
-    G::template run<Gate<G, WIDTH, ACTIVATION, INTERLEAVED, T>>(a);
+    G::template run<Gate<G, WIDTH, ACTIVATION, INTERLEAVED, T>>(a, shared);
 }
 
 struct GateGradientArguments {
-    Product product;
+    Operands product;
     Matrix y, hidden, dhidden;
     // By choice.
     AnyFloats router_weights;
@@ -239,9 +239,9 @@ template <class G, int WIDTH, bool GROUPED, int ACTIVATION, bool INTERLEAVED, cl
 };
 
 template <int WIDTH, bool GROUPED, int ACTIVATION, bool INTERLEAVED, class T>
-DEVICE void gemm_gate_gradient(const GateGradientArguments& a) {
+KERNEL void gemm_gate_gradient(const GateGradientArguments& a, GemmShared<WIDTH>& shared) {
     using G = Gemm<WIDTH, true, false, GROUPED ? GROUPED_ROWS : UNGROUPED, GROUPED, false, T>;
-    G::template run<GateGradient<G, WIDTH, GROUPED, ACTIVATION, INTERLEAVED, T>>(a);
+    G::template run<GateGradient<G, WIDTH, GROUPED, ACTIVATION, INTERLEAVED, T>>(a, shared);
 }
 
 struct RouterGradientArguments {
@@ -254,7 +254,7 @@ struct RouterGradientArguments {
 };
 
 // Sets each choice's gradient to the sum of its row's parts, or to 0 if no expert has the row.
-template <class = void> DEVICE void sum_router_gradient(const RouterGradientArguments& a) {
+template <class = void> KERNEL void sum_router_gradient(const RouterGradientArguments& a) {
     FOR_EACH_THREAD(choice, a.choices) {
         const u64 row = a.places[choice];
         float sum = 0;

@@ -25,7 +25,7 @@ struct TileSums {
 template <class T> constexpr int LIFT = same<T, f16> ? 15 : 0;
 
 struct LogitsArguments {
-    Product product;
+    Operands product;
     TileSums sums;
     Indices labels;
     Logits logits;
@@ -88,9 +88,8 @@ template <class G, int KIND, class T> struct Exponentiate {
             for (int i = 0; i < COUNT; i++) {
                 if (i / 2 % 2 == half) top[i / 4 % 4] = fmaxf(top[i / 4 % 4], sums[i]);
             }
-            const float top_logit = reduce<4>(
-                fmaxf(fmaxf(top[0], top[1]), fmaxf(top[2], top[3])), [](float x, float y) { return fmaxf(x, y); },
-                (float*)nullptr);
+            const float top_logit = reduce<4>(fmaxf(fmaxf(top[0], top[1]), fmaxf(top[2], top[3])),
+                                              [](float x, float y) { return fmaxf(x, y); });
             const float largest = a.logits.u<KIND>(top_logit);
             UNROLL
             for (int i = 0; i < COUNT; i++) {
@@ -119,9 +118,9 @@ template <class G, int KIND, class T> struct Exponentiate {
     }
 };
 
-template <int KIND, class T> DEVICE void gemm_logits(const LogitsArguments& a) {
+template <int KIND, class T> KERNEL void gemm_logits(const LogitsArguments& a, GemmShared<LOGITS_WIDTH>& shared) {
     using G = Gemm<LOGITS_WIDTH, true, true, UNGROUPED, false, false, T>;
-    G::template run<Exponentiate<G, KIND, T>>(a);
+    G::template run<Exponentiate<G, KIND, T>>(a, shared);
 }
 
 struct MergeArguments {
@@ -130,7 +129,7 @@ struct MergeArguments {
 };
 
 // A block for each row. Sets the losses, and replaces the terms, whose rows are padded to 8, by the gradient.
-template <int KIND, class T> DEVICE void merge_logits(const MergeArguments& a) {
+template <int KIND, class T> KERNEL void merge_logits(const MergeArguments& a, ReductionScratch& scratch) {
     constexpr int HELD = 4;
     const Logits& logits = a.loss.logits;
     const i64 classes = a.loss.extent.width;
@@ -147,8 +146,8 @@ template <int KIND, class T> DEVICE void merge_logits(const MergeArguments& a) {
             rest = logits.merger()(rest, tiles[tile]);
             if (a.sums.sums_of_u) sum_of_u += a.sums.sums_of_u[row * a.sums.tiles + tile];
         }
-        rest = reduce<THREADS>(rest, logits.merger(), shared_memory<Exponentials>());
-        sum_of_u = sum_over<THREADS>(sum_of_u);
+        rest = reduce<THREADS>(rest, logits.merger(), &scratch);
+        sum_of_u = sum_over<THREADS>(sum_of_u, &scratch);
         if (thread() == 0) write_loss(a.loss, row, label, rest, sum_of_u / classes);
         if (!a.sums.terms.address) continue;
 

@@ -1,4 +1,4 @@
-// A product's operands, and the order in which its tiles are made. Mirrors src/hopper/gemm.rs.
+// A product's operands, and the order in which its tiles are made.
 #pragma once
 #include "pipeline/pipeline.cuh"
 
@@ -11,7 +11,7 @@ constexpr int DEPTH = 64;
 // What each group has a run of: the rows of a and the result, or the summed axis.
 enum { UNGROUPED, GROUPED_ROWS, GROUPED_SUM };
 
-struct Product {
+struct Operands {
     // b has a map for each half of a tile, so that the halves can be two matrices.
     TensorMap a, b[2];
     // If a is gathered, its line i is row order[i] / top_k of `tokens`.
@@ -19,7 +19,7 @@ struct Product {
     const i32* order;
     // Checked already.
     const i64* offsets;
-    Fault bad_order;
+    FaultFlag bad_order;
     u32 token_stride, choices, top_k;
     int groups, m, n, k;
 };
@@ -38,12 +38,12 @@ template <int GROUPING, int COLUMNS> struct TileWalk {
     u32 first = 0;
     u32 end = 0;
 
-    DEVICE u32 tiles_down(const Product& p) const {
+    DEVICE u32 tiles_down(const Operands& p) const {
         return ceil_div<u32>(GROUPING == GROUPED_ROWS ? length : p.m, TILE_ROWS);
     }
 
     // Leaves `tile` alone past the last one. Numbers never fall from one call to the next.
-    DEVICE bool find(const Product& p, u32 number, Tile& tile) {
+    DEVICE bool find(const Operands& p, u32 number, Tile& tile) {
         const u32 across = ceil_div<u32>(p.n, COLUMNS);
         // A last round that would leave half the blocks idle is made of half tiles, which take half the time.
         int half = -1;

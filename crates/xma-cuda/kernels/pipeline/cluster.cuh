@@ -10,12 +10,11 @@ struct Cluster {
     struct Mailbox {
         u64 barrier, values[CLUSTER];
     };
+    using Mailboxes = Mailbox[2];
+    Mailboxes& mailboxes;
     u32 turn = 0;
 
-    // They lie after reduce.cuh's scratch.
-    static DEVICE Mailbox& mailbox(u32 turn) { return ((Mailbox*)(shared_memory<u64>() + 32))[turn % 2]; }
-    static_assert(32 * sizeof(u64) + 2 * sizeof(Mailbox) <= SHARED_BYTES,
-                  "the host has not asked for enough shared memory");
+    DEVICE Mailbox& mailbox(u32 turn) { return mailboxes[turn % 2]; }
 
     static DEVICE u32 in_block(int rank, const void* shared) {
         u32 address;
@@ -23,7 +22,7 @@ struct Cluster {
         return address;
     }
 
-    DEVICE Cluster() {
+    DEVICE Cluster(Mailboxes& mailboxes) : mailboxes(mailboxes) {
         if (thread() < 2) {
             asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(ptx::shared_address(&mailbox(thread()).barrier))
                          : "memory");
@@ -60,7 +59,7 @@ struct Cluster {
                 : "r"(barrier), "r"(phase)
                 : "memory");
         }
-        return xma::reduce<CLUSTER>(bit_cast<Padded>(box.values[lane() % CLUSTER]).value, combine, (T*)nullptr);
+        return xma::reduce<CLUSTER>(bit_cast<Padded>(box.values[lane() % CLUSTER]).value, combine);
     }
 };
 

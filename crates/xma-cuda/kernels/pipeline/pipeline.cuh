@@ -1,4 +1,4 @@
-// Hopper's copy engine, and the rings of shared memory that it fills. Mirrors src/hopper/tensor_map.rs.
+// Hopper's copy engine, and the rings of shared memory that it fills.
 #pragma once
 #include "tile/memory.cuh"
 

@@ -2,32 +2,13 @@
 
 use super::prelude::*;
 
-/// The rings, the patches, the normalisers and the barriers.
-const SHARED_BYTES: usize = (192 + 16 + 4 + 1) * 1024;
-
-/// The rows of a job.
-const RESIDENT_ROWS: usize = 128;
+use_kernel!("attention/flash.cuh": Flash, RESIDENT_ROWS);
+use_kernel!("attention/flash_forward.cu": FlashForwardArguments);
+use_kernel!("attention/flash_backward.cu": FlashBackwardArguments);
+use_kernel!("attention/flash_fp8.cu": FlashFp8Arguments);
 
 /// What the jobs of a section may read between them, to find it in the L2 cache.
 const SECTION_BYTES: usize = 24 << 20;
-
-/// Mirrors `Flash` in flash.cuh.
-#[repr(C)]
-struct Flash {
-    maps: [TensorMap; 4],
-    sequences: [SequencesArgument; 2],
-    drawn: u64,
-    visible_ages: [i64; 2],
-    first_age: i64,
-    is_placed: u64,
-    heads: u32,
-    group: u32,
-    streams: u32,
-    section: u32,
-    lines: u32,
-    size: u32,
-    scale: f32,
-}
 
 /// How a pass is cut into jobs.
 #[derive(Clone, Copy)]
@@ -88,19 +69,16 @@ impl Pass {
         Ok(maps)
     }
 
-    /// `rest` is what follows the `Flash` in the kernel's argument.
-    fn launch<A>(
+    /// `arguments` adds what only this pass has.
+    fn launch<A: KernelStruct>(
         self,
         hopper: &Hopper,
         problem: &AttentionProblem<'_>,
         kernel: Kernel,
         maps: [TensorMap; 4],
-        rest: A,
+        arguments: impl FnOnce(Flash) -> A,
     ) -> Result<()> {
-        #[repr(C)]
-        struct Arguments<A>(Flash, A);
-
-        let (op, shape, processors) = (&problem.op, problem.shape, hopper.gpu.limits.processors);
+        let (op, shape, processors) = (&problem.op, problem.shape, hopper.gpu.limits().processors);
         let group = shape.heads / shape.kv_heads;
         let mut sides = [(&problem.queries, shape.queries, shape.heads), (&problem.keys, shape.keys, shape.kv_heads)];
         sides.rotate_left(self.by_keys.into());
@@ -113,11 +91,15 @@ impl Pass {
         let stream_bytes = (2 * streamed_length * shape.key * op.q.dtype().size() * streamed_heads).div_ceil(heads);
         let widest = (SECTION_BYTES / stream_bytes).max((3 * processors).div_ceil(lines));
         let drawn = Tensor::zeros(problem.stream, DType::I32, &[])?;
+        let (youngest, oldest) = op.visible_ages().into_inner();
         let flash = Flash {
-            maps,
-            sequences: [resident.argument(), streamed.argument()],
+            resident_maps: [maps[0], maps[1]],
+            streamed_maps: [maps[2], maps[3]],
+            resident: resident.argument(),
+            streamed: streamed.argument(),
             drawn: drawn.view().address(),
-            visible_ages: op.visible_ages().into_inner().into(),
+            youngest,
+            oldest,
             first_age: op.first_age(0, 0),
             is_placed: op.position_offsets.is_some().into(),
             heads: heads as u32,
@@ -128,8 +110,7 @@ impl Pass {
             size: shape.key as u32,
             scale: op.score_scale(),
         };
-        let kernel = kernel.with_threads(384).with_shared_bytes(SHARED_BYTES);
-        hopper.gpu.launch(kernel, processors.min(streams * lines), &Arguments(flash, rest))
+        hopper.launch(kernel.with_threads(384), processors.min(streams * lines), &arguments(flash))
     }
 }
 
@@ -143,7 +124,8 @@ pub(super) fn forward(
     let pass = Pass { by_keys: false, chunk: if size == 256 { 64 } else { 128 } };
     let kernel = kernel!("attention/flash_forward.cu", "flash_forward", size, pass.chunk, y.dtype());
     let maps = pass.maps(hopper, problem, &[op.q], &[op.k, op.v])?;
-    pass.launch(hopper, problem, kernel, maps, [problem.tokens(y), problem.tokens(lse)]).map(|()| true)
+    let arguments = |flash| FlashForwardArguments { flash, y: problem.tokens(y), lse: problem.tokens(lse) };
+    pass.launch(hopper, problem, kernel, maps, arguments).map(|()| true)
 }
 
 pub(super) fn backward(
@@ -152,9 +134,6 @@ pub(super) fn backward(
     call: &AttentionBackward<'_>,
     normalisers: View<'_>,
 ) -> Result<bool> {
-    #[repr(C)]
-    struct Arguments([Tokens; 2], u64, usize);
-
     let (op, [dq, dk, dv]) = (&problem.op, [call.dq.view(), call.dk.view(), call.dv.view()]);
     let Some(size) = padded_size(problem, &[call.dy, dq, dk, dv], 128) else { return Ok(false) };
     let (queries, keys) = ([op.q, call.dy], [op.k, op.v]);
@@ -162,18 +141,20 @@ pub(super) fn backward(
         // The keys' two gradients leave the registers less room for scores.
         let pass = Pass { by_keys, chunk: if by_keys && size == 128 { 64 } else { 128 } };
         let kernel = kernel!("attention/flash_backward.cu", "flash_backward", size, pass.chunk, by_keys, dq.dtype());
-        let gradients = [dscored, dv].map(|gradient| problem.tokens(gradient));
-        let rest = Arguments(gradients, normalisers.address(), normalisers.shape()[1]);
-        pass.launch(hopper, problem, kernel, pass.maps(hopper, problem, &resident, &streamed)?, rest)?;
+        let arguments = |flash| FlashBackwardArguments {
+            flash,
+            dscored: problem.tokens(dscored),
+            dv: problem.tokens(dv),
+            normalisers: normalisers.address(),
+            tokens: normalisers.shape()[1],
+        };
+        pass.launch(hopper, problem, kernel, pass.maps(hopper, problem, &resident, &streamed)?, arguments)?;
     }
     Ok(true)
 }
 
 impl AttentionFp8Kernels for Hopper {
     fn forward(&self, stream: &Stream, call: Checked<AttentionFp8Forward<'_>>) -> Result<()> {
-        #[repr(C)]
-        struct Arguments([Tokens; 2], [u64; 3]);
-
         let (op, shape, y) = (call.op, call.op.shape()?, call.y.view());
         let AttentionShape { key, value, .. } = shape;
         if key != value || key > 128 || !key.is_multiple_of(16) {
@@ -194,9 +175,15 @@ impl AttentionFp8Kernels for Hopper {
         let mut maps = pass.maps(self, problem, &[q], &[k])?;
         let across = [2, 1, 0].map(|axis| Axis { size: v.shape()[axis], stride: v.strides()[axis] });
         maps[3] = self.map(v.address(), 1, shape.keys, across, size)?;
-        let outputs = [problem.tokens(out.as_ref().map_or(y, Tensor::view)), problem.tokens(call.lse.get())];
-        let rest = Arguments(outputs, [op.q, op.k, op.v].map(|blocks| blocks.scales.address()));
-        pass.launch(self, problem, kernel!("attention/flash_fp8.cu", "flash_fp8", size, y.dtype()), maps, rest)?;
+        let arguments = |flash| FlashFp8Arguments {
+            flash,
+            y: problem.tokens(out.as_ref().map_or(y, Tensor::view)),
+            lse: problem.tokens(call.lse.get()),
+            q_scales: op.q.scales.address(),
+            k_scales: op.k.scales.address(),
+            v_scales: op.v.scales.address(),
+        };
+        pass.launch(self, problem, kernel!("attention/flash_fp8.cu", "flash_fp8", size, y.dtype()), maps, arguments)?;
         out.take().map_or(Ok(()), |out| CopyInto::new(out.view(), call.into_inner().y).run(stream))
     }
 }

@@ -3,6 +3,8 @@
 use super::gemm::{Bias, Gathered, Lines, Matrix, Operands, TILE_ROWS, count_tiles, launch, tile_width};
 use super::prelude::*;
 
+use_kernel!("gemm/gemm_gate.cu": GateArguments, GateGradientArguments, RouterGradientArguments);
+
 const FILE: &str = "gemm/gemm_gate.cu";
 
 /// The left operand, which is gathered if there are choices.
@@ -46,13 +48,6 @@ fn is_interleaved(stream: &Stream, layout: GateLayout) -> Result<bool> {
 }
 
 pub(super) fn forward(hopper: &Hopper, stream: &Stream, call: &Gate<'_>) -> Result<bool> {
-    #[repr(C)]
-    struct Arguments {
-        operands: Operands,
-        y: Matrix,
-        hidden: Matrix,
-        biases: [Bias; 2],
-    }
     let (experts, rows, inner) = (call.weights[0].shape()[0], call.y.shape()[0], call.y.shape()[1]);
     let width = tile_width(2 * inner);
     let hidden = call.hidden.get().map_or(Some(Matrix::default()), |hidden| Some(Lines::packs_of(hidden)?.matrix()));
@@ -68,18 +63,11 @@ pub(super) fn forward(hopper: &Hopper, stream: &Stream, call: &Gate<'_>) -> Resu
     let weights = [gate.map(hopper, width / 2)?, up.map(hopper, width / 2)?];
     let (operands, _gathered) = x.operands(hopper, stream, weights, [experts, rows, inner])?;
     let kernel = kernel!(FILE, "gemm_gate", width, call.choices.is_some(), activation, interleaved, call.x.dtype());
-    let arguments = Arguments { operands, y: y.matrix(), hidden, biases: call.biases.map(Bias::of) };
+    let arguments = GateArguments { product: operands, y: y.matrix(), hidden, biases: call.biases.map(Bias::of) };
     launch(hopper, kernel, x.tiles, &arguments).map(|()| true)
 }
 
 pub(super) fn backward(hopper: &Hopper, stream: &Stream, call: &GateGradient<'_>) -> Result<bool> {
-    #[repr(C)]
-    struct Arguments {
-        operands: Operands,
-        matrices: [Matrix; 3],
-        router_weights: AnyFloats,
-        parts: u64,
-    }
     let (experts, rows, inner) = (call.weight.shape()[0], call.activated.shape()[0], call.activated.shape()[1]);
     let (width, (choices, router_weights)) = (tile_width(inner), call.choices.unzip());
     let by_choice = [router_weights, call.drouter_weights.get(), choices.map(|choices| choices.places)];
@@ -101,9 +89,15 @@ pub(super) fn backward(hopper: &Hopper, stream: &Stream, call: &GateGradient<'_>
     let (operands, gathered) = dy.operands(hopper, stream, [weight.map(hopper, 64)?; 2], [experts, rows, inner])?;
     let kernel =
         kernel!(FILE, "gemm_gate_gradient", width, choices.is_some(), activation, interleaved, call.dy.dtype());
-    let matrices = [y, hidden, dhidden].map(|lines| lines.matrix());
-    let arguments =
-        Arguments { operands, matrices, router_weights: AnyFloats::of(&router_weights), parts: parts.pointer() };
+    let [y, hidden, dhidden] = [y, hidden, dhidden].map(|lines| lines.matrix());
+    let arguments = GateGradientArguments {
+        product: operands,
+        y,
+        hidden,
+        dhidden,
+        router_weights: AnyFloats::of(&router_weights),
+        parts: parts.pointer(),
+    };
     launch(hopper, kernel, dy.tiles, &arguments)?;
 
     match (parts, gathered.zip(choices), call.drouter_weights.get(), call.dbias.get()) {
@@ -111,23 +105,16 @@ pub(super) fn backward(hopper: &Hopper, stream: &Stream, call: &GateGradient<'_>
             let end = gathered.groups.argument().offsets + (experts * size_of::<i64>()) as u64;
             sum_router_gradient(hopper, parts, choices.places, end, dweights)?;
         }
-        (Some(parts), None, _, Some(dbias)) => sum_rows(&hopper.gpu, stream, parts, dbias, Write::Set)?,
+        // SAFETY: the parts are contiguous f32 scratch, and `dbias` is promised to be one such row.
+        (Some(parts), None, _, Some(dbias)) => unsafe { sum_rows(&hopper.gpu, stream, parts, dbias, Write::Set)? },
         _ => {}
     }
     Ok(true)
 }
 
 fn sum_router_gradient(hopper: &Hopper, parts: View<'_>, places: View<'_>, end: u64, dweights: View<'_>) -> Result<()> {
-    #[repr(C)]
-    struct Arguments {
-        parts: u64,
-        places: Indices,
-        end: u64,
-        dweights: AnyFloats,
-        choices: usize,
-        count: usize,
-    }
     let (choices, count, dweights) = (places.len(), parts.shape()[0], AnyFloats::of(&dweights));
-    let arguments = Arguments { parts: parts.address(), places: Indices::of(&places), end, dweights, choices, count };
-    hopper.gpu.launch(kernel!(FILE, "sum_router_gradient"), choices.div_ceil(Kernel::THREADS), &arguments)
+    let arguments =
+        RouterGradientArguments { parts: parts.address(), places: Indices::of(&places), end, dweights, choices, count };
+    hopper.launch(kernel!(FILE, "sum_router_gradient"), choices.div_ceil(Kernel::THREADS), &arguments)
 }

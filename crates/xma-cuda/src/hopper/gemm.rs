@@ -2,26 +2,15 @@
 
 use super::prelude::*;
 
-pub(super) const TILE_ROWS: usize = 128;
-const DEPTH: usize = 64;
-
-/// Four stages of the widest tile, the patches, the biases and the barriers.
-const SHARED_BYTES: usize = (192 + 32 + 2) * 1024 + 256;
+use_kernel!("gemm/gemm_tiles.cuh": Operands, TILE_ROWS, DEPTH);
+use_kernel!("gemm/epilogue.cuh": Matrix, Bias);
+use_kernel!("gemm/gemm.cu": GemmArguments);
 
 /// A matrix, or one for each group, whose dense lines start on 16 bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Lines {
     address: u64,
     pub layout: MatrixLayout,
-}
-
-/// Mirrors `Matrix` in epilogue.cuh.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(super) struct Matrix {
-    address: u64,
-    stride: usize,
-    group_stride: usize,
 }
 
 impl Lines {
@@ -66,30 +55,14 @@ impl Lines {
     }
 }
 
-/// Mirrors `Product` in gemm_tiles.cuh.
-#[repr(C)]
-pub(super) struct Operands {
-    a: TensorMap,
-    b: [TensorMap; 2],
-    tokens: u64,
-    order: u64,
-    pub offsets: u64,
-    bad_order: FaultArgument,
-    token_stride: u32,
-    choices: u32,
-    top_k: u32,
-    groups: u32,
-    sizes: [u32; 3],
-}
-
 /// Rows of tokens that the kernel gathers into the order of the experts.
 pub(super) struct Gathered {
     tokens: Lines,
     order: u64,
     choices: usize,
     top_k: usize,
-    bad_order: FaultArgument,
-    pub groups: Sequences,
+    bad_order: FaultFlag,
+    pub groups: CheckedSequences,
 }
 
 impl Gathered {
@@ -102,13 +75,15 @@ impl Gathered {
     /// Queues the check of the offsets.
     pub fn new(hopper: &Hopper, stream: &Stream, tokens: Lines, choices: Choices<'_>) -> Result<Self> {
         let (gpu, rows) = (&hopper.gpu, choices.order.len());
+        // SAFETY: the offsets are those of a checked call, and `takes` has seen that they are contiguous.
+        let groups = unsafe { check_offsets(gpu, stream, choices.offsets, rows, GroupedLinear::fault(stream))? };
         Ok(Self {
             tokens,
             order: choices.order.address(),
             choices: rows,
             top_k: rows / tokens.layout.rows,
-            bad_order: gpu.driver.faults().argument(DispatchTokens::fault(stream)),
-            groups: Sequences::checked(gpu, stream, choices.offsets, rows, rows, GroupedLinear::fault(stream))?,
+            bad_order: gpu.fault_flag(DispatchTokens::fault(stream)),
+            groups,
         })
     }
 }
@@ -116,8 +91,8 @@ impl Gathered {
 impl Operands {
     /// `sizes` are m, n and k.
     pub fn new(a: TensorMap, b: [TensorMap; 2], groups: usize, sizes: [usize; 3]) -> Self {
-        let (groups, sizes, bad_order) = (groups as u32, sizes.map(|size| size as u32), FaultArgument::default());
-        Self { a, b, tokens: 0, order: 0, offsets: 0, bad_order, token_stride: 0, choices: 0, top_k: 0, groups, sizes }
+        let [m, n, k] = sizes.map(|size| size as i32);
+        Self { a, b, groups: groups as i32, m, n, k, ..Self::default() }
     }
 
     pub fn gathering(self, a: &Gathered) -> Self {
@@ -132,15 +107,6 @@ impl Operands {
             ..self
         }
     }
-}
-
-/// A vector for each group. Mirrors `Bias` in epilogue.cuh.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(super) struct Bias {
-    values: AnyFloats,
-    group_stride: usize,
-    stride: usize,
 }
 
 impl Bias {
@@ -168,18 +134,10 @@ pub(super) fn count_tiles(grouping: Option<Grouping>, groups: usize, rows: usize
     (tiles < 1 << 30).then_some(tiles)
 }
 
-pub(super) fn launch<A>(hopper: &Hopper, kernel: Kernel, tiles: usize, arguments: &A) -> Result<()> {
-    let kernel = kernel.with_threads(384).with_cluster(2).with_shared_bytes(SHARED_BYTES);
+pub(super) fn launch(hopper: &Hopper, kernel: Kernel, tiles: usize, arguments: &impl KernelStruct) -> Result<()> {
+    let kernel = kernel.with_threads(384).with_cluster(2);
     // Few tiles are each split between a pair of blocks.
-    hopper.gpu.launch(kernel, tiles.min(hopper.gpu.limits.processors / 2), arguments)
-}
-
-#[repr(C)]
-struct Arguments {
-    operands: Operands,
-    y: Matrix,
-    bias: Bias,
-    scale: f32,
+    hopper.launch(kernel, tiles.min(hopper.gpu.limits().processors / 2), arguments)
 }
 
 /// A result whose lines are whole packs.
@@ -211,7 +169,8 @@ pub(super) fn product(hopper: &Hopper, product: &Product<'_>) -> Result<bool> {
     let (code, adds) = (grouping.map_or(0, |grouping| grouping as usize), product.write == Write::Add);
     let kernel =
         kernel!("gemm/gemm.cu", "gemm", width, a_k_major, b_k_major, code, false, false, adds, left.dtype(), y.dtype());
-    let arguments = Arguments { operands, y: out.matrix(), bias: Bias::of(product.bias), scale: product.scale };
+    let arguments =
+        GemmArguments { product: operands, y: out.matrix(), bias: Bias::of(product.bias), scale: product.scale };
     launch(hopper, kernel, tiles, &arguments).map(|()| true)
 }
 
@@ -230,6 +189,11 @@ pub(super) fn routed_sum(hopper: &Hopper, stream: &Stream, call: &RoutedSum<'_>)
     let (code, adds, dtype) = (Grouping::Sum as usize, call.write == Write::Add, call.tokens.dtype());
     let kernel =
         kernel!("gemm/gemm.cu", "gemm", width, false, false, code, true, transposed, adds, dtype, call.y.dtype());
-    launch(hopper, kernel, tiles, &Arguments { operands, y: y.matrix(), bias: Bias::default(), scale: 1.0 })
-        .map(|()| true)
+    launch(
+        hopper,
+        kernel,
+        tiles,
+        &GemmArguments { product: operands, y: y.matrix(), bias: Bias::default(), scale: 1.0 },
+    )
+    .map(|()| true)
 }

@@ -3,24 +3,15 @@
 use super::gemm::{Lines, Matrix, Operands, TILE_ROWS, count_tiles, launch};
 use super::prelude::*;
 
-const FILE: &str = "gemm/gemm_logits.cu";
-const WIDTH: usize = 256;
+use_kernel!("gemm/gemm_logits.cu": TileSums, LogitsArguments, MergeArguments, LOGITS_WIDTH);
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct TileSums {
-    exponentials: u64,
-    sums_of_u: u64,
-    chosen: u64,
-    terms: Matrix,
-    tiles: usize,
-}
+const FILE: &str = "gemm/gemm_logits.cu";
 
 /// The operands and the number of tiles, if the kernel takes them.
 fn operands(x: &View<'_>, weight: &View<'_>, options: &LossOptions) -> Option<(Lines, Lines, usize)> {
     // Smoothing under a cap would need each logit's slope apart from its exponential.
     let suits = options.multiplier > 0.0 && (options.softcap.is_none() || options.label_smoothing == 0.0);
-    let tiles = count_tiles(None, 1, x.shape()[0], weight.shape()[0].div_ceil(WIDTH)).filter(|_| suits)?;
+    let tiles = count_tiles(None, 1, x.shape()[0], weight.shape()[0].div_ceil(LOGITS_WIDTH)).filter(|_| suits)?;
     Some((Lines::rows_of(*x)?, Lines::rows_of(*weight)?, tiles))
 }
 
@@ -29,19 +20,14 @@ fn floats_per_tile(options: &LossOptions) -> usize {
 }
 
 pub(super) fn row_bytes(x: &View<'_>, weight: &View<'_>, options: &LossOptions) -> Option<usize> {
-    operands(x, weight, options).map(|_| 4 * (floats_per_tile(options) * weight.shape()[0].div_ceil(WIDTH) + 1))
+    operands(x, weight, options).map(|_| 4 * (floats_per_tile(options) * weight.shape()[0].div_ceil(LOGITS_WIDTH) + 1))
 }
 
 pub(super) fn run(hopper: &Hopper, stream: &Stream, call: &LinearLoss<'_>) -> Result<()> {
-    #[repr(C)]
-    struct Arguments(Operands, TileSums, Indices, Logits);
-    #[repr(C)]
-    struct MergeArguments(LossArguments, TileSums);
-
     let unsupported = || stream.unsupported("these operands");
     let (x, weight, all_tiles) = operands(&call.x, &call.weight, &call.options).ok_or_else(unsupported)?;
     let (rows, classes, options) = (x.layout.rows, weight.layout.rows, &call.options);
-    let tiles = classes.div_ceil(WIDTH);
+    let tiles = classes.div_ceil(LOGITS_WIDTH);
     let scratch = Tensor::empty(stream, DType::F32, &[floats_per_tile(options) * tiles + 1, rows])?;
     let at = |line: usize| scratch.view().address() + (line * rows * size_of::<f32>()) as u64;
     let mut sums = TileSums {
@@ -58,10 +44,10 @@ pub(super) fn run(hopper: &Hopper, stream: &Stream, call: &LinearLoss<'_>) -> Re
         (loss.dloss, loss.dloss_stride) = (dloss.address(), dloss.strides()[0]);
     }
     let (logits, dtype) = (Logits::new(options.multiplier, options.softcap), call.x.dtype());
-    let maps = (x.map(hopper, TILE_ROWS)?, [weight.map(hopper, WIDTH / 2)?; 2]);
+    let maps = (x.map(hopper, TILE_ROWS)?, [weight.map(hopper, LOGITS_WIDTH / 2)?; 2]);
     let operands = Operands::new(maps.0, maps.1, 1, [rows, classes, x.layout.columns]);
-    let arguments = Arguments(operands, sums, Indices::of(&call.labels), logits);
+    let arguments = LogitsArguments { product: operands, sums, labels: Indices::of(&call.labels), logits };
     launch(hopper, kernel!(FILE, "gemm_logits", logits.kind(), dtype), all_tiles, &arguments)?;
-    let merge = kernel!(FILE, "merge_logits", logits.kind(), dtype).with_reductions();
-    hopper.gpu.launch(merge, rows, &MergeArguments(loss, sums))
+    let merge = kernel!(FILE, "merge_logits", logits.kind(), dtype);
+    hopper.launch(merge, rows, &MergeArguments { loss, sums })
 }

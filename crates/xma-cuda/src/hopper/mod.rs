@@ -1,5 +1,5 @@
 //! Launch plans of the kernels that need sm_90a. Each takes 16-bit operands whose rows start on 16 bytes, and leaves the
-//! rest to the shared kernels. A struct called `Arguments` mirrors the argument of the kernel that it is passed to.
+//! rest to the shared kernels.
 
 mod attention;
 mod gate;
@@ -10,11 +10,11 @@ mod tensor_map;
 use std::sync::LazyLock;
 
 use include_dir::include_dir;
-use xma_core::backend::{Checked, Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
+use xma_core::backend::{AttentionFp8Kernels, Checked, Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
 use xma_core::ops::{AttentionBackward, LossOptions};
 use xma_core::{Result, Stream, View};
-use xma_gpu::fast_paths::{AttentionProblem, FastPaths, Gpu, Product};
-use xma_gpu::{Sources, sources_in};
+use xma_gpu::overrides::{self, AttentionProblem, Gpu, Overrides, Product};
+use xma_gpu::{Kernel, KernelStruct, Sources, sources_in};
 
 use crate::device::Device;
 
@@ -27,16 +27,24 @@ struct Hopper {
     device: Option<&'static Device>,
 }
 
-pub(crate) fn fast_paths(gpu: Gpu, device: &'static Device) -> Box<dyn FastPaths> {
+pub(crate) fn kernels(gpu: Gpu, device: &'static Device) -> Box<dyn Overrides> {
     Box::new(Hopper { gpu, device: Some(device) })
 }
 
 /// For a `Gpu` that only lists its launches. Tensor maps are left blank.
-pub fn plans_only(gpu: Gpu) -> Box<dyn FastPaths> {
+pub fn plans_only(gpu: Gpu) -> Box<dyn Overrides> {
     Box::new(Hopper { gpu, device: None })
 }
 
-impl FastPaths for Hopper {
+impl Hopper {
+    /// The plans of this module fill the arguments from checked calls and from their own scratch.
+    fn launch(&self, kernel: Kernel, blocks: usize, arguments: &impl KernelStruct) -> Result<()> {
+        // SAFETY: see above.
+        unsafe { overrides::launch(&self.gpu, kernel, blocks, arguments) }
+    }
+}
+
+impl Overrides for Hopper {
     fn product(&self, product: &Product<'_>) -> Result<bool> {
         gemm::product(self, product)
     }
@@ -52,6 +60,14 @@ impl FastPaths for Hopper {
         normalisers: View<'_>,
     ) -> Result<bool> {
         attention::backward(self, problem, call, normalisers)
+    }
+
+    fn fused_products(&self) -> Option<&dyn Fusions> {
+        Some(self)
+    }
+
+    fn attention_fp8(&self) -> Option<&dyn AttentionFp8Kernels> {
+        Some(self)
     }
 }
 
@@ -82,8 +98,8 @@ mod prelude {
     pub(super) use xma_core::backend::*;
     pub(super) use xma_core::ops::*;
     pub(super) use xma_core::{DType, Result, Stream, Tensor, View};
-    pub(super) use xma_gpu::fast_paths::*;
-    pub(super) use xma_gpu::{Kernel, kernel};
+    pub(super) use xma_gpu::overrides::*;
+    pub(super) use xma_gpu::{Kernel, KernelStruct, kernel, use_kernel};
 
     pub(super) use super::Hopper;
     pub(super) use super::tensor_map::{Axis, TensorMap};

@@ -1,17 +1,14 @@
-//! Tensors as the copy engine sees them. Mirrors kernels/pipeline/pipeline.cuh.
+//! Tensors as the copy engine sees them.
 
 use cudarc::driver::sys::{self, CUtensorMapDataType::*};
 use xma_core::Result;
+use xma_gpu::use_kernel;
 
 use super::Hopper;
 use crate::api::driver;
 
-/// Bytes in a line of a box, as kernels/pipeline/wgmma.cuh lays it out.
-const LINE_BYTES: usize = 128;
-
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-pub(super) struct TensorMap([u64; 16]);
+use_kernel!("pipeline/pipeline.cuh": TensorMap);
+use_kernel!("pipeline/wgmma.cuh": LINE_BYTES);
 
 /// One of the axes beside the dense one.
 #[derive(Clone, Copy)]
@@ -31,7 +28,7 @@ impl Axis {
 }
 
 impl TensorMap {
-    pub const BLANK: Self = Self([0; 16]);
+    pub const BLANK: Self = Self { opaque: [0; 16] };
 }
 
 impl Hopper {

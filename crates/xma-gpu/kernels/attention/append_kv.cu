@@ -9,7 +9,7 @@ struct AppendArguments {
     i64 tokens;
 };
 
-template <int N, class X, class C> DEVICE void append_kv(const AppendArguments& a) {
+template <int N, class X, class C> KERNEL void append_kv(const AppendArguments& a) {
     let_later_kernels_start();
     await_earlier_kernels();
     for_each_pack<N>({a.tokens * a.to.heads * 2, a.to.dim}, [&](i64 row, i64 column, i64 left) {

@@ -1,24 +1,28 @@
 // What attention's passes share: which rows a block owns, which of the other side's they meet, and the scores.
 //
 // Forward and the queries' gradient own queries, and keys stream past. The other gradients own keys (BY_KEYS), and see
-// the scores transposed. Scores are held times log₂ e. The structs mirror src/ops/attention/mod.rs.
+// the scores transposed. Scores are held times log₂ e.
 #pragma once
 #include "attention/attention_blocks.cuh"
 
 namespace xma {
 
-struct Attention {
+struct AttentionInputs {
     Sequences queries, keys;
     Tokens q, k, v;
     AnyFloats slopes;
     i64 heads, group, key, value;
     // The ages that are visible, and that of the first key to the first query if the caller has placed them.
-    i64 youngest, oldest, first_age, is_placed;
+    signed64 youngest, oldest, first_age;
+    i64 is_placed;
     // A softcap of 0 is none.
     float scale, softcap;
 };
 
-DEVICE constexpr int columns_for(int width) { return width <= TILE ? TILE : 2 * columns_for((width + 1) / 2); }
+// The power of two that holds rows of both widths.
+DEVICE constexpr int columns_for(int key, int value) {
+    return greater(key, value) <= TILE ? TILE : 2 * columns_for((key + 1) / 2, (value + 1) / 2);
+}
 
 // A chunk of the streamed side, for one query head.
 struct StreamedChunk {
@@ -40,11 +44,11 @@ template <int DOWN, int CHUNK, bool BY_KEYS> struct Work {
     static DEVICE i64 lines(const Sequences& s) {
         return s.offsets ? s.length / ROWS + s.count : s.count * ceil_div<i64>(s.length, ROWS);
     }
-    static DEVICE i64 count(const Attention& op) {
+    static DEVICE i64 count(const AttentionInputs& op) {
         return BY_KEYS ? lines(op.keys) * divide(op.heads, op.group) : lines(op.queries) * op.heads;
     }
 
-    DEVICE Work(const Attention& op, i64 item) {
+    DEVICE Work(const AttentionInputs& op, i64 item) {
         const Sequences& s = BY_KEYS ? op.keys : op.queries;
         const i64 all = lines(s);
         const i64 resident_head = divide(item, all);
@@ -83,7 +87,7 @@ template <int DOWN, int CHUNK, bool BY_KEYS> struct Work {
     // Calls body(stage, piece) for each chunk that the block's rows can see, once fetch(stage, piece) has filled the
     // stage.
     template <int STAGES, class First, class Fetch, class Body>
-    DEVICE void for_each_chunk(const Attention& op, First fetch_resident, Fetch fetch, Body body) const {
+    DEVICE void for_each_chunk(const AttentionInputs& op, First fetch_resident, Fetch fetch, Body body) const {
         const auto within = [&](i64 place) -> u32 { return greater<i64>(0, lesser(place, streamed.length)); };
         const u32 begin = within(top + least);
         const u32 end = within(top + rows + most);
@@ -140,7 +144,7 @@ template <class T, int DOWN, int CHUNK> struct Meeting {
     }
 
     // Turns products into scores, −∞ where they are hidden. Calls capped(m, c, e, slope) with the softcap's slope.
-    template <class Capped> DEVICE void score(Scores& s, const Attention& op, i64 head, Capped capped) const {
+    template <class Capped> DEVICE void score(Scores& s, const AttentionInputs& op, i64 head, Capped capped) const {
         const float scale = op.softcap ? op.scale * fast_reciprocal(op.softcap) : op.scale * LOG2_E;
         const auto lead = [](int m, int c, int e) { return (c - m) * TILE + tile_column(e) - tile_row(e); };
         EACH_ENTRY(m, c, e, DOWN, ACROSS) {

@@ -19,7 +19,7 @@ struct NormalisersArguments {
 };
 
 // mean = dy · y − dlse
-template <int LANES, class T> DEVICE void attention_normalisers(const NormalisersArguments& a) {
+template <int LANES, class T> KERNEL void attention_normalisers(const NormalisersArguments& a) {
     constexpr int N = 16 / sizeof(T);
     const i64 rows = a.heads * a.tokens;
     FOR_EACH_WARP(item, ceil_div<i64>(rows, WARP / LANES)) {
@@ -67,30 +67,30 @@ template <int CHUNK> struct alignas(16) Normalisers {
 };
 
 struct AttentionBackwardArguments {
-    Attention op;
+    AttentionInputs op;
     // `dscored` is dq, or BY_KEYS dk.
     Tokens dy, dscored, dv;
     const Normaliser* normalisers;
     i64 tokens;
 };
 
-// SCORED asks for dq or dk, and VALUES for dv. The widest heads leave registers for only one at a time.
-template <int KEY, int VALUE, int DOWN, int CHUNK, int STAGES, class T, bool BY_KEYS, bool SCORED, bool VALUES>
-DEVICE void attention_backward(const AttentionBackwardArguments& a) {
-    constexpr int COLUMNS = columns_for(greater(KEY, VALUE));
-    constexpr int ACROSS = CHUNK / TILE;
+template <class T, int DOWN, int CHUNK, int STAGES, int COLUMNS, bool SCORED> struct BackwardShared {
     // `scored` is q or k, and `valued` is dy or v.
     struct Stage {
         Block<T, CHUNK, COLUMNS> scored, valued;
         Normalisers<CHUNK> normalisers;
     };
-    struct Shared {
-        Resident<T, DOWN, CHUNK, COLUMNS> resident[1 + SCORED];
-        Stage stages[STAGES];
-    };
-    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
-    Shared& shared = *shared_memory<Shared>();
-    const Attention& op = a.op;
+
+    Resident<T, DOWN, CHUNK, COLUMNS> resident[1 + SCORED];
+    Stage stages[STAGES];
+};
+
+// SCORED asks for dq or dk, and VALUES for dv. The widest heads leave registers for only one at a time.
+template <int KEY, int VALUE, int DOWN, int CHUNK, int STAGES, class T, bool BY_KEYS, bool SCORED, bool VALUES>
+KERNEL void attention_backward(const AttentionBackwardArguments& a,
+                               BackwardShared<T, DOWN, CHUNK, STAGES, columns_for(KEY, VALUE), SCORED>& shared) {
+    constexpr int ACROSS = CHUNK / TILE;
+    const AttentionInputs& op = a.op;
 
     using Owned = Work<DOWN, CHUNK, BY_KEYS>;
     FOR_EACH_BLOCK(item, Owned::count(op)) {
@@ -115,7 +115,7 @@ DEVICE void attention_backward(const AttentionBackwardArguments& a) {
         const auto streamed_scored = work.template streamed_rows<T>(BY_KEYS ? op.q : op.k, op.key);
         const auto streamed_valued = work.template streamed_rows<T>(BY_KEYS ? a.dy : op.v, op.value);
         const auto fetch = [&](int stage, const StreamedChunk& piece) {
-            Stage& to = shared.stages[stage];
+            auto& to = shared.stages[stage];
             to.scored.fetch(streamed_scored(piece));
             to.valued.fetch(streamed_valued(piece));
             if constexpr (BY_KEYS) {
@@ -127,7 +127,7 @@ DEVICE void attention_backward(const AttentionBackwardArguments& a) {
         work.template for_each_chunk<STAGES>(op, fetch_resident, fetch, [&](int stage, const StreamedChunk& piece) {
             const Meeting<T, DOWN, CHUNK> meeting(work, piece);
             if (meeting.is_hidden) return;
-            const Stage& now = shared.stages[stage];
+            const auto& now = shared.stages[stage];
             const auto normaliser = [&](int m, int c, int e) {
                 return BY_KEYS ? now.normalisers.v[c * TILE + tile_column(e)] : of_rows[m][which_row(e)];
             };

@@ -4,23 +4,22 @@
 namespace xma {
 
 struct AttentionForwardArguments {
-    Attention op;
+    AttentionInputs op;
     Tokens y, lse;
 };
 
+template <class T, int DOWN, int CHUNK, int STAGES, int COLUMNS> struct ForwardShared {
+    Resident<T, DOWN, CHUNK, COLUMNS> q;
+    struct {
+        Block<T, CHUNK, COLUMNS> k, v;
+    } stages[STAGES];
+};
+
 template <int KEY, int VALUE, int DOWN, int CHUNK, int STAGES, class T>
-DEVICE void attention_forward(const AttentionForwardArguments& a) {
-    constexpr int COLUMNS = columns_for(greater(KEY, VALUE));
+KERNEL void attention_forward(const AttentionForwardArguments& a,
+                              ForwardShared<T, DOWN, CHUNK, STAGES, columns_for(KEY, VALUE)>& shared) {
     constexpr int ACROSS = CHUNK / TILE;
-    struct Shared {
-        Resident<T, DOWN, CHUNK, COLUMNS> q;
-        struct {
-            Block<T, CHUNK, COLUMNS> k, v;
-        } stages[STAGES];
-    };
-    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
-    Shared& shared = *shared_memory<Shared>();
-    const Attention& op = a.op;
+    const AttentionInputs& op = a.op;
 
     using Queries = Work<DOWN, CHUNK, false>;
     FOR_EACH_BLOCK(item, Queries::count(op)) {

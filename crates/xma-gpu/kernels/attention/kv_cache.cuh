@@ -1,4 +1,4 @@
-// A paged cache of keys or values. The structs mirror src/ops/append_kv.rs.
+// A paged cache of keys or values.
 #pragma once
 #include "tile/memory.cuh"
 
@@ -30,7 +30,7 @@ struct Cache {
 struct Slots {
     Cache caches[2];
     Indices slots;
-    Fault fault;
+    FaultFlag fault;
     i64 block_size, capacity, heads, dim;
 
     // Null for a slot that is skipped.

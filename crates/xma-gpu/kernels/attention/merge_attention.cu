@@ -10,7 +10,7 @@ struct MergeArguments {
     const float* part_lse;
 };
 
-template <int LANES, int N, class Y, class Part> DEVICE void merge_attention(const MergeArguments& a) {
+template <int LANES, int N, class Y, class Part> KERNEL void merge_attention(const MergeArguments& a) {
     FOR_EACH_WARP(item, ceil_div<i64>(a.extent.rows, WARP / LANES)) {
         const i64 mine = item * (WARP / LANES) + lane() / LANES;
         const i64 row = lesser(mine, a.extent.rows - 1);

@@ -1,4 +1,4 @@
-// What paged attention's kernels share. `PagedArguments` mirrors src/ops/paged_attention.rs.
+// What paged attention's kernels share.
 //
 // A row is one head of one query. The rows that read one head of the cache are taken together, so it is read once for
 // them all. Their keys are cut into `splits` shares, whose results paged_attention_merge joins. Scores are held times
@@ -20,13 +20,20 @@ struct PagedArguments {
     Cache k, v;
     Indices table, lengths;
     AnyFloats slopes;
-    Fault length_fault, block_fault;
+    FaultFlag length_fault, block_fault;
     // With several splits: [token, head, split], and that with a row of sums.
     Running* softmaxes;
     float* parts;
     i64 table_row, table_step, tokens, kv_heads, group, dim, blocks, block_size, longest, window, splits;
     // A softcap of 0 is none.
     float scale, softcap;
+};
+
+// A key and its value. Null past a share, which reads as zeros. A bad block's key reads as NaN.
+template <class C> struct alignas(16) KeySource {
+    const C *k, *v;
+
+    DEVICE bool is_bad() const { return !k && v; }
 };
 
 // Up to ROWS rows of one sequence, and one share of their keys. A share is a multiple of GRAIN.
@@ -106,18 +113,11 @@ template <int ROWS, int GRAIN> struct Share {
         return key < end ? a.table[sequence * a.table_row + key / (u32)a.block_size * a.table_step] : 0;
     }
 
-    // A key and its value. Null past the share, which reads as zeros. A bad block's key reads as NaN.
-    template <class C> struct alignas(16) Source {
-        const C *k, *v;
-
-        DEVICE bool is_bad() const { return !k && v; }
-    };
-
-    template <class C> DEVICE Source<C> source(u32 key, i64 block) const {
+    template <class C> DEVICE KeySource<C> source(u32 key, i64 block) const {
         if (key >= end) return {};
         if (block < 0 || block >= a.blocks) {
             a.block_fault.raise();
-            return Source<C>{nullptr, (const C*)a.q.address};
+            return KeySource<C>{nullptr, (const C*)a.q.address};
         }
         const u32 place = key % (u32)a.block_size;
         return {a.k.row<C>(block, place, kv_head), a.v.row<C>(block, place, kv_head)};

@@ -5,7 +5,7 @@
 namespace xma {
 
 // A warp takes 8 rows and 4 keys at a time, and each lane every WARP-th column.
-template <int DIM, class T, class C> DEVICE void paged_attention_plain(const PagedArguments& a) {
+template <int DIM, class T, class C> KERNEL void paged_attention_plain(const PagedArguments& a) {
     constexpr int ROWS = 8;
     constexpr int KEYS = 4;
     constexpr int EACH = ceil_div(DIM, WARP);
@@ -87,7 +87,7 @@ template <int DIM, class T, class C> DEVICE void paged_attention_plain(const Pag
 }
 
 // A thread takes one element of y. It loads several shares before it joins any, so that their latencies overlap.
-template <class T> DEVICE void paged_attention_merge(const PagedArguments& a) {
+template <class T> KERNEL void paged_attention_merge(const PagedArguments& a) {
     constexpr int TOGETHER = 16;
     const i64 heads = a.kv_heads * a.group;
     let_later_kernels_start();

@@ -105,23 +105,44 @@ DEVICE void fetch_keys(KeysAndValues<DIM, T>& stage, const Source* sources, int 
     }
 }
 
+// The keys and values that are in flight, and where those of later steps lie.
+template <int DIM, int STAGES, class T, class C, bool IS_RAW = REGULAR && !same<T, C>> struct Pipeline {
+    KeysAndValues<DIM, T> stages[STAGES];
+    KeySource<C> sources[STAGES * KEYS];
+
+    DEVICE void prepare(int) {}
+    DEVICE const auto& tiles_of(int step) const { return stages[step % STAGES]; }
+};
+
+// FP8 waits in the stages as it is, and is converted into one pair of tiles.
+template <int DIM, int STAGES, class T, class C> struct Pipeline<DIM, STAGES, T, C, true> {
+    KeysAndValues<DIM, T> tiles;
+    RawKeysAndValues<DIM> stages[STAGES];
+    KeySource<C> sources[STAGES * KEYS];
+
+    // The whole block must call this.
+    DEVICE void prepare(int step) {
+        convert(tiles, stages[step % STAGES]);
+        sync_block();
+    }
+    DEVICE const auto& tiles_of(int) const { return tiles; }
+};
+
+template <int DIM, int STAGES, class T, class C> union PagedShared {
+    Pipeline<DIM, STAGES, T, C> pipeline;
+    WarpResults<DIM> results;
+};
+
 template <int DIM, int ROW_WARPS, int STAGES, class T, class C>
-DEVICE void paged_attention_tiles(const PagedArguments& a) {
+KERNEL void paged_attention_tiles(const PagedArguments& a, PagedShared<DIM, STAGES, T, C>& shared) {
     constexpr int DEEP = DIM / TILE;
     constexpr int ACROSS = ROW_WARPS;
     constexpr int KEY_WARPS = WARPS / ROW_WARPS;
     using Mine = Share<ROW_WARPS * TILE, KEYS>;
-    using Source = typename Mine::template Source<C>;
-    // FP8 waits in the stages as it is, and is converted into one pair of tiles.
-    constexpr bool IS_RAW = REGULAR && !same<T, C>;
-    using Stage = typename Choice<IS_RAW, RawKeysAndValues<DIM>, KeysAndValues<DIM, T>>::Type;
-    auto* tiles = shared_memory<KeysAndValues<DIM, T>>();
-    auto& results = *shared_memory<WarpResults<DIM>>();
-    Stage* stages = (Stage*)(tiles + IS_RAW);
-    Source* sources = (Source*)(stages + STAGES);
-    static_assert(IS_RAW * sizeof(*tiles) + STAGES * (sizeof(Stage) + KEYS * sizeof(Source)) == SHARED_BYTES &&
-                      sizeof(results) <= SHARED_BYTES,
-                  "the plan is wrong");
+    auto* stages = shared.pipeline.stages;
+    KeySource<C>* sources = shared.pipeline.sources;
+    // This is `shared.results`. Named that way, it costs the kernel for prompts 3% more instructions under NVRTC 13.
+    WarpResults<DIM>& results = shared_memory<WarpResults<DIM>>();
     const int top = warp() % ROW_WARPS * TILE;
     const int left = warp() / ROW_WARPS * ACROSS * TILE;
     const int dim = a.dim;
@@ -180,12 +201,9 @@ DEVICE void paged_attention_tiles(const PagedArguments& a) {
                     share.template source<C>(key_at(step + STAGES, thread()), block);
                 block = share.block_of(key_at(step + STAGES + 1, thread()));
             }
-            if constexpr (IS_RAW) {
-                convert(*tiles, stages[step % STAGES]);
-                sync_block();
-            }
+            shared.pipeline.prepare(step);
             if (top >= share.rows) continue;
-            const auto& stage = tiles[IS_RAW ? 0 : step % STAGES];
+            const auto& stage = shared.pipeline.tiles_of(step);
             Accumulator scores[ACROSS] = {};
             float largest[LANE_ROWS], kept[LANE_ROWS];
             UNROLL

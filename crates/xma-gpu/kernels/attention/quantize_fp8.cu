@@ -13,7 +13,7 @@ struct QuantizeArguments {
     i64 batch, length, heads, size;
 };
 
-template <bool TRANSPOSED, class T> DEVICE void quantize_fp8(const QuantizeArguments& a) {
+template <bool TRANSPOSED, class T> KERNEL void quantize_fp8(const QuantizeArguments& a, ReductionScratch& scratch) {
     constexpr int BLOCK = 128;
     constexpr int N = 8;
     constexpr int DOWN = BLOCK / N;
@@ -45,7 +45,7 @@ template <bool TRANSPOSED, class T> DEVICE void quantize_fp8(const QuantizeArgum
                 largest = fmaxf(largest, fabsf(widen(held[t]).v[i]));
             }
         }
-        const float scale = fmaxf(max_over<THREADS>(largest) / LARGEST_F8, 0x1p-126f);
+        const float scale = fmaxf(max_over<THREADS>(largest, &scratch) / LARGEST_F8, 0x1p-126f);
         const float inverse = 1 / scale;
         if (thread() == 0) a.scales[line * blocks + block] = scale;
 

@@ -7,12 +7,12 @@ namespace xma {
 
 // The rows are each token's first head.
 struct RopeArguments {
-    Rotary rotary;
+    RotaryAngles rotary;
     Rows x, y;
     i64 x_head, y_head, tokens, heads, dim, heads_each;
 };
 
-template <int N, bool INTERLEAVED, class X, class Y> DEVICE void rope(const RopeArguments& a) {
+template <int N, bool INTERLEAVED, class X, class Y> KERNEL void rope(const RopeArguments& a) {
     const i64 pairs = a.rotary.pairs;
     const i64 turning = ceil_div<i64>(pairs, N);
     const i64 packs = turning + ceil_div<i64>(a.dim - 2 * pairs, N);

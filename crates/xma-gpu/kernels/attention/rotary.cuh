@@ -1,4 +1,4 @@
-// The angles of rotary position embedding. `Rotary` mirrors `RotaryArgument` in src/ops/rope.rs.
+// The angles of rotary position embedding.
 #pragma once
 #include "tile/memory.cuh"
 
@@ -14,7 +14,7 @@ struct Rotation {
     }
 };
 
-struct Rotary {
+struct RotaryAngles {
     Indices positions;
     const float* frequencies;
     // Each frequency over the one before, and the turns in a radian, negative for backward.

@@ -8,7 +8,7 @@ struct AddArguments {
     Rows a, b, y;
 };
 
-template <int N, class A, class B, class Y> DEVICE void add(const AddArguments& a) {
+template <int N, class A, class B, class Y> KERNEL void add(const AddArguments& a) {
     for_each_pack<N>(a.extent, [&](i64 row, i64 column, i64 left) {
         const Pack<A, N> first = load<N>(a.a.row<A>(row) + column, left);
         Floats<N> y = load_floats<N>(a.b.row<B>(row) + column, left);

@@ -20,7 +20,7 @@ struct CopyRowsArguments {
     Transfer transfer;
 };
 
-template <int N, class X, class Y> DEVICE void copy_rows(const CopyRowsArguments& a) {
+template <int N, class X, class Y> KERNEL void copy_rows(const CopyRowsArguments& a) {
     for_each_pack<N>(a.extent, [&](i64 row, i64 column, i64 left) {
         Y* y = a.y.row<Y>(row) + column;
         if constexpr (is_float<Y>) {
@@ -53,7 +53,7 @@ struct CopyStridedArguments {
     Transfer transfer;
 };
 
-template <class X, class Y> DEVICE void copy_strided(const CopyStridedArguments& a) {
+template <class X, class Y> KERNEL void copy_strided(const CopyStridedArguments& a) {
     FOR_EACH_THREAD(index, a.count) {
         const X* x = (const X*)a.x;
         Y* y = (Y*)a.y;

@@ -17,14 +17,14 @@ struct EmbeddingArguments {
     Extent extent;
     Rows table, y;
     Indices ids;
-    Fault fault;
+    FaultFlag fault;
     Span* spans;
     // For each token, the rest of its list.
     u64* links;
     i64 entries, add;
 };
 
-template <int N, class TABLE, class Y> DEVICE void embedding_forward(const EmbeddingArguments& a) {
+template <int N, class TABLE, class Y> KERNEL void embedding_forward(const EmbeddingArguments& a) {
     for_each_pack<N>(a.extent, [&](i64 token, i64 column, i64 left) {
         const i64 id = a.ids[token];
         Floats<N> y;
@@ -42,7 +42,7 @@ template <int N, class TABLE, class Y> DEVICE void embedding_forward(const Embed
 }
 
 // Integer maxima do not depend on the order of arrival.
-template <class = void> DEVICE void embedding_spans(const EmbeddingArguments& a) {
+template <class = void> KERNEL void embedding_spans(const EmbeddingArguments& a) {
     FOR_EACH_THREAD(token, a.extent.rows) {
         const i64 id = a.ids[token];
         if (id >= 0 && id < a.entries) {
@@ -76,17 +76,25 @@ DEVICE void sort_tokens(const EmbeddingArguments& a, const Span& span, i64* sort
     sync_block();
 }
 
+template <int N> union EmbeddingShared {
+    // For an entry with few tokens: those in order, and then as they were listed.
+    i64 tokens[2 * FEW];
+    // For one with many: each thread's sum.
+    Floats<N> partial[THREADS];
+};
+
 // A block takes one entry. If that has many tokens, the warps search its span in turns, and their sums are added in
 // order. `table` holds dtable and `y` holds dy.
-template <int N, class DTABLE, class DY> DEVICE void embedding_backward(const EmbeddingArguments& a) {
+template <int N, class DTABLE, class DY>
+KERNEL void embedding_backward(const EmbeddingArguments& a, EmbeddingShared<N>& shared) {
     const i64 width = a.extent.width;
-    Floats<N>* partial = shared_memory<Floats<N>>();
+    Floats<N>* partial = shared.partial;
     FOR_EACH_BLOCK(entry, a.entries) {
         const i64 first = a.extent.rows - a.spans[entry].first_from_end;
         const i64 end = a.spans[entry].last_from_one;
         DTABLE* dtable = a.table.row<DTABLE>(entry);
         if (const u64 count = a.spans[entry].count; count <= FEW) {
-            i64* tokens = shared_memory<i64>();
+            i64* tokens = shared.tokens;
             if (count > 2) sort_tokens(a, a.spans[entry], tokens);
             for (i64 column = thread() * N; column < width && (count > 0 || !a.add); column += THREADS * N) {
                 Floats<N> sum = {};

@@ -106,15 +106,18 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
     };
 };
 
+template <class T, int SIDE, int DEPTH, int STAGES, bool A_DEEP, bool B_DEEP, bool ALIGNED> union MatmulShared {
+    struct {
+        Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED> a;
+        Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED> b;
+    } stages[STAGES];
+    // At the end, half the square.
+    float sums[SIDE / 2 * (SIDE + 8)];
+};
+
 // Calls body(panel of a, panel of b) along the summed axis, with the next STAGES − 1 pairs on their way.
-template <class A, class B, int DEPTH, int STAGES, class Body>
-DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Body body) {
-    struct Stage {
-        A a;
-        B b;
-    };
-    static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES, "the host has not asked for enough shared memory");
-    Stage* stages = shared_memory<Stage>();
+template <class A, class B, int DEPTH, int STAGES, class Stage, class Body>
+DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Stage* stages, Body body) {
     typename A::Source rows(a.a, square, square.row, square.m);
     typename B::Source columns(a.b, square, square.column, a.n);
     int filling = 0;
@@ -136,12 +139,10 @@ DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Body 
 // The square passes through shared memory in f32, half its rows at a time, so that whole rows are stored together.
 // fill(half, put) calls put(row in the half, column, sum) for this thread's sums in that half.
 template <int SIDE, class Y, class Fill>
-DEVICE void write_square(const MatmulArguments& a, const Square& square, Fill fill) {
+DEVICE void write_square(const MatmulArguments& a, const Square& square, float* sums, Fill fill) {
     constexpr int N = 16 / sizeof(Y);
     constexpr int ACROSS = SIDE / N;
     constexpr int STRIDE = SIDE + 8;
-    static_assert(SIDE / 2 * STRIDE * sizeof(float) <= SHARED_BYTES, "the host has not asked for enough shared memory");
-    float* sums = shared_memory<float>();
     NO_UNROLL
     for (int half = 0; half < 2; half++) {
         fill(half, [&](int row, int column, float sum) { sums[row * STRIDE + column] = sum; });
@@ -166,7 +167,8 @@ DEVICE void write_square(const MatmulArguments& a, const Square& square, Fill fi
 
 // 16-bit operands on the matrix cores. Four warps each take a quarter of the square.
 template <int SIDE, int DEPTH, int STAGES, bool A_DEEP, bool B_DEEP, bool ALIGNED, class T, class Y>
-DEVICE void matmul_tiles(const MatmulArguments& a) {
+KERNEL void matmul_tiles(const MatmulArguments& a,
+                         MatmulShared<T, SIDE, DEPTH, STAGES, A_DEEP, B_DEEP, ALIGNED>& shared) {
     constexpr int TILES = SIDE / 2 / TILE;
     using A = Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED>;
     using B = Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED>;
@@ -174,7 +176,7 @@ DEVICE void matmul_tiles(const MatmulArguments& a) {
     const int left = warp() % 2 * (SIDE / 2);
     for_each_square<SIDE>(a, [&](const Square& square) {
         Accumulator sums[TILES][TILES] = {};
-        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns) {
+        for_each_panel<A, B, DEPTH, STAGES>(a, square, shared.stages, [&](const A& rows, const B& columns) {
             UNROLL
             for (int step = 0; step < DEPTH; step += TILE) {
                 Fragment<T> x[TILES], w[TILES];
@@ -192,7 +194,7 @@ DEVICE void matmul_tiles(const MatmulArguments& a) {
                 }
             }
         });
-        write_square<SIDE, Y>(a, square, [&](int half, auto put) {
+        write_square<SIDE, Y>(a, square, shared.sums, [&](int half, auto put) {
             if (half != warp() / 2) return;
             UNROLL
             for (int i = 0; i < TILES; i++) {
@@ -210,7 +212,8 @@ DEVICE void matmul_tiles(const MatmulArguments& a) {
 
 // f32 by plain multiply-adds. 16 x 16 threads each take every 16th row and column of the square.
 template <int SIDE, int DEPTH, int STAGES, bool A_DEEP, bool B_DEEP, bool ALIGNED, class T, class Y>
-DEVICE void matmul_plain(const MatmulArguments& a) {
+KERNEL void matmul_plain(const MatmulArguments& a,
+                         MatmulShared<T, SIDE, DEPTH, STAGES, A_DEEP, B_DEEP, ALIGNED>& shared) {
     constexpr int EACH = SIDE / 16;
     using A = Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED>;
     using B = Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED>;
@@ -220,7 +223,7 @@ DEVICE void matmul_plain(const MatmulArguments& a) {
         // Each panel's sum starts from what rounding has lost so far, so that a long sum keeps f32's accuracy.
         float sums[EACH][EACH] = {};
         float recent[EACH][EACH] = {};
-        for_each_panel<A, B, DEPTH, STAGES>(a, square, [&](const A& rows, const B& columns) {
+        for_each_panel<A, B, DEPTH, STAGES>(a, square, shared.stages, [&](const A& rows, const B& columns) {
             _Pragma("unroll 8") for (int step = 0; step < DEPTH; step++) {
                 UNROLL
                 for (int i = 0; i < EACH; i++) {
@@ -241,7 +244,7 @@ DEVICE void matmul_plain(const MatmulArguments& a) {
                 }
             }
         });
-        write_square<SIDE, Y>(a, square, [&](int half, auto put) {
+        write_square<SIDE, Y>(a, square, shared.sums, [&](int half, auto put) {
             UNROLL
             for (int i = 0; i < EACH; i++) {
                 UNROLL

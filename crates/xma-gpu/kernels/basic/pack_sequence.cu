@@ -13,7 +13,7 @@ struct PackArguments {
 };
 
 // LANES threads share a row, and a thread loads AT_ONCE packs before it stores any.
-template <int LANES, int AT_ONCE, class WORD> DEVICE void pack_sequence(const PackArguments& a) {
+template <int LANES, int AT_ONCE, class WORD> KERNEL void pack_sequence(const PackArguments& a) {
     constexpr int N = 16 / sizeof(WORD);
     constexpr int ROWS = THREADS / LANES;
     FOR_EACH_BLOCK(group, ceil_div<i64>(a.y.rows, ROWS)) {

@@ -17,7 +17,7 @@ struct ProjectArguments {
     i64 x_stride, weight_stride, tokens, inputs, outputs;
     AnyFloats bias, y;
     i64 y_stride, y_head_stride, add, is_fixed;
-    Rotary rotary;
+    RotaryAngles rotary;
     Slots to;
     i64 query_heads, interleaved;
     double eps;
@@ -119,16 +119,18 @@ template <int COUNT> DEVICE float totals_by_lane(float (&sums)[COUNT]) {
     return sums[0];
 }
 
+// Each warp's sums.
+template <int TOKENS, int ROWS> struct Partials {
+    double squares[TOKENS][WARPS];
+    float sums[WARPS][TOKENS][ROWS];
+};
+
 template <int TOKENS, int PAIRS, int DEPTH, int OUTPUT, int ACTIVATION, class X, class W, class NORM, class C>
-DEVICE void project(const ProjectArguments& a) {
+KERNEL void project(const ProjectArguments& a, Partials<TOKENS, 2 * PAIRS>& partials) {
     constexpr int N = 8;
     constexpr int ROWS = 2 * PAIRS;
     constexpr int STRIDE = THREADS * N;
-    struct Partials {
-        double squares[TOKENS][WARPS];
-        float sums[WARPS][TOKENS][ROWS];
-    }& partials = *shared_memory<Partials>();
-    static_assert(sizeof(partials) == SHARED_BYTES && PAIRS * TOKENS <= THREADS, "the plan is wrong");
+    static_assert(PAIRS * TOKENS <= THREADS, "a thread finishes one pair of one token");
     const u32 pairs = ceil_div<u32>(a.outputs, 2);
     const u32 inputs = a.inputs;
 

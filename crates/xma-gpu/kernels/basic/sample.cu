@@ -15,7 +15,7 @@ struct SampleArguments {
     Extent extent;
     Rows logits;
     Indices draws, tokens;
-    Fault fault;
+    FaultFlag fault;
     // The smallest logit that each row keeps, or null for all.
     float* least;
     // [row, part].
@@ -40,7 +40,7 @@ DEVICE Candidate better(const Candidate& x, const Candidate& y) {
 }
 
 // A block takes one part of a row.
-template <class X> DEVICE void sample_parts(const SampleArguments& a) {
+template <class X> KERNEL void sample_parts(const SampleArguments& a, ReductionScratch& scratch) {
     constexpr int TOGETHER = 8;
     const i64 size = divide(a.extent.width + a.parts - 1, a.parts);
     let_later_kernels_start();
@@ -71,13 +71,13 @@ template <class X> DEVICE void sample_parts(const SampleArguments& a) {
                 best = better(best, next);
             }
         }
-        best = reduce<THREADS>(best, [](Candidate x, Candidate y) { return better(x, y); }, shared_memory<Candidate>());
+        best = reduce<THREADS>(best, [](Candidate x, Candidate y) { return better(x, y); }, &scratch);
         if (thread() == 0) a.candidates[item] = best;
     }
 }
 
 // A warp takes a row.
-template <class = void> DEVICE void sample_choose(const SampleArguments& a) {
+template <class = void> KERNEL void sample_choose(const SampleArguments& a) {
     let_later_kernels_start();
     await_earlier_kernels();
     FOR_EACH_WARP(row, a.extent.rows) {
@@ -85,7 +85,7 @@ template <class = void> DEVICE void sample_choose(const SampleArguments& a) {
         for (int part = lane(); part < a.parts; part += WARP) {
             best = better(best, a.candidates[row * a.parts + part]);
         }
-        best = reduce<WARP>(best, [](Candidate x, Candidate y) { return better(x, y); }, (Candidate*)nullptr);
+        best = reduce<WARP>(best, [](Candidate x, Candidate y) { return better(x, y); });
         if (lane() > 0) continue;
         if (!(fabsf(best.logit) <= LARGEST)) {
             a.fault.raise();
@@ -103,14 +103,16 @@ template <class = void> DEVICE void sample_choose(const SampleArguments& a) {
 DEVICE u32 ordered(float x) { return x < 0 ? ~bit_cast<u32>(x) : bit_cast<u32>(x) | 0x80000000; }
 DEVICE float from_ordered(u32 key) { return bit_cast<float>(key >> 31 ? key & 0x7fffffff : ~key); }
 
+constexpr int BINS = 256;
+
+struct Search {
+    u32 bins[BINS], prefix, remaining;
+};
+
 // The largest logit such that those from it up weigh wanted(all the weight), found a byte at a time. Weights are
 // integers, so their sums do not depend on the order of arrival.
 template <class Each, class Weight, class Wanted>
-DEVICE float find_least(Each each_logit, Weight weight, Wanted wanted) {
-    constexpr int BINS = 256;
-    struct Search {
-        u32 bins[BINS], prefix, remaining;
-    }& search = *shared_memory<Search>();
+DEVICE float find_least(Search& search, Each each_logit, Weight weight, Wanted wanted) {
     u32 prefix = 0;
     u32 remaining = 0;
     NO_UNROLL
@@ -148,8 +150,13 @@ DEVICE float find_least(Each each_logit, Weight weight, Wanted wanted) {
     return from_ordered(prefix);
 }
 
+union BoundsShared {
+    Search search;
+    ReductionScratch scratch;
+};
+
 // A block takes a row. What it finds for a bad row does not matter.
-template <class X> DEVICE void sample_bounds(const SampleArguments& a) {
+template <class X> KERNEL void sample_bounds(const SampleArguments& a, BoundsShared& shared) {
     constexpr int TOGETHER = 8;
     let_later_kernels_start();
     await_earlier_kernels();
@@ -170,20 +177,20 @@ template <class X> DEVICE void sample_bounds(const SampleArguments& a) {
             }
         };
         if (a.top_k) {
-            least = find_least(each_kept, [](float) { return 1u; }, [&](u32) { return (u32)a.top_k; });
+            least = find_least(shared.search, each_kept, [](float) { return 1u; }, [&](u32) { return (u32)a.top_k; });
         }
         if (a.top_p < 1) {
             float largest = -LARGEST;
             float total = 0;
             each_kept([&](float x) { largest = fmaxf(largest, x); });
-            largest = max_over<THREADS>(largest);
+            largest = max_over<THREADS>(largest, &shared.scratch);
             const float rate = lesser(LOG2_E / a.temperature, LARGEST);
             const auto mass = [&](float x) { return fast_exp2((x - largest) * rate); };
             each_kept([&](float x) { total += mass(x); });
-            const float unit = 0x1p31f / sum_over<THREADS>(total);
+            const float unit = 0x1p31f / sum_over<THREADS>(total, &shared.scratch);
             const auto weight = [&](float x) { return (u32)lesser(fmaxf(mass(x) * unit + 0.5f, 0), 0x1p31f); };
-            least =
-                find_least(each_kept, weight, [&](u32 all) { return greater(1u, (u32)((double)a.top_p * all + 0.5)); });
+            least = find_least(shared.search, each_kept, weight,
+                               [&](u32 all) { return greater(1u, (u32)((double)a.top_p * all + 0.5)); });
         }
         if (thread() == 0) a.least[row] = least;
     }

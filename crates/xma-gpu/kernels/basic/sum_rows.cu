@@ -13,13 +13,12 @@ struct SumRowsArguments {
 };
 
 // A block takes ACROSS packs of each of THREADS / ACROSS rows at a time.
-template <int N, int ACROSS, class X> DEVICE void sum_rows(const SumRowsArguments& a) {
+template <int N, int ACROSS, class X> KERNEL void sum_rows(const SumRowsArguments& a, float (&partial)[THREADS * N]) {
     constexpr int DOWN = THREADS / ACROSS;
     constexpr int STRIP = ACROSS * N;
     constexpr int RUN = 32 * DOWN;
     const i64 width = a.extent.width;
     const i64 strips = ceil_div<i64>(width, STRIP);
-    float* partial = shared_memory<float>();
     FOR_EACH_BLOCK(item, a.parts * strips) {
         const i64 part = divide(item, strips);
         const i64 strip = (item - part * strips) * STRIP;

@@ -10,7 +10,7 @@ struct ActivationArguments {
 };
 
 // Forward when there is no DY.
-template <int N, int ACTIVATION, class X, class DY, class OUT> DEVICE void activation(const ActivationArguments& a) {
+template <int N, int ACTIVATION, class X, class DY, class OUT> KERNEL void activation(const ActivationArguments& a) {
     for_each_pack<N>(a.extent, [&](i64 row, i64 column, i64 left) {
         const Pack<X, N> stored = load<N>(a.x.row<X>(row) + column, left);
         Floats<N> out;

@@ -33,7 +33,7 @@ DEVICE Gated<N> load_gated(const SwigluArguments& a, i64 row, i64 column, i64 le
     }
 }
 
-template <int N, int ACTIVATION, class GATE, class UP, class Y> DEVICE void swiglu_forward(const SwigluArguments& a) {
+template <int N, int ACTIVATION, class GATE, class UP, class Y> KERNEL void swiglu_forward(const SwigluArguments& a) {
     for_each_pack<N>(a.extent, [&](i64 row, i64 column, i64 left) {
         Gated<N> x = load_gated<N, GATE, UP>(a, row, column, left);
         UNROLL
@@ -46,7 +46,7 @@ template <int N, int ACTIVATION, class GATE, class UP, class Y> DEVICE void swig
 
 // `y` holds dy.
 template <int N, int ACTIVATION, class GATE, class UP, class DY, class DGATE, class DUP>
-DEVICE void swiglu_backward(const SwigluArguments& a) {
+KERNEL void swiglu_backward(const SwigluArguments& a) {
     for_each_pack<N>(a.extent, [&](i64 row, i64 column, i64 left) {
         const Pack<DY, N> stored = load<N>(a.y.row<DY>(row) + column, left);
         const Gated<N> x = load_gated<N, GATE, UP>(a, row, column, left);

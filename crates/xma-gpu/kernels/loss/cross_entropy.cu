@@ -6,11 +6,11 @@ namespace xma {
 // Sets the losses, and the statistics or dx. dx may be x itself: the label's logit has reached the reduction before
 // anything is written, and each thread writes only what it has read.
 template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class DX>
-DEVICE void loss_rows(const LossArguments& a) {
+KERNEL void loss_rows(const LossArguments& a, RowScratch& scratch) {
     using R = Row<N, LANES, HELD, FITS>;
     const Logits& logits = a.logits;
     const float share = 1.0f / a.extent.width;
-    R::template for_each<X>(a.extent, a.x, [&](const R& row) {
+    R::template for_each<X>(a.extent, a.x, scratch, [&](const R& row) {
         const X* x = a.x.row<X>(row.index);
         Pack<X, N> held[HELD];
         const auto fetch = [&](int slot, auto at) { held[slot] = at.load(x); };
@@ -58,7 +58,7 @@ DEVICE void loss_rows(const LossArguments& a) {
 
 // Sets dx from the statistics. There is no reduction, so each part of a row goes to a block of its own.
 template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class DX>
-DEVICE void loss_gradient(const LossArguments& a) {
+KERNEL void loss_gradient(const LossArguments& a) {
     using R = Row<N, LANES, HELD, FITS>;
     const i64 parts = ceil_div<i64>(a.extent.width + (REGULAR ? 0 : N - 1), HELD * R::STEP);
     FOR_EACH_BLOCK(item, ceil_div<i64>(a.extent.rows, R::ROWS) * parts) {
@@ -83,20 +83,22 @@ DEVICE void loss_gradient(const LossArguments& a) {
 struct LossReduceArguments {
     const float* losses;
     Indices labels;
-    i64 rows, ignore_index, mean;
+    i64 rows;
+    signed64 ignore_index;
+    i64 mean;
     float *loss, *weight;
 };
 
 // One block. Sets weight to 1, or to 1 / the labels that count, and loss = weight · Σ losses.
-template <class SUM = double> DEVICE void loss_reduce(const LossReduceArguments& a) {
+template <class SUM = double> KERNEL void loss_reduce(const LossReduceArguments& a, ReductionScratch& scratch) {
     SUM total = 0;
     SUM counted = 0;
     _Pragma("unroll 4") for (i64 row = thread(); row < a.rows; row += THREADS) {
         total += a.losses[row];
         counted += a.labels[row] != a.ignore_index;
     }
-    total = sum_over<THREADS>(total);
-    counted = sum_over<THREADS>(counted);
+    total = sum_over<THREADS>(total, &scratch);
+    counted = sum_over<THREADS>(counted, &scratch);
     const SUM weight = a.mean ? 1 / greater<SUM>(counted, 1) : 1;
     if (thread() == 0) {
         *a.loss = total * weight;

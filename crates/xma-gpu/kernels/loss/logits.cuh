@@ -1,4 +1,4 @@
-// Sums of exponentials that cannot overflow. Mirrors src/logits.rs.
+// Sums of exponentials that cannot overflow.
 //
 // A scaled logit z is kept as scale · u with a positive scale, and the largest u is subtracted before scaling.
 #pragma once

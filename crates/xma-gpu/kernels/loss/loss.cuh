@@ -12,8 +12,8 @@ struct LossArguments {
     Extent extent;
     Rows x, dx;
     Indices labels;
-    i64 ignore_index;
-    Fault fault;
+    signed64 ignore_index;
+    FaultFlag fault;
     // For each row: the largest u and the rest of the sum, if they are saved; the loss; and a factor of dx, if any.
     Exponentials* statistics;
     float* losses;

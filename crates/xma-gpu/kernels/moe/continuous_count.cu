@@ -3,6 +3,9 @@
 
 namespace xma {
 
+// The counters that a block keeps.
+constexpr int TALLIES = 8192;
+
 struct CountArguments {
     u64 x;
     Indices counts;
@@ -12,7 +15,7 @@ struct CountArguments {
     i64 copies;
 };
 
-template <int AT_ONCE, class X> DEVICE void continuous_count(const CountArguments& a) {
+template <int AT_ONCE, class X> KERNEL void continuous_count(const CountArguments& a, u32 (&tallies)[TALLIES]) {
     constexpr int N = 16 / sizeof(X);
     const auto add = [&](i64 bin, u32 count) {
         if (a.counts.wide) {
@@ -22,7 +25,6 @@ template <int AT_ONCE, class X> DEVICE void continuous_count(const CountArgument
         }
     };
     const int copies = a.copies;
-    u32* tallies = shared_memory<u32>();
     for (int place = thread(); place < a.bins * copies; place += THREADS) {
         tallies[place] = 0;
     }

@@ -11,7 +11,7 @@ struct DispatchArguments {
     // The order, or the places.
     Indices indices;
     AnyFloats weights;
-    Fault fault;
+    FaultFlag fault;
     i64 choices, top_k;
 
     // An entry, or -1 if it is out of range.
@@ -29,7 +29,7 @@ struct DispatchArguments {
 };
 
 // sorted[place] = weights[order[place]] · tokens[order[place] / top_k]
-template <int N, class X, class Y> DEVICE void dispatch_tokens(const DispatchArguments& a) {
+template <int N, class X, class Y> KERNEL void dispatch_tokens(const DispatchArguments& a) {
     for_each_pack<N>(a.extent, [&](i64 place, i64 column, i64 left) {
         const i64 choice = a.checked(place);
         Floats<N> y = load_floats<N>(a.tokens.row<X>(divide(greater<i64>(choice, 0), a.top_k)) + column, left);
@@ -43,7 +43,7 @@ template <int N, class X, class Y> DEVICE void dispatch_tokens(const DispatchArg
 }
 
 // tokens[token] = Σ weights[token, j] · sorted[places[token, j]]
-template <int N, class X, class Y> DEVICE void combine_tokens(const DispatchArguments& a) {
+template <int N, class X, class Y> KERNEL void combine_tokens(const DispatchArguments& a) {
     for_each_pack<N>(a.extent, [&](i64 token, i64 column, i64 left) {
         Floats<N> y = {};
         for (i64 choice = token * a.top_k; choice < (token + 1) * a.top_k; choice++) {
@@ -60,7 +60,7 @@ template <int N, class X, class Y> DEVICE void combine_tokens(const DispatchArgu
 }
 
 // weights[token, j] = tokens[token] · sorted[places[token, j]], by a warp.
-template <int N, class X, class DY> DEVICE void combine_weights(const DispatchArguments& a) {
+template <int N, class X, class DY> KERNEL void combine_weights(const DispatchArguments& a) {
     FOR_EACH_WARP(choice, a.choices) {
         const i64 place = a.checked(choice);
         const i64 width = a.extent.width;

@@ -9,7 +9,7 @@ struct RouteArguments {
     i32* experts;
     // The weights, or their gradient.
     AnyFloats weights;
-    Fault fault;
+    FaultFlag fault;
     i64 top_k;
 };
 
@@ -43,7 +43,7 @@ template <class X> struct Chosen {
 };
 
 // Sets the experts, best first, and their weights.
-template <class X> DEVICE void route_forward(const RouteArguments& a) {
+template <class X> KERNEL void route_forward(const RouteArguments& a) {
     FOR_EACH_WARP(token, a.extent.rows) {
         const X* logits = a.logits.row<X>(token);
         i32* experts = a.experts + token * a.top_k;
@@ -66,7 +66,7 @@ template <class X> DEVICE void route_forward(const RouteArguments& a) {
 }
 
 // Sets dlogits to weight · (dweight − Σ weight · dweight) for the chosen, and to 0 for the others.
-template <class X, class DX> DEVICE void route_backward(const RouteArguments& a) {
+template <class X, class DX> KERNEL void route_backward(const RouteArguments& a) {
     FOR_EACH_WARP(token, a.extent.rows) {
         const i32* experts = a.experts + token * a.top_k;
         DX* dlogits = a.dlogits.row<DX>(token);
@@ -101,7 +101,7 @@ struct MarkRoutedArguments {
 };
 
 // Marks the tokens that have a choice of an expert that exists. A thread takes a token.
-template <class = void> DEVICE void mark_routed(const MarkRoutedArguments& a) {
+template <class = void> KERNEL void mark_routed(const MarkRoutedArguments& a) {
     FOR_EACH_THREAD(token, a.extent.rows) {
         bool is_routed = false;
         for (i64 j = 0; j < a.extent.width; j++) {
@@ -122,7 +122,7 @@ struct RouterLossArguments {
 };
 
 // Sets a token's two terms, balance_scale · Σ counts · softmax and z_scale · lse², or with dlosses their gradient.
-template <class X, class OUT> DEVICE void router_loss(const RouterLossArguments& a) {
+template <class X, class OUT> KERNEL void router_loss(const RouterLossArguments& a) {
     const Logits plain = {1, 0, 1, 1};
     float choices = 0;
     for (i64 expert = lane(); expert < a.extent.width; expert += WARP)
@@ -143,7 +143,7 @@ template <class X, class OUT> DEVICE void router_loss(const RouterLossArguments&
         for (i64 expert = lane(); expert < a.extent.width; expert += WARP) {
             plain.add(total, Floats<1>{widen(logits[expert])});
         }
-        total = reduce<WARP>(total, plain.merger(), (Exponentials*)nullptr);
+        total = reduce<WARP>(total, plain.merger());
         const auto probability = [&](i64 expert) {
             return plain.term(widen(logits[expert]), total.largest) / total.sum;
         };

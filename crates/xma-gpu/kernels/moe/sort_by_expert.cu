@@ -10,13 +10,13 @@ struct SortArguments {
     i32 *order, *places, *offsets;
     // [expert, run], zero at first.
     u32* cursors;
-    Fault fault;
+    FaultFlag fault;
     i64 count, experts, runs, run_length;
 
     DEVICE u32 expert(i64 choice) const { return lesser<u64>(choices[choice], experts); }
 };
 
-template <class = void> DEVICE void sort_count(const SortArguments& a) {
+template <class = void> KERNEL void sort_count(const SortArguments& a) {
     FOR_EACH_THREAD(choice, a.count) {
         const u32 expert = a.expert(choice);
         if (expert == a.experts) a.fault.raise();
@@ -25,12 +25,11 @@ template <class = void> DEVICE void sort_count(const SortArguments& a) {
 }
 
 // One block. Replaces each count by the sum of those before it, and sets the offsets.
-template <class = void> DEVICE void sort_scan(const SortArguments& a) {
+template <class = void> KERNEL void sort_scan(const SortArguments& a, u32 (&totals)[THREADS]) {
     const i64 all = (a.experts + 1) * a.runs;
     const i64 each = ceil_div<i64>(all, THREADS);
     const i64 first = thread() * each;
     const i64 end = lesser(all, first + each);
-    u32* totals = shared_memory<u32>();
     u32 sum = 0;
     _Pragma("unroll 8") for (i64 entry = first; entry < end; entry++) { sum += a.cursors[entry]; }
     totals[thread()] = sum;
@@ -50,7 +49,7 @@ template <class = void> DEVICE void sort_scan(const SortArguments& a) {
     }
 }
 
-template <class = void> DEVICE void sort_place(const SortArguments& a) {
+template <class = void> KERNEL void sort_place(const SortArguments& a) {
     FOR_EACH_WARP(run, a.runs) {
         for (i64 start = run * a.run_length; start < lesser(a.count, (run + 1) * a.run_length); start += WARP) {
             const i64 choice = start + lane();

@@ -16,9 +16,9 @@ struct PNormArguments {
 
 // Forward when there is no DX.
 template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class DX>
-DEVICE void p_norm(const PNormArguments& a) {
+KERNEL void p_norm(const PNormArguments& a, RowScratch& scratch) {
     using R = Row<N, LANES, HELD, FITS>;
-    R::template for_each<X>(a.extent, a.x, [&](const R& row) {
+    R::template for_each<X>(a.extent, a.x, scratch, [&](const R& row) {
         const X* x = a.x.row<X>(row.index);
         Pack<X, N> held[HELD];
         const auto fetch = [&](int slot, auto at) { held[slot] = at.load(x); };

@@ -64,15 +64,15 @@ template <class W, int N, int SLOTS, bool HELD> struct Weights {
 };
 
 struct RmsNormForwardArguments {
-    RmsNormInputs in;
+    RmsNormInputs inputs;
     Rows y, sum;
 };
 
 template <int N, int LANES, int HELD, bool FITS, class X, class RESIDUAL, class W, class Y, class SUM>
-DEVICE void rmsnorm_forward(const RmsNormForwardArguments& a) {
+KERNEL void rmsnorm_forward(const RmsNormForwardArguments& a, RowScratch& scratch) {
     using R = Row<N, LANES, HELD, FITS>;
-    const RmsNormInputs& in = a.in;
-    R::template for_each<X>(in.extent, in.x, [&](const R& row) {
+    const RmsNormInputs& in = a.inputs;
+    R::template for_each<X>(in.extent, in.x, scratch, [&](const R& row) {
         const X* x = in.x.row<X>(row.index);
         const RESIDUAL* residual = in.residual.row<RESIDUAL>(row.index);
         StoredSum<N, X, RESIDUAL> held[HELD];
@@ -117,17 +117,23 @@ DEVICE void rmsnorm_forward(const RmsNormForwardArguments& a) {
 }
 
 struct RmsNormBackwardArguments {
-    RmsNormInputs in;
+    RmsNormInputs inputs;
     Rows dy, dsum, dx, dresidual;
     // [block or cluster, width]
     float* dweight_parts;
 };
 
+template <int N, int LANES, int HELD> union RmsNormBackwardShared {
+    RowScratch scratch;
+    // At the end, if the block takes several rows at once: each thread's share of dweight.
+    Floats<N> shares[LANES < THREADS ? HELD * THREADS : 1];
+};
+
 template <int N, int LANES, int HELD, bool FITS, class X, class RESIDUAL, class W, class DY, class DSUM, class DX,
           class DR>
-DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
+KERNEL void rmsnorm_backward(const RmsNormBackwardArguments& a, RmsNormBackwardShared<N, LANES, HELD>& shared) {
     using R = Row<N, LANES, HELD, FITS>;
-    const RmsNormInputs& in = a.in;
+    const RmsNormInputs& in = a.inputs;
     const bool sums_dweight = present<W> && a.dweight_parts;
     const R all_columns = {0, (typename R::Index)in.extent.width, 0};
     float* dweight_part = a.dweight_parts + blockIdx.x / CLUSTER * in.extent.width;
@@ -140,7 +146,7 @@ DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
     all_columns.each(0, [&](int slot, auto at) { weights.fetch(slot, at); });
 
     // A thread keeps its columns from row to row, so packs are not aligned to each row.
-    R::template for_each<none>(in.extent, in.x, [&](const R& row) {
+    R::template for_each<none>(in.extent, in.x, shared.scratch, [&](const R& row) {
         const X* x = in.x.row<X>(row.index);
         const RESIDUAL* residual = in.residual.row<RESIDUAL>(row.index);
         const DY* dy = a.dy.row<DY>(row.index);
@@ -198,9 +204,7 @@ DEVICE void rmsnorm_backward(const RmsNormBackwardArguments& a) {
     if (!FITS || !sums_dweight) return;
     if constexpr (R::ROWS > 1) {
         // The threads of the first row add up those of all.
-        static_assert(sizeof(Floats<N>) * HELD * THREADS <= SHARED_BYTES,
-                      "the host has not asked for enough shared memory");
-        Floats<N>* shares = shared_memory<Floats<N>>();
+        Floats<N>* shares = shared.shares;
         UNROLL
         for (int slot = 0; slot < HELD; slot++) {
             shares[slot * THREADS + thread()] = dweight[slot];

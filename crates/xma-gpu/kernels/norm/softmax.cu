@@ -12,9 +12,9 @@ struct SoftmaxArguments {
 };
 
 template <int N, int LANES, int HELD, bool FITS, int KIND, class X, class Y>
-DEVICE void softmax_forward(const SoftmaxArguments& a) {
+KERNEL void softmax_forward(const SoftmaxArguments& a, RowScratch& scratch) {
     using R = Row<N, LANES, HELD, FITS>;
-    R::template for_each<X>(a.extent, a.x, [&](const R& row) {
+    R::template for_each<X>(a.extent, a.x, scratch, [&](const R& row) {
         const X* x = a.x.row<X>(row.index);
         Y* y = a.out.row<Y>(row.index);
         Pack<X, N> held[HELD];
@@ -36,9 +36,9 @@ DEVICE void softmax_forward(const SoftmaxArguments& a) {
 }
 
 template <int N, int LANES, int HELD, bool FITS, class Y, class DY, class DX>
-DEVICE void softmax_backward(const SoftmaxArguments& a) {
+KERNEL void softmax_backward(const SoftmaxArguments& a, RowScratch& scratch) {
     using R = Row<N, LANES, HELD, FITS>;
-    R::template for_each<Y>(a.extent, a.x, [&](const R& row) {
+    R::template for_each<Y>(a.extent, a.x, scratch, [&](const R& row) {
         const Y* y = a.x.row<Y>(row.index);
         const DY* dy = a.dy.row<DY>(row.index);
         DX* dx = a.out.row<DX>(row.index);

@@ -4,7 +4,7 @@
 
 namespace xma {
 
-struct Parameter {
+struct AdamWTensors {
     float *weight, *exp_avg, *exp_avg_sq;
     AnyFloats gradient, working_copy;
 };
@@ -14,20 +14,20 @@ struct Rates {
 };
 
 struct AdamWArguments {
-    ManyTensors<Parameter> parameters;
-    Clip clip;
+    ManyTensors<AdamWTensors> parameters;
+    ClipFactor clip;
     float keep[2], take[2];
     Rates rates;
     float eps;
     const Rates* device_rates;  // replaces `rates` unless it is null
 };
 
-template <int N = MANY_N> DEVICE void adamw(const AdamWArguments& a) {
+template <int N = MANY_N> KERNEL void adamw(const AdamWArguments& a) {
     const float factor = a.clip.factor();
     Rates rates = a.rates;
     if (a.device_rates) rates = *a.device_rates;
     FOR_EACH_BLOCK(piece, a.parameters.pieces()) {
-        a.parameters.each_pack(piece, [&](const Parameter& p, i64 index, i64 left) {
+        a.parameters.each_pack(piece, [&](const AdamWTensors& p, i64 index, i64 left) {
             Floats<N> weight = load_floats<N>(p.weight + index, left);
             Floats<N> first = load_floats<N>(p.exp_avg + index, left);
             Floats<N> second = load_floats<N>(p.exp_avg_sq + index, left);

@@ -11,7 +11,7 @@ struct SquaresArguments {
 };
 
 // Sets one of `parts` for each piece.
-template <class SUM = double> DEVICE void sum_squares(const SquaresArguments& a) {
+template <class SUM = double> KERNEL void sum_squares(const SquaresArguments& a, ReductionScratch& scratch) {
     FOR_EACH_BLOCK(piece, a.tensors.pieces()) {
         SUM total = 0;
         a.tensors.each_pack(piece, [&](const AnyFloats& tensor, i64 index, i64 left) {
@@ -21,7 +21,7 @@ template <class SUM = double> DEVICE void sum_squares(const SquaresArguments& a)
                 total += (SUM)x.v[i] * x.v[i];
             }
         });
-        total = sum_over<THREADS>(total);
+        total = sum_over<THREADS>(total, &scratch);
         if (thread() == 0) a.parts[piece] = total;
     }
 }
@@ -33,19 +33,19 @@ struct RootArguments {
 };
 
 // One block.
-template <class SUM = double> DEVICE void root_of_sum(const RootArguments& a) {
+template <class SUM = double> KERNEL void root_of_sum(const RootArguments& a, ReductionScratch& scratch) {
     SUM total = 0;
     _Pragma("unroll 4") for (i64 part = thread(); part < a.count; part += THREADS) { total += a.parts[part]; }
-    total = sum_over<THREADS>(total);
+    total = sum_over<THREADS>(total, &scratch);
     if (thread() == 0) *a.norm = sqrt(total);
 }
 
 struct ClipArguments {
     ManyTensors<AnyFloats> tensors;
-    Clip clip;
+    ClipFactor clip;
 };
 
-template <class = void> DEVICE void clip(const ClipArguments& a) {
+template <class = void> KERNEL void clip(const ClipArguments& a) {
     const float factor = a.clip.factor();
     if (factor == 1) return;
     FOR_EACH_BLOCK(piece, a.tensors.pieces()) {

@@ -1,4 +1,4 @@
-// One launch over many contiguous tensors, each cut into pieces of a block's worth. Mirrors src/many_tensors.rs.
+// One launch over many contiguous tensors, each cut into pieces of a block's worth.
 #pragma once
 #include "tile/memory.cuh"
 
@@ -31,7 +31,7 @@ template <class Entry> struct ManyTensors {
 };
 
 // Gradients are scaled by min(1, max_norm / (norm + eps)).
-struct Clip {
+struct ClipFactor {
     const float* norm;
     float max_norm, eps;
 

@@ -4,21 +4,21 @@
 
 namespace xma {
 
-struct SgdParameter {
+struct SgdTensors {
     AnyFloats weight, gradient, velocity, working_copy;
 };
 
 struct SgdArguments {
-    ManyTensors<SgdParameter> parameters;
-    Clip clip;
+    ManyTensors<SgdTensors> parameters;
+    ClipFactor clip;
     float sign, lr, momentum, take, weight_decay;
     u32 is_first, nesterov;
 };
 
-template <int N = MANY_N> DEVICE void sgd(const SgdArguments& a) {
+template <int N = MANY_N> KERNEL void sgd(const SgdArguments& a) {
     const float factor = a.sign * a.clip.factor();
     FOR_EACH_BLOCK(piece, a.parameters.pieces()) {
-        a.parameters.each_pack(piece, [&](const SgdParameter& p, i64 index, i64 left) {
+        a.parameters.each_pack(piece, [&](const SgdTensors& p, i64 index, i64 left) {
             Floats<N> weight = p.weight.load<N>(index, left);
             Floats<N> g = p.gradient.load<N>(index, left);
             Floats<N> velocity = p.velocity.address && !a.is_first ? p.velocity.load<N>(index, left) : Floats<N>{};

@@ -64,7 +64,8 @@ constexpr int WARPS = THREADS / WARP;
 
 DEVICE int thread() { return threadIdx.x; }
 DEVICE void sync_block() { __syncthreads(); }
-template <class T> DEVICE T* shared_memory() { return (T*)xma_shared_memory; }
+// Kernels get their shared memory as a parameter. This finds it again, as a T that starts where that does.
+template <class T> DEVICE T& shared_memory() { return *(T*)xma_shared_memory; }
 
 // Grids are capped, so a block may have several pieces of work.
 #define FOR_EACH_BLOCK(item, count) for (i64 item = blockIdx.x; item < (count); item += gridDim.x)

@@ -2,6 +2,8 @@
 #pragma once
 
 #define DEVICE __device__ inline __attribute__((always_inline))
+// Marks a function that the host launches; entry.cuh says what it takes.
+#define KERNEL DEVICE
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #define PRAGMA(text) _Pragma(#text)
@@ -15,6 +17,8 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i32 = int;
 using i64 = long long;
+// An argument that the host may make negative. Rust sees a plain i64 as usize.
+using signed64 = i64;
 using f32 = float;
 struct f16 {
     u16 bits;

@@ -78,7 +78,7 @@ template <int N, class T, class Body> DEVICE void for_each_token(const Convoluti
 }
 
 // Sets y, or the slopes if there is room for them.
-template <int N, int ACTIVATION, class T> DEVICE void convolution(const ConvolutionArguments& a) {
+template <int N, int ACTIVATION, class T> KERNEL void convolution(const ConvolutionArguments& a) {
     for_each_token<N, T>(a, [&](const Channels<N, T>& c, i64 t) {
         Floats<N> sum = a.bias.address ? a.bias.load<N>(c.channel, c.left) : Floats<N>{};
         for (i64 j = 0; j <= a.history; j++) {
@@ -103,13 +103,13 @@ template <int N, int ACTIVATION, class T> DEVICE void convolution(const Convolut
     });
 }
 
-template <int N, class T> DEVICE void convolution_input_gradient(const ConvolutionArguments& a) {
+template <int N, class T> KERNEL void convolution_input_gradient(const ConvolutionArguments& a) {
     for_each_token<N, T>(
         a, [&](const Channels<N, T>& c, i64 t) { store_floats(c.at(a.dx, t), c.input_gradient(t), c.left); });
 }
 
 // Sets the final state, or dstate if there are slopes.
-template <class T> DEVICE void convolution_state(const ConvolutionArguments& a) {
+template <class T> KERNEL void convolution_state(const ConvolutionArguments& a) {
     FOR_EACH_THREAD(place, a.sequences.count * a.channels * a.history) {
         const i64 pair = divide(place, a.history);
         const i64 age = place - pair * a.history;
@@ -121,7 +121,7 @@ template <class T> DEVICE void convolution_state(const ConvolutionArguments& a) 
     }
 }
 
-template <int N, class T> DEVICE void convolution_weight_parts(const ConvolutionArguments& a) {
+template <int N, class T> KERNEL void convolution_weight_parts(const ConvolutionArguments& a) {
     const i64 taps = a.history + 2;
     for_each_pack<N>(Extent{ceil_div(a.tokens, a.run_length) * taps, a.channels}, [&](i64 row, i64 channel, i64 left) {
         const i64 run = divide(row, taps);

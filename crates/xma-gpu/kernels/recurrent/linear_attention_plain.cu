@@ -34,15 +34,15 @@ template <class B> DEVICE void put(B& block, int top, int left, const Accumulato
     }
 }
 
-template <int CHUNK, int DEPTH, int STRIP> DEVICE void linear_scan_plain(const Scans& scans) {
-    struct Shared {
-        Block<float, CHUNK, DEPTH> a, b;
-        Block<float, CHUNK, STRIP> c;
-        Block<float, CHUNK, CHUNK> scores;
-        Block<float, DEPTH, STRIP> state;
-    };
-    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
-    Shared& shared = *shared_memory<Shared>();
+template <int CHUNK, int DEPTH, int STRIP> struct PlainShared {
+    Block<float, CHUNK, DEPTH> a, b;
+    Block<float, CHUNK, STRIP> c;
+    Block<float, CHUNK, CHUNK> scores;
+    Block<float, DEPTH, STRIP> state;
+};
+
+template <int CHUNK, int DEPTH, int STRIP>
+KERNEL void linear_scan_plain(const Scans& scans, PlainShared<CHUNK, DEPTH, STRIP>& shared) {
     // A block's lines from `first` on, for a product that runs along its rows or down its columns.
     const auto along = [](auto& block, int first) {
         return [&block, first](int line, int step) { return *block.at(first + line, step).get(); };

@@ -56,23 +56,25 @@ template <class T, int CHUNK, int COLUMNS> struct Feed {
     }
 };
 
-template <int CHUNK, int STAGES, int DEPTH, int STRIP, bool OUTPUTS, class T> DEVICE auto scan(const Scans& scans) {
-    constexpr int RUNS = CHUNK / TILE;
-    constexpr int DEEP = DEPTH / TILE;
-    constexpr int ACROSS = STRIP / TILE;
-    constexpr int STEP_GROUPS = WARPS / ACROSS;
-    constexpr int OWN = RUNS / STEP_GROUPS;
+template <int CHUNK, int STAGES, int DEPTH, int STRIP, class T> struct ScanShared {
     // y takes the place of c.
     struct Stage {
         Block<T, CHUNK, DEPTH> a, b;
         Block<T, CHUNK, STRIP> c;
     };
-    struct Shared {
-        Stage stages[STAGES];
-        Stash<T, RUNS> scores;
-    };
-    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
-    Shared& shared = *shared_memory<Shared>();
+
+    Stage stages[STAGES];
+    Stash<T, CHUNK / TILE> scores;
+};
+
+template <int CHUNK, int STAGES, int DEPTH, int STRIP, bool OUTPUTS, class T>
+DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>& shared) {
+    using Stage = typename ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>::Stage;
+    constexpr int RUNS = CHUNK / TILE;
+    constexpr int DEEP = DEPTH / TILE;
+    constexpr int ACROSS = STRIP / TILE;
+    constexpr int STEP_GROUPS = WARPS / ACROSS;
+    constexpr int OWN = RUNS / STEP_GROUPS;
 
     const auto step_group = [] { return STEP_GROUPS == 1 ? 0 : warp() / ACROSS; };
     const auto left = [] { return (STEP_GROUPS == 1 ? warp() : warp() % ACROSS) * TILE; };
@@ -269,15 +271,16 @@ template <int CHUNK, int STAGES, int DEPTH, int STRIP, bool OUTPUTS, class T> DE
 }
 
 // Both launches are one kernel, so that a longer sequence compiles nothing.
-template <int CHUNK, int STAGES, int DEPTH, int STRIP, class T> DEVICE void linear_scan_tiles(const Scans& scans) {
+template <int CHUNK, int STAGES, int DEPTH, int STRIP, class T>
+KERNEL void linear_scan_tiles(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>& shared) {
     const bool has_outputs = scans.each[0].y.data.address;
     // The second of two launches may fetch its inputs while the first runs, since that has awaited them.
     if (!has_outputs || scans.each[0].segments == 1) await_earlier_kernels();
     if (!has_outputs) let_later_kernels_start();
     if (has_outputs) {
-        scan<CHUNK, STAGES, DEPTH, STRIP, true, T>(scans);
+        scan<CHUNK, STAGES, DEPTH, STRIP, true, T>(scans, shared);
     } else {
-        scan<CHUNK, STAGES, DEPTH, STRIP, false, T>(scans);
+        scan<CHUNK, STAGES, DEPTH, STRIP, false, T>(scans, shared);
     }
 }
 

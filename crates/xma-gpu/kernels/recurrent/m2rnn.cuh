@@ -6,7 +6,6 @@
 //
 // The rows of h do not interact, so a block takes one band of the rows of one head of one sequence. What needs a sum
 // over bands or over heads goes to f32 parts, which `sum_parts` adds in order. Everything is set, not added to.
-// The structs mirror src/ops/m2rnn.rs.
 #pragma once
 #include "tile/staging.cuh"
 #include "recurrent/sequences.cuh"
@@ -29,14 +28,14 @@ struct M2RnnInputs {
 
 // y has an entry for each head and band.
 struct M2RnnForwardArguments {
-    M2RnnInputs in;
+    M2RnnInputs inputs;
     Tokens y;
     AnyFloats state, final_state;
 };
 
 // dq and dk have an entry for each head, and dv and dforget for each head and band.
 struct M2RnnBackwardArguments {
-    M2RnnInputs in;
+    M2RnnInputs inputs;
     Tokens dy, dq, dk, dv, dforget;
     AnyFloats dfinal_state, dstate;
     // [head, sequence, band, part, value, value]

@@ -11,6 +11,7 @@ constexpr int CHUNK = 8;
 
 template <int COLUMNS, int HELD> struct Plan {
     static constexpr int ROWS = THREADS / COLUMNS * HELD;
+    static constexpr int WIDTH = COLUMNS;
     using Held = Floats<HELD>;
 
     static DEVICE int column() { return thread() % COLUMNS; }
@@ -115,16 +116,16 @@ template <class Fetcher> DEVICE void fetch_now(Fetcher& fetcher, typename Fetche
     fetcher.finish(steps);
 }
 
-template <int COLUMNS, int HELD, class T> DEVICE void m2rnn_plain_forward(const M2RnnForwardArguments& a) {
+template <class P, class T> struct ForwardShared {
+    typename P::Copy h;
+    Steps<T, CHUNK, P::ROWS, P::WIDTH, false> steps;
+};
+
+template <int COLUMNS, int HELD, class T>
+KERNEL void m2rnn_plain_forward(const M2RnnForwardArguments& a, ForwardShared<Plan<COLUMNS, HELD>, T>& shared) {
     using P = Plan<COLUMNS, HELD>;
     using Fetcher = StepFetcher<T, CHUNK, P::ROWS, COLUMNS, false>;
-    struct Shared {
-        typename P::Copy h;
-        typename Fetcher::Buffer steps;
-    };
-    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
-    Shared& shared = *shared_memory<Shared>();
-    const M2RnnInputs& in = a.in;
+    const M2RnnInputs& in = a.inputs;
 
     FOR_EACH_BAND(item, in) {
         const Band band(in, item, P::ROWS);
@@ -151,20 +152,20 @@ template <int COLUMNS, int HELD, class T> DEVICE void m2rnn_plain_forward(const 
     }
 }
 
+template <class P, class T> struct BackwardShared {
+    typename P::Copy h, p;
+    Steps<T, CHUNK, P::ROWS, P::WIDTH, true> steps;
+    float scratch[WARPS];
+};
+
 // The states of one interval are recomputed into the block's own part of `history`, and then walked in reverse.
-template <int COLUMNS, int HELD, class T> DEVICE void m2rnn_plain_backward(const M2RnnBackwardArguments& a) {
+template <int COLUMNS, int HELD, class T>
+KERNEL void m2rnn_plain_backward(const M2RnnBackwardArguments& a, BackwardShared<Plan<COLUMNS, HELD>, T>& shared) {
     using P = Plan<COLUMNS, HELD>;
     using Held = typename P::Held;
     using Fetcher = StepFetcher<T, CHUNK, P::ROWS, COLUMNS, true>;
-    struct Shared {
-        typename P::Copy h, p;
-        typename Fetcher::Buffer steps;
-        float scratch[WARPS];
-    };
-    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
-    Shared& shared = *shared_memory<Shared>();
     const auto& steps = shared.steps;
-    const M2RnnInputs& in = a.in;
+    const M2RnnInputs& in = a.inputs;
     const int size = in.value;
     float* history = a.history + ((i64)blockIdx.x * CHECKPOINT_INTERVAL * THREADS + thread()) * HELD;
 
@@ -231,7 +232,7 @@ template <int COLUMNS, int HELD, class T> DEVICE void m2rnn_plain_backward(const
                 shared.p.put(p);
                 // Its barriers publish p too.
                 static_assert(THREADS > WARP, "the sum must span warps");
-                dforget = sum_over<THREADS>(dforget, shared.scratch);
+                dforget = sum_over<THREADS>(dforget, &shared.scratch);
 
                 shared.p.multiply_add(g, weight + size * size, size);
                 each_owned(

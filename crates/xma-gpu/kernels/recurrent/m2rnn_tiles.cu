@@ -215,17 +215,17 @@ template <class T> struct alignas(16) Job {
     i64 begin, end, results[4];
 };
 
-template <int WIDE, class T> DEVICE void m2rnn_tiles_forward(const M2RnnForwardArguments& a) {
+template <int WIDE, class T> struct ForwardShared {
+    Job<T> job;
+    SharedWeight<T, WIDE> weight;
+    Steps<T, CHUNK, BAND_ROWS, WIDE * TILE, false> steps[2];
+    RowSums<WARPS, WIDE * TILE> y[2];
+};
+
+template <int WIDE, class T>
+KERNEL void m2rnn_tiles_forward(const M2RnnForwardArguments& a, ForwardShared<WIDE, T>& shared) {
     using Fetcher = StepFetcher<T, CHUNK, BAND_ROWS, WIDE * TILE, false>;
-    struct Shared {
-        Job<T> job;
-        SharedWeight<T, WIDE> weight;
-        typename Fetcher::Buffer steps[2];
-        RowSums<WARPS, WIDE * TILE> y[2];
-    };
-    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
-    Shared& shared = *shared_memory<Shared>();
-    const M2RnnInputs& in = a.in;
+    const M2RnnInputs& in = a.inputs;
 
     FOR_EACH_BAND(item, in) {
         if (thread() == 0) {
@@ -311,18 +311,17 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
         Stash<T, GROUP * WARPS * WIDE> h, p;
         Accumulator g[PARKS ? WIDE : 1][PARKS ? THREADS : 1], dweight[PARKS && DWEIGHT_IS_NEAR ? WIDE * THREADS : 1];
     };
-    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
 
     const M2RnnBackwardArguments& a;
-    Shared& shared = *shared_memory<Shared>();
+    Shared& shared;
     const Band& band = shared.job.band;
     Accumulator g[WIDE];
     WeightGradient<WIDE> dweight[PARKS ? 1 : OWNED];
     bool flushed;
 
     DEVICE Job<T> job(i64 item) const {
-        const Band band(a.in, item, BAND_ROWS);
-        const Segment segment = {a.in.segments - 1 - band.turn, a.in.segments, a.odd_start};
+        const Band band(a.inputs, item, BAND_ROWS);
+        const Segment segment = {a.inputs.segments - 1 - band.turn, a.inputs.segments, a.odd_start};
         const Sequence& s = band.sequence;
         const Sequence in_parts = segment.in_buffer(s, band.sequence_index);
         // A result of the inputs' type is the caller's own tensor, and one of f32 holds parts.
@@ -333,7 +332,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
         const i64 dk = index(a.dk, band.head) + band.first_row;
         const i64 dv = index(a.dv, band.head_band);
         const i64 dforget = a.dforget.index(s, band.head_band);
-        return {band, StepSource<T>::of(a.in, a.dy, band), segment.first(s), segment.end(s), {dq, dk, dv, dforget}};
+        return {band, StepSource<T>::of(a.inputs, a.dy, band), segment.first(s), segment.end(s), {dq, dk, dv, dforget}};
     }
 
     DEVICE void park_g() {
@@ -474,9 +473,10 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
     }
 
     DEVICE void flush() {
-        float* part = a.dweight_parts + (band.head_sequence_band * POOLS + warp() / POOL) * a.in.value * a.in.value;
+        float* part =
+            a.dweight_parts + (band.head_sequence_band * POOLS + warp() / POOL) * a.inputs.value * a.inputs.value;
         each_owned([&](int j, WeightGradient<WIDE>& column) {
-            column.flush(part, REGULAR ? WIDE * TILE : a.in.value, j, flushed);
+            column.flush(part, REGULAR ? WIDE * TILE : a.inputs.value, j, flushed);
         });
         flushed = true;
     }
@@ -534,7 +534,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
     }
 
     DEVICE void run(i64 item) {
-        const M2RnnInputs& in = a.in;
+        const M2RnnInputs& in = a.inputs;
         if (thread() == 0) shared.job = job(item);
         sync_block();
         const i64& begin = shared.job.begin;
@@ -595,9 +595,10 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
     }
 };
 
-template <int WIDE, class T, class DQ, class DK> DEVICE void m2rnn_tiles_backward(const M2RnnBackwardArguments& a) {
-    FOR_EACH_BAND(item, a.in) {
-        Backward<WIDE, T, DQ, DK>{a}.run(item);
+template <int WIDE, class T, class DQ, class DK>
+KERNEL void m2rnn_tiles_backward(const M2RnnBackwardArguments& a, typename Backward<WIDE, T, DQ, DK>::Shared& shared) {
+    FOR_EACH_BAND(item, a.inputs) {
+        Backward<WIDE, T, DQ, DK>{a, shared}.run(item);
     }
 }
 

@@ -5,7 +5,7 @@
 //   g = clip(g + dy);  dx = g (1 − f)(1 − tanh²);  u = dx Wᵀ;  dxf = g (h − tanh) f';  dxr = u h r'
 //   g ← g f + u r + dxf Wfᵀ + dxr Wrᵀ
 // A weight's gradient is the sum over steps of (what it multiplies)ᵀ · (its gate's dx). A kernel either leaves its
-// share of that in `dweight_parts`, or leaves both sides for a GEMM. Everything is set. Mirrors src/ops/rnn.rs.
+// share of that in `dweight_parts`, or leaves both sides for a GEMM. Everything is set.
 #pragma once
 #include "gate/activations.cuh"
 #include "recurrent/sequences.cuh"

@@ -56,9 +56,8 @@ template <int GATES> struct Shared {
 };
 
 template <int GATES, int SIZE, bool HELD, class T> struct Cell {
-    static_assert(sizeof(Shared<GATES>) <= SHARED_BYTES, "the host has not asked for enough shared memory");
     const RnnArguments& a;
-    Shared<GATES>& shared = *shared_memory<Shared<GATES>>();
+    Shared<GATES>& shared;
     i64 head, state_index;
     Sequence s;
     bool active;
@@ -69,7 +68,7 @@ template <int GATES, int SIZE, bool HELD, class T> struct Cell {
     // Before its tanh.
     float candidate;
 
-    DEVICE Cell(const RnnArguments& a, i64 item) : a(a) {
+    DEVICE Cell(const RnnArguments& a, Shared<GATES>& shared, i64 item) : a(a), shared(shared) {
         const i64 index = divide(item, a.heads);
         head = item - index * a.heads;
         s = a.sequences[index];
@@ -125,9 +124,10 @@ template <int GATES, int SIZE, bool HELD, class T> struct Cell {
     }
 };
 
-template <int GATES, int SIZE, bool HELD, class T> DEVICE void rnn_plain_forward(const RnnArguments& a) {
+template <int GATES, int SIZE, bool HELD, class T>
+KERNEL void rnn_plain_forward(const RnnArguments& a, Shared<GATES>& shared) {
     FOR_EACH_BLOCK(item, a.sequences.count * a.heads) {
-        Cell<GATES, SIZE, HELD, T> cell(a, item);
+        Cell<GATES, SIZE, HELD, T> cell(a, shared, item);
         T* y = a.y.first<T>(cell.s, cell.head) + thread();
         float h = cell.from_state(a.state);
         for (i64 start = 0; start < cell.s.length; start += CHUNK) {
@@ -145,11 +145,12 @@ template <int GATES, int SIZE, bool HELD, class T> DEVICE void rnn_plain_forward
     }
 }
 
-template <int GATES, int SIZE, bool HELD, class T> DEVICE void rnn_plain_backward(const RnnArguments& a) {
+template <int GATES, int SIZE, bool HELD, class T>
+KERNEL void rnn_plain_backward(const RnnArguments& a, Shared<GATES>& shared) {
     constexpr int DY = GATES;
     constexpr int BEFORE = GATES + 1;
     FOR_EACH_BLOCK(item, a.sequences.count * a.heads) {
-        Cell<GATES, SIZE, HELD, T> cell(a, item);
+        Cell<GATES, SIZE, HELD, T> cell(a, shared, item);
         Matrix<SIZE, HELD> back[GATES];
         i64 dx_index[GATES];
         UNROLL

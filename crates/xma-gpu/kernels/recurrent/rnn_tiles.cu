@@ -172,13 +172,13 @@ template <class Element> DEVICE Accumulator elementwise(Element element) {
 
 DEVICE float logistic(float x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x)); }
 
-template <int GATES, int STEPS, class T> DEVICE void rnn_tiles_forward(const RnnArguments& a) {
-    struct Shared {
-        StepTiles<T, STEPS> x[2][GATES];
-        SharedWeight<T, WIDE> weight;
-    };
-    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
-    Shared& shared = *shared_memory<Shared>();
+template <int GATES, int STEPS, class T> struct ForwardShared {
+    StepTiles<T, STEPS> x[2][GATES];
+    SharedWeight<T, WIDE> weight;
+};
+
+template <int GATES, int STEPS, class T>
+KERNEL void rnn_tiles_forward(const RnnArguments& a, ForwardShared<GATES, STEPS, T>& shared) {
 
     FOR_EACH_BLOCK(item, ceil_div<i64>(a.sequences.count, SEQUENCES) * a.heads) {
         const Batch batch(a, item);
@@ -264,27 +264,33 @@ struct Slopes {
     Accumulator dy, candidate, f, r, forget, reset;
 };
 
-// LEAVES_SIDES is for heads whose weights' gradients do not fit in registers.
-template <int GATES, int STEPS, bool LEAVES_SIDES, class T> DEVICE void rnn_tiles_backward(const RnnArguments& a) {
+template <int GATES, int STEPS, bool LEAVES_SIDES, class T> struct BackwardShared {
     // Gradients that would crowd the weights out of the registers wait in shared memory between chunks.
-    constexpr bool HELD = !LEAVES_SIDES;
-    constexpr bool PARKS = !LEAVES_SIDES && GATES * WIDE > 6;
-    constexpr int PAIRS_AT_ONCE = lesser(STEPS / 2, (GATES == 1 ? 2 : 1) * (WIDE == 1 ? 2 : 1));
+    static constexpr bool HELD = !LEAVES_SIDES;
+    static constexpr bool PARKS = !LEAVES_SIDES && GATES * WIDE > 6;
+
     struct Chunk {
         // `before` is the y before each step. The reset gate's product with it takes the place of dy.
         StepTiles<T, STEPS> x[GATES], dy, before;
 
         DEVICE StepTiles<T, STEPS>& input_of(int gate) { return GATES == 3 && gate == CANDIDATE ? dy : before; }
     };
-    struct Shared {
-        Chunk chunks[2];
-        SharedWeight<T, WIDE> weights[HELD ? 1 : GATES];
-        Accumulator parked[PARKS ? GATES * WIDE : 1][PARKS ? THREADS : 1];
-        // Each thread's place in each tensor, which it needs once in a chunk.
-        i64 indices[2 * GATES + 2][THREADS];
-    };
-    static_assert(sizeof(Shared) <= SHARED_BYTES, "the host has not asked for enough shared memory");
-    Shared& shared = *shared_memory<Shared>();
+
+    Chunk chunks[2];
+    SharedWeight<T, WIDE> weights[HELD ? 1 : GATES];
+    Accumulator parked[PARKS ? GATES * WIDE : 1][PARKS ? THREADS : 1];
+    // Each thread's place in each tensor, which it needs once in a chunk.
+    i64 indices[2 * GATES + 2][THREADS];
+};
+
+// LEAVES_SIDES is for heads whose weights' gradients do not fit in registers.
+template <int GATES, int STEPS, bool LEAVES_SIDES, class T>
+KERNEL void rnn_tiles_backward(const RnnArguments& a, BackwardShared<GATES, STEPS, LEAVES_SIDES, T>& shared) {
+    using Shared = BackwardShared<GATES, STEPS, LEAVES_SIDES, T>;
+    using Chunk = typename Shared::Chunk;
+    constexpr bool HELD = Shared::HELD;
+    constexpr bool PARKS = Shared::PARKS;
+    constexpr int PAIRS_AT_ONCE = lesser(STEPS / 2, (GATES == 1 ? 2 : 1) * (WIDE == 1 ? 2 : 1));
 
     FOR_EACH_BLOCK(item, ceil_div<i64>(a.sequences.count, SEQUENCES) * a.heads) {
         const Batch batch(a, item);

@@ -7,19 +7,19 @@ namespace xma {
 struct OffsetsArguments {
     Indices given;
     i64 count, tokens, longest;
-    Fault fault;
+    FaultFlag fault;
     // The offsets, all 0 if any is bad, and then whether any was.
     i64* checked;
 };
 
-DEVICE u32 count_bad(const OffsetsArguments& run) {
+DEVICE u32 count_bad(const OffsetsArguments& run, ReductionScratch& scratch) {
     u32 bad = 0;
     for (i64 i = thread(); i < run.count; i += THREADS) {
         bad |= run.given[i] > run.tokens ||
                (i == 0 ? run.given[i] != 0
                        : run.given[i] < run.given[i - 1] || (u64)run.given[i] - run.given[i - 1] > run.longest);
     }
-    bad = sum_over<THREADS>(bad);
+    bad = sum_over<THREADS>(bad, &scratch);
     if (thread() == 0 && bad) run.fault.raise();
     return bad;
 }
@@ -32,16 +32,18 @@ DEVICE void publish(const OffsetsArguments& run, u32 bad) {
 }
 
 // One block.
-template <class = void> DEVICE void check_offsets(const OffsetsArguments& a) { publish(a, count_bad(a)); }
+template <class = void> KERNEL void check_offsets(const OffsetsArguments& a, ReductionScratch& scratch) {
+    publish(a, count_bad(a, scratch));
+}
 
 struct PairArguments {
     OffsetsArguments runs[2];
 };
 
 // One block. A bad offset in either list makes both bad.
-template <class = void> DEVICE void check_offset_pair(const PairArguments& a) {
-    u32 bad = count_bad(a.runs[0]);
-    bad |= count_bad(a.runs[1]);
+template <class = void> KERNEL void check_offset_pair(const PairArguments& a, ReductionScratch& scratch) {
+    u32 bad = count_bad(a.runs[0], scratch);
+    bad |= count_bad(a.runs[1], scratch);
     publish(a.runs[0], bad);
     publish(a.runs[1], bad);
 }
@@ -70,7 +72,7 @@ struct SumPartsArguments {
 };
 
 // Sets each row, or adds to it, the sum of its parts in order.
-template <int N> DEVICE void sum_parts(const SumPartsArguments& a) {
+template <int N> KERNEL void sum_parts(const SumPartsArguments& a) {
     constexpr int RUN = 256;
     constexpr int BATCH = 16;
     const i64 width = a.rows.width;
@@ -129,7 +131,7 @@ struct TailArguments {
 };
 
 // Sets the tokens past the last offset to the filler, or to NaN after bad offsets.
-template <class = void> DEVICE void fill_tail(const TailArguments& a) {
+template <class = void> KERNEL void fill_tail(const TailArguments& a) {
     const i64 width = a.rows.width;
     const i64 first = a.end[0] * a.rows.heads;
     FOR_EACH_THREAD(index, (a.rows.tokens * a.rows.heads - first) * width) {

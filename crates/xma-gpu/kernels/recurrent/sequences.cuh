@@ -1,5 +1,4 @@
-// What every recurrence shares: its sequences, and tensors with a row for each token and head. Mirrors
-// src/sequences.rs.
+// What every recurrence shares: its sequences, and tensors with a row for each token and head.
 #pragma once
 #include "tile/memory.cuh"
 

@@ -1,4 +1,4 @@
-// Tensors as kernels see them, and vector access to their elements. The structs mirror src/arguments.rs.
+// Tensors as kernels see them, and vector access to their elements.
 //
 // With REGULAR the host promises that rows are evenly spaced and made of whole, aligned packs. That drops the checks,
 // and with them a third of an elementwise kernel's registers.
@@ -141,8 +141,9 @@ DEVICE void store_floats(T* at, Floats<N> x, i64 end, bool add = false) {
 // A contiguous tensor whose dtype is known only at run time. That saves specialising on tensors that are small or
 // seldom read. The address is 0 if the tensor is absent.
 struct AnyFloats {
+    enum : i64 { F32, F16, BF16 };
     u64 address;
-    enum : i64 { F32, F16, BF16 } dtype;
+    i64 dtype;
 
     template <class Body> DEVICE auto with(Body body) const {
         return dtype == F32 ? body((float*)address) : dtype == F16 ? body((f16*)address) : body((bf16*)address);
@@ -203,7 +204,7 @@ template <class Start> DEVICE i64 entry_at(i64 place, i64 count, Start start) {
 }
 
 // A word in the host's memory, which the host reads without waiting for the device.
-struct Fault {
+struct FaultFlag {
     volatile u32* flag;
     i64 code;
 

@@ -13,17 +13,25 @@ template <class T> DEVICE T shuffle_xor(T value, int mask) {
     return bit_cast<T>(words);
 }
 
-// LANES is a power of two. Above WARP, the whole block must call this, and it uses a T of `scratch` for each warp.
-template <int LANES, class T, class Combine> DEVICE T reduce(T value, Combine combine, T* scratch) {
+// Where warps leave their results in a reduction that spans several: 8 bytes for each of up to 32.
+struct alignas(16) ReductionScratch {
+    u64 words[32];
+};
+
+// LANES is a power of two. Above WARP, the whole block must call this, with scratch in shared memory.
+template <int LANES, class T, class Combine, class Scratch = none>
+DEVICE T reduce(T value, Combine combine, Scratch* scratch = nullptr) {
     UNROLL
     for (int mask = 1; mask < lesser(LANES, WARP); mask *= 2) {
         value = combine(value, shuffle_xor(value, mask));
     }
     if constexpr (LANES > WARP) {
         constexpr int PARTS = LANES / WARP;
-        if (lane() == 0) scratch[warp()] = value;
+        static_assert(WARPS * sizeof(T) <= sizeof(Scratch), "a reduction across warps needs scratch");
+        T* results = (T*)scratch;
+        if (lane() == 0) results[warp()] = value;
         sync_block();
-        value = scratch[warp() / PARTS * PARTS + lane() % PARTS];
+        value = results[warp() / PARTS * PARTS + lane() % PARTS];
         sync_block();
         UNROLL
         for (int mask = 1; mask < PARTS; mask *= 2) {
@@ -33,12 +41,12 @@ template <int LANES, class T, class Combine> DEVICE T reduce(T value, Combine co
     return value;
 }
 
-template <int LANES, class T> DEVICE T sum_over(T value, T* scratch = shared_memory<T>()) {
+template <int LANES, class T, class Scratch = none> DEVICE T sum_over(T value, Scratch* scratch = nullptr) {
     return reduce<LANES>(value, [](T a, T b) { return a + b; }, scratch);
 }
 
-template <int LANES, class T> DEVICE T max_over(T value) {
-    return reduce<LANES>(value, [](T a, T b) { return greater(a, b); }, shared_memory<T>());
+template <int LANES, class T, class Scratch = none> DEVICE T max_over(T value, Scratch* scratch = nullptr) {
+    return reduce<LANES>(value, [](T a, T b) { return greater(a, b); }, scratch);
 }
 
 }  // namespace xma

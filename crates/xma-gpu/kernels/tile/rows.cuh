@@ -2,7 +2,7 @@
 //
 // LANES threads of a block share a row, so a block takes several short rows; a long row is shared by the CLUSTER blocks
 // of a cluster. Each thread holds HELD packs of N elements. A row that does not FIT in them is taken a part at a time,
-// and each sweep reads it again. Mirrors src/rows.rs.
+// and each sweep reads it again.
 #pragma once
 #include "tile/memory.cuh"
 #include "tile/reduce.cuh"
@@ -12,12 +12,21 @@
 #else
 namespace xma {
 struct Cluster {
+    struct Mailboxes {};
+
+    DEVICE Cluster(Mailboxes&) {}
     template <class T, class Combine> DEVICE T reduce(T value, Combine) { return value; }
 };
 }  // namespace xma
 #endif
 
 namespace xma {
+
+// The shared memory of a row kernel.
+struct RowScratch {
+    ReductionScratch block;
+    Cluster::Mailboxes cluster;
+};
 
 // One pack of a row. Unless rows are REGULAR, packs are laid from the aligned address before the row, so that odd
 // widths are read as vectors too: the first pack then starts before column 0, and the last may pass the end.
@@ -50,19 +59,21 @@ template <int N_, int LANES, int HELD_, bool FITS_> struct Row {
     i64 index;
     // Threads past the last row see an empty one, and still take part in the reductions.
     Index width, skew;
+    ReductionScratch* scratch;
     Cluster* cluster;
 
     static DEVICE int sharer() { return blockIdx.x % CLUSTER * LANES + thread() % LANES; }
     DEVICE bool leads() const { return width > 0 && sharer() == 0; }
 
     // Calls body(row) for this thread's rows. Packs are aligned for the tensor `x`, if there is one.
-    template <class X, class Body> static DEVICE void for_each(const Extent& extent, const Rows& x, Body body) {
-        Cluster cluster;
+    template <class X, class Body>
+    static DEVICE void for_each(const Extent& extent, const Rows& x, RowScratch& scratch, Body body) {
+        Cluster cluster(scratch.cluster);
         for (i64 group = blockIdx.x / CLUSTER; group * ROWS < extent.rows; group += gridDim.x / CLUSTER) {
             const i64 index = group * ROWS + thread() / LANES;
             const bool exists = index < extent.rows;
             const Index skew = REGULAR || !present<X> || !exists ? 0 : (u64)x.row<X>(index) / sizeof(X) % N;
-            body(Row{index, exists ? (Index)extent.width : 0, skew, &cluster});
+            body(Row{index, exists ? (Index)extent.width : 0, skew, &scratch.block, &cluster});
         }
     }
 
@@ -87,7 +98,7 @@ template <int N_, int LANES, int HELD_, bool FITS_> struct Row {
     // Every thread of the block, and of the cluster, must call these.
     template <class T, class Combine> DEVICE T reduce(T value, Combine combine) const {
         static_assert(CLUSTER == 1 || LANES > WARP, "a cluster's reductions need the block's barriers between them");
-        return cluster->reduce(xma::reduce<LANES>(value, combine, shared_memory<T>()), combine);
+        return cluster->reduce(xma::reduce<LANES>(value, combine, scratch), combine);
     }
     DEVICE float sum(float value) const {
         return reduce(value, [](float a, float b) { return a + b; });

@@ -1,4 +1,4 @@
-//! Each op's launch plan. A struct called `Arguments` mirrors the argument of the kernel that it is passed to.
+//! Each op's launch plan. docs/kernels.md says how a plan gets its kernel's arguments.
 
 pub(crate) mod basic {
     pub(crate) mod add;
@@ -61,9 +61,9 @@ pub(crate) mod optim {
 
 pub use attention::attention::Problem as AttentionProblem;
 pub use basic::matmul::{Grouping, Product};
-pub use basic::sum_rows::sum_rows;
+
 pub use gate::activation::activation_code;
-pub use loss::cross_entropy::Arguments as LossArguments;
+pub use loss::cross_entropy::LossArguments;
 
 /// What every op's module uses.
 mod prelude {
@@ -71,11 +71,11 @@ mod prelude {
     pub(super) use xma_core::ops::*;
     pub(super) use xma_core::{DType, Result, Stream, Tensor, View};
 
-    pub(super) use crate::Kernel;
     pub(super) use crate::arguments::{
         ABSENT, AnyFloats, Elementwise, Extent, Indices, Operand, Rows, is_regular, pack_of,
     };
     pub(super) use crate::backend::Gpu;
-    pub(super) use crate::faults::FaultArgument;
+    pub(super) use crate::faults::FaultFlag;
     pub(super) use crate::kernel::kernel;
+    pub(super) use crate::{Kernel, KernelStruct, use_kernel};
 }

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use xma_cuda::hopper;
-use xma_gpu::{Compiled, Kernel, Limits, Platform, SOURCES};
+use xma_gpu::{Compiled, Kernel, Limits, Platform, SOURCES, shared_bytes_of};
 use xma_sim::Simulator;
 
 type Compile = Box<dyn Fn(&Kernel) -> xma_core::Result<Compiled> + Sync>;
@@ -57,13 +57,10 @@ fn resources(log: &str) -> Option<(usize, usize)> {
     nvidia().or_else(amd)
 }
 
-/// Fails unless the workload reaches every kernel, which is any function that takes nothing but `...Arguments& a`.
+/// Fails unless the workload reaches every kernel, which is any function marked `KERNEL`.
 fn check_coverage(kernels: &[Kernel], sources: &[(&str, &str)]) -> Result<(), String> {
-    let lines = sources
-        .iter()
-        .flat_map(|(_, text)| text.lines())
-        .filter(|line| line.ends_with("Arguments& a) {") && !line.starts_with(' '));
-    let mut names = lines.filter_map(|line| line.split_once("DEVICE void ")?.1.split_once('(')).map(|(name, _)| name);
+    let lines = sources.iter().flat_map(|(_, text)| text.lines()).filter(|line| !line.starts_with("//"));
+    let mut names = lines.filter_map(|line| line.split_once("KERNEL void ")?.1.split_once('(')).map(|(name, _)| name);
     let missed = names.find(|name| !kernels.iter().any(|kernel| kernel.name() == *name));
     missed.map_or(Ok(()), |name| Err(format!("the workload does not launch {name}; add it to workload.rs")))
 }
@@ -94,10 +91,11 @@ fn compile_all(
         if let Some(warning) = log.lines().find(|line| line.contains("Potential Performance Loss")) {
             return Err(format!("{kernel}: {warning}").into());
         }
-        println!(
-            "{target:8} {registers:3} registers {spilled:4} bytes spilled {:6} bytes shared  {kernel}",
-            kernel.shared_bytes()
-        );
+        let shared = shared_bytes_of(&code)?;
+        if shared > limits.shared_bytes {
+            return Err(format!("{kernel} needs {shared} bytes of shared memory, past {}", limits.shared_bytes).into());
+        }
+        println!("{target:8} {registers:3} registers {spilled:4} bytes spilled {shared:6} bytes shared  {kernel}");
         Ok(save.map_or(Ok(()), |folder| {
             std::fs::write(folder.join(format!("{target}-{}-{place}.bin", kernel.name())), code)
         })?)

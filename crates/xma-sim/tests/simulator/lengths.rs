@@ -85,12 +85,12 @@ fn a_new_length_compiles_nothing() {
         blocks: Limits::MOST_BLOCKS,
     };
     let mut new = Vec::new();
-    for fast_paths in [None, Some(xma_cuda::hopper::plans_only as fn(_) -> _)] {
+    for overrides in [None, Some(xma_cuda::hopper::plans_only as fn(_) -> _)] {
         // A weight's gradient from one token multiplies a lone column, which has no stride to tell its layout by.
         let works: [(Work, _); 5] = [(experts, 2), (mlp, 2), (loss, 2), (attention, 1), (shared_positions, 1)];
         for (work, fewest) in works {
             let kernels = |tokens| -> HashSet<_> {
-                Simulator::kernels_of(limits, fast_paths, |stream| work(stream, tokens)).unwrap().into_iter().collect()
+                Simulator::kernels_of(limits, overrides, |stream| work(stream, tokens)).unwrap().into_iter().collect()
             };
             let usual = kernels(40);
             for tokens in [fewest, 7, 33, 1000, 4099, 100_000] {

@@ -1,6 +1,7 @@
 //! The simulator must catch what it is there to catch. `cargo xtask test` runs the whole suite in it.
 
 mod lengths;
+mod overrides;
 
 use xma_gpu::Platform;
 use xma_sim::Simulator;
@@ -13,12 +14,17 @@ fn run(simulator: &Simulator, op: &str, case: &str) -> (bool, String) {
     (report.passed_but_for_known_gaps(), report.to_string())
 }
 
+fn faulty(platform: Platform, file: &str, right: &str, wrong: &str) -> Simulator {
+    // SAFETY: no fault in this file strays past the guards.
+    unsafe { Simulator::new(platform, 64 << 10).with_planted_fault(file, right, wrong) }
+}
+
 /// Returns the report of the run with the fault, which must have compiled.
 fn assert_caught(platform: Platform, op: &str, case: &str, file: &str, right: &str, wrong: &str) -> String {
     let simulator = Simulator::new(platform, 64 << 10);
     let (passed, report) = run(&simulator, op, case);
     assert!(passed, "{report}");
-    let (passed, report) = run(&simulator.with_planted_fault(file, right, wrong), op, case);
+    let (passed, report) = run(&faulty(platform, file, right, wrong), op, case);
     assert!(!passed && !report.contains("compiling"), "{report}");
     report
 }
@@ -43,14 +49,7 @@ fn a_copy_that_is_not_awaited_fails() {
 fn a_hard_coded_32_fails_at_64_lanes_only() {
     let (file, right, wrong) = ("tile/reduce.cuh", "lesser(LANES, WARP)", "lesser(LANES, 32)");
     assert_caught(Platform::Cdna, "global_norm", "dense f32", file, right, wrong);
-    assert!(
-        run(
-            &Simulator::new(Platform::Rdna, 64 << 10).with_planted_fault(file, right, wrong),
-            "global_norm",
-            "dense f32"
-        )
-        .0
-    );
+    assert!(run(&faulty(Platform::Rdna, file, right, wrong), "global_norm", "dense f32").0);
 }
 
 #[test]
@@ -75,7 +74,7 @@ fn a_write_past_a_buffer_fails() {
 
 #[test]
 fn a_write_past_shared_memory_fails() {
-    let (right, wrong) = ("float* partial = shared_memory<float>();", "float* partial = shared_memory<float>() + 1;");
+    let (right, wrong) = ("partial[thread() * N + i]", "partial[thread() * N + i + 1]");
     let report = assert_caught(Platform::Nvidia, "sum_rows", "dense f32", "basic/sum_rows.cu", right, wrong);
     assert!(report.contains("of shared memory"), "{report}");
 }
@@ -84,4 +83,16 @@ fn a_write_past_shared_memory_fails() {
 fn too_much_shared_memory_is_refused() {
     let (passed, report) = run(&Simulator::new(Platform::Nvidia, 1024), "sum_rows", "dense f32");
     assert!(!passed && report.contains("the limit is 1024"), "{report}");
+}
+
+#[test]
+fn a_kernel_that_disagrees_with_its_plan_does_not_compile() {
+    let refusal =
+        |right, wrong| run(&faulty(Platform::Nvidia, "basic/matmul.cu", right, wrong), "matmul", "dense bf16").1;
+    for stages in ["stages[STAGES + 1];", "stages[STAGES - 1];"] {
+        let report = refusal("stages[STAGES];", stages);
+        assert!(report.contains("the plan's shared memory is not that of the kernel's layout"), "{report}");
+    }
+    let report = refusal("i32 add;", "i32 add, more;");
+    assert!(report.contains("the plan passes another struct"), "{report}");
 }

@@ -1,45 +1,19 @@
 use crate::ops::prelude::*;
 
-/// Mirrors `TokenHeads` in kv_cache.cuh.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct TokenHeads {
-    address: u64,
-    strides: [usize; 2],
-}
+use_kernel!("attention/kv_cache.cuh": TokenHeads, Cache, Slots);
+use_kernel!("attention/append_kv.cu": AppendArguments);
 
 impl TokenHeads {
     pub fn of(view: View<'_>) -> Self {
-        Self { address: view.address(), strides: [0, 1].map(|axis| view.strides()[axis]) }
+        Self { address: view.address(), token_stride: view.strides()[0], head_stride: view.strides()[1] }
     }
-}
-
-/// Mirrors `Cache` in kv_cache.cuh.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(crate) struct Cache {
-    address: u64,
-    strides: [usize; 3],
-    scales: u64,
 }
 
 impl Cache {
     pub fn of(view: View<'_>, scales: Option<View<'_>>) -> Self {
-        Self { address: view.address(), strides: [0, 1, 2].map(|axis| view.strides()[axis]), scales: scales.pointer() }
+        let [block_stride, place_stride, head_stride] = [0, 1, 2].map(|axis| view.strides()[axis]);
+        Self { address: view.address(), block_stride, place_stride, head_stride, scales: scales.pointer() }
     }
-}
-
-/// Mirrors `Slots` in kv_cache.cuh.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(crate) struct Slots {
-    caches: [Cache; 2],
-    slots: Indices,
-    fault: FaultArgument,
-    block_size: usize,
-    capacity: usize,
-    heads: usize,
-    dim: usize,
 }
 
 impl Slots {
@@ -48,7 +22,7 @@ impl Slots {
         Self {
             caches: [Cache::of(cache.k_cache.view(), cache.k_scale), Cache::of(cache.v_cache.view(), cache.v_scale)],
             slots: Indices::of(&slots),
-            fault: gpu.driver.faults().argument(AppendKv::fault(stream)),
+            fault: gpu.fault_flag(AppendKv::fault(stream)),
             block_size: shape[1],
             capacity: shape[0] * shape[1],
             heads: shape[2],
@@ -70,13 +44,6 @@ pub(crate) fn have_whole_packs<'a>(views: impl IntoIterator<Item = View<'a>>, pa
     })
 }
 
-#[repr(C)]
-struct Arguments {
-    to: Slots,
-    x: [TokenHeads; 2],
-    tokens: usize,
-}
-
 impl AppendKvKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<AppendKvForward<'_>>) -> Result<()> {
         let (AppendKv { k, v, slots, .. }, cache) = (call.op, &call.cache);
@@ -86,7 +53,7 @@ impl AppendKvKernels for Gpu {
             kernel.with_regular(regular).overlapping(),
             Extent { rows: 2 * slots.len() * k.shape()[1], width: k.shape()[2] },
             PACK,
-            &Arguments {
+            &AppendArguments {
                 to: Slots::new(self, stream, slots, cache),
                 x: [k, v].map(TokenHeads::of),
                 tokens: slots.len(),

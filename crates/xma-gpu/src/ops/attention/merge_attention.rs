@@ -1,14 +1,9 @@
 use crate::ops::prelude::*;
 
+use_kernel!("attention/merge_attention.cu": MergeArguments);
+
 /// The lanes that share a row.
 const LANES: usize = 8;
-
-#[repr(C)]
-struct Arguments {
-    extent: Extent,
-    rows: [Rows; 2],
-    lses: [u64; 2],
-}
 
 impl MergeAttentionKernels for Gpu {
     fn merge(&self, _: &Stream, call: Checked<MergeAttention<'_>>) -> Result<()> {
@@ -22,8 +17,9 @@ impl MergeAttentionKernels for Gpu {
             call.y.dtype(),
             call.part_y.dtype()
         );
+        let [y, part_y] = operands.map(Rows::of);
         let arguments =
-            Arguments { extent, rows: operands.map(Rows::of), lses: [call.lse.address(), call.part_lse.address()] };
+            MergeArguments { extent, y, part_y, lse: call.lse.address(), part_lse: call.part_lse.address() };
         let warps = (extent.rows * LANES).div_ceil(self.warp());
         self.launch_warps(kernel.with_regular(is_regular(&operands, pack)), warps, &arguments)
     }

@@ -1,34 +1,11 @@
 use super::append_kv::{Cache, TokenHeads, have_whole_packs};
 use crate::ops::prelude::*;
-use crate::ops::recurrent::sequences::{Sequences, SequencesArgument};
+use crate::ops::recurrent::sequences::{CheckedSequences, Sequences};
+
+use_kernel!("attention/paged_attention.cuh": PagedArguments);
 
 const TILE: usize = 16;
 const LARGEST_HEAD: usize = 256;
-
-#[repr(C)]
-struct Arguments {
-    queries: SequencesArgument,
-    q_and_y: [TokenHeads; 2],
-    caches: [Cache; 2],
-    table: Indices,
-    lengths: Indices,
-    slopes: AnyFloats,
-    faults: [FaultArgument; 2],
-    softmaxes: u64,
-    parts: u64,
-    table_strides: [usize; 2],
-    tokens: usize,
-    kv_heads: usize,
-    group: usize,
-    dim: usize,
-    blocks: usize,
-    block_size: usize,
-    longest: usize,
-    window: usize,
-    splits: usize,
-    scale: f32,
-    softcap: f32,
-}
 
 struct Plan {
     kernel: Kernel,
@@ -74,7 +51,7 @@ impl Plan {
             kernel: kernel
                 .with_regular(regular)
                 .with_threads(warps * gpu.warp())
-                .with_shared_bytes(bytes(warps, stages)),
+                .with_planned_shared_bytes(bytes(warps, stages)),
             rows: row_warps * TILE,
             keys: warps * TILE,
             shares_in_block: 1,
@@ -107,25 +84,29 @@ impl PagedAttentionKernels for Gpu {
             (Plan::new(self, op, shape), heads / kv_heads, op.window.unwrap_or(longest).min(longest));
         let (queries, lines) = match op.cu_seqlens_q {
             Some(offsets) => (
-                Sequences::checked(self, stream, offsets, tokens, tokens, faults.offsets)?,
+                CheckedSequences::checked(self, stream, offsets, tokens, tokens, faults.offsets)?,
                 tokens * group / plan.rows + sequences,
             ),
-            None => (Sequences::even(sequences, 1), tokens * group.div_ceil(plan.rows)),
+            None => (CheckedSequences::even(sequences, 1), tokens * group.div_ceil(plan.rows)),
         };
         let splits = plan.splits(lines * kv_heads, window);
         let parts = if splits > 1 { tokens * heads * splits } else { 0 };
         let scratch = Tensor::empty(stream, DType::F32, &[parts * (2 + dim)])?;
-        let arguments = Arguments {
+        let arguments = PagedArguments {
             queries: queries.argument(),
-            q_and_y: [op.q, y].map(TokenHeads::of),
-            caches: [Cache::of(op.k_cache, op.k_scale), Cache::of(op.v_cache, op.v_scale)],
+            q: TokenHeads::of(op.q),
+            y: TokenHeads::of(y),
+            k: Cache::of(op.k_cache, op.k_scale),
+            v: Cache::of(op.v_cache, op.v_scale),
             table: Indices::of(&op.block_table),
             lengths: Indices::of(&op.kv_lengths),
             slopes: AnyFloats::of(&op.alibi_slopes),
-            faults: [faults.length, faults.block].map(|fault| self.driver.faults().argument(fault)),
+            length_fault: self.fault_flag(faults.length),
+            block_fault: self.fault_flag(faults.block),
             softmaxes: scratch.view().address(),
             parts: scratch.view().address() + 8 * parts as u64,
-            table_strides: [0, 1].map(|axis| op.block_table.strides()[axis]),
+            table_row: op.block_table.strides()[0],
+            table_step: op.block_table.strides()[1],
             tokens,
             kv_heads,
             group,

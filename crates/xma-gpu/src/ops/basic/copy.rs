@@ -3,44 +3,17 @@
 use crate::kernel::Parameter;
 use crate::ops::prelude::*;
 
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Transfer {
-    scale_by: u64,
-    fill: u64,
-    scale: f32,
-    add: u32,
-}
-
-#[repr(C)]
-struct RowsArguments {
-    extent: Extent,
-    rows: [Rows; 2],
-    transfer: Transfer,
-}
-
-#[derive(Default)]
-#[repr(C)]
-struct StridedArguments {
-    x: u64,
-    y: u64,
-    count: usize,
-    rank: usize,
-    sizes: [usize; MAX_RANK],
-    x_strides: [usize; MAX_RANK],
-    y_strides: [usize; MAX_RANK],
-    transfer: Transfer,
-}
+use_kernel!("basic/copy.cu": Transfer, CopyRowsArguments, CopyStridedArguments);
 
 fn transfer(gpu: &Gpu, x: Option<View<'_>>, y: View<'_>, types: [Parameter; 2], transfer: Transfer) -> Result<()> {
     if x.iter().chain([&y]).all(|view| view.rows().is_some()) {
-        let plan @ Elementwise { extent, rows, pack, .. } = Elementwise::new(&y, [&x, &y]);
+        let plan @ Elementwise { extent, rows: [x, y], pack, .. } = Elementwise::new(&y, [&x, &y]);
         let kernel = kernel!("basic/copy.cu", "copy_rows", pack, types[0], types[1]);
-        return gpu.launch_packs(plan.fitted(kernel), extent, pack, &RowsArguments { extent, rows, transfer });
+        return gpu.launch_packs(plan.fitted(kernel), extent, pack, &CopyRowsArguments { extent, x, y, transfer });
     }
     let mut axes: Vec<usize> = (0..y.shape().len()).filter(|&axis| y.shape()[axis] > 1).collect();
     axes.sort_by_key(|&axis| y.strides()[axis]);
-    let mut arguments = StridedArguments {
+    let mut arguments = CopyStridedArguments {
         x: x.pointer(),
         y: y.address(),
         count: y.len(),

@@ -1,19 +1,8 @@
 use crate::ops::prelude::*;
 
-#[repr(C)]
-struct Arguments {
-    extent: Extent,
-    table: Rows,
-    y: Rows,
-    ids: Indices,
-    fault: FaultArgument,
-    spans: u64,
-    links: u64,
-    entries: usize,
-    add: usize,
-}
+use_kernel!("basic/embedding.cu": EmbeddingArguments);
 
-impl Arguments {
+impl EmbeddingArguments {
     /// Backward passes the gradients in the places of `table` and `y`.
     fn new(gpu: &Gpu, stream: &Stream, table: View<'_>, ids: View<'_>, y: View<'_>) -> Self {
         Self {
@@ -21,7 +10,7 @@ impl Arguments {
             table: Rows::of(&table),
             y: Rows::of(&y),
             ids: Indices::of(&ids),
-            fault: gpu.driver.faults().argument(Embedding::fault(stream)),
+            fault: gpu.fault_flag(Embedding::fault(stream)),
             spans: 0,
             links: 0,
             entries: table.shape()[0],
@@ -33,7 +22,7 @@ impl Arguments {
 impl EmbeddingKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<EmbeddingForward<'_>>) -> Result<()> {
         let (table, y) = (call.op.table, call.y.view());
-        let (arguments, pack) = (Arguments::new(self, stream, table, call.op.ids, y), pack_of(&[&table, &y]));
+        let (arguments, pack) = (EmbeddingArguments::new(self, stream, table, call.op.ids, y), pack_of(&[&table, &y]));
         self.launch_packs(
             kernel!("basic/embedding.cu", "embedding_forward", pack, table.dtype(), y.dtype()),
             arguments.extent,
@@ -47,15 +36,15 @@ impl EmbeddingKernels for Gpu {
         let spans = Tensor::zeros(stream, DType::I64, &[dtable.shape()[0], 4])?;
         let links = Tensor::empty(stream, DType::I64, &[ids.len()])?;
         let add = (call.dtable_write == Write::Add).into();
-        let arguments = Arguments {
+        let arguments = EmbeddingArguments {
             spans: spans.view().address(),
             links: links.view().address(),
             add,
-            ..Arguments::new(self, stream, dtable, ids, call.dy)
+            ..EmbeddingArguments::new(self, stream, dtable, ids, call.dy)
         };
         self.launch(kernel!("basic/embedding.cu", "embedding_spans"), ids.len().div_ceil(Kernel::THREADS), &arguments)?;
         let pack = pack_of(&[&dtable, &call.dy]);
         let kernel = kernel!("basic/embedding.cu", "embedding_backward", pack, dtable.dtype(), call.dy.dtype());
-        self.launch(kernel.with_shared_bytes(Kernel::THREADS * pack * 4), arguments.entries, &arguments)
+        self.launch(kernel, arguments.entries, &arguments)
     }
 }

@@ -1,26 +1,7 @@
 use crate::ops::prelude::*;
-use crate::ops::recurrent::sequences::Sequences;
+use crate::ops::recurrent::sequences::CheckedSequences;
 
-#[repr(C)]
-struct Matrix {
-    address: u64,
-    stride: usize,
-    batch_stride: usize,
-}
-
-#[repr(C)]
-struct Arguments {
-    matrices: [Matrix; 3],
-    bias: AnyFloats,
-    offsets: u64,
-    grouping: usize,
-    batch: usize,
-    m: usize,
-    n: usize,
-    k: usize,
-    scale: f32,
-    add: u32,
-}
+use_kernel!("basic/matmul.cu": Matrix, MatmulArguments, GROUPED_ROWS, GROUPED_SUM);
 
 /// A block's square of the result, and the panels of the operands that it keeps in flight.
 #[derive(Clone, Copy)]
@@ -31,18 +12,17 @@ struct Blocking {
 }
 
 impl Blocking {
-    /// Fastest first. The last of each list fits any device.
-    const TILES: &[Self] = &[
+    /// Fastest first. The last fits any device.
+    const TILES: [Self; 3] = [
         Self { side: 128, depth: 64, stages: 3 },
         Self { side: 128, depth: 32, stages: 3 },
         Self { side: 64, depth: 32, stages: 4 },
     ];
-    const PLAIN: &[Self] = &[Self { side: 64, depth: 32, stages: 2 }];
+    const PLAIN: Self = Self { side: 64, depth: 32, stages: 2 };
 
-    /// The panels, whose space half the f32 square takes over at the end.
-    fn shared_bytes(self, dtype: DType) -> usize {
-        let panel = self.side * self.depth * dtype.size()
-            + if dtype == DType::F32 { 16 * self.side.max(self.depth) } else { 0 };
+    /// For 16-bit operands: the panels, whose space half the f32 square takes over at the end.
+    fn shared_bytes(self) -> usize {
+        let panel = self.side * self.depth * 2;
         (2 * self.stages * panel).max(self.side / 2 * (self.side + 8) * 4)
     }
 }
@@ -51,24 +31,27 @@ impl Blocking {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Grouping {
     /// The rows of a and y. b and the bias have an entry for each group.
-    Rows = 1,
+    Rows = GROUPED_ROWS as isize,
     /// The summed axis. y has an entry for each group.
-    Sum = 2,
+    Sum = GROUPED_SUM as isize,
 }
 
-/// A product for the shared kernel.
+/// `y = scale · a b + bias`, set or added. Only this crate makes one, from a call that xma-core has checked.
+#[non_exhaustive]
 pub struct Product<'a> {
+    pub stream: &'a Stream,
     /// a, b and y, each with a [`MatrixLayout`].
     pub matrices: [View<'a>; 3],
     pub bias: Option<View<'a>>,
     pub scale: f32,
     pub write: Write,
-    pub groups: Option<(Grouping, &'a Sequences)>,
+    pub allow_tf32: bool,
+    pub groups: Option<(Grouping, &'a CheckedSequences)>,
 }
 
 impl Product<'_> {
     pub(crate) fn launch(&self, gpu: &Gpu) -> Result<()> {
-        if gpu.offer(|fast_paths| fast_paths.product(self))? {
+        if gpu.offer(|overrides| overrides.product(self))? {
             return Ok(());
         }
         let layouts @ [a, b, y] =
@@ -93,16 +76,16 @@ impl Product<'_> {
                 if grouping == Some(Grouping::Rows) { y.rows / side + batch } else { batch * y.rows.div_ceil(side) };
             down * y.columns.div_ceil(side)
         };
-        let (name, threads, choices) = match dtype {
-            DType::F32 => ("matmul_plain", 256, Blocking::PLAIN),
-            _ => ("matmul_tiles", 4 * gpu.warp(), Blocking::TILES),
-        };
         // The rows are often tokens, and a new number of those must compile nothing.
-        let suits = |blocking: &&Blocking| {
-            blocking.shared_bytes(dtype) <= gpu.limits.shared_bytes && y.columns >= 2 * blocking.side
+        let suits =
+            |blocking: &Blocking| blocking.shared_bytes() <= gpu.limits.shared_bytes && y.columns >= 2 * blocking.side;
+        let (name, threads, Blocking { side, depth, stages }, planned_shared_bytes) = if dtype == DType::F32 {
+            ("matmul_plain", 256, Blocking::PLAIN, 0)
+        } else {
+            let [.., smallest] = Blocking::TILES;
+            let blocking = Blocking::TILES.into_iter().find(suits).unwrap_or(smallest);
+            ("matmul_tiles", 4 * gpu.warp(), blocking, blocking.shared_bytes())
         };
-        let blocking @ Blocking { side, depth, stages } =
-            *choices.iter().find(suits).unwrap_or(&choices[choices.len() - 1]);
         let kernel = kernel!(
             "basic/matmul.cu",
             name,
@@ -115,8 +98,10 @@ impl Product<'_> {
             dtype,
             self.matrices[2].dtype()
         );
-        let arguments = Arguments {
-            matrices,
+        let arguments = MatmulArguments {
+            a: matrices[0],
+            b: matrices[1],
+            y: matrices[2],
             bias: AnyFloats::of(&self.bias),
             offsets: self.groups.map_or(0, |(_, groups)| groups.argument().offsets),
             grouping: grouping.map_or(0, |grouping| grouping as usize),
@@ -128,7 +113,7 @@ impl Product<'_> {
             add: (self.write == Write::Add).into(),
         };
         gpu.launch(
-            kernel.with_threads(threads).with_resident_blocks(2).with_shared_bytes(blocking.shared_bytes(dtype)),
+            kernel.with_threads(threads).with_resident_blocks(2).with_planned_shared_bytes(planned_shared_bytes),
             squares(side),
             &arguments,
         )
@@ -137,11 +122,8 @@ impl Product<'_> {
 
 impl MatmulKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<MatmulForward<'_>>) -> Result<()> {
-        // SAFETY: the call is checked.
-        if unsafe { self.driver.matmul(stream, &call)? } {
-            return Ok(());
-        }
-        let Matmul { a, b, bias, scale, .. } = call.op;
-        Product { matrices: [a, b, call.y.view()], bias, scale, write: call.write, groups: None }.launch(self)
+        let Matmul { a, b, bias, scale, allow_tf32, .. } = call.op;
+        let matrices = [a, b, call.y.view()];
+        Product { stream, matrices, bias, scale, write: call.write, allow_tf32, groups: None }.launch(self)
     }
 }

@@ -1,33 +1,12 @@
 use crate::ops::attention::append_kv::{PACK, Slots, have_whole_packs};
-use crate::ops::attention::rope::RotaryArgument;
+use crate::ops::attention::rope::RotaryAngles;
 use crate::ops::gate::activation::activation_code;
 use crate::ops::prelude::*;
 
+use_kernel!("basic/project.cu": ProjectArguments, PLAIN, GATED, HEADS);
+
 /// With more rows the multiply-adds would take longer than reading the weight.
 const MOST_ROWS: usize = 4;
-
-#[derive(Default)]
-#[repr(C)]
-struct Arguments {
-    x: u64,
-    weight: u64,
-    norm_weight: u64,
-    x_stride: usize,
-    weight_stride: usize,
-    tokens: usize,
-    inputs: usize,
-    outputs: usize,
-    bias: AnyFloats,
-    y: AnyFloats,
-    y_strides: [usize; 2],
-    add: usize,
-    is_fixed: usize,
-    rotary: RotaryArgument,
-    to: Slots,
-    query_heads: usize,
-    interleaved: usize,
-    eps: f64,
-}
 
 /// What a thread holds of the weight at once: `depth` packs of each row of `pairs` pairs.
 struct Shape {
@@ -64,23 +43,23 @@ impl ProjectKernels for Gpu {
     }
 
     fn forward(&self, stream: &Stream, call: Checked<ProjectForward<'_>>) -> Result<()> {
-        let (op, mut arguments) = (call.op, Arguments::default());
+        let (op, mut arguments) = (call.op, ProjectArguments::default());
         let ([tokens, outputs], inputs) = (op.product_shape()?, op.x.shape()[1]);
-        let (y, output, activation, stored): (_, usize, _, _) = match &call.output {
+        let (y, output, activation, stored) = match &call.output {
             Projected::Plain { y, write, .. } => {
                 arguments.add = (*write == Write::Add).into();
-                (y.view(), 0, 0, None)
+                (y.view(), PLAIN, 0, None)
             }
-            Projected::Gated { y, activation, .. } => (y.view(), 1, activation_code(stream, *activation)?, None),
+            Projected::Gated { y, activation, .. } => (y.view(), GATED, activation_code(stream, *activation)?, None),
             Projected::Heads { q, rotary, slots, cache, .. } => {
-                arguments.rotary = RotaryArgument::new(*rotary, q.shape()[2], 1.0);
+                arguments.rotary = RotaryAngles::new(*rotary, q.shape()[2], 1.0);
                 arguments.to = Slots::new(self, stream, *slots, cache);
                 (arguments.query_heads, arguments.interleaved) = (q.shape()[1], rotary.interleaved.into());
-                (q.view(), 2, 0, Some(cache.k_cache.dtype()))
+                (q.view(), HEADS, 0, Some(cache.k_cache.dtype()))
             }
             _ => return Err(stream.unsupported("this output")),
         };
-        let arguments = Arguments {
+        let arguments = ProjectArguments {
             x: op.x.address(),
             weight: op.weight.address(),
             norm_weight: op.norm_weight.pointer(),
@@ -91,7 +70,8 @@ impl ProjectKernels for Gpu {
             outputs,
             bias: AnyFloats::of(&op.bias),
             y: AnyFloats::of(&y),
-            y_strides: [0, 1].map(|axis| y.strides()[axis]),
+            y_stride: y.strides()[0],
+            y_head_stride: y.strides()[1],
             is_fixed: op.fixed_weight.into(),
             eps: op.eps.into(),
             ..arguments
@@ -113,8 +93,7 @@ impl ProjectKernels for Gpu {
             dtypes.2,
             stored
         );
-        let shared_bytes = threads / self.warp() * room * 8 * (1 + pairs);
-        let kernel = kernel.with_regular(true).with_threads(threads).with_shared_bytes(shared_bytes);
+        let kernel = kernel.with_regular(true).with_threads(threads);
         self.launch(kernel.with_resident_blocks(resident_blocks).overlapping(), outputs.div_ceil(2 * pairs), &arguments)
     }
 }

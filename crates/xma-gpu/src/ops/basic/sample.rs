@@ -1,20 +1,6 @@
 use crate::ops::prelude::*;
 
-#[repr(C)]
-struct Arguments {
-    extent: Extent,
-    logits: Rows,
-    draws: Indices,
-    tokens: Indices,
-    fault: FaultArgument,
-    least: u64,
-    candidates: u64,
-    parts: usize,
-    top_k: usize,
-    seed: u64,
-    temperature: f32,
-    top_p: f32,
-}
+use_kernel!("basic/sample.cu": SampleArguments);
 
 /// A logit, its noise and its token, padded to a vector.
 const CANDIDATE_WORDS: usize = 4;
@@ -26,12 +12,12 @@ impl SampleKernels for Gpu {
         let parts = extent.width.div_ceil(8 * Kernel::THREADS).min((8 * self.limits.processors).div_ceil(extent.rows));
         let least = Tensor::empty(stream, DType::F32, &[if is_narrowed { extent.rows } else { 0 }])?;
         let candidates = Tensor::empty(stream, DType::F32, &[extent.rows, parts, CANDIDATE_WORDS])?;
-        let arguments = Arguments {
+        let arguments = SampleArguments {
             extent,
             logits: Rows::of(&logits),
             draws: draws.as_ref().map(Indices::of).unwrap_or_default(),
             tokens: Indices::of(&call.tokens.view()),
-            fault: self.driver.faults().argument(Sample::fault(stream)),
+            fault: self.fault_flag(Sample::fault(stream)),
             least: least.view().address(),
             candidates: candidates.view().address(),
             parts,
@@ -42,11 +28,10 @@ impl SampleKernels for Gpu {
         };
         if is_narrowed {
             let threads = if extent.width > 8 * Kernel::THREADS { 1024 } else { Kernel::THREADS };
-            // 256 bins, and the state of the search.
-            let kernel = kernel!("basic/sample.cu", "sample_bounds", logits.dtype()).with_shared_bytes(4 * (256 + 2));
+            let kernel = kernel!("basic/sample.cu", "sample_bounds", logits.dtype());
             self.launch(kernel.with_threads(threads).overlapping(), extent.rows, &arguments)?;
         }
-        let kernel = kernel!("basic/sample.cu", "sample_parts", logits.dtype()).with_reductions();
+        let kernel = kernel!("basic/sample.cu", "sample_parts", logits.dtype());
         self.launch(kernel.overlapping(), extent.rows * parts, &arguments)?;
         self.launch_warps(kernel!("basic/sample.cu", "sample_choose").overlapping(), extent.rows, &arguments)
     }

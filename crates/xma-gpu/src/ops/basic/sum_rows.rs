@@ -1,24 +1,15 @@
 use crate::ops::prelude::*;
-use crate::ops::recurrent::sequences::Sequences;
+use crate::ops::recurrent::sequences::CheckedSequences;
+
+use_kernel!("basic/sum_rows.cu": SumRowsArguments);
 
 /// Packs that a block takes from each row, and the most rows that one block adds up.
 const ACROSS: usize = 8;
 const ROWS_PER_PART: usize = 1024;
 
-#[repr(C)]
-struct Arguments {
-    extent: Extent,
-    x: Rows,
-    y: AnyFloats,
-    offsets: u64,
-    parts: usize,
-    rows_per_part: usize,
-    add: usize,
-}
-
 pub(crate) enum Parts<'a> {
     Even,
-    Groups(&'a Sequences),
+    Groups(&'a CheckedSequences),
 }
 
 /// Writes to each row of the contiguous `y` the sum of one part of the rows of `x`.
@@ -29,10 +20,16 @@ pub(crate) fn sum_parts_of_rows(gpu: &Gpu, x: View<'_>, parts: Parts<'_>, y: Vie
         Parts::Groups(groups) => groups.argument().offsets,
     };
     let (parts, add) = (y.len() / extent.width, (write == Write::Add).into());
-    let arguments =
-        Arguments { extent, x: Rows::of(&x), y: AnyFloats::of(&y), offsets, parts, rows_per_part: ROWS_PER_PART, add };
-    let kernel =
-        kernel!("basic/sum_rows.cu", "sum_rows", pack, ACROSS, x.dtype()).with_shared_bytes(Kernel::THREADS * pack * 4);
+    let arguments = SumRowsArguments {
+        extent,
+        x: Rows::of(&x),
+        y: AnyFloats::of(&y),
+        offsets,
+        parts,
+        rows_per_part: ROWS_PER_PART,
+        add,
+    };
+    let kernel = kernel!("basic/sum_rows.cu", "sum_rows", pack, ACROSS, x.dtype());
     gpu.launch(
         kernel.with_regular(is_regular(&[&x], pack) && extent.width % (ACROSS * pack) == 0),
         parts * extent.width.div_ceil(ACROSS * pack),
@@ -41,7 +38,7 @@ pub(crate) fn sum_parts_of_rows(gpu: &Gpu, x: View<'_>, parts: Parts<'_>, y: Vie
 }
 
 /// Writes the sum of the rows of `x` to `y`. Many rows are summed in parts, and then the parts.
-pub fn sum_rows(gpu: &Gpu, stream: &Stream, x: View<'_>, y: View<'_>, write: Write) -> Result<()> {
+pub(crate) fn sum_rows(gpu: &Gpu, stream: &Stream, x: View<'_>, y: View<'_>, write: Write) -> Result<()> {
     let Extent { rows, width } = Extent::of(&x);
     // Other types always take both steps, so that more rows compile nothing.
     if rows <= ROWS_PER_PART && x.dtype() == DType::F32 {

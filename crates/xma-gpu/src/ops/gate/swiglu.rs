@@ -1,6 +1,8 @@
 use super::activation::activation_code;
 use crate::ops::prelude::*;
 
+use_kernel!("gate/swiglu.cu": SwigluArguments);
+
 /// `operands` are gate, up, y or dy, dgate and dup. Interleaved tensors take the gate's places and leave up's absent.
 fn launch(
     gpu: &Gpu,
@@ -15,7 +17,9 @@ fn launch(
         None => kernel!("gate/swiglu.cu", "swiglu_forward", plan.pack, code, gate, up, y),
         Some(_) => kernel!("gate/swiglu.cu", "swiglu_backward", plan.pack, code, gate, up, y, dgate, dup),
     };
-    gpu.launch_packs(plan.fitted(kernel), plan.extent, plan.pack, &plan.arguments())
+    let [gate, up, y, dgate, dup] = plan.rows;
+    let arguments = SwigluArguments { extent: plan.extent, gate, up, y, dgate, dup };
+    gpu.launch_packs(plan.fitted(kernel), plan.extent, plan.pack, &arguments)
 }
 
 impl SwigluKernels for Gpu {

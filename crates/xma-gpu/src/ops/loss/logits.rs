@@ -1,13 +1,8 @@
-//! Mirrors kernels/loss/logits.cuh.
+//! How logits are scaled and capped.
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Logits {
-    gain: f32,
-    softcap: f32,
-    scale: f32,
-    multiplier: f32,
-}
+use crate::use_kernel;
+
+use_kernel!("loss/logits.cuh": Logits, AS_GIVEN, GAINED, CAPPED);
 
 impl Logits {
     pub fn new(multiplier: f32, softcap: Option<f32>) -> Self {
@@ -22,6 +17,12 @@ impl Logits {
 
     /// The kernels' `KIND`.
     pub fn kind(&self) -> usize {
-        if self.softcap != 0.0 { 2 } else { (self.gain != 1.0).into() }
+        if self.softcap != 0.0 {
+            CAPPED
+        } else if self.gain != 1.0 {
+            GAINED
+        } else {
+            AS_GIVEN
+        }
     }
 }

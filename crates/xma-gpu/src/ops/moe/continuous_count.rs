@@ -1,18 +1,10 @@
 use crate::kernel::Parameter;
 use crate::ops::prelude::*;
 
-/// Packs that a thread loads at once, and the counters that a block keeps.
-const AT_ONCE: usize = 4;
-const TALLIES: usize = 8192;
+use_kernel!("moe/continuous_count.cu": CountArguments, TALLIES);
 
-#[repr(C)]
-struct Arguments {
-    x: u64,
-    counts: Indices,
-    length: usize,
-    bins: usize,
-    copies: usize,
-}
+/// Packs that a thread loads at once.
+const AT_ONCE: usize = 4;
 
 impl ContinuousCountKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<ContinuousCountForward<'_>>) -> Result<()> {
@@ -26,7 +18,7 @@ impl ContinuousCountKernels for Gpu {
         let pieces = (x.len() * x.dtype().size()).div_ceil(AT_ONCE * Kernel::THREADS * 16);
         let blocks = pieces.min((4 * self.limits.processors).max(x.len() >> 30));
         let arguments =
-            Arguments { x: x.address(), counts: Indices::of(&counts.view()), length: x.len(), bins, copies };
-        self.launch(kernel.with_shared_bytes(4 * TALLIES).with_resident_blocks(4), blocks, &arguments)
+            CountArguments { x: x.address(), counts: Indices::of(&counts.view()), length: x.len(), bins, copies };
+        self.launch(kernel.with_resident_blocks(4), blocks, &arguments)
     }
 }

@@ -2,16 +2,7 @@
 
 use crate::ops::prelude::*;
 
-#[repr(C)]
-struct Arguments {
-    extent: Extent,
-    rows: [Rows; 2],
-    indices: Indices,
-    weights: AnyFloats,
-    fault: FaultArgument,
-    choices: usize,
-    top_k: usize,
-}
+use_kernel!("moe/dispatch_tokens.cu": DispatchArguments);
 
 /// The rows of both orders, and what leads from one to the other.
 struct Link<'a> {
@@ -24,15 +15,22 @@ struct Link<'a> {
 
 impl Link<'_> {
     /// The kernel `name<N, X, Y>`, its pack, and its arguments for results shaped like `shaped`.
-    fn plan(&self, gpu: &Gpu, name: &'static str, types: [DType; 2], shaped: View<'_>) -> (Kernel, usize, Arguments) {
+    fn plan(
+        &self,
+        gpu: &Gpu,
+        name: &'static str,
+        types: [DType; 2],
+        shaped: View<'_>,
+    ) -> (Kernel, usize, DispatchArguments) {
         let operands: [&dyn Operand; 2] = [&self.tokens, &self.sorted];
         let (pack, choices) = (pack_of(&operands), self.indices.len());
-        let arguments = Arguments {
+        let arguments = DispatchArguments {
             extent: Extent::of(&shaped),
-            rows: operands.map(Rows::of),
+            tokens: Rows::of(&self.tokens),
+            sorted: Rows::of(&self.sorted),
             indices: Indices::of(&self.indices),
             weights: AnyFloats::of(&self.weights),
-            fault: gpu.driver.faults().argument(self.fault),
+            fault: gpu.fault_flag(self.fault),
             choices,
             top_k: choices / self.tokens.shape()[0],
         };

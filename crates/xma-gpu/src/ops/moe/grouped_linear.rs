@@ -1,19 +1,27 @@
 use crate::ops::basic::matmul::{Grouping, Product};
 use crate::ops::basic::sum_rows::{Parts, sum_parts_of_rows};
 use crate::ops::prelude::*;
-use crate::ops::recurrent::sequences::Sequences;
+use crate::ops::recurrent::sequences::CheckedSequences;
 
-fn groups(gpu: &Gpu, stream: &Stream, op: &GroupedLinear<'_>) -> Result<Sequences> {
+fn groups(gpu: &Gpu, stream: &Stream, op: &GroupedLinear<'_>) -> Result<CheckedSequences> {
     let rows = op.x.shape()[0];
-    Sequences::checked(gpu, stream, op.offsets, rows, rows, GroupedLinear::fault(stream))
+    CheckedSequences::checked(gpu, stream, op.offsets, rows, rows, GroupedLinear::fault(stream))
 }
 
 impl GroupedLinearKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<GroupedLinearForward<'_>>) -> Result<()> {
         let (op, y, groups) = (&call.op, call.y.view(), groups(self, stream, &call.op)?);
         let matrices = [op.x, op.weight.transpose(1, 2)?, y];
-        Product { matrices, bias: op.bias, scale: 1.0, write: Write::Set, groups: Some((Grouping::Rows, &groups)) }
-            .launch(self)?;
+        Product {
+            stream,
+            matrices,
+            bias: op.bias,
+            scale: 1.0,
+            write: Write::Set,
+            allow_tf32: false,
+            groups: Some((Grouping::Rows, &groups)),
+        }
+        .launch(self)?;
         groups.fill_tail(self, &y.reshape(&[1, y.shape()[0], 1, y.shape()[1]])?)
     }
 
@@ -22,10 +30,12 @@ impl GroupedLinearKernels for Gpu {
         if let Some(dweight) = call.dweight.get() {
             let matrices = [call.dy.transpose(0, 1)?, call.op.x, dweight];
             Product {
+                stream,
                 matrices,
                 bias: None,
                 scale: 1.0,
                 write: call.dweight_write,
+                allow_tf32: false,
                 groups: Some((Grouping::Sum, &groups)),
             }
             .launch(self)?;

@@ -2,15 +2,7 @@
 
 use crate::ops::prelude::*;
 
-#[repr(C)]
-struct Arguments {
-    extent: Extent,
-    rows: [Rows; 2],
-    experts: u64,
-    weights: AnyFloats,
-    fault: FaultArgument,
-    top_k: usize,
-}
+use_kernel!("moe/route.cu": RouteArguments, MarkRoutedArguments, RouterLossArguments);
 
 /// `weights` is their gradient beside `dlogits`.
 fn launch(
@@ -25,12 +17,13 @@ fn launch(
         None => kernel!("moe/route.cu", "route_forward", op.logits.dtype()),
         Some(dlogits) => kernel!("moe/route.cu", "route_backward", op.logits.dtype(), dlogits.dtype()),
     };
-    let arguments = Arguments {
+    let arguments = RouteArguments {
         extent: Extent::of(&op.logits),
-        rows: [Rows::of(&op.logits), Rows::of(&dlogits)],
+        logits: Rows::of(&op.logits),
+        dlogits: Rows::of(&dlogits),
         experts: experts.address(),
         weights: AnyFloats::of(&weights),
-        fault: gpu.driver.faults().argument(Route::fault(stream)),
+        fault: gpu.fault_flag(Route::fault(stream)),
         top_k: op.top_k,
     };
     gpu.launch_warps(kernel, arguments.extent.rows, &arguments)
@@ -48,14 +41,7 @@ impl RouteKernels for Gpu {
 
 impl RouterLossKernels for Gpu {
     fn mark(&self, _: &Stream, call: Checked<RouterLossMarks<'_>>) -> Result<()> {
-        #[repr(C)]
-        struct Arguments {
-            extent: Extent,
-            choices: Indices,
-            is_routed: u64,
-            experts: usize,
-        }
-        let arguments = Arguments {
+        let arguments = MarkRoutedArguments {
             extent: Extent::of(&call.choices),
             choices: Indices::of(&call.choices),
             is_routed: call.is_routed.address(),
@@ -67,19 +53,11 @@ impl RouterLossKernels for Gpu {
     }
 
     fn rows(&self, _: &Stream, call: Checked<RouterLossRows<'_>>) -> Result<()> {
-        #[repr(C)]
-        struct Arguments {
-            extent: Extent,
-            rows: [Rows; 2],
-            counts: u64,
-            is_routed: u64,
-            routed: u64,
-            dlosses: u64,
-        }
-        let (extent, rows) = (Extent::of(&call.logits), [Rows::of(&call.logits), Rows::of(&call.out)]);
-        let arguments = Arguments {
+        let extent = Extent::of(&call.logits);
+        let arguments = RouterLossArguments {
             extent,
-            rows,
+            logits: Rows::of(&call.logits),
+            out: Rows::of(&call.out),
             counts: call.counts.address(),
             is_routed: call.is_routed.address(),
             routed: call.routed.address(),

@@ -1,19 +1,9 @@
 use crate::ops::prelude::*;
 
+use_kernel!("moe/sort_by_expert.cu": SortArguments);
+
 /// The most counters that one block scans, unless there are more experts than that.
 const MOST_CURSORS: usize = 1 << 15;
-
-#[repr(C)]
-struct Arguments {
-    choices: Indices,
-    results: [u64; 3],
-    cursors: u64,
-    fault: FaultArgument,
-    count: usize,
-    experts: usize,
-    runs: usize,
-    run_length: usize,
-}
 
 impl SortByExpertKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<SortByExpertForward<'_>>) -> Result<()> {
@@ -21,22 +11,20 @@ impl SortByExpertKernels for Gpu {
         let run_length = count.div_ceil((MOST_CURSORS / (experts + 1)).max(1)).next_multiple_of(256);
         let runs = count.div_ceil(run_length);
         let cursors = Tensor::zeros(stream, DType::I32, &[experts + 1, runs])?;
-        let arguments = Arguments {
+        let arguments = SortArguments {
             choices: Indices::of(&call.op.experts),
-            results: [call.order.address(), call.places.address(), call.offsets.address()],
+            order: call.order.address(),
+            places: call.places.address(),
+            offsets: call.offsets.address(),
             cursors: cursors.view().address(),
-            fault: self.driver.faults().argument(Route::fault(stream)),
+            fault: self.fault_flag(Route::fault(stream)),
             count,
             experts,
             runs,
             run_length,
         };
         self.launch(kernel!("moe/sort_by_expert.cu", "sort_count"), count.div_ceil(Kernel::THREADS), &arguments)?;
-        self.launch(
-            kernel!("moe/sort_by_expert.cu", "sort_scan").with_threads(1024).with_shared_bytes(4 * 1024),
-            1,
-            &arguments,
-        )?;
+        self.launch(kernel!("moe/sort_by_expert.cu", "sort_scan").with_threads(1024), 1, &arguments)?;
         self.launch_warps(kernel!("moe/sort_by_expert.cu", "sort_place"), runs, &arguments)
     }
 }

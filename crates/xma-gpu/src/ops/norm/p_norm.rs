@@ -1,26 +1,25 @@
 use crate::ops::prelude::*;
 use crate::rows::RowPlan;
 
-#[repr(C)]
-struct Arguments {
-    extent: Extent,
-    rows: [Rows; 2],
-    norms: AnyFloats,
-    p: f32,
-    multiplier: f32,
-}
+use_kernel!("norm/p_norm.cu": PNormArguments, ANY_P, P_ONE, P_TWO, P_INFINITE);
 
 /// `norms` is y, or dy beside `dx`.
 fn launch(gpu: &Gpu, op: &PNorm<'_>, norms: View<'_>, dx: Option<View<'_>>) -> Result<()> {
     let operands: [&dyn Operand; 2] = [&op.x, &dx];
-    let kind = [1.0, 2.0, f32::INFINITY].iter().position(|&p| p == op.p).map_or(0, |place| place + 1);
-    let many = RowPlan::holding_many(gpu, &op.x, &operands, Kernel::THREADS).filter(|_| dx.is_none() && kind > 0);
+    let kind = match op.p {
+        1.0 => P_ONE,
+        2.0 => P_TWO,
+        f32::INFINITY => P_INFINITE,
+        _ => ANY_P,
+    };
+    let many = RowPlan::holding_many(gpu, &op.x, &operands, Kernel::THREADS).filter(|_| dx.is_none() && kind != ANY_P);
     let plan = many.unwrap_or_else(|| RowPlan::holding(gpu, &op.x, &operands, 4));
     let kernel =
         plan.kernel(gpu, "norm/p_norm.cu", "p_norm", &[kind.into(), op.x.dtype().into(), dx.element().into()], 1024);
-    let arguments = Arguments {
+    let arguments = PNormArguments {
         extent: plan.extent,
-        rows: operands.map(Rows::of),
+        x: Rows::of(&op.x),
+        dx: Rows::of(&dx),
         norms: AnyFloats::of(&norms),
         p: op.p,
         multiplier: op.multiplier,

@@ -2,33 +2,9 @@ use crate::ops::basic::sum_rows::sum_rows;
 use crate::ops::prelude::*;
 use crate::rows::RowPlan;
 
-#[repr(C)]
-struct Inputs {
-    extent: Extent,
-    x: Rows,
-    residual: Rows,
-    weight: u64,
-    rstd: u64,
-    eps: f32,
-    multiplier: f32,
-    weight_offset: f32,
-    x_multiplier: f32,
-}
+use_kernel!("norm/rmsnorm.cu": RmsNormInputs, RmsNormForwardArguments, RmsNormBackwardArguments);
 
-#[repr(C)]
-struct ForwardArguments {
-    inputs: Inputs,
-    rows: [Rows; 2],
-}
-
-#[repr(C)]
-struct BackwardArguments {
-    inputs: Inputs,
-    rows: [Rows; 4],
-    dweight_parts: u64,
-}
-
-impl Inputs {
+impl RmsNormInputs {
     fn new(op: &RmsNorm<'_>, rstd: &dyn Operand, x_is_sum: bool) -> Self {
         Self {
             extent: Extent::of(&op.x),
@@ -46,7 +22,7 @@ impl Inputs {
 
 impl RmsNormKernels for Gpu {
     fn forward(&self, _: &Stream, call: Checked<RmsNormForward<'_>>) -> Result<()> {
-        let (op, inputs) = (&call.op, Inputs::new(&call.op, &call.rstd, false));
+        let (op, inputs) = (&call.op, RmsNormInputs::new(&call.op, &call.rstd, false));
         let operands: [&dyn Operand; 5] = [&op.x, &op.residual, &op.weight, &call.y, &call.sum];
         // Only where that saves a cluster, or halves it: shorter rows gain nothing.
         let many = RowPlan::holding_many(self, &op.x, &operands, 8 * Kernel::THREADS).filter(|_| op.residual.is_none());
@@ -57,13 +33,13 @@ impl RmsNormKernels for Gpu {
         self.launch(
             kernel,
             plan.groups(self),
-            &ForwardArguments { inputs, rows: [Rows::of(&call.y), Rows::of(&call.sum)] },
+            &RmsNormForwardArguments { inputs, y: Rows::of(&call.y), sum: Rows::of(&call.sum) },
         )
     }
 
     fn backward(&self, stream: &Stream, call: Checked<RmsNormBackward<'_>>) -> Result<()> {
         const MOST_ROWS_EACH: usize = 512;
-        let (op, inputs) = (&call.op, Inputs::new(&call.op, &call.rstd, call.x_is_sum));
+        let (op, inputs) = (&call.op, RmsNormInputs::new(&call.op, &call.rstd, call.x_is_sum));
         let operands: [&dyn Operand; 7] =
             [&op.x, &op.residual, &op.weight, &call.dy, &call.dsum, &call.dx, &call.dresidual];
         let plan = RowPlan::holding(self, &op.x, &operands, 2);
@@ -81,9 +57,6 @@ impl RmsNormKernels for Gpu {
             resident_threads,
         );
 
-        let shares_bytes = if plan.rows_at_once(self) > 1 { 4 * plan.pack * plan.held * plan.threads(self) } else { 0 };
-        let kernel = kernel.with_shared_bytes(kernel.shared_bytes().max(shares_bytes));
-
         // Each block sums dweight over its rows, so the grid is only what fills the device, unless that makes a long sum.
         // A cluster must lie within one group of multiprocessors, which leaves some places empty.
         let places = self.limits.processors * (resident_threads / plan.threads(self)).max(1);
@@ -95,8 +68,10 @@ impl RmsNormKernels for Gpu {
             seats = groups;
         }
         let parts = Tensor::empty(stream, DType::F32, &[seats, plan.extent.width])?;
-        let rows = [3, 4, 5, 6].map(|operand| Rows::of(operands[operand]));
-        self.launch(kernel, groups, &BackwardArguments { inputs, rows, dweight_parts: parts.view().address() })?;
+        let (dy, dsum) = (Rows::of(&call.dy), Rows::of(&call.dsum));
+        let (dx, dresidual) = (Rows::of(&call.dx), Rows::of(&call.dresidual));
+        let dweight_parts = parts.view().address();
+        self.launch(kernel, groups, &RmsNormBackwardArguments { inputs, dy, dsum, dx, dresidual, dweight_parts })?;
         call.dweight.get().map_or(Ok(()), |dweight| sum_rows(self, stream, parts.view(), dweight, call.dweight_write))
     }
 }

@@ -2,12 +2,7 @@ use crate::ops::loss::logits::Logits;
 use crate::ops::prelude::*;
 use crate::rows::RowPlan;
 
-#[repr(C)]
-struct Arguments {
-    extent: Extent,
-    rows: [Rows; 3],
-    logits: Logits,
-}
+use_kernel!("norm/softmax.cu": SoftmaxArguments);
 
 /// Backward passes y as `x`, and dx as `out`.
 fn launch(gpu: &Gpu, x: View<'_>, dy: Option<View<'_>>, out: View<'_>, multiplier: f32) -> Result<()> {
@@ -20,7 +15,8 @@ fn launch(gpu: &Gpu, x: View<'_>, dy: Option<View<'_>>, out: View<'_>, multiplie
         None => plan.kernel(gpu, "norm/softmax.cu", "softmax_forward", &[logits.kind().into(), x, out], resident),
         Some(_) => plan.kernel(gpu, "norm/softmax.cu", "softmax_backward", &[x, dy, out], 1024),
     };
-    gpu.launch(kernel, plan.groups(gpu), &Arguments { extent: plan.extent, rows: operands.map(Rows::of), logits })
+    let [x, dy, out] = operands.map(Rows::of);
+    gpu.launch(kernel, plan.groups(gpu), &SoftmaxArguments { extent: plan.extent, x, dy, out, logits })
 }
 
 impl SoftmaxKernels for Gpu {

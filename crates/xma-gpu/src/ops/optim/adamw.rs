@@ -1,29 +1,10 @@
-use crate::ops::optim::many_tensors::{ClipArgument, ManyTensors};
+use crate::ops::optim::many_tensors::{ClipFactor, ManyTensors};
 use crate::ops::prelude::*;
 
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Parameter {
-    weight: u64,
-    exp_avg: u64,
-    exp_avg_sq: u64,
-    gradient: AnyFloats,
-    working_copy: AnyFloats,
-}
+use_kernel!("optim/adamw.cu": AdamWTensors, Rates, AdamWArguments);
 
-#[repr(C)]
-struct Arguments {
-    parameters: ManyTensors<Parameter>,
-    clip: ClipArgument,
-    keep: [f32; 2],
-    take: [f32; 2],
-    rates: [f32; 3],
-    eps: f32,
-    device_rates: u64,
-}
-
-fn describe(parameter: &AdamWParameter<'_>) -> (Parameter, usize) {
-    let entry = Parameter {
+fn describe(parameter: &AdamWParameter<'_>) -> (AdamWTensors, usize) {
+    let entry = AdamWTensors {
         weight: parameter.weight.address(),
         exp_avg: parameter.exp_avg.address(),
         exp_avg_sq: parameter.exp_avg_sq.address(),
@@ -36,10 +17,11 @@ fn describe(parameter: &AdamWParameter<'_>) -> (Parameter, usize) {
 impl AdamWKernels for Gpu {
     fn step(&self, _: &Stream, call: Checked<AdamWStep<'_>>) -> Result<()> {
         let coefficients @ AdamWCoefficients { keep, take, eps, .. } = call.coefficients();
-        let (rates, device_rates) = (coefficients.rates(), call.rates.map_or(0, |rates| rates.address()));
-        let clip = call.op.clip.map(ClipArgument::from).unwrap_or_default();
+        let [decay, step_size, inverse_root_correction] = coefficients.rates();
+        let (rates, device_rates) = (Rates { decay, step_size, inverse_root_correction }, call.rates.pointer());
+        let clip = call.op.clip.map(ClipFactor::from).unwrap_or_default();
         ManyTensors::batches(&call.parameters, describe).try_for_each(|parameters| {
-            let arguments = Arguments { parameters, clip, keep, take, rates, eps, device_rates };
+            let arguments = AdamWArguments { parameters, clip, keep, take, rates, eps, device_rates };
             self.launch(kernel!("optim/adamw.cu", "adamw"), arguments.parameters.pieces(), &arguments)
         })
     }

@@ -1,30 +1,18 @@
-//! One launch over many contiguous tensors. Mirrors kernels/optim/many_tensors.cuh.
+//! One launch over many contiguous tensors.
 
 use xma_core::ops::Clip;
 
-use crate::Kernel;
+use crate::{Kernel, use_kernel};
 
-const MANY: usize = 32;
-const PIECE: usize = Kernel::THREADS * 16;
+use_kernel!("optim/many_tensors.cuh": ManyTensors, MANY, MANY_N, MANY_PACKS, ClipFactor);
 
-#[repr(C)]
-pub(crate) struct ManyTensors<Entry> {
-    count: usize,
-    lengths: [usize; MANY],
-    piece_ends: [usize; MANY],
-    entries: [Entry; MANY],
-}
+const PIECE: usize = Kernel::THREADS * MANY_PACKS * MANY_N;
 
 impl<Entry: Copy + Default> ManyTensors<Entry> {
     /// One launch's worth at a time. `describe` gives a tensor's entry and its length.
     pub fn batches<T>(tensors: &[T], describe: impl Fn(&T) -> (Entry, usize)) -> impl Iterator<Item = Self> {
         tensors.chunks(MANY).map(move |tensors| {
-            let mut batch = Self {
-                count: tensors.len(),
-                lengths: [0; MANY],
-                piece_ends: [0; MANY],
-                entries: [Entry::default(); MANY],
-            };
+            let mut batch = Self { count: tensors.len(), ..Self::default() };
             let mut pieces = 0;
             for (place, tensor) in tensors.iter().enumerate() {
                 (batch.entries[place], batch.lengths[place]) = describe(tensor);
@@ -41,15 +29,7 @@ impl<Entry: Copy + Default> ManyTensors<Entry> {
     }
 }
 
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(crate) struct ClipArgument {
-    norm: u64,
-    max_norm: f32,
-    eps: f32,
-}
-
-impl From<Clip<'_>> for ClipArgument {
+impl From<Clip<'_>> for ClipFactor {
     fn from(clip: Clip<'_>) -> Self {
         Self { norm: clip.norm.address(), max_norm: clip.max_norm, eps: Clip::EPS }
     }

@@ -1,32 +1,14 @@
 use crate::ops::basic::sum_rows::sum_rows;
 use crate::ops::gate::activation::activation_code;
 use crate::ops::prelude::*;
-use crate::ops::recurrent::sequences::{Sequences, SequencesArgument, Tokens};
+use crate::ops::recurrent::sequences::{CheckedSequences, Sequences, Tokens};
+
+use_kernel!("recurrent/causal_conv1d.cu": ConvolutionArguments);
 
 const FILE: &str = "recurrent/causal_conv1d.cu";
 
 /// Tokens that one thread adds up for the weight's gradient.
 const RUN_LENGTH: usize = 128;
-
-#[derive(Default)]
-#[repr(C)]
-struct Arguments {
-    sequences: SequencesArgument,
-    x: Tokens,
-    y: Tokens,
-    dx: Tokens,
-    weight: u64,
-    slopes: u64,
-    parts: u64,
-    bias: AnyFloats,
-    state: AnyFloats,
-    dfinal_state: AnyFloats,
-    new_state: AnyFloats,
-    tokens: usize,
-    channels: usize,
-    history: usize,
-    run_length: usize,
-}
 
 /// `[batch, length, channels]` as the recurrences have it, with one head.
 fn with_head(view: View<'_>) -> Result<View<'_>> {
@@ -35,8 +17,8 @@ fn with_head(view: View<'_>) -> Result<View<'_>> {
 
 /// What both passes set up.
 struct Setup {
-    arguments: Arguments,
-    sequences: Sequences,
+    arguments: ConvolutionArguments,
+    sequences: CheckedSequences,
     dtype: DType,
     pack: usize,
     _weight: Tensor,
@@ -46,10 +28,10 @@ impl Setup {
     /// `y` is dy in backward.
     fn new(gpu: &Gpu, stream: &Stream, op: &CausalConv1d<'_>, y: View<'_>, new_state: &dyn Operand) -> Result<Self> {
         let CausalConv1dShape { sequences, tokens, channels, width, .. } = op.shape()?;
-        let sequences = Sequences::new(gpu, stream, sequences, op.x.shape()[1], op.cu_seqlens)?;
+        let sequences = CheckedSequences::new(gpu, stream, sequences, op.x.shape()[1], op.cu_seqlens)?;
         let mut weight = Tensor::empty(stream, DType::F32, &[width, channels])?;
         CopyInto::new(op.weight.transpose(0, 1)?, weight.view_mut()).run(stream)?;
-        let arguments = Arguments {
+        let arguments = ConvolutionArguments {
             sequences: sequences.argument(),
             x: Tokens::of(&with_head(op.x)?, 1),
             y: Tokens::of(&with_head(y)?, 1),
@@ -61,7 +43,7 @@ impl Setup {
             channels,
             history: width - 1,
             run_length: RUN_LENGTH,
-            ..Arguments::default()
+            ..ConvolutionArguments::default()
         };
         Ok(Self { arguments, sequences, dtype: y.dtype(), pack: pack_of(&[&y]), _weight: weight })
     }
@@ -98,7 +80,7 @@ impl CausalConv1dKernels for Gpu {
     fn backward(&self, stream: &Stream, call: Checked<CausalConv1dBackward<'_>>) -> Result<()> {
         let call = call.into_inner();
         let (mut setup, dx) = (Setup::new(self, stream, &call.op, call.dy, &call.dstate)?, with_head(call.dx.view())?);
-        let Arguments { tokens, channels, history, .. } = setup.arguments;
+        let ConvolutionArguments { tokens, channels, history, .. } = setup.arguments;
         let slopes = Tensor::empty(stream, DType::F32, &[tokens, channels])?;
         setup.arguments.slopes = slopes.view().address();
         setup.arguments.dx = Tokens::of(&dx, 1);

@@ -1,38 +1,16 @@
-//! The structs mirror kernels/recurrent/linear_attention.cuh.
+//! Linear attention and its gradients, each a run of the scan in kernels/recurrent/linear_attention.cuh.
 
 use crate::Limits;
 use crate::ops::prelude::*;
-use crate::ops::recurrent::sequences::{Segment, Sequences, SequencesArgument, Summed, Tokens, are_regular};
+use crate::ops::recurrent::sequences::{CheckedSequences, Segment, Sequences, Summed, Tokens, are_regular};
+
+use_kernel!("recurrent/linear_attention.cuh": ScanArguments, Scans);
 
 const TILE: usize = 16;
 const MOST_DEPTH: usize = 256;
 
 /// Each segment reads the additions of all before it.
 const MOST_SEGMENTS: usize = 16;
-
-#[repr(C)]
-struct Scans {
-    each: [Arguments; 3],
-    count: usize,
-}
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Arguments {
-    sequences: SequencesArgument,
-    inputs: [Tokens; 3],
-    y: Tokens,
-    states: [AnyFloats; 2],
-    heads: usize,
-    depth: usize,
-    width: usize,
-    state_strides: [usize; 2],
-    reverse: usize,
-    additions: u64,
-    segments: usize,
-    in_scale: f32,
-    out_scale: f32,
-}
 
 /// One run of the scan.
 struct Scan<'a> {
@@ -96,7 +74,7 @@ impl Plan {
         choices.map(plan).into_iter().find(fits)
     }
 
-    /// The size of the kernel's `Shared`.
+    /// The size of the kernel's shared memory.
     fn shared_bytes(self, dtype: DType) -> usize {
         let Self { depth, strip, chunk, stages } = self;
         let gap = if dtype == DType::F32 { 16 } else { 0 };
@@ -126,7 +104,7 @@ impl Plan {
             None => kernel!("recurrent/linear_attention_plain.cu", "linear_scan_plain", chunk, depth, strip)
                 .with_resident_blocks(2),
         };
-        kernel.with_shared_bytes(self.shared_bytes(dtype))
+        kernel.with_planned_shared_bytes(self.shared_bytes(dtype))
     }
 }
 
@@ -137,7 +115,7 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
     if shape.key.max(shape.value) > MOST_DEPTH {
         return Err(unsupported());
     }
-    let sequences = Sequences::new(gpu, stream, shape.sequences, op.q.shape()[1], op.cu_seqlens)?;
+    let sequences = CheckedSequences::new(gpu, stream, shape.sequences, op.q.shape()[1], op.cu_seqlens)?;
     scans.chunk_by(|first, second| first.shares_launch_with(second, shape.heads)).try_for_each(|scans| {
         let ((depth, width), count) = (scans[0].depth_and_width(), scans.len());
         let chains = count * shape.sequences * shape.heads;
@@ -154,18 +132,25 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
             .then(|| Tensor::empty(stream, DType::F32, &[count, strips, segments, plan.depth * plan.strip]))
             .transpose()?;
         let results = scans.iter().map(|scan| Summed::new(stream, scan.y, shape.heads)).collect::<Result<Vec<_>>>()?;
-        let mut each = [Arguments::default(); 3];
+        let mut each = [ScanArguments::default(); 3];
         for (index, (scan, y)) in scans.iter().zip(&results).enumerate() {
             let (in_scale, out_scale) = if scan.reverse { (op.score_scale(), 1.0) } else { (1.0, op.score_scale()) };
-            each[index] = Arguments {
+            let [a, b, c] = scan.inputs.map(|input| Tokens::of(&input, shape.heads));
+            let [state, final_state] = scan.states.map(AnyFloats::of);
+            let (row_stride, column_stride) = if scan.transposed { (1, depth) } else { (width, 1) };
+            each[index] = ScanArguments {
                 sequences: sequences.argument(),
-                inputs: scan.inputs.map(|input| Tokens::of(&input, shape.heads)),
+                a,
+                b,
+                c,
                 y: y.argument(),
-                states: scan.states.map(AnyFloats::of),
+                state,
+                final_state,
                 heads: shape.heads,
                 depth,
                 width,
-                state_strides: if scan.transposed { [1, depth] } else { [width, 1] },
+                row_stride,
+                column_stride,
                 reverse: scan.reverse.into(),
                 additions: additions.as_ref().map(|all| all.view().select(0, index)).transpose()?.pointer(),
                 segments,
@@ -175,7 +160,7 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
         }
         let kernel = plan.kernel(gpu, dtype, scans.iter().all(|scan| scan.is_regular(shape.heads)));
         if segments > 1 {
-            let each = each.map(|scan| Arguments { y: Tokens::default(), ..scan });
+            let each = each.map(|scan| ScanArguments { y: Tokens::default(), ..scan });
             gpu.launch(kernel, count * strips * segments, &Scans { each, count })?;
         }
         gpu.launch(kernel, count * strips * segments, &Scans { each, count })?;
@@ -185,6 +170,9 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[Scan<'_>])
 
 impl LinearAttentionKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<LinearAttentionForward<'_>>) -> Result<()> {
+        if let Some(kernels) = self.overridden(|overrides| overrides.linear_attention(&call.op)) {
+            return kernels.forward(stream, call);
+        }
         let LinearAttention { q, k, v, state, .. } = call.op;
         let scan = Scan {
             inputs: [q, k, v],
@@ -197,6 +185,9 @@ impl LinearAttentionKernels for Gpu {
     }
 
     fn backward(&self, stream: &Stream, call: Checked<LinearAttentionBackward<'_>>) -> Result<()> {
+        if let Some(kernels) = self.overridden(|overrides| overrides.linear_attention(&call.op)) {
+            return kernels.backward(stream, call);
+        }
         let (LinearAttention { q, k, v, state, .. }, dy, dfinal_state) = (call.op, call.dy, &call.dfinal_state);
         let scans = [
             Scan { inputs: [dy, v, k], y: call.dq.view(), states: [&state, &ABSENT], transposed: true, reverse: false },

@@ -1,4 +1,4 @@
-//! The structs mirror kernels/recurrent/m2rnn.cuh.
+//! M2RNN, whose formulas are in kernels/recurrent/m2rnn.cuh.
 
 use std::ops::Range;
 
@@ -6,56 +6,19 @@ use crate::Limits;
 use crate::kernel::Parameter;
 use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::{
-    Segment, Sequences, SequencesArgument, Summed, Tokens, are_regular, both_ways, sum_weight_parts,
+    CheckedSequences, Segment, Sequences, Summed, Tokens, are_regular, both_ways, sum_weight_parts,
 };
 use crate::schedule::Schedule;
 
+use_kernel!("recurrent/m2rnn.cuh": M2RnnInputs, M2RnnForwardArguments, M2RnnBackwardArguments);
+
 const TILE: usize = 16;
 
-/// The size of the tile kernels' `Job`.
-const JOB_BYTES: usize = 208;
+/// Room for the small fields of a kernel's shared memory, beside its buffers.
+const SMALL_FIELDS_BYTES: usize = 384;
 
 /// Backward runs in segments, so that the parts of its sums over heads take about this much for each multiprocessor.
 const PARTS_BYTES_PER_PROCESSOR: usize = 3 << 20;
-
-#[repr(C)]
-struct Inputs {
-    sequences: SequencesArgument,
-    tokens: [Tokens; 4],
-    weight: AnyFloats,
-    checkpoints: u64,
-    checkpoint_stride: usize,
-    weight_readers: usize,
-    heads: usize,
-    key: usize,
-    value: usize,
-    bands: usize,
-    first_item: usize,
-    items: usize,
-    segments: usize,
-    carried: AnyFloats,
-}
-
-#[repr(C)]
-struct ForwardArguments {
-    inputs: Inputs,
-    y: Tokens,
-    state: AnyFloats,
-    final_state: AnyFloats,
-}
-
-#[repr(C)]
-struct BackwardArguments {
-    inputs: Inputs,
-    dy: Tokens,
-    gradients: [Tokens; 4],
-    dfinal_state: AnyFloats,
-    dstate: AnyFloats,
-    dweight_parts: u64,
-    history: u64,
-    odd_start: usize,
-    limit: f32,
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Pass {
@@ -109,7 +72,7 @@ impl Plan {
         by_registers.min(limits.resident_blocks(self.shared_bytes(limits, dtype, pass))).max(1)
     }
 
-    /// The size of each kernel's `Shared`, which the kernel checks when it is compiled.
+    /// The size of the kernel's shared memory.
     fn shared_bytes(self, limits: &Limits, dtype: DType, pass: Pass) -> usize {
         let steps = |count: usize, columns: usize| {
             let (dy, row) = (if pass == Pass::Backward { count } else { 1 }, |width| width * dtype.size() + 16);
@@ -118,12 +81,14 @@ impl Plan {
         match self {
             Self::Tiles { warps, wide } => {
                 let (chunk, columns) = (16, wide * TILE);
-                let (inputs, sums) =
-                    (JOB_BYTES + columns * (columns + 8) * 2 + 2 * steps(chunk, columns), chunk * (columns + 4) * 4);
+                let (inputs, sums) = (
+                    SMALL_FIELDS_BYTES + columns * (columns + 8) * 2 + 2 * steps(chunk, columns),
+                    chunk * (columns + 4) * 4,
+                );
                 let history = chunk * (2 * self.threads(limits) + 2 * self.rows() * columns);
-                // g and dW, or a placeholder for each.
+                // g and dW, where they wait in shared memory.
                 let [g, dweight] = [wide >= 4, wide == 4 && warps == 4]
-                    .map(|parked| if parked { 4 * self.rows() * columns } else { 32 });
+                    .map(|parked| if parked { 4 * self.rows() * columns } else { 0 });
                 inputs
                     + if pass == Pass::Backward {
                         warps.div_ceil(wide) * sums + history + g + dweight
@@ -133,7 +98,7 @@ impl Plan {
             }
             Self::Plain { columns, .. } => {
                 let copy = columns * (self.rows() + 4) * 4;
-                steps(8, columns) + if pass == Pass::Backward { 2 * copy + 32 } else { copy }
+                steps(8, columns) + if pass == Pass::Backward { 2 * copy + SMALL_FIELDS_BYTES } else { copy }
             }
         }
     }
@@ -148,7 +113,7 @@ struct Setup {
     shared_bytes: usize,
     /// Blocks on a multiprocessor.
     resident: usize,
-    sequences: Sequences,
+    sequences: CheckedSequences,
     schedule: Schedule,
     /// The state between segments.
     carried: Option<Tensor>,
@@ -190,18 +155,22 @@ impl Setup {
             threads,
             shared_bytes,
             resident,
-            sequences: Sequences::new(gpu, stream, shape.sequences, op.q.shape()[1], op.cu_seqlens)?,
+            sequences: CheckedSequences::new(gpu, stream, shape.sequences, op.q.shape()[1], op.cu_seqlens)?,
             schedule,
             carried: (schedule.segments > 1).then(|| Tensor::empty(stream, DType::F32, &shape.state())).transpose()?,
             plain_weight: is_plain.then(|| both_ways(stream, op.weight, pass == Pass::Backward)).transpose()?,
         })
     }
 
-    fn inputs(&self, op: &M2Rnn<'_>, checkpoints: &dyn Operand, items: &Range<usize>) -> Inputs {
+    fn inputs(&self, op: &M2Rnn<'_>, checkpoints: &dyn Operand, items: &Range<usize>) -> M2RnnInputs {
         let M2RnnShape { heads, key, value, .. } = self.shape;
-        Inputs {
+        let [q, k, v, forget] = [op.q, op.k, op.v, op.forget].map(|view| Tokens::of(&view, heads));
+        M2RnnInputs {
             sequences: self.sequences.argument(),
-            tokens: [op.q, op.k, op.v, op.forget].map(|view| Tokens::of(&view, heads)),
+            q,
+            k,
+            v,
+            forget,
             weight: AnyFloats::of(&self.plain_weight.as_ref().map_or(op.weight, Tensor::view)),
             checkpoints: checkpoints.pointer(),
             checkpoint_stride: heads * key * value,
@@ -243,7 +212,10 @@ impl Setup {
             }
             Plan::Plain { columns, held } => kernel!("recurrent/m2rnn_plain.cu", plain, columns, held, dtype),
         };
-        kernel.with_threads(self.threads).with_shared_bytes(self.shared_bytes).with_resident_blocks(self.resident)
+        kernel
+            .with_threads(self.threads)
+            .with_planned_shared_bytes(self.shared_bytes)
+            .with_resident_blocks(self.resident)
     }
 }
 
@@ -256,7 +228,7 @@ impl M2RnnKernels for Gpu {
         let (state, final_state) = (AnyFloats::of(&op.state), AnyFloats::of(&call.final_state));
         for (items, _) in setup.schedule.launches() {
             let inputs = setup.inputs(op, &call.checkpoints, &items);
-            self.launch(kernel, items.len(), &ForwardArguments { inputs, y: y.argument(), state, final_state })?;
+            self.launch(kernel, items.len(), &M2RnnForwardArguments { inputs, y: y.argument(), state, final_state })?;
         }
         setup.sequences.finish(self, y)
     }
@@ -293,15 +265,18 @@ impl M2RnnKernels for Gpu {
         let history = Tensor::empty(stream, DType::F32, &[most_blocks, history_per_block])?;
         let dweight_parts = Tensor::empty(stream, DType::F32, &[chains * parts_per_band, value * value])?;
         for (items, completed) in setup.schedule.launches() {
-            let arguments = BackwardArguments {
+            let arguments = M2RnnBackwardArguments {
                 inputs: setup.inputs(op, &call.checkpoints, &items),
                 dy: Tokens::of(&call.dy, heads),
-                gradients: [&rows[0], &rows[1], &rows[2], &dforget].map(Summed::argument),
+                dq: rows[0].argument(),
+                dk: rows[1].argument(),
+                dv: rows[2].argument(),
+                dforget: dforget.argument(),
                 dfinal_state: AnyFloats::of(&call.dfinal_state),
                 dstate: AnyFloats::of(&call.dstate),
                 dweight_parts: dweight_parts.view().address(),
                 history: history.view().address(),
-                odd_start: segment.odd_start(),
+                odd_start: segment.odd_start,
                 limit: op.gradient_clipping.map_or(f32::INFINITY, f32::abs),
             };
             self.launch(kernel, items.len().min(most_blocks), &arguments)?;

@@ -1,43 +1,18 @@
-//! RNN and GRU, which are one kernel with one gate or three. The structs mirror kernels/recurrent/rnn.cuh.
+//! RNN and GRU, which are one kernel with one gate or three.
 
 use xma_core::ViewMut;
 
 use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::{
-    Sequences, SequencesArgument, Summed, Tokens, are_regular, both_ways, sum_weight_parts,
+    CheckedSequences, Sequences, Summed, Tokens, are_regular, both_ways, sum_weight_parts,
 };
+
+use_kernel!("recurrent/rnn.cuh": Gate, RnnArguments);
 
 const TILE: usize = 16;
 
 /// Sequences that a block of the tile kernels takes.
 const SEQUENCES: usize = 8;
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Gate {
-    x: Tokens,
-    dx: Tokens,
-    weight: AnyFloats,
-    weight_readers: usize,
-    inputs: Tokens,
-    slopes: Tokens,
-    dweight_parts: u64,
-}
-
-#[derive(Default)]
-#[repr(C)]
-struct Arguments {
-    sequences: SequencesArgument,
-    gates: [Gate; 3],
-    y: Tokens,
-    dy: Tokens,
-    state: AnyFloats,
-    dfinal_state: AnyFloats,
-    new_state: AnyFloats,
-    heads: usize,
-    size: usize,
-    limit: f32,
-}
 
 /// Either op's inputs.
 struct Scan<'a, const GATES: usize> {
@@ -94,7 +69,6 @@ impl<const GATES: usize> Scan<'_, GATES> {
             let (threads, held) = (padded.max(gpu.warp()), padded * GATES * (1 + usize::from(backward)) <= 128);
             let name = if backward { "rnn_plain_backward" } else { "rnn_plain_forward" };
             let kernel = kernel!("recurrent/rnn_plain.cu", name, GATES, padded, held, dtype).with_threads(threads);
-            let kernel = kernel.with_shared_bytes((4 + (GATES + 2) * 8) * threads * 4);
             Plan { kernel, groups: sequences, backward, is_plain: true, leaves_sides: true }
         }))
     }
@@ -127,7 +101,7 @@ impl<const GATES: usize> Scan<'_, GATES> {
         };
         let regular = are_regular(self.gates.iter().map(|(x, _)| *x).chain(others.iter().copied()), self.shape.heads);
         let kernel =
-            kernel.with_threads(wide * gpu.warp()).with_shared_bytes(shared_bytes(steps)).with_regular(regular);
+            kernel.with_threads(wide * gpu.warp()).with_planned_shared_bytes(shared_bytes(steps)).with_regular(regular);
         Some(Plan { kernel, groups, backward, is_plain: false, leaves_sides })
     }
 
@@ -138,10 +112,10 @@ impl<const GATES: usize> Scan<'_, GATES> {
         stream: &Stream,
         plan: &Plan,
         y: View<'_>,
-        mut arguments: Arguments,
-    ) -> Result<Sequences> {
+        mut arguments: RnnArguments,
+    ) -> Result<CheckedSequences> {
         let RnnShape { sequences, heads, size, .. } = self.shape;
-        let checked = Sequences::new(gpu, stream, sequences, y.shape()[1], self.cu_seqlens)?;
+        let checked = CheckedSequences::new(gpu, stream, sequences, y.shape()[1], self.cu_seqlens)?;
         let mut copies = Vec::new();
         for (gate, (x, weight)) in arguments.gates.iter_mut().zip(self.gates) {
             let copy = plan.is_plain.then(|| both_ways(stream, weight, plan.backward)).transpose()?;
@@ -151,12 +125,12 @@ impl<const GATES: usize> Scan<'_, GATES> {
         }
         let (y, state, limit) =
             (Tokens::of(&y, heads), AnyFloats::of(&self.state), self.limit.map_or(f32::INFINITY, f32::abs));
-        let arguments = Arguments { sequences: checked.argument(), y, state, heads, size, limit, ..arguments };
+        let arguments = RnnArguments { sequences: checked.argument(), y, state, heads, size, limit, ..arguments };
         gpu.launch(plan.kernel, plan.groups * heads, &arguments).map(|()| checked)
     }
 
     fn forward(&self, gpu: &Gpu, stream: &Stream, y: View<'_>, final_state: &dyn Operand) -> Result<()> {
-        let arguments = Arguments { new_state: AnyFloats::of(final_state), ..Arguments::default() };
+        let arguments = RnnArguments { new_state: AnyFloats::of(final_state), ..RnnArguments::default() };
         self.launch(gpu, stream, &self.plan(gpu, stream, false, &[y])?, y, arguments)?.fill_tail(gpu, &y)
     }
 
@@ -172,7 +146,8 @@ impl<const GATES: usize> Scan<'_, GATES> {
         let RnnShape { tokens, heads, size, .. } = self.shape;
         let others: Vec<_> = [y, dy].into_iter().chain(gradients.iter().map(|(dx, ..)| dx.view())).collect();
         let (plan, [dfinal_state, new_state]) = (self.plan(gpu, stream, true, &others)?, states.map(AnyFloats::of));
-        let mut arguments = Arguments { dy: Tokens::of(&dy, heads), dfinal_state, new_state, ..Arguments::default() };
+        let mut arguments =
+            RnnArguments { dy: Tokens::of(&dy, heads), dfinal_state, new_state, ..RnnArguments::default() };
         // Tokens that are in no sequence are not written, and must add nothing to the products.
         let allocate = if self.cu_seqlens.is_some() { Tensor::zeros } else { Tensor::empty };
         let (mut summed, mut scratch) = (Vec::new(), Vec::new());

@@ -1,66 +1,35 @@
-//! What every recurrence shares: its sequences, and results that are sums of parts. Mirrors kernels/recurrent/sequences.cuh
-//! and launches kernels/recurrent/sequences.cu.
+//! What every recurrence shares: its sequences, and results that are sums of parts.
 
 use xma_core::backend::{Fault, offsets_fault};
 use xma_core::ops::CopyInto;
 use xma_core::{DType, Result, Stream, Tensor, View, Write};
 
-use crate::Kernel;
 use crate::arguments::{AnyFloats, Extent, Indices};
 use crate::backend::Gpu;
-use crate::faults::FaultArgument;
+use crate::faults::FaultFlag;
 use crate::kernel::kernel;
+use crate::{Kernel, use_kernel};
 
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct SequencesArgument {
-    pub offsets: u64,
-    count: usize,
-    length: usize,
-}
+use_kernel!("recurrent/sequences.cuh": Sequences, Segment, GRAIN, Tokens);
+use_kernel!("recurrent/sequences.cu": OffsetsArguments, PairArguments, TokenRows, SumPartsArguments, TailArguments);
 
 /// The sequences of one call, with their offsets checked on the device if they are packed.
-pub struct Sequences {
+pub struct CheckedSequences {
     checked: Option<Tensor>,
     count: usize,
     length: usize,
 }
 
-#[repr(C)]
-struct OffsetsArguments {
-    given: Indices,
-    count: usize,
-    tokens: usize,
-    longest: usize,
-    fault: FaultArgument,
-    checked: u64,
-}
-
-/// One of `count` even shares of each sequence's steps.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Segment {
-    index: usize,
-    count: usize,
-    odd_start: usize,
-}
-
 impl Segment {
     pub const WHOLE: Self = Self { index: 0, count: 1, odd_start: 0 };
-    const GRAIN: usize = 16;
 
     /// The first of `count`.
     pub fn first_of(count: usize, tokens: usize, sequences: usize) -> Self {
-        Self { index: 0, count, odd_start: tokens / count + 2 * Self::GRAIN * sequences }
+        Self { index: 0, count, odd_start: tokens / count + 2 * GRAIN * sequences }
     }
 
     pub fn at(self, index: usize) -> Self {
         Self { index, ..self }
-    }
-
-    /// Tokens in the buffer of one segment.
-    pub fn odd_start(self) -> usize {
-        self.odd_start
     }
 
     /// The most segments that leave each a run of steps worth a launch.
@@ -81,34 +50,12 @@ pub(crate) fn are_regular<'a>(views: impl IntoIterator<Item = View<'a>>, entries
     })
 }
 
-/// `[batch, token, head]`, or that and a dense row.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Tokens {
-    data: AnyFloats,
-    strides: [usize; 3],
-    readers: usize,
-}
-
 impl Tokens {
     /// A tensor whose entries are shared out among `heads` readers.
     pub fn of(view: &View<'_>, heads: usize) -> Self {
-        Self {
-            data: AnyFloats::of(view),
-            strides: [0, 1, 2].map(|axis| view.strides()[axis]),
-            readers: heads / view.shape()[2],
-        }
+        let [batch_stride, token_stride, head_stride] = [0, 1, 2].map(|axis| view.strides()[axis]);
+        Self { data: AnyFloats::of(view), batch_stride, token_stride, head_stride, readers: heads / view.shape()[2] }
     }
-}
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct TokenRows {
-    out: Tokens,
-    length: usize,
-    tokens: usize,
-    heads: usize,
-    width: usize,
 }
 
 impl TokenRows {
@@ -155,9 +102,15 @@ impl<'a> Summed<'a> {
     }
 }
 
-impl Sequences {
+impl CheckedSequences {
     /// A recurrence's. `length` is that of a batch's entries, or the number of packed tokens.
-    pub fn new(gpu: &Gpu, stream: &Stream, count: usize, length: usize, offsets: Option<View<'_>>) -> Result<Self> {
+    pub(crate) fn new(
+        gpu: &Gpu,
+        stream: &Stream,
+        count: usize,
+        length: usize,
+        offsets: Option<View<'_>>,
+    ) -> Result<Self> {
         match offsets {
             Some(offsets) => Self::checked(gpu, stream, offsets, length, length, offsets_fault(stream)),
             None => Ok(Self::even(count, length)),
@@ -165,7 +118,7 @@ impl Sequences {
     }
 
     /// Runs of at most `longest` among `tokens`. If any offset is bad, all the runs are empty.
-    pub fn checked(
+    pub(crate) fn checked(
         gpu: &Gpu,
         stream: &Stream,
         offsets: View<'_>,
@@ -174,8 +127,7 @@ impl Sequences {
         fault: Fault,
     ) -> Result<Self> {
         let (sequences, arguments) = Self::unchecked(gpu, stream, offsets, [tokens, longest], fault)?;
-        gpu.launch(kernel!("recurrent/sequences.cu", "check_offsets").with_reductions(), 1, &arguments)
-            .map(|()| sequences)
+        gpu.launch(kernel!("recurrent/sequences.cu", "check_offsets"), 1, &arguments).map(|()| sequences)
     }
 
     /// A batch whose entries are each one sequence.
@@ -184,7 +136,7 @@ impl Sequences {
     }
 
     /// Two lists of runs that go together. If any offset of either is bad, all the runs of both are empty.
-    pub fn pair(
+    pub(crate) fn pair(
         gpu: &Gpu,
         stream: &Stream,
         offsets: [View<'_>; 2],
@@ -193,7 +145,8 @@ impl Sequences {
     ) -> Result<[Self; 2]> {
         let [first, second] = [0, 1].map(|i| Self::unchecked(gpu, stream, offsets[i], [tokens[i]; 2], faults[i]));
         let (first, second) = (first?, second?);
-        gpu.launch(kernel!("recurrent/sequences.cu", "check_offset_pair").with_reductions(), 1, &[first.1, second.1])?;
+        let arguments = PairArguments { runs: [first.1, second.1] };
+        gpu.launch(kernel!("recurrent/sequences.cu", "check_offset_pair"), 1, &arguments)?;
         Ok([first.0, second.0])
     }
 
@@ -206,15 +159,15 @@ impl Sequences {
         fault: Fault,
     ) -> Result<(Self, OffsetsArguments)> {
         let checked = Tensor::empty(stream, DType::I64, &[offsets.len() + 1])?;
-        let (given, fault) = (Indices::of(&offsets), gpu.driver.faults().argument(fault));
+        let (given, fault) = (Indices::of(&offsets), gpu.fault_flag(fault));
         let arguments =
             OffsetsArguments { given, count: offsets.len(), tokens, longest, fault, checked: checked.view().address() };
         Ok((Self { checked: Some(checked), count: offsets.len() - 1, length: longest }, arguments))
     }
 
-    pub fn argument(&self) -> SequencesArgument {
+    pub fn argument(&self) -> Sequences {
         let offsets = self.checked.as_ref().map_or(0, |checked| checked.view().address());
-        SequencesArgument { offsets, count: self.count, length: self.length }
+        Sequences { offsets, count: self.count, length: self.length }
     }
 
     /// Adds up the parts of a result, and fills the tokens that belong to no sequence.
@@ -232,21 +185,14 @@ impl Sequences {
     }
 
     /// Sets the tokens that belong to no sequence to zero, or to NaN after bad offsets.
-    pub fn fill_tail(&self, gpu: &Gpu, result: &View<'_>) -> Result<()> {
+    pub(crate) fn fill_tail(&self, gpu: &Gpu, result: &View<'_>) -> Result<()> {
         self.fill_tail_with(gpu, result, 0.0)
     }
 
-    pub fn fill_tail_with(&self, gpu: &Gpu, result: &View<'_>, filler: f32) -> Result<()> {
-        #[repr(C)]
-        struct Arguments {
-            rows: TokenRows,
-            end: u64,
-            filler: f32,
-        }
-
+    pub(crate) fn fill_tail_with(&self, gpu: &Gpu, result: &View<'_>, filler: f32) -> Result<()> {
         let Some(checked) = &self.checked else { return Ok(()) };
         let arguments =
-            Arguments { rows: TokenRows::of(result), end: checked.view().select(0, self.count)?.address(), filler };
+            TailArguments { rows: TokenRows::of(result), end: checked.view().select(0, self.count)?.address(), filler };
         // The tail is usually empty, so a small grid will do.
         let blocks = result.len().div_ceil(Kernel::THREADS).min(4 * gpu.limits.processors);
         gpu.launch(kernel!("recurrent/sequences.cu", "fill_tail"), blocks, &arguments)
@@ -272,7 +218,7 @@ pub(crate) fn sum_weight_parts(gpu: &Gpu, parts: &Tensor, dweight: View<'_>, wri
         parts.view().len() / dweight.len(),
         &as_one_token,
         write,
-        (SequencesArgument::default(), Segment::WHOLE),
+        (Sequences::default(), Segment::WHOLE),
     )
 }
 
@@ -283,21 +229,18 @@ fn sum_parts(
     count: usize,
     result: &View<'_>,
     write: Write,
-    (sequences, segment): (SequencesArgument, Segment),
+    (sequences, segment): (Sequences, Segment),
 ) -> Result<()> {
-    #[repr(C)]
-    struct Arguments {
-        rows: TokenRows,
-        parts: u64,
-        count: usize,
-        add: usize,
-        sequences: SequencesArgument,
-        segment: Segment,
-    }
     let (rows, parts) = (TokenRows::of(result), parts.view());
     let pack = if rows.width.is_multiple_of(4) { 4 } else { 1 };
-    let arguments =
-        Arguments { rows, parts: parts.address(), count, sequences, segment, add: (write == Write::Add).into() };
+    let arguments = SumPartsArguments {
+        rows,
+        parts: parts.address(),
+        count,
+        sequences,
+        segment,
+        add: (write == Write::Add).into(),
+    };
     let extent = Extent { rows: rows.tokens * rows.heads, width: rows.width };
     gpu.launch_packs(kernel!("recurrent/sequences.cu", "sum_parts", pack).with_threads(128), extent, pack, &arguments)
 }

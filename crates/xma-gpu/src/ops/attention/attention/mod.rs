@@ -1,28 +1,16 @@
-//! The structs mirror kernels/attention/attention.cuh, attention_forward.cu and attention_backward.cu.
+//! Attention on the shared kernels, unless an override takes it.
 
 mod plan;
 
 use self::plan::{Pass, Plan};
 use crate::ops::prelude::*;
-use crate::ops::recurrent::sequences::{Sequences, SequencesArgument, Tokens, are_regular};
+use crate::ops::recurrent::sequences::{CheckedSequences, Sequences, Tokens, are_regular};
+
+use_kernel!("attention/attention.cuh": AttentionInputs);
+use_kernel!("attention/attention_forward.cu": AttentionForwardArguments);
+use_kernel!("attention/attention_backward.cu": NormalisersArguments, AttentionBackwardArguments);
 
 const WIDEST_HEAD: usize = 256;
-
-#[repr(C)]
-struct AttentionArgument {
-    sequences: [SequencesArgument; 2],
-    inputs: [Tokens; 3],
-    slopes: AnyFloats,
-    heads: usize,
-    group: usize,
-    key: usize,
-    value: usize,
-    visible_ages: [i64; 2],
-    first_age: i64,
-    is_placed: u64,
-    scale: f32,
-    softcap: f32,
-}
 
 /// An op whose offsets have been checked on the device.
 pub struct Problem<'a> {
@@ -30,8 +18,8 @@ pub struct Problem<'a> {
     pub stream: &'a Stream,
     pub op: Attention<'a>,
     pub shape: AttentionShape,
-    pub queries: Sequences,
-    pub keys: Sequences,
+    pub queries: CheckedSequences,
+    pub keys: CheckedSequences,
 }
 
 impl<'a> Problem<'a> {
@@ -44,13 +32,14 @@ impl<'a> Problem<'a> {
             return Ok(Self::dense(gpu, stream, op, shape));
         };
         let lengths = [shape.queries, shape.keys];
-        let [queries, keys] = Sequences::pair(gpu, stream, offsets.into(), lengths, attention_offsets_faults(stream))?;
+        let [queries, keys] =
+            CheckedSequences::pair(gpu, stream, offsets.into(), lengths, attention_offsets_faults(stream))?;
         Ok(Self { gpu, stream, op, shape, queries, keys })
     }
 
     /// For an op that is not packed.
     pub fn dense(gpu: &'a Gpu, stream: &'a Stream, op: Attention<'a>, shape: AttentionShape) -> Self {
-        let [queries, keys] = [shape.queries, shape.keys].map(|length| Sequences::even(shape.sequences, length));
+        let [queries, keys] = [shape.queries, shape.keys].map(|length| CheckedSequences::even(shape.sequences, length));
         Self { gpu, stream, op, shape, queries, keys }
     }
 
@@ -58,17 +47,23 @@ impl<'a> Problem<'a> {
         view.into().map_or_else(Tokens::default, |view| Tokens::of(&view, self.shape.heads))
     }
 
-    fn argument(&self) -> AttentionArgument {
+    fn argument(&self) -> AttentionInputs {
         let (op, AttentionShape { heads, kv_heads, key, value, .. }) = (&self.op, self.shape);
-        AttentionArgument {
-            sequences: [self.queries.argument(), self.keys.argument()],
-            inputs: [op.q, op.k, op.v].map(|input| self.tokens(input)),
+        let [q, k, v] = [op.q, op.k, op.v].map(|input| self.tokens(input));
+        let (youngest, oldest) = op.visible_ages().into_inner();
+        AttentionInputs {
+            queries: self.queries.argument(),
+            keys: self.keys.argument(),
+            q,
+            k,
+            v,
             slopes: AnyFloats::of(&op.alibi_slopes),
             heads,
             group: heads / kv_heads,
             key,
             value,
-            visible_ages: op.visible_ages().into_inner().into(),
+            youngest,
+            oldest,
             first_age: op.first_age(0, 0),
             is_placed: op.position_offsets.is_some().into(),
             scale: op.score_scale(),
@@ -77,7 +72,7 @@ impl<'a> Problem<'a> {
     }
 
     /// `others` are the rows that the pass reads or writes beside q, k and v.
-    fn launch<A>(&self, pass: Pass, others: &[View<'_>], arguments: &A) -> Result<()> {
+    fn launch(&self, pass: Pass, others: &[View<'_>], arguments: &impl KernelStruct) -> Result<()> {
         let (Attention { q, k, v, .. }, shape) = (self.op, &self.shape);
         let plan = Plan::choose(self.gpu, pass, shape, q.dtype()).ok_or_else(|| {
             self.stream.unsupported(format_args!("heads of {} and {} in its shared memory", shape.key, shape.value))
@@ -96,20 +91,14 @@ impl<'a> Problem<'a> {
     fn normalisers(&self, call: &AttentionBackward<'_>) -> Result<Tensor> {
         /// The lanes that share a row.
         const LANES: usize = 8;
-        #[repr(C)]
-        struct Arguments {
-            inputs: [Tokens; 4],
-            length: usize,
-            tokens: usize,
-            heads: usize,
-            value: usize,
-            normalisers: u64,
-        }
         let AttentionShape { queries, heads, value, .. } = self.shape;
         let tokens = call.y.shape()[0] * queries;
         let normalisers = Tensor::empty(self.stream, DType::F32, &[heads, tokens, 2])?;
-        let arguments = Arguments {
-            inputs: [Some(call.y), Some(call.dy), Some(call.lse), call.dlse].map(|input| self.tokens(input)),
+        let arguments = NormalisersArguments {
+            y: self.tokens(call.y),
+            dy: self.tokens(call.dy),
+            lse: self.tokens(call.lse),
+            dlse: self.tokens(call.dlse),
             length: queries,
             tokens,
             heads,
@@ -123,25 +112,20 @@ impl<'a> Problem<'a> {
     }
 
     fn shared_forward(&self, y: View<'_>, lse: Option<View<'_>>) -> Result<()> {
-        #[repr(C)]
-        struct Arguments(AttentionArgument, [Tokens; 2]);
-        self.launch(Pass::Forward, &[y], &Arguments(self.argument(), [self.tokens(y), self.tokens(lse)]))
+        let arguments = AttentionForwardArguments { op: self.argument(), y: self.tokens(y), lse: self.tokens(lse) };
+        self.launch(Pass::Forward, &[y], &arguments)
     }
 
     fn shared_backward(&self, call: &AttentionBackward<'_>, normalisers: &Tensor) -> Result<()> {
-        #[repr(C)]
-        struct Arguments {
-            op: AttentionArgument,
-            gradients: [Tokens; 3],
-            normalisers: u64,
-            tokens: usize,
-        }
         Pass::of_backward(&self.shape).iter().try_for_each(|&pass| {
             let dscored = if pass.owns_keys() { &call.dk } else { &call.dq };
             let gradients = [call.dy, dscored.view(), call.dv.view()];
-            let arguments = Arguments {
+            let [dy, dscored, dv] = gradients.map(|gradient| self.tokens(gradient));
+            let arguments = AttentionBackwardArguments {
                 op: self.argument(),
-                gradients: gradients.map(|gradient| self.tokens(gradient)),
+                dy,
+                dscored,
+                dv,
                 normalisers: normalisers.view().address(),
                 tokens: normalisers.shape()[1],
             };
@@ -153,7 +137,7 @@ impl<'a> Problem<'a> {
 impl AttentionKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<AttentionForward<'_>>) -> Result<()> {
         let (problem, y, lse) = (Problem::new(self, stream, call.op)?, call.y.view(), call.lse.get());
-        if !self.offer(|fast_paths| fast_paths.attention(&problem, y, lse))? {
+        if !self.offer(|overrides| overrides.attention(&problem, y, lse))? {
             problem.shared_forward(y, lse)?;
         }
         problem.queries.fill_tail(self, &y)?;
@@ -163,7 +147,7 @@ impl AttentionKernels for Gpu {
     fn backward(&self, stream: &Stream, call: Checked<AttentionBackward<'_>>) -> Result<()> {
         let problem = Problem::new(self, stream, call.op)?;
         let normalisers = problem.normalisers(&call)?;
-        if !self.offer(|fast_paths| fast_paths.attention_gradients(&problem, &call, normalisers.view()))? {
+        if !self.offer(|overrides| overrides.attention_gradients(&problem, &call, normalisers.view()))? {
             problem.shared_backward(&call, &normalisers)?;
         }
         problem.queries.fill_tail(self, &call.dq.view())?;

@@ -85,7 +85,7 @@ impl Plan {
         self.warps * self.down * TILE
     }
 
-    /// The size of the kernel's `Shared`.
+    /// The size of the kernel's shared memory.
     fn shared_bytes(self) -> usize {
         let columns = self.key.max(self.value).next_power_of_two();
         let (resident_row, row) = match self.dtype {
@@ -117,6 +117,6 @@ impl Plan {
                 pass.is_valued()
             ),
         };
-        kernel.with_threads(warps * gpu.warp()).with_shared_bytes(self.shared_bytes())
+        kernel.with_threads(warps * gpu.warp()).with_planned_shared_bytes(self.shared_bytes())
     }
 }

@@ -1,0 +1,84 @@
+//! How a backend puts kernels of its own before the shared ones, and the parts of launch plans that it may reuse.
+
+use xma_core::backend::{AttentionFp8Kernels, Fault, Fusions, LinearAttentionKernels};
+use xma_core::ops::{AttentionBackward, LinearAttention};
+use xma_core::{Result, Stream, View, Write};
+
+pub use crate::arguments::{AnyFloats, Indices, Operand};
+pub use crate::backend::Gpu;
+pub use crate::faults::FaultFlag;
+pub use crate::ops::loss::logits::Logits;
+pub use crate::ops::recurrent::sequences::{CheckedSequences, Sequences, Tokens};
+pub use crate::ops::{AttentionProblem, Grouping, LossArguments, Product, activation_code};
+use crate::{Kernel, KernelStruct};
+
+/// A backend's own kernels, or a vendor's library. Every method declines by default, which leaves the work to the next
+/// override and at last to the shared kernels.
+///
+/// A method that returns a `bool` is offered one step, and says whether it has queued it. One that returns kernels takes
+/// all the passes of an op.
+pub trait Overrides: Send + Sync {
+    fn product(&self, _product: &Product<'_>) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn attention(&self, _problem: &AttentionProblem<'_>, _y: View<'_>, _lse: Option<View<'_>>) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// `normalisers` is f32 `[heads, batch · queries, 2]`, as kernels/attention/attention_backward.cu describes.
+    fn attention_gradients(
+        &self,
+        _problem: &AttentionProblem<'_>,
+        _call: &AttentionBackward<'_>,
+        _normalisers: View<'_>,
+    ) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// A recurrence's backward pass reads what its forward pass saved. So both ask with the op alone, and the answer
+    /// must follow from its shapes, dtypes and options, which are the same in both. Strides and addresses may not be.
+    fn linear_attention(&self, _op: &LinearAttention<'_>) -> Option<&dyn LinearAttentionKernels> {
+        None
+    }
+
+    /// With no kernels for these, xma-core makes them from other ops.
+    fn fused_products(&self) -> Option<&dyn Fusions> {
+        None
+    }
+
+    /// With no kernels for this, it is unsupported.
+    fn attention_fp8(&self) -> Option<&dyn AttentionFp8Kernels> {
+        None
+    }
+}
+
+/// Queues a kernel on at most `blocks` blocks, or clusters if it has them.
+///
+/// # Safety
+/// The arguments describe memory of `gpu`'s stream, which holds all that the kernel reads and which it may write.
+pub unsafe fn launch(gpu: &Gpu, kernel: Kernel, blocks: usize, arguments: &impl KernelStruct) -> Result<()> {
+    gpu.launch(kernel, blocks, arguments)
+}
+
+/// Writes the sum of the rows of `x` to `y`.
+///
+/// # Safety
+/// `stream` is `gpu`'s, and `x` and `y` are as [`SumRowsKernels`](xma_core::backend::SumRowsKernels) promises.
+pub unsafe fn sum_rows(gpu: &Gpu, stream: &Stream, x: View<'_>, y: View<'_>, write: Write) -> Result<()> {
+    crate::ops::basic::sum_rows::sum_rows(gpu, stream, x, y, write)
+}
+
+/// Queues the check of offsets that cut `tokens` into sequences. If any is bad, all the sequences are empty.
+///
+/// # Safety
+/// `stream` is `gpu`'s, and `offsets` are contiguous indices on it.
+pub unsafe fn check_offsets(
+    gpu: &Gpu,
+    stream: &Stream,
+    offsets: View<'_>,
+    tokens: usize,
+    fault: Fault,
+) -> Result<CheckedSequences> {
+    CheckedSequences::checked(gpu, stream, offsets, tokens, tokens, fault)
+}
