@@ -12,14 +12,18 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 /// The one kernel that Metal and DX12 are never given.
-const ONLY_FOR_VULKAN: &str = "matmul_cooperative.multiply";
+const ONLY_FOR_VULKAN: &str = "basic.matmul_cooperative.multiply";
 
-/// The name, without its extension, and the text of each WGSL file.
+/// The name, without its extension, and the text of each WGSL file. A dot follows the name of a subfolder.
 fn shaders_in(folder: &Path) -> Result<Vec<(String, String)>> {
     let mut shaders = Vec::new();
     for entry in folder.read_dir().map_err(|error| format!("{}: {error}", folder.display()))? {
         let entry = entry?;
-        if let Some(name) = entry.file_name().to_string_lossy().strip_suffix(".wgsl") {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if entry.file_type()?.is_dir() {
+            let within = shaders_in(&entry.path())?;
+            shaders.extend(within.into_iter().map(|(file, source)| (format!("{name}.{file}"), source)));
+        } else if let Some(name) = name.strip_suffix(".wgsl") {
             shaders.push((name.to_owned(), std::fs::read_to_string(entry.path())?));
         }
     }
@@ -44,7 +48,7 @@ fn main() -> Result {
     let mut missing = BTreeSet::new();
     for (file, source) in shaders_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("shaders"))? {
         let kernels = source.lines().filter_map(|line| line.strip_prefix("fn ")?.strip_suffix("(group: u32) {"));
-        missing.extend(kernels.map(|kernel| format!("{file}.{kernel}")));
+        missing.extend(kernels.map(|kernel| format!("{file}.{kernel}")).filter(|name| !name.starts_with("prelude.")));
     }
     let (kernels, shaders) = (missing.len(), shaders_in(folder.as_ref())?);
     let mut translated = 0;

@@ -40,7 +40,7 @@ impl Cooperative {
 
     /// The launch on these matrices, and the side of its tile, which a `span` of 2 doubles.
     pub fn describe(self, launch: Launch<'_>, span: usize) -> (Launch<'_>, usize) {
-        let launch = launch.in_file("matmul_cooperative").threads(self.threads()).constant("MATRIX", self.edge);
+        let launch = launch.in_file("basic/matmul_cooperative").threads(self.threads()).constant("MATRIX", self.edge);
         (
             launch.constant("DOWN", 2 * span).constant("ACROSS", span).constant("LOADS", self.loads(span)),
             4 * span * self.edge,

@@ -13,6 +13,7 @@ use xma_core::{Error, Result};
 use crate::cooperative::Cooperative;
 use crate::launch::MOST_BINDINGS;
 use crate::link::{Access, Variant};
+use crate::pace::Pace;
 use crate::{NAME, adapters, lock, spirv};
 
 pub(crate) struct Device {
@@ -21,6 +22,7 @@ pub(crate) struct Device {
     pub info: DeviceInfo,
     pub limits: wgpu::Limits,
     pub is_software: bool,
+    pub pace: Pace,
     /// The largest workgroup: a power of two.
     pub most_threads: usize,
     has_subgroups: bool,
@@ -28,6 +30,7 @@ pub(crate) struct Device {
     /// Why the device was lost, once it is.
     pub lost: Arc<OnceLock<String>>,
     pipelines: Mutex<HashMap<Variant, Pipeline>>,
+    ledger_pipeline: OnceLock<Result<Pipeline>>,
 }
 
 #[derive(Clone)]
@@ -71,10 +74,12 @@ impl Device {
             info,
             limits,
             is_software,
+            pace: Pace::of(&adapter),
             most_threads,
             cooperative,
             lost: Arc::default(),
             pipelines: Mutex::default(),
+            ledger_pipeline: OnceLock::new(),
         })
     }
 
@@ -107,7 +112,19 @@ impl Device {
     }
 
     pub fn buffer(&self, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
-        let settings = wgpu::BufferDescriptor { label: Some("xma"), size, usage, mapped_at_creation: false };
+        self.create_buffer(size, usage, false)
+    }
+
+    /// A buffer from which the device can copy `bytes`, which are whole words.
+    pub fn staged(&self, bytes: &[u8]) -> Result<wgpu::Buffer> {
+        let usage = wgpu::BufferUsages::MAP_WRITE | wgpu::BufferUsages::COPY_SRC;
+        let buffer = self.create_buffer(bytes.len() as u64, usage, true)?;
+        buffer.get_mapped_range_mut(..).map_err(|why| failed("writing", why))?.copy_from_slice(bytes);
+        self.attempt("writing", || buffer.unmap()).map(|()| buffer)
+    }
+
+    fn create_buffer(&self, size: u64, usage: wgpu::BufferUsages, mapped_at_creation: bool) -> Result<wgpu::Buffer> {
+        let settings = wgpu::BufferDescriptor { label: Some("xma"), size, usage, mapped_at_creation };
         self.attempt_or(
             || self.raw.create_buffer(&settings),
             |error| match error {
@@ -115,6 +132,29 @@ impl Device {
                 other => Error::device(NAME, format!("making a buffer failed: {other}")),
             },
         )
+    }
+
+    /// Gives a pipeline its bindings, in order.
+    pub fn bind<'a>(
+        &self,
+        pipeline: &Pipeline,
+        buffers: impl IntoIterator<Item = wgpu::BufferBinding<'a>>,
+    ) -> Result<wgpu::BindGroup> {
+        let entry =
+            |(buffer, binding)| wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(buffer) };
+        let entries: Vec<_> = buffers.into_iter().zip(0..).map(entry).collect();
+        let group = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.bindings, entries: &entries };
+        self.attempt("binding buffers", || self.raw.create_bind_group(&group))
+    }
+
+    pub fn ledger_pipeline(&self) -> Result<Pipeline> {
+        let compile = || {
+            let (what, source) = ("compiling the ledger", include_str!("../shaders/ledger.wgsl"));
+            save("ledger.main", source)?;
+            let module = self.module_from_wgsl(what, source, false)?;
+            self.attempt(what, || self.assemble("ledger", &module, &[Access::Write]))
+        };
+        self.ledger_pipeline.get_or_init(compile).clone()
     }
 
     pub fn pipeline(&self, variant: Variant) -> Result<Pipeline> {
@@ -129,7 +169,7 @@ impl Device {
             Some(_) => self.module_from_spirv(&what, &source)?,
             None => self.module_from_wgsl(&what, &source, variant.is_tuned)?,
         };
-        let pipeline = self.attempt(&what, || self.assemble(&name, &module, &variant))?;
+        let pipeline = self.attempt(&what, || self.assemble(&name, &module, &variant.buffers))?;
         lock(&self.pipelines).insert(variant, pipeline.clone());
         Ok(pipeline)
     }
@@ -163,12 +203,10 @@ impl Device {
         self.attempt(what, || unsafe { self.raw.create_shader_module_passthrough(shader) })
     }
 
-    fn assemble(&self, name: &str, module: &wgpu::ShaderModule, variant: &Variant) -> Pipeline {
+    fn assemble(&self, name: &str, module: &wgpu::ShaderModule, buffers: &[Access]) -> Pipeline {
         let label = Some(name);
-        let storage = variant
-            .buffers
-            .iter()
-            .map(|&access| wgpu::BufferBindingType::Storage { read_only: access == Access::Read });
+        let storage =
+            buffers.iter().map(|&access| wgpu::BufferBindingType::Storage { read_only: access == Access::Read });
         let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
@@ -204,7 +242,7 @@ fn save(name: &str, source: &str) -> Result<()> {
     let Some(folder) = std::env::var_os("XMA_WGPU_SAVE_SHADERS") else { return Ok(()) };
     let mut hasher = DefaultHasher::new();
     source.hash(&mut hasher);
-    let path = std::path::Path::new(&folder).join(format!("{name}.{:016x}.wgsl", hasher.finish()));
+    let path = std::path::Path::new(&folder).join(format!("{}.{:016x}.wgsl", name.replace('/', "."), hasher.finish()));
     let saved = std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(&path, source));
     saved.map_err(|error| Error::device(NAME, format!("cannot write {}: {error}", path.display())))
 }

@@ -11,6 +11,8 @@ use crate::device::Device;
 use crate::link::{Access, Form, Kernel, Variant};
 use crate::memory::Memory;
 use crate::operand::Operand;
+use crate::pace::{GROUP_BYTES, Work};
+use crate::queue::Dispatch;
 use crate::{NAME, lock};
 
 /// The threads of a workgroup, unless a launch sets another number.
@@ -46,6 +48,7 @@ pub(crate) struct Launch<'a> {
     /// Whether those are moved 16 bytes at a time.
     is_wide: bool,
     is_contended: bool,
+    iterations: usize,
 }
 
 /// The bytes of a buffer that a dispatch uses. Tensors in one buffer share a binding, since a buffer cannot be bound
@@ -79,6 +82,7 @@ impl Wgpu {
             tuned: &[],
             is_wide: false,
             is_contended: false,
+            iterations: 0,
         }
     }
 }
@@ -176,6 +180,11 @@ impl<'a> Launch<'a> {
         Self { is_contended: true, ..self }
     }
 
+    /// How long each thread loops, beyond one pass over the tensors. It goes into the estimate of the launch's time.
+    pub fn iterations(self, iterations: usize) -> Self {
+        Self { iterations, ..self }
+    }
+
     pub fn is_wide(&self) -> bool {
         self.is_wide
     }
@@ -207,7 +216,13 @@ impl<'a> Launch<'a> {
 
     /// Gives a workgroup to each row of `args.width`.
     pub fn run_rows(self, rows: usize, width: usize) -> Result<()> {
-        self.threads(if width <= 256 { 32 } else { THREADS }).count("width", width).run(rows)
+        self.run_rows_in_passes(rows, width, 1)
+    }
+
+    /// The same, for a kernel that goes over its row many times.
+    pub fn run_rows_in_passes(self, rows: usize, width: usize, passes: usize) -> Result<()> {
+        let threads = if width <= 256 { 32 } else { THREADS };
+        self.threads(threads).iterations(passes * width.div_ceil(threads)).count("width", width).run(rows)
     }
 
     pub fn run_pairs_of(self, shaped: View<'_>) -> Result<()> {
@@ -226,10 +241,15 @@ impl<'a> Launch<'a> {
         }
         let (gpu, device, threads) = (self.gpu, &self.gpu.device, self.threads);
         let code = self.fault.map_or(0, |fault| lock(&gpu.queue).code_of(fault));
-        let launch = self.count("groups", groups).count("fault", code as usize).count("zero", 0);
+        let launch = self.count("fault", code as usize).count("zero", 0);
         let (row_threads, pack) = (launch.row_threads.unwrap_or(threads), launch.pack());
         let launch = launch.count("row_threads", row_threads).constant("THREADS", threads).constant("PACK", pack);
+        // These two come last, and are set for each dispatch.
+        let launch = launch.count("first_group", 0).count("end_group", groups);
         let (bindings, places) = launch.bind()?;
+        let moved = |tensor: &Operand<'_>| (tensor.elements * tensor.element_size).min(groups * GROUP_BYTES);
+        let bytes = launch.tensors.iter().map(|(_, tensor, _)| moved(tensor)).sum();
+        let (piece, seconds) = device.pace.cut(Work { groups, threads, bytes, iterations: launch.iterations });
 
         let mut arguments = Vec::new();
         for ((_, tensor, _), place) in launch.tensors.iter().zip(&places) {
@@ -266,9 +286,16 @@ impl<'a> Launch<'a> {
             offset: bytes.start as u64,
             size: NonZero::new(bytes.len() as u64),
         });
-        let down = groups.div_ceil(device.limits.max_compute_workgroups_per_dimension as usize);
-        let grid = [groups.div_ceil(down) as u32, down as u32];
-        lock(&gpu.queue).dispatch(pipeline, &arguments, &buffers.collect::<Vec<_>>(), has_flags, grid)
+        let (pipeline, buffers) = (&pipeline, &buffers.collect::<Vec<_>>());
+        let mut queue = lock(&gpu.queue);
+        (0..groups).step_by(piece).try_for_each(|first| {
+            let count = piece.min(groups - first);
+            arguments.truncate(arguments.len() - 2);
+            arguments.extend([first as u32, (first + count) as u32]);
+            let down = count.div_ceil(device.limits.max_compute_workgroups_per_dimension as usize);
+            let grid = [count.div_ceil(down) as u32, down as u32];
+            queue.dispatch(Dispatch { pipeline, arguments: &arguments, buffers, has_flags, grid, seconds })
+        })
     }
 
     /// The bindings, and which of them holds each tensor.

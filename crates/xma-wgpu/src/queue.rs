@@ -1,69 +1,104 @@
-//! A stream's order of work: dispatches gathered into submissions, transfers, and the flags that kernels raise.
+//! A stream's order of work: uploads and dispatches gathered into submissions, and the downloads that check them.
 
 use std::collections::VecDeque;
-use std::fmt::Display;
 use std::num::NonZero;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use wgpu::BufferUsages;
 use xma_core::backend::Fault;
 use xma_core::{Error, Result};
 
+use crate::NAME;
 use crate::device::{Device, Pipeline};
-use crate::{NAME, memory};
+use crate::ledger::{Download, Ledger, Pending, Span};
+use crate::pace::{SUBMISSION_SECONDS, seconds_to_transfer};
 
-/// Dispatches in a submission: enough to share its cost, and few enough that the device starts early.
+#[cfg(test)]
+mod tests;
+
+/// Quick dispatches or uploads in a submission: enough to share its cost, and few enough that the device starts early.
 const BATCH: usize = 64;
-/// The room for one dispatch's arguments.
+/// The room for one dispatch's arguments. The ledger's take the first.
 const ARGUMENT_BYTES: usize = 1024;
-/// A fault's code, and whether a loop was cut short; see entry.wgsl.
-const FLAG_BYTES: u64 = 8;
+/// A longer transfer is made in pieces.
+const TRANSFER_BYTES: usize = 64 << 20;
 
-/// Buffers for downloads up to this size are kept for the next.
-const MOST_SPARE_BYTES: u64 = 1 << 22;
-
-/// A copy to the host that has been submitted.
-struct Download {
-    buffer: wgpu::Buffer,
-    mapped: mpsc::Receiver<Mapped>,
+pub(crate) struct Dispatch<'a> {
+    pub pipeline: &'a Pipeline,
+    pub arguments: &'a [u32],
+    pub buffers: &'a [wgpu::BufferBinding<'a>],
+    /// Whether the kernel has the ledger bound after `buffers`, to raise its flags.
+    pub has_flags: bool,
+    pub grid: [u32; 2],
+    /// Its estimated time.
+    pub seconds: f64,
 }
 
-type Mapped = Result<(), wgpu::BufferAsyncError>;
+/// The work of the next submission. The uploads run first.
+#[derive(Default)]
+struct Batch {
+    /// The staged bytes, their destination, and the offset in it.
+    uploads: Vec<(wgpu::Buffer, wgpu::Buffer, u64)>,
+    dispatches: Vec<(wgpu::ComputePipeline, wgpu::BindGroup, [u32; 2])>,
+    seconds: f64,
+    may_raise: bool,
+}
+
+impl Batch {
+    fn is_empty(&self) -> bool {
+        self.uploads.is_empty() && self.dispatches.is_empty()
+    }
+}
+
+/// What Metal gets as a command buffer of its own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Part {
+    Arguments,
+    Uploads,
+    Pass,
+    Download,
+}
 
 pub(crate) struct Queue {
     device: Arc<Device>,
-    dispatches: Vec<(wgpu::ComputePipeline, wgpu::BindGroup, [u32; 2])>,
+    batch: Batch,
     arguments: Vec<u8>,
     uniforms: wgpu::Buffer,
-    flags: wgpu::Buffer,
-    /// Whether one of `dispatches` can raise a flag.
-    may_raise: bool,
-    flag_downloads: VecDeque<Download>,
-    spare_downloads: Vec<wgpu::Buffer>,
+    ledger: Ledger,
+    /// Downloads of the ledger that nothing waits for, and whether each may bring a flag.
+    reports: VecDeque<(Pending, bool)>,
     /// Whether nothing has been given to the device since it was last awaited.
     is_idle: bool,
+    /// Whether an application queues work of its own between this stream's.
+    pub is_shared: bool,
     /// Code `n` is entry `n - 1`.
     meanings: Vec<Fault>,
     fault: Option<Fault>,
     /// Met where it could not be returned.
     failure: Option<Error>,
+    /// What submissions leave out, as if the device had lost it.
+    #[cfg(test)]
+    dropped: Option<Part>,
 }
 
 impl Queue {
     pub fn new(device: Arc<Device>) -> Result<Self> {
+        let usage = BufferUsages::UNIFORM | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let uniforms = device.buffer(((BATCH + 1) * ARGUMENT_BYTES) as u64, usage)?;
         Ok(Self {
-            uniforms: device.buffer((BATCH * ARGUMENT_BYTES) as u64, BufferUsages::UNIFORM | BufferUsages::COPY_DST)?,
-            flags: device.buffer(FLAG_BYTES, memory::USAGE)?,
+            ledger: Ledger::new(Arc::clone(&device), &uniforms)?,
+            uniforms,
             device,
-            dispatches: Vec::new(),
-            arguments: Vec::new(),
-            may_raise: false,
-            flag_downloads: VecDeque::new(),
-            spare_downloads: Vec::new(),
+            batch: Batch::default(),
+            arguments: vec![0; ARGUMENT_BYTES],
+            reports: VecDeque::new(),
             is_idle: true,
+            is_shared: false,
             meanings: Vec::new(),
             fault: None,
             failure: None,
+            #[cfg(test)]
+            dropped: None,
         })
     }
 
@@ -74,156 +109,166 @@ impl Queue {
         self.meanings.iter().take_while(|&&known| known != fault).count() as u32 + 1
     }
 
-    /// The flags are bound after `buffers`, if the kernel has them.
-    pub fn dispatch(
-        &mut self,
-        pipeline: Pipeline,
-        arguments: &[u32],
-        buffers: &[wgpu::BufferBinding<'_>],
-        has_flags: bool,
-        grid: [u32; 2],
-    ) -> Result<()> {
+    pub fn dispatch(&mut self, dispatch: Dispatch<'_>) -> Result<()> {
         self.failure.take().map_or(Ok(()), Err)?;
+        self.make_room(dispatch.seconds)?;
         let start = self.arguments.len();
-        let own = wgpu::BufferBinding {
-            buffer: &self.uniforms,
-            offset: start as u64,
-            size: NonZero::new(ARGUMENT_BYTES as u64),
-        };
-        let all = [own]
-            .into_iter()
-            .chain(buffers.iter().cloned())
-            .chain(has_flags.then(|| self.flags.as_entire_buffer_binding()));
-        let entry =
-            |(buffer, binding)| wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(buffer) };
-        let entries: Vec<_> = all.zip(0..).map(entry).collect();
-        let group = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.bindings, entries: &entries };
-        let group = self.device.attempt("binding buffers", || self.device.raw.create_bind_group(&group))?;
-        self.arguments.extend_from_slice(bytemuck::cast_slice(arguments));
+        let size = NonZero::new(ARGUMENT_BYTES as u64);
+        let arguments = wgpu::BufferBinding { buffer: &self.uniforms, offset: start as u64, size };
+        let flags = dispatch.has_flags.then(|| self.ledger.binding());
+        let buffers = [arguments].into_iter().chain(dispatch.buffers.iter().cloned()).chain(flags);
+        let group = self.device.bind(dispatch.pipeline, buffers)?;
+        self.arguments.extend_from_slice(bytemuck::cast_slice(dispatch.arguments));
         self.arguments.resize(start + ARGUMENT_BYTES, 0);
-        self.dispatches.push((pipeline.raw, group, grid));
-        self.may_raise |= has_flags;
-        if self.dispatches.len() == BATCH { self.submit() } else { Ok(()) }
+        self.batch.dispatches.push((dispatch.pipeline.raw.clone(), group, dispatch.grid));
+        self.batch.may_raise |= dispatch.has_flags;
+        if self.batch.dispatches.len() == BATCH { self.submit() } else { Ok(()) }
     }
 
-    pub fn submit(&mut self) -> Result<()> {
-        if self.dispatches.is_empty() { Ok(()) } else { self.submit_with(|_| {}) }
-    }
-
-    /// Submits the dispatches, then `last`, then a download of the flags if they may have been raised.
-    fn submit_with(&mut self, last: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<()> {
-        let flags_copy = self.may_raise.then(|| self.download_buffer(FLAG_BYTES)).transpose()?;
-        let (dispatches, arguments) = (std::mem::take(&mut self.dispatches), std::mem::take(&mut self.arguments));
-        (self.may_raise, self.is_idle) = (false, false);
-        self.device.attempt("submitting work", || {
-            let mut encoder = self.device.raw.create_command_encoder(&Default::default());
-            if !dispatches.is_empty() {
-                self.device.queue.write_buffer(&self.uniforms, 0, &arguments);
-                let mut pass = encoder.begin_compute_pass(&Default::default());
-                for (pipeline, group, [across, down]) in &dispatches {
-                    pass.set_pipeline(pipeline);
-                    pass.set_bind_group(0, group, &[]);
-                    pass.dispatch_workgroups(*across, *down, 1);
-                }
-            }
-            last(&mut encoder);
-            if let Some(copy) = &flags_copy {
-                encoder.copy_buffer_to_buffer(&self.flags, 0, copy, 0, FLAG_BYTES);
-                encoder.clear_buffer(&self.flags, 0, None);
-            }
-            self.device.queue.submit([encoder.finish()]);
-        })?;
-        let download = flags_copy.map(|copy| self.start_download(copy)).transpose()?;
-        self.flag_downloads.extend(download);
+    /// Counts work into the batch, after submitting the batch if it would then take too long.
+    fn make_room(&mut self, seconds: f64) -> Result<()> {
+        if self.batch.seconds + seconds > SUBMISSION_SECONDS {
+            self.submit()?;
+        }
+        self.batch.seconds += seconds;
         Ok(())
     }
 
-    fn download_buffer(&mut self, bytes: u64) -> Result<wgpu::Buffer> {
-        let size = if bytes <= MOST_SPARE_BYTES { bytes.next_power_of_two() } else { bytes };
-        match self.spare_downloads.iter().position(|spare| spare.size() == size) {
-            Some(place) => Ok(self.spare_downloads.swap_remove(place)),
-            None => self.device.buffer(size, BufferUsages::MAP_READ | BufferUsages::COPY_DST),
+    /// An application may never wait for the stream, so each submission to its device reports back.
+    pub fn submit(&mut self) -> Result<()> {
+        if !self.batch.is_empty() {
+            let may_raise = self.batch.may_raise;
+            let report = self.submit_batch(None, may_raise || self.is_shared)?;
+            self.reports.extend(report.map(|report| (report, may_raise)));
         }
+        self.collect_reports(false);
+        self.device.check()
     }
 
-    fn start_download(&self, buffer: wgpu::Buffer) -> Result<Download> {
-        let (sender, mapped) = mpsc::channel();
-        self.device.attempt("reading", || {
-            buffer.map_async(wgpu::MapMode::Read, .., move |outcome| _ = sender.send(outcome))
-        })?;
-        Ok(Download { buffer, mapped })
-    }
-
-    /// Call it once the copy is known to have ended. Unless `told`, another thread's poll may be on its way to say so.
-    fn finish_download<T>(
-        &mut self,
-        download: Download,
-        told: Option<Mapped>,
-        read: impl FnOnce(&[u8]) -> T,
-    ) -> Result<T> {
-        let Download { buffer, mapped } = download;
-        let failed = |why: &dyn Display| Error::device(NAME, format!("reading failed, as on a lost device: {why}"));
-        told.map_or_else(|| mapped.recv(), Ok).map_err(|why| failed(&why))?.map_err(|why| failed(&why))?;
-        let value = read(&buffer.get_mapped_range(..).map_err(|why| failed(&why))?);
-        self.device.attempt("reading", || buffer.unmap())?;
-        self.spare_downloads.extend((buffer.size() <= MOST_SPARE_BYTES).then_some(buffer));
-        Ok(value)
-    }
-
-    /// `offset` and the length are whole words.
-    pub fn write(&mut self, buffer: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        // wgpu puts a write ahead of the next submission, so earlier work must be in an earlier one.
-        self.submit()?;
+    /// Submits the batch, and then, if it `downloads`, copies of `data` and of the ledger.
+    fn submit_batch(&mut self, data: Option<Span<'_>>, downloads: bool) -> Result<Option<Pending>> {
+        let download = downloads.then(|| self.ledger.download(data.map_or(0, |data| data.bytes))).transpose()?;
+        let batch = std::mem::take(&mut self.batch);
         self.is_idle = false;
-        self.device.attempt("writing", || self.device.queue.write_buffer(buffer, offset as u64, bytes))
+        if !batch.is_empty() {
+            let expected = self.ledger.begin_pass(!batch.uploads.is_empty());
+            self.arguments[..size_of_val(&expected)].copy_from_slice(bytemuck::cast_slice(&expected));
+        }
+        let submit = || self.device.queue.submit([self.encode(&batch, download.as_ref(), data)]);
+        let submitted = self.device.attempt("submitting work", submit);
+        self.arguments.truncate(ARGUMENT_BYTES);
+        submitted?;
+        download.map(|download| self.ledger.map(download)).transpose()
+    }
+
+    fn encode(&self, batch: &Batch, download: Option<&Download>, data: Option<Span<'_>>) -> wgpu::CommandBuffer {
+        let mut encoder = self.device.raw.create_command_encoder(&Default::default());
+        if !batch.is_empty() && self.runs(Part::Arguments) {
+            self.device.queue.write_buffer(&self.uniforms, 0, &self.arguments);
+        }
+        if !batch.uploads.is_empty() && self.runs(Part::Uploads) {
+            for (staged, destination, offset) in &batch.uploads {
+                encoder.copy_buffer_to_buffer(staged, 0, destination, *offset, staged.size());
+            }
+            self.ledger.end_uploads(&mut encoder, &self.uniforms);
+        }
+        if !batch.is_empty() && self.runs(Part::Pass) {
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            for (pipeline, group, [across, down]) in &batch.dispatches {
+                pass.set_pipeline(pipeline);
+                pass.set_bind_group(0, group, &[]);
+                pass.dispatch_workgroups(*across, *down, 1);
+            }
+            self.ledger.end_pass(&mut pass);
+        }
+        if let Some(download) = download.filter(|_| self.runs(Part::Download)) {
+            self.ledger.encode_download(&mut encoder, download, data);
+            if batch.may_raise {
+                self.ledger.clear_flags(&mut encoder);
+            }
+        }
+        encoder.finish()
+    }
+
+    #[cfg(not(test))]
+    fn runs(&self, _: Part) -> bool {
+        true
+    }
+
+    #[cfg(test)]
+    fn runs(&self, part: Part) -> bool {
+        self.dropped != Some(part)
+    }
+
+    /// `offset` and the length are whole words. wgpu's `write_buffer` would join the next submission of any stream,
+    /// where its loss would not be seen.
+    pub fn write(&mut self, buffer: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        for (piece, offset) in bytes.chunks(TRANSFER_BYTES).zip((offset..).step_by(TRANSFER_BYTES)) {
+            if !self.batch.dispatches.is_empty() || self.batch.uploads.len() == BATCH {
+                self.submit()?;
+            }
+            let staged = self.device.staged(piece)?;
+            self.make_room(seconds_to_transfer(piece.len()))?;
+            self.batch.uploads.push((staged, buffer.clone(), offset as u64));
+        }
+        if self.is_shared { self.submit() } else { Ok(()) }
     }
 
     pub fn read(&mut self, buffer: &wgpu::Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let skipped = offset % 4;
-        let (start, size) = ((offset - skipped) as u64, (skipped + bytes.len()).next_multiple_of(4) as u64);
-        let copy = self.download_buffer(size)?;
-        self.submit_with(|encoder| encoder.copy_buffer_to_buffer(buffer, start, &copy, 0, size))?;
-        let download = self.start_download(copy)?;
-        self.device.poll(wgpu::PollType::wait_indefinitely())?;
-        self.finish_download(download, None, |words| bytes.copy_from_slice(&words[skipped..][..bytes.len()]))?;
-        self.is_idle = true;
+        for (piece, start) in bytes.chunks_mut(TRANSFER_BYTES).zip((offset - skipped..).step_by(TRANSFER_BYTES)) {
+            let size = (skipped + piece.len()).next_multiple_of(4);
+            let data = Span { buffer, offset: start as u64, bytes: size as u64 };
+            self.wait(Some(data), |words| piece.copy_from_slice(&words[skipped..][..piece.len()]))?;
+        }
         Ok(())
     }
 
     pub fn synchronize(&mut self) -> Result<()> {
-        if !self.is_idle || !self.dispatches.is_empty() {
-            // Unlike a bare wait, a read fails on a lost device whose callback is the application's.
-            self.read(&self.flags.clone(), 0, &mut [0; 4])?;
+        if !self.is_idle || !self.batch.is_empty() {
+            self.wait(None, |_| {})?;
         }
-        self.collect_flags(true);
         self.failure.take().map_or_else(|| self.device.check(), Err)
     }
 
+    /// Submits the batch, waits for it, and hands `data` to `read` if all the work so far has run.
+    fn wait(&mut self, data: Option<Span<'_>>, read: impl FnOnce(&[u8])) -> Result<()> {
+        let pending = self.submit_batch(data, true)?.expect("a download was asked for");
+        self.device.poll(wgpu::PollType::wait_indefinitely())?;
+        self.collect_reports(true);
+        self.open(pending, read)?;
+        self.is_idle = true;
+        Ok(())
+    }
+
     pub fn take_fault(&mut self) -> Option<Fault> {
-        if !self.flag_downloads.is_empty() {
+        if self.reports.iter().any(|&(_, may_raise)| may_raise) {
             match self.device.poll(wgpu::PollType::Poll) {
-                Ok(()) => self.collect_flags(false),
+                Ok(()) => self.collect_reports(false),
                 Err(error) => self.failure = Some(error),
             }
         }
         self.fault.take()
     }
 
-    fn collect_flags(&mut self, all_have_ended: bool) {
-        while let Some(download) = self.flag_downloads.pop_front() {
-            let told = download.mapped.try_recv().ok();
-            if told.is_none() && !all_have_ended {
-                return self.flag_downloads.push_front(download);
-            }
-            match self.finish_download(download, told, bytemuck::pod_read_unaligned::<[u32; 2]>) {
-                Ok([0, 0]) => {}
-                Ok([code, 0]) => self.fault = self.fault.or(self.meanings.get(code as usize - 1).copied()),
-                Ok(_) => {
-                    self.failure = Some(Error::device(NAME, "the software adapter cut a kernel's long loop short"))
-                }
-                Err(error) => self.failure = Some(error),
+    fn collect_reports(&mut self, all_have_ended: bool) {
+        while self.reports.front_mut().is_some_and(|(report, _)| all_have_ended || report.has_ended())
+            && let Some((report, _)) = self.reports.pop_front()
+        {
+            if let Err(error) = self.open(report, |_| {}) {
+                self.failure = Some(error);
             }
         }
+    }
+
+    fn open(&mut self, pending: Pending, read: impl FnOnce(&[u8])) -> Result<()> {
+        let flags = self.ledger.open(pending, read)?;
+        if flags.has_cut_loop {
+            self.failure = Some(Error::device(NAME, "the software adapter cut a kernel's long loop short"));
+        } else if let Some(place) = flags.fault_code.checked_sub(1) {
+            self.fault = self.fault.or(self.meanings.get(place as usize).copied());
+        }
+        Ok(())
     }
 }
 

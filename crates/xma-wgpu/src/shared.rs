@@ -17,13 +17,14 @@ use crate::queue::Queue;
 /// a buffer that they use.
 pub struct Shared {
     stream: Stream,
-    queue: Arc<Mutex<Queue>>,
+    pub(crate) queue: Arc<Mutex<Queue>>,
 }
 
 impl Shared {
     /// The device needs WebGPU's default limits. Subgroups are used if it has them. Its callbacks are left alone.
     pub fn new(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
         let backend = Wgpu::new(Arc::new(Device::new(0, device, queue, None)?))?;
+        lock(&backend.queue).is_shared = true;
         Ok(Self { queue: Arc::clone(&backend.queue), stream: Stream::new(backend) })
     }
 
@@ -33,6 +34,9 @@ impl Shared {
     }
 
     /// Puts the ops so far on the application's queue, without waiting for them.
+    ///
+    /// It fails if the device has lost work that has ended by now. So once the application has waited for its queue,
+    /// another call tells whether the results can be trusted.
     pub fn submit(&self) -> Result<()> {
         lock(&self.queue).submit()
     }

@@ -13,13 +13,15 @@ var<private> lane: u32;
     enter(thread, id.y * grid.x + id.x);
 }
 
-fn enter(thread: u32, group: u32) {
+// A long launch is cut into several dispatches, each with a range of the workgroups.
+fn enter(thread: u32, group_in_dispatch: u32) {
     lane = thread;
-    if group >= args.groups { return; }
+    let group = args.first_group + group_in_dispatch;
+    if group >= args.end_group { return; }
     kernel(group);
     // After 65535 turns in all, lavapipe leaves every loop at its first turn. No compiler can foresee this one's.
     if flags_given {
-        var left = args.groups | 4u;
+        var left = args.end_group | 4u;
         while left != 0u { left >>= 1u; }
         if left != 0u { flags_mark(1u); }
     }

@@ -12,6 +12,8 @@ pub(crate) const FARTHEST: usize = 1 << 29;
 pub(crate) struct Turns {
     count: usize,
     each: usize,
+    /// A thread's iterations for one chunk.
+    iterations: usize,
     slices: usize,
     groups: usize,
 }
@@ -23,8 +25,8 @@ impl Turns {
         if widest > WIDEST_HEAD {
             return Err(stream.unsupported(format_args!("heads of {widest}; the most is {WIDEST_HEAD}")));
         }
-        let each = LOOP_BUDGET / (30 * widest.div_ceil(EDGE) + 10);
-        Ok(Self { count, each, slices: width.div_ceil(EDGE), groups })
+        let iterations = 30 * widest.div_ceil(EDGE) + 10;
+        Ok(Self { count, each: LOOP_BUDGET / iterations, iterations, slices: width.div_ceil(EDGE), groups })
     }
 
     /// The floats that one dispatch hands to the next.
@@ -35,7 +37,8 @@ impl Turns {
     pub fn run<'a>(&self, launch: Launch<'a>, carry: View<'a>) -> Result<()> {
         let launch = launch.constant("SLICES", self.slices).writes("carry", carry).count("turns", self.count);
         (0..self.count.max(1)).step_by(self.each).try_for_each(|first| {
-            launch.clone().count("first_turn", first).count("end_turn", first + self.each).run(self.groups)
+            let launch = launch.clone().iterations(self.each.min(self.count - first) * self.iterations);
+            launch.count("first_turn", first).count("end_turn", first + self.each).run(self.groups)
         })
     }
 }

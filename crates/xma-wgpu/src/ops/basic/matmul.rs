@@ -87,7 +87,11 @@ impl<'a> Product<'a> {
             .float("scale", self.scale)
             .adds(self.write);
         (0..terms.max(1)).step_by(MOST_TERMS).try_for_each(|first| {
-            let launch = launch.clone().count("first_term", first).count("end_term", terms.min(first + MOST_TERMS));
+            let end = terms.min(first + MOST_TERMS);
+            // The experts share the terms out.
+            let sharers = self.groups.filter(|&(by, _)| by == Grouping::Terms).map_or(1, |(_, experts)| experts.count);
+            let launch = launch.clone().iterations((end - first) * span * span / sharers.max(1));
+            let launch = launch.count("first_term", first).count("end_term", end);
             launch.run(lines / rows.max(1) * row_tiles * columns.div_ceil(tile))
         })
     }

@@ -1,8 +1,11 @@
 use crate::ops::prelude::*;
 
+/// One over the row for each bit of a key, and two before those.
+const SEARCH_PASSES: usize = 34;
+
 impl SampleKernels for Wgpu {
     fn forward(&self, stream: &Stream, call: Checked<SampleForward<'_>>) -> Result<()> {
-        let op = &call.op;
+        let (op, (rows, width)) = (&call.op, rows_and_width(call.op.logits));
         let limits = [op.top_k.map(|top_k| (top_k as f32, false)), (op.top_p < 1.0).then_some((op.top_p, true))];
         let is_narrowed = limits.iter().any(Option::is_some);
         let least = Tensor::zeros(stream, DType::I32, &[if is_narrowed { call.tokens.len() } else { 0 }])?;
@@ -11,7 +14,7 @@ impl SampleKernels for Wgpu {
         };
         for (wanted, by_mass) in limits.into_iter().flatten() {
             let launch = launch("narrow_choice").writes("least", least.view());
-            launch.float("wanted", wanted).flag("by_mass", by_mass).run_rows_of(op.logits)?;
+            launch.float("wanted", wanted).flag("by_mass", by_mass).run_rows_in_passes(rows, width, SEARCH_PASSES)?;
         }
         (launch("choose").reads("least", least.view()).reads("draws", op.draws))
             .writes("tokens", Operand::from(&call.tokens).in_units(4))

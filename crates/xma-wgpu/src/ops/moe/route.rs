@@ -5,13 +5,16 @@ use crate::ops::prelude::*;
 impl RouteKernels for Wgpu {
     fn forward(&self, _: &Stream, call: Checked<RouteForward<'_>>) -> Result<()> {
         let launch = self.kernel("moe/route", "forward").reads("logits", call.op.logits).count("top_k", call.op.top_k);
-        launch.writes("experts", &call.experts).writes("weights", &call.weights).run_rows_of(call.op.logits)
+        let (rows, width) = rows_and_width(call.op.logits);
+        let launch = launch.writes("experts", &call.experts).writes("weights", &call.weights);
+        launch.run_rows_in_passes(rows, width, call.op.top_k)
     }
 
     fn backward(&self, stream: &Stream, call: Checked<RouteBackward<'_>>) -> Result<()> {
         let launch = self.kernel("moe/route", "backward").reads("logits", call.op.logits).count("top_k", call.op.top_k);
         let launch = launch.reads("experts", call.experts).reads("dweights", call.dweights).fault(Route::fault(stream));
-        launch.writes("dlogits", &call.dlogits).run_rows_of(call.op.logits)
+        let (rows, width) = rows_and_width(call.op.logits);
+        launch.writes("dlogits", &call.dlogits).run_rows_in_passes(rows, width, call.op.top_k)
     }
 }
 

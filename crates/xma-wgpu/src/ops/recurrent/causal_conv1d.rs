@@ -17,7 +17,8 @@ impl<'a> Convolution<'a> {
     }
 
     fn kernel(&self, name: &'static str) -> Launch<'_> {
-        self.sequences.describe(self.gpu.kernel("recurrent/causal_conv1d", name)).count("history", self.shape.width - 1)
+        let launch = self.sequences.describe(self.gpu.kernel("recurrent/causal_conv1d", name));
+        launch.count("history", self.shape.width - 1).iterations(self.shape.width)
     }
 
     fn over_inputs(&self, name: &'static str) -> Launch<'_> {
@@ -71,6 +72,7 @@ impl CausalConv1dKernels for Wgpu {
             .writes("bias_parts", bias_parts)
             .count("tokens", tokens)
             .count("run_length", RUN_LENGTH)
+            .iterations(RUN_LENGTH)
             .run_pairs(runs * (width + 1), channels)?;
         [(weight_parts, &call.dweight, call.dweight_write), (bias_parts, &call.dbias, call.dbias_write)]
             .into_iter()

@@ -46,8 +46,9 @@ impl Scan<'_> {
                 .float("in_scale", scales[0])
                 .float("out_scale", scales[1])
                 .flag("reverse", self.is_reverse);
-        for segment in sequences.segments(LOOP_BUDGET.div_ceil(held + 4)) {
-            sequences.describe_segment(launch.clone(), segment).run(sequences.count * heads * width.div_ceil(STRIP))?;
+        let step_iterations = held + 4;
+        for segment in sequences.segments(LOOP_BUDGET.div_ceil(step_iterations)) {
+            sequences.scan(&launch, segment, step_iterations, sequences.count * heads * width.div_ceil(STRIP))?;
         }
         if is_shared {
             sequences.sum_parts(gpu, sequences.whole(), parts, y)?;

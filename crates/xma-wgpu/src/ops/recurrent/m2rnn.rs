@@ -21,6 +21,7 @@ struct Plan<'a> {
     count: usize,
     /// The steps of a dispatch: whole intervals.
     steps: usize,
+    step_iterations: usize,
 }
 
 impl<'a> Plan<'a> {
@@ -32,10 +33,20 @@ impl<'a> Plan<'a> {
             true => Bands::of_one_weight(NARROW_ROWS, NARROW),
             false => Bands::new(stream, shape.key, shape.value, WIDEST, 1)?,
         };
-        let turns_of_a_step = 12 * bands.quads + bands.rows + 32;
-        let steps = if is_narrow { NARROW_STEPS } else { (LOOP_BUDGET / turns_of_a_step / INTERVAL).max(1) * INTERVAL };
+        let step_iterations = 12 * bands.quads + bands.rows + 32;
+        let steps = if is_narrow { NARROW_STEPS } else { (LOOP_BUDGET / step_iterations / INTERVAL).max(1) * INTERVAL };
         let sequences = Sequences::new(gpu, stream, op.q, op.cu_seqlens)?;
-        Ok(Self { gpu, op, shape, sequences, bands, is_narrow, count: shape.key.div_ceil(bands.rows), steps })
+        Ok(Self {
+            gpu,
+            op,
+            shape,
+            sequences,
+            bands,
+            is_narrow,
+            count: shape.key.div_ceil(bands.rows),
+            steps,
+            step_iterations,
+        })
     }
 
     fn groups(&self) -> usize {
@@ -91,7 +102,7 @@ impl<'a> Plan<'a> {
             segments.reverse();
         }
         for segment in segments {
-            self.sequences.describe_segment(launch.clone(), segment).run(self.groups())?;
+            self.sequences.scan(&launch, segment, self.step_iterations, self.groups())?;
             results
                 .iter()
                 .try_for_each(|&(parts, result)| self.sequences.sum_parts(self.gpu, segment, parts, result))?;

@@ -47,11 +47,11 @@ impl<'a> Cell<'a> {
         })
     }
 
-    /// The plan, the sequences, and the steps of a dispatch.
+    /// The plan, the sequences, and a thread's iterations for each step.
     fn plan(&self, gpu: &Wgpu, stream: &Stream) -> Result<(Bands, Sequences, usize)> {
         let bands = Bands::new(stream, 1, self.shape.size, 4 * THREADS, self.weights.len())?;
-        let steps = LOOP_BUDGET / (2 * self.weights.len() * bands.quads + 8);
-        Ok((bands, Sequences::new(gpu, stream, self.inputs[0], self.cu_seqlens)?, steps))
+        let step_iterations = 2 * self.weights.len() * bands.quads + 8;
+        Ok((bands, Sequences::new(gpu, stream, self.inputs[0], self.cu_seqlens)?, step_iterations))
     }
 
     fn describe(&self, launch: Launch<'a>) -> Launch<'a> {
@@ -65,15 +65,15 @@ impl<'a> Cell<'a> {
     }
 
     fn forward(&self, gpu: &Wgpu, stream: &Stream, y: View<'_>, final_state: Option<View<'_>>) -> Result<()> {
-        let (RnnShape { heads, size, .. }, (bands, sequences, steps)) = (self.shape, self.plan(gpu, stream)?);
+        let (RnnShape { heads, size, .. }, (bands, sequences, step_iterations)) = (self.shape, self.plan(gpu, stream)?);
         let scratch = Scratch::new(stream, [&bands.weights_shape(heads), &[sequences.count, heads, size]])?;
         let [weights, carry] = scratch.views()?;
         bands.lay_out(gpu, &self.weights, weights)?;
         gpu.assign(self.state, carry)?;
         let launch = self.describe(bands.describe(gpu, gpu.kernel("recurrent/rnn", "forward"), weights));
         let launch = launch.writes("y", Operand::strided(y)).writes("carry", carry);
-        for segment in sequences.segments(steps) {
-            sequences.describe_segment(launch.clone(), segment).run(sequences.count * heads)?;
+        for segment in sequences.segments(LOOP_BUDGET / step_iterations) {
+            sequences.scan(&launch, segment, step_iterations, sequences.count * heads)?;
         }
         sequences.fill_tail(gpu, y)?;
         gpu.assign(carry, final_state)
@@ -87,7 +87,7 @@ impl<'a> Cell<'a> {
         [dfinal_state, dstate]: [Option<View<'_>>; 2],
         gates: &[GateGradients<'_>],
     ) -> Result<()> {
-        let (RnnShape { heads, size, .. }, (bands, sequences, steps)) = (self.shape, self.plan(gpu, stream)?);
+        let (RnnShape { heads, size, .. }, (bands, sequences, step_iterations)) = (self.shape, self.plan(gpu, stream)?);
         let (weights, state) = (bands.weights_shape(heads), [sequences.count, heads, size]);
         let (batch, length, planes) = (y.shape()[0], y.shape()[1], [gates.len(), gates.len().min(2)]);
         // The scratch holds a window of the length: all of it, if that fits in a binding.
@@ -118,8 +118,8 @@ impl<'a> Cell<'a> {
             let width = widest.min(length - start);
             let window = Sequences::new(gpu, stream, y.narrow(1, start, width)?, None)?;
             let launch = launch.clone().count("window_start", start).count("window", width);
-            for segment in window.segments(steps).rev() {
-                sequences.describe_segment(launch.clone(), segment).run(sequences.count * heads)?;
+            for segment in window.segments(LOOP_BUDGET / step_iterations).rev() {
+                sequences.scan(&launch, segment, step_iterations, sequences.count * heads)?;
             }
             let write = if start + width == length { Write::Set } else { Write::Add };
             for (gate, &(dx, dweight, _)) in gates.iter().enumerate() {

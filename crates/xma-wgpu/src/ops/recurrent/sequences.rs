@@ -109,9 +109,15 @@ impl Sequences {
         self.tokens.min(self.count * steps)
     }
 
-    pub fn describe_segment<'a>(&'a self, launch: Launch<'a>, Segment { first, steps }: Segment) -> Launch<'a> {
+    fn describe_segment<'a>(&'a self, launch: Launch<'a>, Segment { first, steps }: Segment) -> Launch<'a> {
         let launch = self.describe(launch).count("first_step", first).count("steps", steps);
         launch.flag("slots_are_tokens", self.slots(steps) == self.tokens)
+    }
+
+    /// Runs a scan over one segment. A thread loops `step_iterations` times for each step.
+    pub fn scan(&self, launch: &Launch<'_>, segment: Segment, step_iterations: usize, groups: usize) -> Result<()> {
+        let steps = segment.steps.min(self.longest - segment.first);
+        self.describe_segment(launch.clone(), segment).iterations(steps * step_iterations).run(groups)
     }
 
     /// Sets a segment of `y`, `[batch, length, heads, width]`, from f32 `parts`, `[slots, heads, parts, width]`.
