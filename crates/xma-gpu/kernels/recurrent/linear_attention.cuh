@@ -5,8 +5,8 @@
 // A block takes a strip of the columns of one head's state, and keeps them in registers. Within a run of steps,
 //   y = out_scale · (a · state + in_scale · mask(a bᵀ) · c);  state += in_scale · bᵀ c
 #pragma once
+#include "recurrent/chunk_loader.cuh"
 #include "recurrent/sequences.cuh"
-#include "tile/staging.cuh"
 
 namespace xma {
 
@@ -55,16 +55,6 @@ template <class T, int STRIP> struct ColumnStrip {
         a = scan.a.first<T>(s, head);
         b = scan.b.first<T>(s, head);
         c = scan.c.first<T>(s, head) + first_column;
-    }
-
-    // Starts copying `count` steps to the blocks a, b and c of `to`.
-    template <class Blocks> DEVICE void fetch(Blocks& to, const ScanArguments& scan, i64 start, int count) const {
-        const auto rows = [&](const Tokens& tokens, T* first, int width) {
-            return HeadRows<T>{first + start * tokens.token_stride, tokens.step(), count, width};
-        };
-        to.a.fetch(rows(scan.a, a, scan.depth));
-        to.b.fetch(rows(scan.b, b, scan.depth));
-        to.c.fetch(rows(scan.c, c, columns));
     }
 };
 

@@ -34,11 +34,18 @@ template <class B> DEVICE void put(B& block, int top, int left, const Accumulato
     }
 }
 
+template <int CHUNK, int COLUMNS>
+DEVICE void fetch_chunk(Padded<float, CHUNK, COLUMNS>& to, const Tokens& tokens, const float* first, i64 start,
+                        int steps, int columns) {
+    const ChunkLoader<float, CHUNK, COLUMNS> loader(fresh_thread());
+    loader.fetch(to, first + start * tokens.token_stride + loader.offset(tokens.step()), tokens.step(), steps, columns);
+}
+
 template <int CHUNK, int DEPTH, int STRIP> struct PlainShared {
-    Block<float, CHUNK, DEPTH> a, b;
-    Block<float, CHUNK, STRIP> c;
-    Block<float, CHUNK, CHUNK> scores;
-    Block<float, DEPTH, STRIP> state;
+    SharedMatrix<float, CHUNK, DEPTH> a, b;
+    SharedMatrix<float, CHUNK, STRIP> c;
+    SharedMatrix<float, CHUNK, CHUNK> scores;
+    SharedMatrix<float, DEPTH, STRIP> state;
 };
 
 template <int CHUNK, int DEPTH, int STRIP>
@@ -75,7 +82,9 @@ KERNEL void linear_scan_plain(const Scans& scans, PlainShared<CHUNK, DEPTH, STRI
             const i64 start = (a.reverse ? chunks - 1 - chunk : chunk) * CHUNK;
             const int count = lesser<i64>(CHUNK, strip.s.length - start);
             sync_block();
-            strip.fetch(shared, a, start, count);
+            fetch_chunk(shared.a, a.a, strip.a, start, count, a.depth);
+            fetch_chunk(shared.b, a.b, strip.b, start, count, a.depth);
+            fetch_chunk(shared.c, a.c, strip.c, start, count, strip.columns);
             commit_copies();
             each_tile<DEPTH, STRIP>([&](int turn, int top, int left) { put(shared.state, top, left, state[turn]); });
             await_copies<0>();

@@ -28,39 +28,11 @@ template <class T, int DEEP> DEVICE float scale_into_range(const Accumulator (&s
     return bit_cast<float>((2 * 127 + 14 - exponent) << 23);
 }
 
-// A thread's pieces of one input, chunk after chunk. A reverse scan walks backwards here, so that its products need
-// not know the direction.
-template <class T, int CHUNK, int COLUMNS> struct Feed {
-    using Rows = Block<T, CHUNK, COLUMNS>;
-    static constexpr int DOWN = lesser(Rows::DOWN, CHUNK);
-    const char* source;
-    i64 leap;
-    int elements;
-
-    static DEVICE int row() { return (u32)thread() / Rows::PIECES; }
-    static DEVICE int column() { return (u32)thread() % Rows::PIECES * Rows::N; }
-
-    DEVICE Feed(const T* first, i64 step, int columns)
-        : source((const char*)(first + row() * step + column())), leap(step * (i64)(DOWN * sizeof(T))),
-          elements(columns - column()) {}
-
-    DEVICE void fetch(Rows& to, int rows) {
-        if (Rows::DOWN > CHUNK && row() >= CHUNK) return;
-        const int below = elements > 0 ? rows - row() : 0;
-        UNROLL_BY(REGULAR ? CHUNK / DOWN : 1)
-        for (int down = 0; down < CHUNK; down += DOWN, source += leap) {
-            const Place<T> place =
-                DOWN % 8 == 0 ? to.at(row(), column()) + down * Rows::STRIDE : to.at(row() + down, column());
-            stage_piece(place, (const T*)source, down >= below ? 0 : REGULAR ? Rows::N : elements);
-        }
-    }
-};
-
 template <int CHUNK, int STAGES, int DEPTH, int STRIP, class T> struct ScanShared {
     // y takes the place of c.
     struct Stage {
-        Block<T, CHUNK, DEPTH> a, b;
-        Block<T, CHUNK, STRIP> c;
+        Swizzled<T, CHUNK, DEPTH> a, b;
+        Swizzled<T, CHUNK, STRIP> c;
     };
 
     Stage stages[STAGES];
@@ -97,20 +69,27 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
         const i64 start = a.reverse ? end - 1 : begin;
         const int chunks = ceil_div<i64>(end - begin, CHUNK);
         const int last_steps = end - begin - (chunks - 1) * (i64)CHUNK;
+        // A reverse scan loads its steps backwards, so that its products need not know the direction.
         const int way = a.reverse ? -1 : 1;
         const auto steps_of = [&](int turn) { return turn + 1 < chunks ? CHUNK : last_steps; };
-        Feed<T, CHUNK, DEPTH> as(strip.a + start * a.a.token_stride, way * a.a.token_stride, a.depth);
-        Feed<T, CHUNK, DEPTH> bs(strip.b + start * a.b.token_stride, way * a.b.token_stride, a.depth);
-        Feed<T, CHUNK, STRIP> cs(strip.c + start * a.c.token_stride, way * a.c.token_stride, strip.columns);
+        const ChunkLoader<T, CHUNK, DEPTH> deep_loader(thread());
+        const ChunkLoader<T, CHUNK, STRIP> strip_loader(thread());
+        const i64 a_stride = way * a.a.token_stride;
+        const i64 b_stride = way * a.b.token_stride;
+        const i64 c_stride = way * a.c.token_stride;
+        const T* next_a = strip.a + start * a.a.token_stride + deep_loader.offset(a_stride);
+        const T* next_b = strip.b + start * a.b.token_stride + deep_loader.offset(b_stride);
+        const T* next_c = strip.c + start * a.c.token_stride + strip_loader.offset(c_stride);
+        const int depth = a.depth;
         i64 y_index = strip.y_index + start * a.y.token_stride;
         const auto y_step = way * a.y.step();
         const float in_scale = a.in_scale;
         const float out_scale = a.out_scale;
         const auto fetch = [&](Stage& to, int turn) {
             if (turn < chunks) {
-                if (OUTPUTS) as.fetch(to.a, steps_of(turn));
-                bs.fetch(to.b, steps_of(turn));
-                cs.fetch(to.c, steps_of(turn));
+                if (OUTPUTS) next_a = deep_loader.fetch(to.a, next_a, a_stride, steps_of(turn), depth);
+                next_b = deep_loader.fetch(to.b, next_b, b_stride, steps_of(turn), depth);
+                next_c = strip_loader.fetch(to.c, next_c, c_stride, steps_of(turn), strip.columns);
             }
             commit_copies();
         };
@@ -164,7 +143,9 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
             sync_block();
             Stage& old = shared.stages[filling];
             if (OUTPUTS && turn > 0) {
-                old.c.write_rows(a.y.data, y_index, y_step, steps_of(turn - 1), strip.columns);
+                const ChunkLoader<T, CHUNK, STRIP> writer(fresh_thread());
+                writer.write(old.c, a.y.data, y_index + writer.offset(y_step), y_step, steps_of(turn - 1),
+                             strip.columns);
                 y_index += (i64)y_step * CHUNK;
             }
             if (turn == chunks) break;

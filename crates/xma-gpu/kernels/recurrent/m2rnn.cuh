@@ -7,7 +7,7 @@
 // The rows of h do not interact, so a block takes one band of the rows of one head of one sequence. What needs a sum
 // over bands or over heads goes to f32 parts, which `sum_parts` adds in order. Everything is set, not added to.
 #pragma once
-#include "tile/staging.cuh"
+#include "recurrent/chunk_loader.cuh"
 #include "recurrent/sequences.cuh"
 
 namespace xma {
@@ -91,16 +91,6 @@ struct Band {
 
 #define FOR_EACH_BAND(item, in) FOR_EACH_BLOCK(item, (in).items)
 
-// The inputs of STEPS steps in shared memory, padded with zeros to ROWS x COLUMNS of state. Steps past the end have a
-// forget of 1, so they change nothing. A gap of 16 bytes spreads the steps over the banks.
-template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct alignas(16) Steps {
-    static constexpr int KEY_STRIDE = ROWS + 16 / sizeof(T);
-    static constexpr int VALUE_STRIDE = COLUMNS + 16 / sizeof(T);
-    alignas(16) T q[STEPS][KEY_STRIDE], k[STEPS][KEY_STRIDE], v[STEPS][VALUE_STRIDE],
-        dy[BACKWARD ? STEPS : 1][VALUE_STRIDE];
-    float forget[STEPS];
-};
-
 // Where a band's steps lie.
 template <class T> struct StepSource {
     const T *q, *k, *v, *dy;
@@ -120,38 +110,49 @@ template <class T> struct StepSource {
     }
 };
 
-// Fetches them. `finish` is apart from `start` so that work can go between them while the loads are in flight.
-template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct StepFetcher {
-    using Buffer = Steps<T, STEPS, ROWS, COLUMNS, BACKWARD>;
-    const M2RnnInputs& in;
-    const Tokens& dy_tokens;
-    const StepSource<T>& source;
-    int count = 0;
-    u32 forget_bits = 0;
+// A chunk's forget gates on their way to shared memory. Thread t holds that of step t, as it is stored: widening it
+// would wait for the load.
+struct PendingForget {
+    int steps = 0;
+    u32 bits = 0;
+};
 
-    DEVICE void start(Buffer& to, i64 step) {
-        const auto [q, k, v, dy, forget_index, length, rows] = source;
+// The inputs of STEPS steps in shared memory, padded with zeros to ROWS x COLUMNS of state. Steps past the end have a
+// forget of 1, so they change nothing.
+template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct Steps {
+    static constexpr int KEY_STRIDE = Padded<T, STEPS, ROWS>::STRIDE;
+    static constexpr int VALUE_STRIDE = Padded<T, STEPS, COLUMNS>::STRIDE;
+    Padded<T, STEPS, ROWS> q, k;
+    Padded<T, STEPS, COLUMNS> v;
+    Padded<T, BACKWARD ? STEPS : 1, COLUMNS> dy;
+    float forget[STEPS];
+
+    // Starts fetching the steps from `start` on. Other work can go between this and `finish_fetch`.
+    DEVICE PendingForget start_fetch(const M2RnnInputs& in, const Tokens& dy_tokens, const StepSource<T>& shared_source,
+                                     i64 start) {
+        // A copy, since the compiler would read it again after each store to shared memory.
+        const StepSource<T> source = shared_source;
         const int mine = fresh_thread();
-        count = lesser<i64>(STEPS, length - step);
-        stage<STEPS, ROWS, Buffer::KEY_STRIDE>(to.q[0], q + step * in.q.token_stride, in.q.step(), count, rows);
-        stage<STEPS, ROWS, Buffer::KEY_STRIDE>(to.k[0], k + step * in.k.token_stride, in.k.step(), count, rows);
-        stage<STEPS, COLUMNS, Buffer::VALUE_STRIDE>(to.v[0], v + step * in.v.token_stride, in.v.step(), count,
-                                                    in.value);
-        if constexpr (BACKWARD) {
-            stage<STEPS, COLUMNS, Buffer::VALUE_STRIDE>(to.dy[0], dy + step * dy_tokens.token_stride, dy_tokens.step(),
-                                                        count, in.value);
-        }
+        const int steps = lesser<i64>(STEPS, source.length - start);
+        const auto fetch = [&](auto loader, auto& to, const T* first, const Tokens& tokens, int columns) {
+            const T* piece = first + start * tokens.token_stride + loader.offset(tokens.step());
+            loader.fetch(to, piece, tokens.step(), steps, columns);
+        };
+        const ChunkLoader<T, STEPS, ROWS> keys(mine);
+        const ChunkLoader<T, STEPS, COLUMNS> values(mine);
+        fetch(keys, q, source.q, in.q, source.rows);
+        fetch(keys, k, source.k, in.k, source.rows);
+        fetch(values, v, source.v, in.v, in.value);
+        if constexpr (BACKWARD) fetch(values, dy, source.dy, dy_tokens, in.value);
         commit_copies();
-        if (mine < count) {
-            // Left as stored: widening it here would wait for the load.
-            forget_bits = in.forget.data.bits(forget_index + (step + mine) * in.forget.token_stride);
-        }
+        const i64 gate = source.forget_index + (start + mine) * in.forget.token_stride;
+        return {steps, mine < steps ? in.forget.data.bits(gate) : 0};
     }
 
     // Ends with a barrier.
-    DEVICE void finish(Buffer& to) {
+    DEVICE void finish_fetch(const M2RnnInputs& in, const PendingForget& pending) {
         if (const int mine = fresh_thread(); mine < STEPS) {
-            to.forget[mine] = mine < count ? in.forget.data.value(forget_bits) : 1;
+            forget[mine] = mine < pending.steps ? in.forget.data.value(pending.bits) : 1;
         }
         await_copies<0>();
         sync_block();

@@ -110,10 +110,10 @@ DEVICE const float* weight_of(const M2RnnInputs& in, const Band& band) {
     return (const float*)in.weight.address + divide(band.head, in.weight_readers) * 2 * in.value * in.value;
 }
 
-template <class Fetcher> DEVICE void fetch_now(Fetcher& fetcher, typename Fetcher::Buffer& steps, i64 start) {
+template <class Buffer, class T>
+DEVICE void fetch_now(Buffer& steps, const M2RnnInputs& in, const Tokens& dy, const StepSource<T>& source, i64 start) {
     sync_block();
-    fetcher.start(steps, start);
-    fetcher.finish(steps);
+    steps.finish_fetch(in, steps.start_fetch(in, dy, source, start));
 }
 
 template <class P, class T> struct ForwardShared {
@@ -124,7 +124,6 @@ template <class P, class T> struct ForwardShared {
 template <int COLUMNS, int HELD, class T>
 KERNEL void m2rnn_plain_forward(const M2RnnForwardArguments& a, ForwardShared<Plan<COLUMNS, HELD>, T>& shared) {
     using P = Plan<COLUMNS, HELD>;
-    using Fetcher = StepFetcher<T, CHUNK, P::ROWS, COLUMNS, false>;
     const M2RnnInputs& in = a.inputs;
 
     FOR_EACH_BAND(item, in) {
@@ -132,12 +131,11 @@ KERNEL void m2rnn_plain_forward(const M2RnnForwardArguments& a, ForwardShared<Pl
         const float* weight = weight_of(in, band);
         const i64 y_index = a.y.index(band.sequence, band.head_band);
         const auto source = StepSource<T>::of(in, in.v, band);
-        Fetcher fetcher = {in, in.v, source};
         typename P::Held h = P::load_state(a.state, band.state, in, band);
         shared.h.put(h);
         for (i64 step = 0; step < band.sequence.length; step++) {
             const int t = step % CHUNK;
-            if (t == 0) fetch_now(fetcher, shared.steps, step);
+            if (t == 0) fetch_now(shared.steps, in, in.v, source, step);
             if (in.checkpoints && step % CHECKPOINT_INTERVAL == 0) {
                 P::store_state(h, band.checkpoint_at(in, step), 0, in, band);
             }
@@ -163,7 +161,6 @@ template <int COLUMNS, int HELD, class T>
 KERNEL void m2rnn_plain_backward(const M2RnnBackwardArguments& a, BackwardShared<Plan<COLUMNS, HELD>, T>& shared) {
     using P = Plan<COLUMNS, HELD>;
     using Held = typename P::Held;
-    using Fetcher = StepFetcher<T, CHUNK, P::ROWS, COLUMNS, true>;
     const auto& steps = shared.steps;
     const M2RnnInputs& in = a.inputs;
     const int size = in.value;
@@ -178,7 +175,6 @@ KERNEL void m2rnn_plain_backward(const M2RnnBackwardArguments& a, BackwardShared
         const i64 dv_index = a.dv.index(sequence, band.head_band);
         const i64 dforget_index = a.dforget.index(sequence, band.head_band);
         const auto source = StepSource<T>::of(in, a.dy, band);
-        Fetcher fetcher = {in, a.dy, source};
         Held g = P::load_state(a.dfinal_state, band.state, in, band);
 
         // Each entry of the band's dW has one owner, who adds to it in memory.
@@ -197,7 +193,7 @@ KERNEL void m2rnn_plain_backward(const M2RnnBackwardArguments& a, BackwardShared
             sync_block();
             shared.h.put(h);
             for (int i = 0; i < count; i++) {
-                if (i % CHUNK == 0) fetch_now(fetcher, shared.steps, start + i);
+                if (i % CHUNK == 0) fetch_now(shared.steps, in, a.dy, source, start + i);
                 store_floats<true>(history + i * THREADS * HELD, h, HELD);
                 P::advance(h, shared.h, weight, size, steps, i % CHUNK);
             }
@@ -205,7 +201,7 @@ KERNEL void m2rnn_plain_backward(const M2RnnBackwardArguments& a, BackwardShared
             for (int i = count - 1; i >= 0; i--) {
                 const int t = i % CHUNK;
                 const i64 step = start + i;
-                if (t == CHUNK - 1 && i != count - 1) fetch_now(fetcher, shared.steps, step - t);
+                if (t == CHUNK - 1 && i != count - 1) fetch_now(shared.steps, in, a.dy, source, step - t);
                 h = load_floats<HELD, true>(history + i * THREADS * HELD, HELD);
                 // The copy still holds the state after this step.
                 if (thread() < band.rows) {

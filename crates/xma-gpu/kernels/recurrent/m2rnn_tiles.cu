@@ -224,7 +224,6 @@ template <int WIDE, class T> struct ForwardShared {
 
 template <int WIDE, class T>
 KERNEL void m2rnn_tiles_forward(const M2RnnForwardArguments& a, ForwardShared<WIDE, T>& shared) {
-    using Fetcher = StepFetcher<T, CHUNK, BAND_ROWS, WIDE * TILE, false>;
     const M2RnnInputs& in = a.inputs;
 
     FOR_EACH_BAND(item, in) {
@@ -243,20 +242,21 @@ KERNEL void m2rnn_tiles_forward(const M2RnnForwardArguments& a, ForwardShared<WI
         const i64 begin = shared.job.begin;
         const i64& end = shared.job.end;
         const i64& y_index = shared.job.results[0];
-        Fetcher fetcher = {in, in.v, shared.job.source};
-        if (begin < end) fetcher.start(shared.steps[(begin & CHUNK) != 0], begin);
+        PendingForget pending;
+        if (begin < end) pending = shared.steps[(begin & CHUNK) != 0].start_fetch(in, in.v, shared.job.source, begin);
         State<T, WIDE> state;
         load_state(state.h, band.starts_from(in, a.state), in, band);
         state.round();
         shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), REGULAR ? WIDE * TILE : in.value);
         const Weight<T, WIDE, false> weight(shared.weight);
-        fetcher.finish(shared.steps[(begin & CHUNK) != 0]);
+        shared.steps[(begin & CHUNK) != 0].finish_fetch(in, pending);
 
         for (i64 start = begin; start < end; start += CHUNK) {
             const int side = (start & CHUNK) != 0;
             const int count = lesser<i64>(CHUNK, end - start);
             const auto& steps = shared.steps[side];
-            if (start + CHUNK < end) fetcher.start(shared.steps[1 - side], start + CHUNK);
+            if (start + CHUNK < end)
+                pending = shared.steps[1 - side].start_fetch(in, in.v, shared.job.source, start + CHUNK);
             if (in.checkpoints) {
                 Checkpoint<T, WIDE>::save(state.h, Checkpoint<T, WIDE>::before(start, in, band), in, band);
             }
@@ -279,7 +279,7 @@ KERNEL void m2rnn_tiles_forward(const M2RnnForwardArguments& a, ForwardShared<WI
                     shared.y[side].put(warp(), first, j, y[j]);
                 }
             }
-            fetcher.finish(shared.steps[1 - side]);
+            shared.steps[1 - side].finish_fetch(in, pending);
             shared.y[side].template write<T>(a.y, y_index + start * a.y.token_stride, count, in.value);
         }
         store_state(state.h, band.ends_in(in, a.final_state), in, band);
@@ -298,8 +298,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
     // work. A dW that is too large for that waits in `history`.
     static constexpr bool PARKS = WIDE >= 4;
     static constexpr bool DWEIGHT_IS_NEAR = OWNED * WIDE <= 4;
-    using Fetcher = StepFetcher<T, CHUNK, BAND_ROWS, WIDE * TILE, true>;
-    using Buffer = typename Fetcher::Buffer;
+    using Buffer = Steps<T, CHUNK, BAND_ROWS, WIDE * TILE, true>;
 
     struct Shared {
         Job<T> job;
@@ -541,7 +540,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
         const i64& end = shared.job.end;
         const i64 last = begin + (ceil_div<i64>(end - begin, CHUNK) - 1) * CHUNK;
         const auto& [dq_index, dk_index, dv_index, dforget_index] = shared.job.results;
-        Fetcher fetcher = {in, a.dy, shared.job.source};
+        PendingForget pending;
         flushed = band.turn > 0;
         Checkpoint<T, WIDE> checkpoint;
         const auto fetch_checkpoint = [&](i64 step) {
@@ -549,17 +548,17 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
         };
         const auto buffer = [&](i64 step) -> Buffer& { return shared.steps[(step & CHUNK) != 0]; };
 
-        if (last >= begin) fetcher.start(buffer(last), last);
+        if (last >= begin) pending = buffer(last).start_fetch(in, a.dy, shared.job.source, last);
         fetch_checkpoint(last);
         load_state(g, band.starts_from(in, a.dfinal_state), in, band);
         park_g();
         each_owned<false>([](int, WeightGradient<WIDE>& column) { column = {}; });
         shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), REGULAR ? WIDE * TILE : in.value);
-        fetcher.finish(buffer(last));
+        buffer(last).finish_fetch(in, pending);
         for (i64 start = last; start >= begin; start -= CHUNK) {
             const int count = lesser<i64>(CHUNK, end - start);
             const Buffer& steps = buffer(start);
-            if (start > begin) fetcher.start(buffer(start - CHUNK), start - CHUNK);
+            if (start > begin) pending = buffer(start - CHUNK).start_fetch(in, a.dy, shared.job.source, start - CHUNK);
             NO_UNROLL
             for (int first = count > GROUP ? GROUP : 0; first >= 0; first -= GROUP) {
                 Fragment<T> after[WIDE];
@@ -578,7 +577,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
                 sum_over_rows(steps, first);
             }
             if (start % FLUSH_INTERVAL == 0 && start > begin) flush();
-            fetcher.finish(buffer(start - CHUNK));
+            buffer(start - CHUNK).finish_fetch(in, pending);
             shared.dv.template write<T>(a.dv, dv_index + start * a.dv.token_stride, count, in.value);
             write_dforget(dforget_index + start * a.dforget.token_stride, count);
             sync_block();

@@ -4,7 +4,7 @@
 // which halves its load on the tanh unit. Backward's work off the chain takes two steps as one whole tile.
 // Results replace their inputs in shared memory, which is also how the warps pass them to each other.
 #include "recurrent/rnn.cuh"
-#include "tile/staging.cuh"
+#include "recurrent/chunk_loader.cuh"
 #include "recurrent/square_weight.cuh"
 
 namespace xma {
@@ -34,9 +34,7 @@ template <class T, int STEPS> struct StepTiles {
 };
 
 // A block's work. A thread moves one piece of one sequence's rows, and computes on another sequence's.
-struct Batch {
-    static constexpr int ACROSS = COLUMNS / 8;
-    static constexpr int STEPS_AT_ONCE = THREADS / (SEQUENCES * ACROSS);
+template <class T, int STEPS> struct Batch {
     const RnnArguments& a;
     i64 head;
     i64 part;
@@ -45,9 +43,9 @@ struct Batch {
     i64 length;
     bool exists;
     Sequence moved;
-    int column, first_step, place;
+    ChunkLoader<T, STEPS, COLUMNS, SEQUENCES> loader;
 
-    DEVICE Batch(const RnnArguments& a, i64 item) : a(a) {
+    DEVICE Batch(const RnnArguments& a, i64 item) : a(a), loader(thread()) {
         const i64 group = divide(item, a.heads);
         const i64 first = group * SEQUENCES;
         const i64 index = first + tile_row(0) % SEQUENCES;
@@ -60,13 +58,10 @@ struct Batch {
         exists = index < a.sequences.count;
         length = sequence(index).length;
         state_index = (index * a.heads + head) * a.size;
-        moved = sequence(first + thread() / ACROSS % SEQUENCES);
-        column = thread() % ACROSS * 8;
-        first_step = thread() / (ACROSS * SEQUENCES);
-        place = Swizzled<u16, SEQUENCES, COLUMNS>::index(thread() / ACROSS, thread() % ACROSS);
+        moved = sequence(first + loader.sequence());
     }
 
-    template <class T> DEVICE const SharedWeight<T, WIDE>& fetch_weight(SharedWeight<T, WIDE>& to, int gate) const {
+    DEVICE const SharedWeight<T, WIDE>& fetch_weight(SharedWeight<T, WIDE>& to, int gate) const {
         to.fetch(a.gates[gate].weight, divide(head, a.gates[gate].weight_readers), a.size);
         return to;
     }
@@ -92,39 +87,24 @@ struct Batch {
     }
 
     // How many of the STEPS from `start` on a sequence of this length has.
-    template <int STEPS> static DEVICE int steps_within(i64 length, i64 start) {
+    static DEVICE int steps_within(i64 length, i64 start) {
         return lesser<i64>(greater<i64>(length - start, 0), STEPS);
     }
 
-    // This thread's piece of a tensor's rows. It fetches the very pieces that it writes, so no barrier lies between.
-    struct Mover {
-        const Tokens* tokens;
-        i64 index;
-    };
-
-    DEVICE Mover mover(const Tokens& tokens) const {
-        return {&tokens, tokens.index(moved, head) + first_step * tokens.token_stride + column};
+    // The index of this thread's first piece of a tensor, in the first chunk.
+    DEVICE i64 piece_of(const Tokens& tokens) const {
+        return tokens.index(moved, head) + loader.offset(tokens.token_stride);
     }
 
-    // With a `lag` of 1, each step gets the row of the one before it.
-    template <class T, int STEPS>
-    DEVICE void fetch(StepTiles<T, STEPS>& to, const Mover& from, i64 start, int lag = 0) const {
-        const int count = steps_within<STEPS>(moved.length, start) - first_step;
-        const T* row = (const T*)from.tokens->data.address + from.index + (start - lag) * from.tokens->token_stride;
-        UNROLL_BY(REGULAR ? STEPS : 1)
-        for (int t = 0; t < STEPS; t += STEPS_AT_ONCE) {
-            const bool inside = t < count && (t > 0 || start + first_step >= lag);
-            stage_piece(Place<T>(to.rows.v, opaque(place) + t * SEQUENCES * COLUMNS), row + t * from.tokens->step(),
-                        inside ? (int)a.size - column : 0);
-        }
+    // Starts fetching the chunk from step `start` on. With a `lag` of 1, each step gets the row of the one before it.
+    DEVICE void fetch(StepTiles<T, STEPS>& to, const Tokens& from, i64 piece, i64 start, int lag = 0) const {
+        const T* source = (const T*)from.data.address + piece + (start - lag) * from.token_stride;
+        loader.fetch(to.rows, source, from.step(), steps_within(moved.length, start), a.size, lag > 0 && start == 0);
     }
 
-    template <class T, int STEPS> DEVICE void write(const StepTiles<T, STEPS>& from, const Mover& to, i64 start) const {
-        const int count = steps_within<STEPS>(moved.length, start) - first_step;
-        write_pieces<STEPS / STEPS_AT_ONCE>(to.tokens->data, to.index + start * to.tokens->token_stride,
-                                            STEPS_AT_ONCE * to.tokens->step(), from.rows.v + place,
-                                            STEPS_AT_ONCE * SEQUENCES * COLUMNS, ceil_div(count, STEPS_AT_ONCE),
-                                            (int)a.size - column);
+    DEVICE void write(const StepTiles<T, STEPS>& from, const Tokens& to, i64 piece, i64 start) const {
+        loader.write(from.rows, to.data, piece + start * to.token_stride, to.step(), steps_within(moved.length, start),
+                     a.size);
     }
 };
 
@@ -181,13 +161,13 @@ template <int GATES, int STEPS, class T>
 KERNEL void rnn_tiles_forward(const RnnArguments& a, ForwardShared<GATES, STEPS, T>& shared) {
 
     FOR_EACH_BLOCK(item, ceil_div<i64>(a.sequences.count, SEQUENCES) * a.heads) {
-        const Batch batch(a, item);
-        const Batch::Mover y = batch.mover(a.y);
-        Batch::Mover inputs[GATES];
+        const Batch<T, STEPS> batch(a, item);
+        const i64 y_piece = batch.piece_of(a.y);
+        i64 x_pieces[GATES];
         WeightColumn<T> weights[GATES];
         UNROLL
         for (int gate = 0; gate < GATES; gate++) {
-            inputs[gate] = batch.mover(a.gates[gate].x);
+            x_pieces[gate] = batch.piece_of(a.gates[gate].x);
             weights[gate].take(batch.fetch_weight(shared.weight, gate));
         }
         Accumulator h = batch.load_state(a.state);
@@ -200,19 +180,19 @@ KERNEL void rnn_tiles_forward(const RnnArguments& a, ForwardShared<GATES, STEPS,
         for (i64 start = -STEPS; start < batch.longest + STEPS; start += STEPS, side ^= 1) {
             await_copies<0>();
             sync_block();
-            if (start > 0) batch.write(shared.x[side ^ 1][CANDIDATE], y, start - STEPS);
+            if (start > 0) batch.write(shared.x[side ^ 1][CANDIDATE], a.y, y_piece, start - STEPS);
             if (start + STEPS < batch.longest) {
                 UNROLL
                 for (int gate = 0; gate < GATES; gate++) {
-                    batch.fetch(shared.x[side ^ 1][gate], inputs[gate], start + STEPS);
+                    batch.fetch(shared.x[side ^ 1][gate], a.gates[gate].x, x_pieces[gate], start + STEPS);
                 }
             }
             commit_copies();
             if (start < 0 || start >= batch.longest) continue;
 
             auto& x = shared.x[side];
-            const int count = batch.steps_within<STEPS>(batch.longest, start);
-            const int mine = batch.steps_within<STEPS>(batch.length, start);
+            const int count = batch.steps_within(batch.longest, start);
+            const int mine = batch.steps_within(batch.length, start);
             // The compiler will not move a load from shared memory above a store, so each step is loaded a turn ahead.
             Fragment<T> next[GATES];
             const auto load_step = [&](int t) {
@@ -293,20 +273,18 @@ KERNEL void rnn_tiles_backward(const RnnArguments& a, BackwardShared<GATES, STEP
     constexpr int PAIRS_AT_ONCE = lesser(STEPS / 2, (GATES == 1 ? 2 : 1) * (WIDE == 1 ? 2 : 1));
 
     FOR_EACH_BLOCK(item, ceil_div<i64>(a.sequences.count, SEQUENCES) * a.heads) {
-        const Batch batch(a, item);
+        const Batch<T, STEPS> batch(a, item);
         enum { X = 0, DX = GATES, Y = 2 * GATES, DY };
-        const auto mover = [&](const Tokens& tokens, int which) {
-            return Batch::Mover{&tokens, shared.indices[which][fresh_thread()]};
-        };
-        shared.indices[Y][thread()] = batch.mover(a.y).index;
-        shared.indices[DY][thread()] = batch.mover(a.dy).index;
+        const auto piece = [&](int which) { return shared.indices[which][fresh_thread()]; };
+        shared.indices[Y][thread()] = batch.piece_of(a.y);
+        shared.indices[DY][thread()] = batch.piece_of(a.dy);
         WeightColumn<T, false, HELD> weights[GATES];
         WeightColumn<T, true> back[GATES];
         WeightGradient<WIDE> dweight[GATES];
         UNROLL
         for (int gate = 0; gate < GATES; gate++) {
-            shared.indices[X + gate][thread()] = batch.mover(a.gates[gate].x).index;
-            shared.indices[DX + gate][thread()] = batch.mover(a.gates[gate].dx).index;
+            shared.indices[X + gate][thread()] = batch.piece_of(a.gates[gate].x);
+            shared.indices[DX + gate][thread()] = batch.piece_of(a.gates[gate].dx);
             const SharedWeight<T, WIDE>& weight = batch.fetch_weight(shared.weights[HELD ? 0 : gate], gate);
             weights[gate].take(weight);
             back[gate].take(weight);
@@ -436,19 +414,21 @@ KERNEL void rnn_tiles_backward(const RnnArguments& a, BackwardShared<GATES, STEP
             if (start + STEPS < end) {
                 UNROLL
                 for (int gate = 0; gate < GATES; gate++) {
-                    batch.write(other.x[gate], mover(a.gates[gate].dx, DX + gate), start + STEPS);
+                    batch.write(other.x[gate], a.gates[gate].dx, piece(DX + gate), start + STEPS);
                     if (!LEAVES_SIDES || !a.gates[gate].slopes.data.address) continue;
-                    batch.write(other.x[gate], batch.mover(a.gates[gate].slopes), start + STEPS);
-                    batch.write(other.input_of(gate), batch.mover(a.gates[gate].inputs), start + STEPS);
+                    batch.write(other.x[gate], a.gates[gate].slopes, batch.piece_of(a.gates[gate].slopes),
+                                start + STEPS);
+                    batch.write(other.input_of(gate), a.gates[gate].inputs, batch.piece_of(a.gates[gate].inputs),
+                                start + STEPS);
                 }
             }
             if (start > 0) {
                 UNROLL
                 for (int gate = 0; gate < GATES; gate++) {
-                    batch.fetch(other.x[gate], mover(a.gates[gate].x, X + gate), start - STEPS);
+                    batch.fetch(other.x[gate], a.gates[gate].x, piece(X + gate), start - STEPS);
                 }
-                batch.fetch(other.dy, mover(a.dy, DY), start - STEPS);
-                batch.fetch(other.before, mover(a.y, Y), start - STEPS, 1);
+                batch.fetch(other.dy, a.dy, piece(DY), start - STEPS);
+                batch.fetch(other.before, a.y, piece(Y), start - STEPS, 1);
             }
             commit_copies();
             if ((start + STEPS) % FLUSH_INTERVAL == 0) flush();
@@ -459,8 +439,8 @@ KERNEL void rnn_tiles_backward(const RnnArguments& a, BackwardShared<GATES, STEP
                 sync_block();
             }
 
-            const int count = batch.steps_within<STEPS>(batch.longest, start);
-            const int mine = batch.steps_within<STEPS>(batch.length, start);
+            const int count = batch.steps_within(batch.longest, start);
+            const int mine = batch.steps_within(batch.length, start);
             NO_UNROLL
             for (int first = (count - 1) / (2 * PAIRS_AT_ONCE) * 2 * PAIRS_AT_ONCE; first >= 0;
                  first -= 2 * PAIRS_AT_ONCE) {

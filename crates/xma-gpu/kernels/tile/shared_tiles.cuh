@@ -48,15 +48,16 @@ template <class T, int ROWS, int COLUMNS> struct alignas(16) Swizzled {
     }
 };
 
-// f32 is read an element at a time, from rows with gaps.
-template <int ROWS, int COLUMNS> struct alignas(16) Padded {
-    static constexpr int STRIDE = COLUMNS + 4;
-    float v[ROWS * STRIDE];
+// A matrix with a gap of 16 bytes after each row, for what is read an element or a vector at a time.
+template <class T, int ROWS, int COLUMNS> struct alignas(16) Padded {
+    static constexpr int STRIDE = COLUMNS + 16 / sizeof(T);
+    T v[ROWS * STRIDE];
 
-    DEVICE Place<float> at(int row, int column) const { return {v, row * STRIDE + column}; }
+    DEVICE Place<T> at(int row, int column) const { return {v, row * STRIDE + column}; }
+    DEVICE const T* operator[](int row) const { return v + row * STRIDE; }
 };
 
 template <class T, int ROWS, int COLUMNS>
-using SharedMatrix = typename Choice<in_pairs<T>, Swizzled<T, ROWS, COLUMNS>, Padded<ROWS, COLUMNS>>::Type;
+using SharedMatrix = typename Choice<in_pairs<T>, Swizzled<T, ROWS, COLUMNS>, Padded<T, ROWS, COLUMNS>>::Type;
 
 }  // namespace xma

@@ -59,16 +59,6 @@ DEVICE void write_pieces(const AnyFloats& to, i64 index, Stride to_stride, const
     }
 }
 
-// Starts copying `rows` x `columns` elements to a ROWS x COLUMNS block whose rows are STRIDE apart, with zeros in the
-// rest of it. The block is ready after commit_copies, await_copies and sync_block.
-template <int ROWS, int COLUMNS, int STRIDE, class T, class Stride>
-DEVICE void stage(T* block, const T* source, Stride source_stride, int rows, int columns) {
-    each_piece<ROWS, COLUMNS, 16 / sizeof(T)>([&](int row, int column) {
-        stage_piece(Place<T>(block, row * STRIDE + column), source + (row * source_stride + column),
-                    row < rows ? columns - column : 0);
-    });
-}
-
 // One head's rows for a run of tokens, in global memory.
 template <class T> struct HeadRows {
     T* first;
@@ -96,18 +86,6 @@ template <class T, int ROWS, int COLUMNS> struct Block : SharedMatrix<T, ROWS, C
             stage_piece(this->at(row, column), (const T*)source, row >= rows ? 0 : REGULAR ? N : count);
             source += leap;
         });
-    }
-
-    // A thread writes the very pieces that it fetches, so no barrier need lie between the two.
-    template <class Stride>
-    DEVICE void write_rows(const AnyFloats& to, i64 index, Stride to_stride, int rows, int columns) const {
-        static_assert(DOWN % 8 == 0, "a thread's pieces must be evenly spaced");
-        const u32 mine = fresh_thread();
-        const int row = mine / PIECES;
-        const int column = mine % PIECES * N;
-        write_pieces<ceil_div(ROWS, DOWN)>(to, index + (row * to_stride + column), DOWN * to_stride,
-                                           this->at(row, column).get(), DOWN * Block::STRIDE,
-                                           ceil_div(rows - row, DOWN), columns - column);
     }
 };
 
