@@ -72,7 +72,7 @@ impl Simulator {
     }
 
     /// The kernels that `work` launches on a device with these limits. Nothing is run and no memory is taken, so
-    /// `work` can use any sizes but cannot read or write a tensor.
+    /// `work` can use any sizes but cannot read a tensor. What it writes to one is dropped.
     pub fn kernels_of(
         limits: Limits,
         overrides: Option<fn(Gpu) -> Box<dyn Overrides>>,
@@ -193,6 +193,9 @@ unsafe impl Driver for SimulatedStream {
     }
 
     unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        if self.simulator.dry_run.is_some() {
+            return Ok(());
+        }
         let _order = self.holding(address, bytes.len())?;
         // SAFETY: promised by the caller.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), address as *mut u8, bytes.len()) };

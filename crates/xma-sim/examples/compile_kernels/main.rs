@@ -12,9 +12,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use xma_core::Stream;
 use xma_cuda::hopper;
+use xma_gpu::overrides::{Gpu, Overrides};
 use xma_gpu::{Compiled, Kernel, Limits, Platform, SOURCES, shared_bytes_of};
 use xma_sim::Simulator;
+use xma_testkit::{Size, Suite};
 
 type Compile = Box<dyn Fn(&Kernel) -> xma_core::Result<Compiled> + Sync>;
 
@@ -57,12 +60,37 @@ fn resources(log: &str) -> Option<(usize, usize)> {
     nvidia().or_else(amd)
 }
 
-/// Fails unless the workload reaches every kernel, which is any function marked `KERNEL`.
-fn check_coverage(kernels: &[Kernel], sources: &[(&str, &str)]) -> Result<(), String> {
+/// The names of the functions that are marked `KERNEL`.
+fn kernel_names<'s>(sources: &[(&str, &'s str)]) -> impl Iterator<Item = &'s str> {
     let lines = sources.iter().flat_map(|(_, text)| text.lines()).filter(|line| !line.starts_with("//"));
-    let mut names = lines.filter_map(|line| line.split_once("KERNEL void ")?.1.split_once('(')).map(|(name, _)| name);
-    let missed = names.find(|name| !kernels.iter().any(|kernel| kernel.name() == *name));
-    missed.map_or(Ok(()), |name| Err(format!("the workload does not launch {name}; add it to workload.rs")))
+    lines.filter_map(|line| Some(line.split_once("KERNEL void ")?.1.split_once('(')?.0))
+}
+
+/// The specialisations to compile of the kernels in `sources`: all that the workload launches, and for each kernel that
+/// it does not reach, the first that the conformance suite launches. Fails if neither reaches a kernel.
+fn specialisations(
+    limits: Limits,
+    overrides: Option<fn(Gpu) -> Box<dyn Overrides>>,
+    workload: fn(&Stream) -> xma_core::Result<()>,
+    sources: &[(&str, &str)],
+) -> Result<Vec<Kernel>, Box<dyn Error>> {
+    let mut kernels = Simulator::kernels_of(limits, overrides, workload)?;
+    kernels.retain(|kernel| sources.iter().any(|(file, _)| *file == kernel.file()));
+    // The plain cases are few, and the others are tried only for a kernel that needs some option.
+    let mut suites = ["dense", ""].into_iter().map(|case| Suite::new().size(Size::Small).case(case).threads(1));
+    let mut of_suite: Vec<Kernel> = Vec::new();
+    for name in kernel_names(sources) {
+        while !kernels.iter().any(|kernel| kernel.name() == name) {
+            if let Some(&kernel) = of_suite.iter().find(|kernel| kernel.name() == name) {
+                kernels.push(kernel);
+                continue;
+            }
+            let suite = suites.next().ok_or_else(|| format!("no small conformance case launches {name}"))?;
+            // Each case fails when it reads its results, by which time it has made its launches.
+            of_suite = Simulator::kernels_of(limits, overrides, |stream| suite.run(|| Ok(stream.clone())).map(drop))?;
+        }
+    }
+    Ok(kernels)
 }
 
 /// The numbers of kernels that compiled and that did not.
@@ -74,14 +102,10 @@ fn compile_all(
     save: Option<&PathBuf>,
 ) -> Result<(usize, usize), Box<dyn Error>> {
     let (limits, compile) = compiler_for(target)?;
-    let mut kernels = Simulator::kernels_of(limits, None, workload::run)?;
-    check_coverage(&kernels, &SOURCES)?;
+    let mut kernels = specialisations(limits, None, workload::run, &SOURCES)?;
     if target == "sm_90a" {
-        let mut own = Simulator::kernels_of(limits, Some(hopper::plans_only), workload::run_on_hopper)?;
-        own.retain(|kernel| hopper::SOURCES.iter().any(|(file, _)| *file == kernel.file()));
-        check_coverage(&own, &hopper::SOURCES)?;
         kernels.retain(|_| !hopper_only);
-        kernels.extend(own);
+        kernels.extend(specialisations(limits, Some(hopper::plans_only), workload::run_on_hopper, &hopper::SOURCES)?);
     }
     let mut names = HashSet::new();
     kernels.retain(|kernel| kernel.to_string().contains(only) && (names.insert(kernel.name()) || !one_each));

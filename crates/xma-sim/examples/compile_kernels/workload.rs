@@ -1,4 +1,5 @@
-//! Calls that between them launch every kernel, at the sizes of real models. Only their plans are made.
+//! Calls at the sizes of real models, for the kernels whose registers and spills depend on those. Only their plans are
+//! made. A new op need not be here: the conformance suite's cases reach the other kernels.
 
 use xma_core::DType::{BF16, F16, F32, I64};
 use xma_core::ops::*;
@@ -11,7 +12,7 @@ fn tensors<const N: usize>(stream: &Stream, dtype: DType, shape: &[usize]) -> Re
 
 pub fn run(stream: &Stream) -> Result<()> {
     elementwise(stream)?;
-    optimizer(stream)?;
+
     other_rows(stream)?;
     experts(stream)?;
     decoding(stream)?;
@@ -96,17 +97,6 @@ fn elementwise(stream: &Stream) -> Result<()> {
     Rope::new(a.view().reshape(&heads)?, Rotary::new(ids.view())).forward(y.view_mut().reshape(&heads)?).run(stream)?;
     Embedding::new(a.view(), ids.view()).forward(y.view_mut()).run(stream)?;
     Embedding::new(a.view(), ids.view()).backward(b.view(), wide.view_mut(), Write::Set).run(stream)
-}
-
-fn optimizer(stream: &Stream) -> Result<()> {
-    let ([mut weight, mut gradient, mut first, mut second], [mut norm]) =
-        (tensors(stream, F32, &[1 << 20])?, tensors(stream, F32, &[])?);
-    GlobalNorm::new([gradient.view()]).forward(norm.view_mut()).run(stream)?;
-    Clip::new(norm.view(), 1.0).apply([gradient.view_mut()]).run(stream)?;
-    Sgd::new(0.1).step(1, [SgdParameter::new(weight.view_mut(), gradient.view())]).run(stream)?;
-    AdamW::new(1e-3)
-        .step(1, [AdamWParameter::new(weight.view_mut(), gradient.view(), first.view_mut(), second.view_mut())])
-        .run(stream)
 }
 
 fn rmsnorm(stream: &Stream, dtype: DType, width: usize) -> Result<()> {
