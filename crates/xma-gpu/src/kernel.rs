@@ -120,7 +120,7 @@ impl Kernel {
         Self { regular, ..self }
     }
 
-    /// Promises that the kernel calls `await_earlier_kernels` as platform.cuh says.
+    /// Promises that the kernel calls `await_earlier_kernels` as docs/kernels.md says.
     pub(crate) fn overlapping(self) -> Self {
         Self { overlaps: true, ..self }
     }

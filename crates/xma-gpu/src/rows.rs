@@ -40,7 +40,7 @@ impl RowPlan {
     }
 
     /// Eight packs a thread, for aligned rows of more than `packs`. A forward pass with one input has the
-    /// registers for that many loads in flight, and fewer warps then meet at each barrier.
+    /// registers for that many loads in flight, and fewer warps then wait at each barrier.
     pub fn holding_many(gpu: &Gpu, x: &View<'_>, operands: &[&dyn Operand], packs: usize) -> Option<Self> {
         let plan = Self::holding(gpu, x, operands, 8);
         (plan.regular && plan.fits && plan.lanes < MOST_THREADS && plan.packs() > packs).then_some(plan)

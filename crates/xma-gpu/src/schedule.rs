@@ -5,7 +5,7 @@ use std::ops::{Range, RangeInclusive};
 /// Segments that it takes for a rotation to even out the load.
 const ROTATING_SEGMENTS: usize = 6;
 
-/// Item `turn · chains + chain` is one segment of one chain. A launch has no two items of the same chain.
+/// Item `visit · chains + chain` is one segment of one chain. A launch has no two items of the same chain.
 ///
 /// A device with room for 528 chains takes as long over 672 as over 1056. So each launch takes just enough chains to
 /// fill it, starting with those that the last one left out.
@@ -51,12 +51,12 @@ impl Schedule {
         (launches + launches.ceil()) / 2.0 * (1.0 / self.segments as f64 + 1.0 / (16 * most) as f64)
     }
 
-    /// Each launch's items, and the turn that it completes, if any.
+    /// Each launch's items, and the visit to all chains that it completes, if any.
     pub fn launches(self) -> impl Iterator<Item = (Range<usize>, Option<usize>)> {
         let all = self.chains * self.segments;
         (0..all).step_by(self.per_launch).map(move |first| {
-            let (end, turn) = (all.min(first + self.per_launch), first / self.chains);
-            (first..end, (end / self.chains > turn).then_some(turn))
+            let (end, visit) = (all.min(first + self.per_launch), first / self.chains);
+            (first..end, (end / self.chains > visit).then_some(visit))
         })
     }
 }
@@ -66,11 +66,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_rotation_fills_the_device_and_completes_each_turn_once() {
+    fn a_rotation_fills_the_device_and_completes_each_visit_once() {
         let launches: Vec<_> = Schedule::new(672, 132, 4, true, 1..=16).launches().collect();
         assert_eq!(launches.len(), 9);
         assert!(launches[..8].iter().all(|(items, _)| items.len() == 528));
-        assert!(launches.iter().filter_map(|(_, turn)| *turn).eq(0..7));
+        assert!(launches.iter().filter_map(|(_, visit)| *visit).eq(0..7));
     }
 
     #[test]

@@ -18,7 +18,7 @@
 #define __builtin_amdgcn_rcpf(x) sim_flush(1 / (x))
 #define __builtin_amdgcn_ds_bpermute(address, value) sim_exchange<unsigned>(value)[(address) / 4 % WARP]
 
-template <int HELD> struct SimOperands {
+template <int HELD> struct SimFragments {
     unsigned short a[HELD], b[HELD];
 };
 
@@ -26,7 +26,7 @@ template <float (*WIDEN)(unsigned short), class In, class Out>
 __attribute__((noinline)) Out sim_matrix(In a, In b, Out d) {
     constexpr int HELD = sizeof(In) / 2;
     static_assert(HELD == (WARP == 64 ? 4 : 16), "MFMA needs 64 lanes, and this WMMA 32");
-    SimOperands<HELD> mine;
+    SimFragments<HELD> mine;
     __builtin_memcpy(mine.a, &a, sizeof a);
     __builtin_memcpy(mine.b, &b, sizeof b);
     const auto lanes = sim_exchange(mine);

@@ -1,6 +1,6 @@
 // Attention's gradients, which it sets, for a positive scale. With p = exp(scores − lse) and ds = p · (dy vᵀ − mean):
 //   dq = scale · ds k;  dk = scale · dsᵀ q;  dv = pᵀ dy
-// One pass owns q and dy, and another k and v, so each gradient is summed by one warp in a fixed order.
+// q and dy are resident in one pass, and k and v in another, so each gradient is summed by one warp in a fixed order.
 #include "attention/flash.cuh"
 
 namespace xma {
@@ -14,14 +14,14 @@ struct FlashBackwardArguments {
     i64 tokens;
 };
 
-template <int SIZE, int CHUNK, bool BY_KEYS> using BackwardPass = Attend<SIZE / 64, CHUNK, 2, BY_KEYS>;
+template <int SIZE, int CHUNK, bool BY_KEYS> using BackwardPass = FlashPass<SIZE / 64, CHUNK, 2, BY_KEYS>;
 
 template <int SIZE, int CHUNK, bool BY_KEYS, class T>
 KERNEL void flash_backward(const FlashBackwardArguments& a,
                            typename BackwardPass<SIZE, CHUNK, BY_KEYS>::Shared& shared) {
-    using A = BackwardPass<SIZE, CHUNK, BY_KEYS>;
+    using Pass = BackwardPass<SIZE, CHUNK, BY_KEYS>;
     const float scale = a.flash.scale * LOG2_E;
-    const auto consume = [&](typename A::Consumer& c) {
+    const auto consume = [&](typename Pass::Consumer& c) {
         float dscored[SIZE / 2] = {};
         float dv[SIZE / 2] = {};
         Normaliser resident[2];
@@ -32,50 +32,51 @@ KERNEL void flash_backward(const FlashBackwardArguments& a,
                                                c.job().token + lesser(c.row(half), c.job().rows - 1)];
             }
         }
-        // That of the query of sum i.
+        // That of the query of accumulator element i.
         const auto normaliser = [&](int i) {
             return BY_KEYS ? shared.normalisers[c.pipe.stage][i / 4 * 8 + lane() % 4 * 2 + i % 2] : resident[i / 2 % 2];
         };
 
-        const int turns = BY_KEYS ? c.chunks * a.flash.group : c.chunks;
-        if (turns == 0) c.release_resident();
+        const int iterations = BY_KEYS ? c.chunks * a.flash.group : c.chunks;
+        if (iterations == 0) c.release_resident();
         NO_UNROLL
-        for (int turn = 0, chunk = 0; turn < turns; turn++, chunk = chunk + 1 == c.chunks ? 0 : chunk + 1) {
+        for (int iteration = 0, chunk = 0; iteration < iterations;
+             iteration++, chunk = chunk + 1 == c.chunks ? 0 : chunk + 1) {
             float p[CHUNK / 2], ds[CHUNK / 2];
             u32 rounded_p[CHUNK / 4], rounded_ds[CHUNK / 4];
             c.await(c.pipe, 0);
             c.await(c.pipe, 1);
             c.template start_scores<T, SIZE / 16>(p, 0);
             c.template start_scores<T, SIZE / 16>(ds, 1);
-            await_products<1>();
-            pin(p);
+            wgmma_wait<1>();
+            fence_registers(p);
             c.mask(a.flash, p, chunk);
-            c.await_turn();
+            c.await_exp_unit();
             UNROLL
             for (int i = 0; i < CHUNK / 2; i++) {
                 p[i] = fast_exp2(fmaf(p[i], scale, -normaliser(i).lse));
             }
-            await_products<0>();
-            pin(ds);
-            if (turn == turns - 1) c.release_resident();
+            wgmma_wait<0>();
+            fence_registers(ds);
+            if (iteration == iterations - 1) c.release_resident();
             if (!BY_KEYS) c.release(c.pipe, 1);
             UNROLL
             for (int i = 0; i < CHUNK / 2; i++) {
                 ds[i] = p[i] * (ds[i] - normaliser(i).mean);
             }
             round_all<T>(rounded_ds, ds);
-            c.pass_turn();
+            c.release_exp_unit();
             c.template start_sum<T>(dscored, rounded_ds, c.pipe, 0);
             if (BY_KEYS) {
                 round_all<T>(rounded_p, p);
                 c.template start_sum<T>(dv, rounded_p, c.pipe, 1);
             }
-            await_products<0>();
-            pin(dscored);
-            pin(rounded_ds);
+            wgmma_wait<0>();
+            fence_registers(dscored);
+            fence_registers(rounded_ds);
             if (BY_KEYS) {
-                pin(dv);
-                pin(rounded_p);
+                fence_registers(dv);
+                fence_registers(rounded_p);
                 c.release(c.pipe, 1);
             }
             c.release(c.pipe, 0);
@@ -84,7 +85,7 @@ KERNEL void flash_backward(const FlashBackwardArguments& a,
         c.template write<T>(a.dscored, a.flash.size, dscored, {a.flash.scale, a.flash.scale});
         if (BY_KEYS) c.template write<T>(a.dv, a.flash.size, dv, {1, 1});
     };
-    A::run(a.flash, shared, consume, a.normalisers, a.tokens);
+    Pass::run(a.flash, shared, consume, a.normalisers, a.tokens);
 }
 
 }  // namespace xma

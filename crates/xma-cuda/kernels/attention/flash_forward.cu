@@ -1,4 +1,5 @@
-// y = softmax(scale · q kᵀ) v, for a positive scale. A chunk's softmax runs while the chunk before it meets its values.
+// y = softmax(scale · q kᵀ) v, for a positive scale.
+// A chunk's softmax runs while the weights of the chunk before it are multiplied by their values.
 #include "attention/flash.cuh"
 
 namespace xma {
@@ -8,13 +9,13 @@ struct FlashForwardArguments {
     Tokens y, lse;
 };
 
-template <int SIZE, int CHUNK> using ForwardPass = Attend<SIZE / 64, CHUNK, 1, false>;
+template <int SIZE, int CHUNK> using ForwardPass = FlashPass<SIZE / 64, CHUNK, 1, false>;
 
 template <int SIZE, int CHUNK, class T>
 KERNEL void flash_forward(const FlashForwardArguments& a, typename ForwardPass<SIZE, CHUNK>::Shared& shared) {
-    using A = ForwardPass<SIZE, CHUNK>;
+    using Pass = ForwardPass<SIZE, CHUNK>;
     const float scale = a.flash.scale * LOG2_E;
-    A::run(a.flash, shared, [&](typename A::Consumer& c) {
+    Pass::run(a.flash, shared, [&](typename Pass::Consumer& c) {
         float sums[SIZE / 2] = {};
         float scores[CHUNK / 2];
         float largest[2] = {-infinity(), -infinity()};
@@ -22,7 +23,7 @@ KERNEL void flash_forward(const FlashForwardArguments& a, typename ForwardPass<S
         float factors[2];
         u32 weights[CHUNK / 4];
         const auto softmax = [&](int chunk) {
-            pin(scores);
+            fence_registers(scores);
             c.release(c.pipe, 0);
             if (chunk == c.chunks - 1) c.release_resident();
             c.mask(a.flash, scores, chunk);
@@ -46,7 +47,7 @@ KERNEL void flash_forward(const FlashForwardArguments& a, typename ForwardPass<S
                     if (is_far[half]) offsets[half] = 0;
                 }
             }
-            c.await_turn();
+            c.await_exp_unit();
             const Floats<2> terms = exponentiate(scores, scale, offsets);
             UNROLL
             for (int half = 0; half < 2; half++) {
@@ -59,10 +60,10 @@ KERNEL void flash_forward(const FlashForwardArguments& a, typename ForwardPass<S
         } else {
             c.await(c.pipe, 0);
             c.template start_scores<T, SIZE / 16>(scores, 0);
-            await_products<0>();
+            wgmma_wait<0>();
             softmax(0);
             round_all<T>(weights, scores);
-            c.pass_turn();
+            c.release_exp_unit();
             NO_UNROLL
             for (int chunk = 1; chunk < c.chunks; chunk++) {
                 const auto before = c.pipe;
@@ -71,11 +72,11 @@ KERNEL void flash_forward(const FlashForwardArguments& a, typename ForwardPass<S
                 c.await(before, 1);
                 c.template start_scores<T, SIZE / 16>(scores, 0);
                 c.template start_sum<T>(sums, weights, before, 1);
-                await_products<1>();
+                wgmma_wait<1>();
                 softmax(chunk);
-                await_products<0>();
-                pin(sums);
-                pin(weights);
+                wgmma_wait<0>();
+                fence_registers(sums);
+                fence_registers(weights);
                 c.release(before, 1);
                 round_all<T>(weights, scores);
                 if (__any_sync(~0u, factors[0] != 1 || factors[1] != 1)) {
@@ -84,12 +85,12 @@ KERNEL void flash_forward(const FlashForwardArguments& a, typename ForwardPass<S
                         sums[i] *= factors[i / 2 % 2];
                     }
                 }
-                c.pass_turn();
+                c.release_exp_unit();
             }
             c.await(c.pipe, 1);
             c.template start_sum<T>(sums, weights, c.pipe, 1);
-            await_products<0>();
-            pin(sums);
+            wgmma_wait<0>();
+            fence_registers(sums);
             c.release(c.pipe, 1);
             c.pipe.advance();
         }

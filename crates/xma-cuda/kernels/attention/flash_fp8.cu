@@ -51,13 +51,13 @@ DEVICE float largest_unless_negative(const float (&scores)[BLOCK / 2], int half)
     return bit_cast<float>(reduce<4>(max(tops[0], tops[1]), [](int x, int y) { return max(x, y); }));
 }
 
-template <int SIZE> using Fp8Pass = Attend<1, BLOCK, 1, false, SIZE>;
+template <int SIZE> using Fp8Pass = FlashPass<1, BLOCK, 1, false, SIZE>;
 
 template <int SIZE, class Y> KERNEL void flash_fp8(const FlashFp8Arguments& a, typename Fp8Pass<SIZE>::Shared& shared) {
-    using A = Fp8Pass<SIZE>;
+    using Pass = Fp8Pass<SIZE>;
     static_assert(RESIDENT_ROWS == BLOCK, "a job has one scale");
     const Flash& f = a.flash;
-    A::run(f, shared, [&](typename A::Consumer& c) {
+    Pass::run(f, shared, [&](typename Pass::Consumer& c) {
         // `sums` and `totals` count in units of 2^offsets. `part` is a chunk's product, of which they are due `shares`.
         float sums[SIZE / 2] = {};
         float totals[2] = {};
@@ -67,12 +67,12 @@ template <int SIZE, class Y> KERNEL void flash_fp8(const FlashFp8Arguments& a, t
         float next_shares[2];
         float scores[BLOCK / 2];
         u32 weights[BLOCK / 8];
-        const u32 stream = c.job().batch * f.heads + c.job().head;
-        const u32 first_block = stream / f.group * ceil_div(c.job().end, BLOCK) + c.job().first / BLOCK;
-        const float q_scale = fabsf(f.scale) * LOG2_E * a.q_scales[stream * f.lines + c.job().token / BLOCK];
+        const u32 batch_head = c.job().batch * f.heads + c.job().head;
+        const u32 first_block = batch_head / f.group * ceil_div(c.job().end, BLOCK) + c.job().first / BLOCK;
+        const float q_scale = fabsf(f.scale) * LOG2_E * a.q_scales[batch_head * f.row_tiles + c.job().token / BLOCK];
 
         const auto softmax = [&](int chunk, float k_scale) {
-            pin(scores);
+            fence_registers(scores);
             const float v_scale = a.v_scales[first_block + chunk];
             c.release(c.pipe, 0);
             if (!c.is_whole(chunk)) {
@@ -134,21 +134,21 @@ template <int SIZE, class Y> KERNEL void flash_fp8(const FlashFp8Arguments& a, t
             shares[0] = next_shares[0];
             shares[1] = next_shares[1];
         };
-        const auto start_part = [&](const PipelineStage<A::STAGES>& at) {
-            const auto v =
-                SharedDescriptor<true>::at(ptx::shared_address(shared.streamed[0][1])) + at.stage * 2 * A::CHUNK_BYTES;
-            pin(weights);
-            open_products();
+        const auto start_part = [&](const PipelineStage<Pass::STAGES>& at) {
+            const auto v = SharedDescriptor<true>::at(ptx::shared_address(shared.streamed[0][1])) +
+                           at.stage * 2 * Pass::CHUNK_BYTES;
+            fence_registers(weights);
+            wgmma_fence();
             UNROLL
             for (int i = 0; i < BLOCK / 32; i++) {
-                start_product(f8e4m3{}, part, weights + 4 * i, v.slice(i), i > 0);
+                wgmma(f8e4m3{}, part, weights + 4 * i, v.slice(i), i > 0);
             }
-            commit_products();
+            wgmma_commit();
         };
-        const auto add_part = [&](const PipelineStage<A::STAGES>& at) {
-            await_products<0>();
-            pin(part);
-            pin(weights);
+        const auto add_part = [&](const PipelineStage<Pass::STAGES>& at) {
+            wgmma_wait<0>();
+            fence_registers(part);
+            fence_registers(weights);
             c.release(at, 1);
             UNROLL
             for (int i = 0; i < SIZE / 2; i++) {
@@ -162,7 +162,7 @@ template <int SIZE, class Y> KERNEL void flash_fp8(const FlashFp8Arguments& a, t
             float k_scale = a.k_scales[first_block];
             c.await(c.pipe, 0);
             c.template start_scores<f8e4m3, SIZE / 32>(scores, 0);
-            await_products<0>();
+            wgmma_wait<0>();
             softmax(0, k_scale);
             keep_weights();
             NO_UNROLL
@@ -174,7 +174,7 @@ template <int SIZE, class Y> KERNEL void flash_fp8(const FlashFp8Arguments& a, t
                 c.await(before, 1);
                 c.template start_scores<f8e4m3, SIZE / 32>(scores, 0);
                 start_part(before);
-                await_products<1>();
+                wgmma_wait<1>();
                 softmax(chunk, k_scale);
                 add_part(before);
                 keep_weights();

@@ -25,12 +25,12 @@ template <class G, int WIDTH> struct TileBias {
     }
 
     DEVICE void share(const Bias& low, const Bias& high) const {
-        meet(1 + G::warp() / 4, WARPGROUP);
+        sync_named(1 + G::warp() / 4, WARPGROUP);
         if (thread() % WARPGROUP < WIDTH / 2) {
             shared()[thread() % WARPGROUP] = low.values.value(bits[0]);
             shared()[thread() % WARPGROUP + WIDTH / 2] = high.values.value(bits[1]);
         }
-        meet(1 + G::warp() / 4, WARPGROUP);
+        sync_named(1 + G::warp() / 4, WARPGROUP);
     }
 
     static DEVICE void add(float (&sums)[WIDTH / 2], float scale) {
@@ -45,8 +45,8 @@ template <class G, int WIDTH> struct TileBias {
     }
 };
 
-// A warp's 16 rows of a tile, rounded. They pass through its patch in rounds of two panels of 64 columns, which with
-// GATED are the same columns of both halves. The second round waits in registers.
+// A warp's 16 rows of a tile, rounded. They pass through its staging area in rounds of two panels of 64 columns, which
+// with GATED are the same columns of both halves. The second round waits in registers.
 template <class G, int WIDTH, bool GATED, bool TRANSPOSED, class T> struct Parked {
     static constexpr int ROUNDS = WIDTH / 128;
     u32 waiting[32];
@@ -56,7 +56,7 @@ template <class G, int WIDTH, bool GATED, bool TRANSPOSED, class T> struct Parke
         UNROLL
         for (int i = 0; i < 8; i++) {
             const u32 tile[4] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
-            const u8* panel = G::patch().bytes[i / 4];
+            const u8* panel = G::staging().bytes[i / 4];
             if (TRANSPOSED) {
                 const u32 row = ptx::shared_address(panel) +
                                 transposed_place(i % 4 * 16 + lane() / 16 * 8 + lane() % 8, lane() / 8);
@@ -64,7 +64,7 @@ template <class G, int WIDTH, bool GATED, bool TRANSPOSED, class T> struct Parke
                              "r"(tile[0]), "r"(tile[1]), "r"(tile[2]), "r"(tile[3])
                              : "memory");
             } else {
-                ptx::stmatrix_x4(Place<u8>(panel, in_panel(lane() % 16, i % 4 * 2 + lane() / 16)), tile);
+                ptx::stmatrix_x4(Place<u8>(panel, swizzled(lane() % 16, i % 4 * 2 + lane() / 16)), tile);
             }
         }
         sync_warp();
@@ -90,8 +90,8 @@ template <class G, int WIDTH, bool GATED, bool TRANSPOSED, class T> struct Parke
 
     // A lane's 8 values in a quarter of a panel: neighbours in a row, or with TRANSPOSED in a column.
     static DEVICE Pack<T, 8> read(int panel, int quarter) {
-        const u32 place = TRANSPOSED ? transposed_place(column(quarter), lane()) : in_panel(row(quarter) % 16, lane());
-        return *(const Pack<T, 8>*)(G::patch().bytes[panel] + place);
+        const u32 place = TRANSPOSED ? transposed_place(column(quarter), lane()) : swizzled(row(quarter) % 16, lane());
+        return *(const Pack<T, 8>*)(G::staging().bytes[panel] + place);
     }
 
     // Where the first of them is, in the tile and in the panel.

@@ -1,43 +1,31 @@
 // The product a b on Hopper, in tiles of 128 x WIDTH, for any epilogue.
 //
-// A block stays on its multiprocessor. One warpgroup fills a ring of stages, and two multiply 64 rows each. Blocks come
-// in pairs, which each load half of a tile of b for both. A finished tile is rounded and parked, and the epilogue works
-// it off in small chores between the steps of the next tile, so that the tensor cores wait for little but the rounding.
+// A block stays on its multiprocessor. A producer warpgroup fills the pipeline, and two consumers multiply 64 rows
+// each. Blocks come in pairs, which each load half of a tile of b for both. So a stage is empty only when the consumers
+// of both blocks have released it:
+//
+//   producer of block 0                                    consumer warps of block 0 (and of block 1)
+//   await `empty`   <──── 16 arrivals ──────────────────┐
+//   the Tile, beside its first stage                    │
+//   TMA of a, or cp.async of gathered rows  ──┐         │
+//   TMA of half of b, to both blocks  ────────┼─ `full` ─> wgmma on the stage
+//   block 1's TMA of the other half  ─────────┘         └─ one step later, arrive at `empty` in both blocks
+//
+// A Tile with no steps ends the consumers. Blocks whose tiles have different columns each load all of their b.
+//
+// A finished tile is rounded and parked. The epilogue works it off in small chores between the steps of the next tile,
+// so that the tensor cores wait for little but the rounding.
 //
 // An epilogue has:
 //   CHORES
 //   begin(tile)            once the tile's first step is under way
 //   before_sums(tile)      while its last step is
-//   take(sums, tile)       the finished tile
+//   take(sums, tile)       the finished tile's accumulator
 //   chore(index, tile)     part of the work on the tile that it took last
 #pragma once
-#include "gemm/gemm_tiles.cuh"
-#include "pipeline/wgmma.cuh"
+#include "gemm/gemm_producer.cuh"
 
 namespace xma {
-
-constexpr int PANEL_BYTES = 64 * LINE_BYTES;
-constexpr int MULTIPLYING_WARPS = 8;
-
-// A warp's room for results on their way out: two panels of 16 lines.
-struct Patch {
-    u8 bytes[2][16 * LINE_BYTES];
-};
-
-template <int WIDTH> struct GemmShared {
-    static constexpr int A_BYTES = TILE_ROWS * LINE_BYTES;
-    static constexpr int B_BYTES = WIDTH * LINE_BYTES;
-    static constexpr int STAGES = (192 << 10) / (A_BYTES + B_BYTES);
-
-    struct {
-        u8 a[A_BYTES], b[B_BYTES];
-    } stages[STAGES];
-    Patch patches[MULTIPLYING_WARPS];
-    float bias[2][WIDTH];
-    Barrier full[STAGES], empty[STAGES];
-    // Beside the first stage of each tile.
-    Tile tiles[STAGES];
-};
 
 // With GATED, the halves of a tile are the same WIDTH / 2 columns of two matrices.
 template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS, bool GATED, class T> struct Gemm {
@@ -45,154 +33,13 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
     static constexpr int A_BYTES = Shared::A_BYTES;
     static constexpr int B_BYTES = Shared::B_BYTES;
     static constexpr int STAGES = Shared::STAGES;
-    static constexpr int COLUMNS = GATED ? WIDTH / 2 : WIDTH;
 
     static_assert(STAGES >= 2 && THREADS == 3 * WARPGROUP && CLUSTER == 2, "the launch does not suit the kernel");
 
     static DEVICE Shared& shared() { return shared_memory<Shared>(); }
-    // Among the multiplying warps.
+    // Among the consumer warps.
     static DEVICE int warp() { return thread() / WARP - 4; }
-    static DEVICE Patch& patch() { return shared().patches[warp()]; }
-
-    // One panel of an operand whose lines run across the sum. The next group's values need not be finite, so a group's
-    // last step has zeros first, from before the start of a ragged map, and then the lines that are left.
-    static DEVICE int zero_lines(int left) { return greater(DEPTH - left, 0); }
-    template <class Load> static DEVICE void load_panel(Load load, int across, int along, int left, int group) {
-        if (GROUPING == GROUPED_SUM) {
-            load(across, -zero_lines(left), along);
-        } else {
-            load(across, along, group);
-        }
-    }
-
-    static DEVICE void load_boxes(const Operands& p, const Tile& tile, u32 stage, int along, int left, bool shares_b) {
-        Barrier& full = shared().full[stage];
-        const u32 a = ptx::shared_address(shared().stages[stage].a);
-        const u32 b = a + A_BYTES;
-        full.arrive_expecting(GATHERS ? B_BYTES : A_BYTES + B_BYTES);
-        if (!GATHERS && A_K_MAJOR) load_box(a, p.a, full, along, tile.row, 0);
-        if (!GATHERS && !A_K_MAJOR) {
-            UNROLL
-            for (int panel = 0; panel < 2; panel++) {
-                load_panel([&](int x, int y, int z) { load_box(a + panel * PANEL_BYTES, p.a, full, x, y, z); },
-                           tile.row + 64 * panel, along, left, 0);
-            }
-        }
-        NO_UNROLL
-        for (int half = shares_b ? blockIdx.x % 2 : 0; half < 2; half += 1 + shares_b) {
-            const int column = GATED ? tile.column : tile.column + half * (WIDTH / 2);
-            UNROLL
-            for (int panel = 0; panel < (B_K_MAJOR ? 1 : WIDTH / 128); panel++) {
-                const auto load = [&](int x, int y, int z) {
-                    const u32 to = b + half * (B_BYTES / 2) + panel * PANEL_BYTES;
-                    shares_b ? load_box_for_pair(to, p.b[half], full, x, y, z) : load_box(to, p.b[half], full, x, y, z);
-                };
-                if (B_K_MAJOR) {
-                    load(along, column, tile.group);
-                } else {
-                    load_panel(load, column + 64 * panel, along, left, tile.group);
-                }
-            }
-        }
-    }
-
-    // A warp gathers a quarter of a stage's lines. Its lanes look up their tokens: once for a tile, or if the lines run
-    // across the sum, for two steps at a time.
-    static constexpr int LINES_OF_WARP = (A_K_MAJOR ? TILE_ROWS : DEPTH) / 4;
-    static constexpr int LANES_OF_LINE = A_K_MAJOR ? 8 : 16;
-
-    // Among the `left` lines from here on. Here and in tokens, a negative number stands for zeros.
-    static DEVICE int line_of_lane(int left) {
-        const int line = thread() / WARP * LINES_OF_WARP + lane() % LINES_OF_WARP;
-        const int ahead = lane() / LINES_OF_WARP * DEPTH;
-        if (A_K_MAJOR) return line < left ? line : -1;
-        return line < zero_lines(left - ahead) ? -1 : ahead + line - zero_lines(left - ahead);
-    }
-
-    static DEVICE u32 choice_of_lane(const Operands& p, int first, int left) {
-        return line_of_lane(left) < 0 ? 0 : p.order[first + line_of_lane(left)];
-    }
-
-    static DEVICE int token_of(const Operands& p, u32 choice, int left) {
-        if (choice >= p.choices) p.bad_order.raise();
-        return line_of_lane(left) < 0 ? -1 : lesser(choice, p.choices - 1) / p.top_k;
-    }
-
-    // Where a lane's pieces of a stage come from.
-    struct Pieces {
-        int tokens[8];
-
-        DEVICE void look_up(int lanes_token, int first_lane) {
-            UNROLL
-            for (int i = 0; i < 8; i++) {
-                tokens[i] = __shfl_sync(~0u, lanes_token, first_lane + line(i));
-            }
-        }
-
-        static DEVICE int line(int i) { return i * (WARP / LANES_OF_LINE) + lane() / LANES_OF_LINE; }
-
-        DEVICE void copy(const Operands& p, u32 stage, int first_column, int columns) const {
-            const int piece = lane() % LANES_OF_LINE;
-            const int column = first_column + 8 * piece;
-            const u16* from = p.tokens + (column < columns ? column : 0);
-            UNROLL
-            for (int i = 0; i < 8; i++) {
-                const Place<u8> to(shared().stages[stage].a,
-                                   piece / 8 * PANEL_BYTES +
-                                       in_panel(thread() / WARP * LINES_OF_WARP + line(i), piece));
-                start_copy(to, from + (u64)(u32)greater(tokens[i], 0) * p.token_stride,
-                           tokens[i] >= 0 && column < columns ? 16 : 0);
-            }
-            shared().full[stage].arrive_after_copies();
-        }
-    };
-
-    static DEVICE void produce(const Operands& p) {
-        TileWalk<GROUPING, COLUMNS> walk;
-        PipelineStage<STAGES> pipe;
-        for (u32 pair = blockIdx.x & ~1;; pair += gridDim.x) {
-            Tile tile, other;
-            if (!walk.find(p, pair, tile)) break;
-            // An odd tile out is made twice, and kept once.
-            other = tile;
-            other.rows = 0;
-            walk.find(p, pair + 1, other);
-            const bool shares_b = tile.group == other.group && tile.column == other.column;
-            if (blockIdx.x % 2) tile = other;
-
-            int along = GROUPING == GROUPED_SUM ? walk.start : 0;
-            int left = GROUPING == GROUPED_SUM ? walk.length : p.k;
-            int token = 0;
-            int choice = 0;
-            Pieces pieces;
-            if (GATHERS && A_K_MAJOR) {
-                pieces.look_up(token_of(p, choice_of_lane(p, tile.row, tile.rows), tile.rows), 0);
-            }
-            if (GATHERS && !A_K_MAJOR) choice = choice_of_lane(p, along, left);
-            NO_UNROLL
-            for (int step = 0; step < tile.steps; step++, along += DEPTH, left -= DEPTH, pipe.advance()) {
-                if (GATHERS && !A_K_MAJOR) {
-                    if (step % 2 == 0) {
-                        token = token_of(p, choice, left);
-                        choice = choice_of_lane(p, along + 2 * DEPTH, left - 2 * DEPTH);
-                    }
-                    pieces.look_up(token, step % 2 * LINES_OF_WARP);
-                }
-                shared().empty[pipe.stage].await(!pipe.phase);
-                if (thread() == 0) {
-                    if (step == 0) shared().tiles[pipe.stage] = tile;
-                    load_boxes(p, tile, pipe.stage, along, left, shares_b);
-                }
-                if (GATHERS) pieces.copy(p, pipe.stage, A_K_MAJOR ? along : tile.row, A_K_MAJOR ? p.k : p.m);
-            }
-        }
-        shared().empty[pipe.stage].await(!pipe.phase);
-        if (thread() == 0) {
-            shared().tiles[pipe.stage].steps = 0;
-            shared().full[pipe.stage].arrive();
-        }
-        if (GATHERS) shared().full[pipe.stage].arrive_after_copies();
-    }
+    static DEVICE Staging& staging() { return shared().staging[warp()]; }
 
     template <class Epilogue> static DEVICE void consume(Epilogue epilogue) {
         const u32 stages = ptx::shared_address(shared().stages);
@@ -218,14 +65,14 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
                 shared().full[pipe.stage].await(pipe.phase);
                 if (has_rows) {
                     const u32 offset = pipe.stage * (A_BYTES + B_BYTES);
-                    open_products();
+                    wgmma_fence();
                     UNROLL
                     for (int i = 0; i < DEPTH / 16; i++) {
-                        start_product(T{}, sums, (a + offset).slice(i), (b + offset).slice(i), step > 0 || i > 0);
+                        wgmma(T{}, sums, (a + offset).slice(i), (b + offset).slice(i), step > 0 || i > 0);
                     }
-                    commit_products();
+                    wgmma_commit();
                 }
-                await_products<1>();
+                wgmma_wait<1>();
                 if (step > 0) {
                     release(last);
                 } else {
@@ -240,8 +87,8 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
                 }
             }
             epilogue.before_sums(tile);
-            await_products<0>();
-            pin(sums);
+            wgmma_wait<0>();
+            fence_registers(sums);
             release(last);
             epilogue.take(sums, tile);
             parked = tile;
@@ -256,14 +103,15 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
     template <class Epilogue, class Arguments> static DEVICE void run(const Arguments& a, Shared& shared) {
         if (thread() < STAGES) {
             shared.full[thread()].reset(GATHERS ? 1 + WARPGROUP : 1);
-            shared.empty[thread()].reset(2 * MULTIPLYING_WARPS);
+            shared.empty[thread()].reset(2 * CONSUMER_WARPS);
             publish_barriers();
         }
         sync_block();
         sync_cluster();
         if (warpgroup() == 0) {
             give_up_registers<GATHERS ? 56 : 40>();
-            if (GATHERS || thread() == 0) produce(a.product);
+            if (GATHERS || thread() == 0)
+                GemmProducer<WIDTH, A_K_MAJOR, B_K_MAJOR, GROUPING, GATHERS, GATED>::run(a.product);
         } else {
             take_registers<GATHERS ? 224 : 232>();
             consume(Epilogue{a});

@@ -39,7 +39,7 @@ template <class G, int KIND, class T> struct Exponentiate {
     Parked<G, LOGITS_WIDTH, false, false, T> parked;
     i64 labels[2];
 
-    // Sum i is in the thread's row i / 2 % 2, this far right of its first column.
+    // Accumulator element i is in the thread's row i / 2 % 2, this far right of its first column.
     static DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
     static DEVICE int row_of(int half) { return 16 * G::warp() + lane() / 4 + 8 * half; }
 

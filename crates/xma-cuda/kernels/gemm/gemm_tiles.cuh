@@ -30,7 +30,7 @@ struct Tile {
 };
 
 // Numbers the tiles: by group, by band of rows, by column, and then by row. A band of a stays in the L2 cache while b
-// goes by, and two tiles in turn mostly have their columns of b in common.
+// goes by, and two successive tiles mostly have their columns of b in common.
 template <int GROUPING, int COLUMNS> struct TileWalk {
     int group = -1;
     int start = 0;

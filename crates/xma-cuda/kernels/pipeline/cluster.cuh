@@ -4,17 +4,23 @@
 
 namespace xma {
 
-// Each block sends its value to all, and waits for theirs. Nothing is read from another block, so a block may end as
-// soon as it has its own result. Two mailboxes are enough, since no block gets more than one reduction ahead.
+// Each block sends its value to all, and waits for theirs. For reduction n, each block uses mailbox n % 2:
+//
+//   thread 0      announces 8 bytes from each block to the mailbox's mbarrier
+//   thread r      st.async of this block's value  ──>  block r's mailbox, which counts the bytes on its mbarrier
+//   all threads   wait on their own block's mbarrier, and then combine the values
+//
+// Nothing is read from another block, so a block may end as soon as it has its own result. Two mailboxes are enough,
+// since no block gets more than one reduction ahead. The first reduction waits until all mbarriers are initialised.
 struct Cluster {
     struct Mailbox {
         u64 barrier, values[CLUSTER];
     };
     using Mailboxes = Mailbox[2];
     Mailboxes& mailboxes;
-    u32 turn = 0;
+    u32 reductions = 0;
 
-    DEVICE Mailbox& mailbox(u32 turn) { return mailboxes[turn % 2]; }
+    DEVICE Mailbox& mailbox(u32 number) { return mailboxes[number % 2]; }
 
     static DEVICE u32 in_block(int rank, const void* shared) {
         u32 address;
@@ -34,13 +40,13 @@ struct Cluster {
     // Combines the blocks' values in the order of their ranks. Every thread must call this, with its block's value,
     // and with a barrier of the block between one call and the next.
     template <class T, class Combine> DEVICE T reduce(T value, Combine combine) {
-        if (turn == 0) asm volatile("barrier.cluster.wait;" ::: "memory");
+        if (reductions == 0) asm volatile("barrier.cluster.wait;" ::: "memory");
         struct alignas(8) Padded {
             T value;
         } padded = {value};
-        Mailbox& box = mailbox(turn);
+        Mailbox& box = mailbox(reductions);
         const u32 barrier = ptx::shared_address(&box.barrier);
-        const u32 phase = turn++ / 2 % 2;
+        const u32 phase = reductions++ / 2 % 2;
         if (thread() == 0) {
             asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "n"(8 * CLUSTER)
                          : "memory");

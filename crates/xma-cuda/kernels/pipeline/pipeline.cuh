@@ -1,4 +1,13 @@
-// Hopper's copy engine, and the rings of shared memory that it fills.
+// Hopper's TMA (tensor memory accelerator), and the pipelines of shared memory that it fills.
+//
+// Each stage of a pipeline has two mbarriers:
+//
+//   producer                                    consumers
+//   await `empty`      <──────────────┐
+//   `full`.arrive_expecting(bytes)    │
+//   tma_load  ────────────────────────┼──────>  await `full`
+//                                     │         wgmma on the stage, and wgmma_wait
+//                                     └───────  arrive at `empty`, once for each warp
 #pragma once
 #include "tile/memory.cuh"
 
@@ -9,7 +18,7 @@ struct alignas(64) TensorMap {
 };
 
 // A phase ends when enough threads have arrived, and all the bytes that they announced.
-struct Barrier {
+struct Mbarrier {
     u64 state;
 
     DEVICE u32 address() const { return ptx::shared_address(this); }
@@ -32,7 +41,7 @@ struct Barrier {
                      "r"(rank)
                      : "memory");
     }
-    // A new barrier counts as past a phase of parity 1.
+    // A new mbarrier counts as past a phase of parity 1.
     DEVICE void await(u32 parity) const {
         asm volatile(
             "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::
@@ -46,7 +55,8 @@ DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.clust
 // It orders no memory but barriers.
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
-// A place in a ring. The producer awaits `empty` with `!phase`, and consumers await `full` with `phase`.
+// A place in a pipeline. The phase flips each time that the stages wrap round. Consumers await `full` with `phase`. The
+// producer awaits `empty` with `!phase`, so it does not wait the first time round.
 template <int STAGES> struct PipelineStage {
     u32 stage = 0;
     u32 phase = 0;
@@ -60,7 +70,7 @@ template <int STAGES> struct PipelineStage {
 };
 
 // Copies a map's box, with zeros for what lies outside the tensor.
-DEVICE void load_box(u32 to, const TensorMap& map, const Barrier& full, int x, int y, int z, int w = 0) {
+DEVICE void tma_load(u32 to, const TensorMap& map, const Mbarrier& full, int x, int y, int z, int w = 0) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
                  "%6}], [%2];" ::"r"(to),
                  "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z), "r"(w)
@@ -68,7 +78,7 @@ DEVICE void load_box(u32 to, const TensorMap& map, const Barrier& full, int x, i
 }
 
 // The same, to the same place in both blocks of a cluster.
-DEVICE void load_box_for_pair(u32 to, const TensorMap& map, const Barrier& full, int x, int y, int z, int w = 0) {
+DEVICE void tma_load_multicast(u32 to, const TensorMap& map, const Mbarrier& full, int x, int y, int z, int w = 0) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
                  "[%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
                  "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z), "r"(w), "h"((u16)3)

@@ -1,5 +1,5 @@
 // Hopper's matrix instructions. A warpgroup, four warps, multiplies 64 rows by N columns over 32 bytes of the summed
-// axis, while its threads go on. Warp w holds rows 16w to 16w + 15, as N / 16 of platform.cuh's tiles.
+// axis, while its threads go on. Warp w holds rows 16w to 16w + 15, as N / 16 accumulator tiles.
 #pragma once
 #include "tile/memory.cuh"
 
@@ -7,12 +7,13 @@ namespace xma {
 
 constexpr int WARPGROUP = 128;
 
-// Operands lie in shared memory as panels: lines of 128 bytes, whose 16-byte pieces are permuted by the line's number.
+// Operands lie in shared memory as panels: lines of 128 bytes, whose 16-byte pieces are swizzled by the line's number.
 // A panel starts on 1024 bytes.
 constexpr int LINE_BYTES = 128;
-DEVICE u32 in_panel(int line, int piece) { return line * LINE_BYTES + ((piece ^ line) & 7) * 16; }
+DEVICE u32 swizzled(int line, int piece) { return line * LINE_BYTES + ((piece ^ line) & 7) * 16; }
 
-// The lines of an operand run along the summed axis, or across it with `panel_bytes` between each 64 rows or columns.
+// A K-major operand's lines run along the summed axis. Otherwise they run across it, with
+// `panel_bytes` between each 64 rows or columns.
 template <bool K_MAJOR> struct SharedDescriptor {
     u32 descriptor;
 
@@ -44,24 +45,24 @@ template <bool K_MAJOR> struct SharedDescriptor {
 #define ACCUMULATOR_64(i) ACCUMULATOR_32(i), ACCUMULATOR_32(i + 32)
 #define ACCUMULATOR_128(i) ACCUMULATOR_64(i), ACCUMULATOR_64(i + 64)
 
-// The high word of a descriptor says that groups of 8 lines are 1024 bytes apart, and names the permutation.
+// The high word of a descriptor says that groups of 8 lines are 1024 bytes apart, and names the swizzle.
 #define WGMMA(COUNT, SHAPE, ADD, B, SETUP, A, OPTIONS)                                                      \
     "{ .reg .pred add; .reg .b64 a, b; setp.ne.b32 add, " ADD ", 0; mov.b64 b, {" B ", 0x40000040}; " SETUP \
     "wgmma.mma_async.sync.aligned." SHAPE " {" REGISTERS_##COUNT "}, " A ", b, add, 1, 1" OPTIONS "; }"
 
-// c = a bᵀ, or with `add` c += a bᵀ. `a` is in shared memory or in registers. P0 to P6 are the operands after the sums.
-#define WGMMA_FORMS(T, SHAPE, ONLY_16_BITS, COUNT, P0, P1, P2, P3, P4, P5, P6)                                         \
-    template <bool A, bool B>                                                                                          \
-    DEVICE void start_product(T, float (&c)[COUNT], SharedDescriptor<A> a, SharedDescriptor<B> b, bool add) {          \
-        asm volatile(                                                                                                  \
-            WGMMA(COUNT, SHAPE, P0, P1, "mov.b64 a, {" P2 ", 0x40000040}; ", "a", ONLY_16_BITS(", " P3 ", " P4))       \
-            : ACCUMULATOR_##COUNT(0)                                                                                   \
-            : "r"((int)add), "r"(b.descriptor), "r"(a.descriptor), "n"((int)!A), "n"((int)!B));                        \
-    }                                                                                                                  \
-    template <bool B> DEVICE void start_product(T, float (&c)[COUNT], const u32* a, SharedDescriptor<B> b, bool add) { \
-        asm volatile(WGMMA(COUNT, SHAPE, P0, P1, "", "{" P2 ", " P3 ", " P4 ", " P5 "}", ONLY_16_BITS(", " P6))        \
-                     : ACCUMULATOR_##COUNT(0)                                                                          \
-                     : "r"((int)add), "r"(b.descriptor), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"((int)!B));    \
+// c = a bᵀ, or with `add` c += a bᵀ. `a` is in shared memory or in registers. P0 to P6 are the operands after c.
+#define WGMMA_FORMS(T, SHAPE, ONLY_16_BITS, COUNT, P0, P1, P2, P3, P4, P5, P6)                                      \
+    template <bool A, bool B>                                                                                       \
+    DEVICE void wgmma(T, float (&c)[COUNT], SharedDescriptor<A> a, SharedDescriptor<B> b, bool add) {               \
+        asm volatile(                                                                                               \
+            WGMMA(COUNT, SHAPE, P0, P1, "mov.b64 a, {" P2 ", 0x40000040}; ", "a", ONLY_16_BITS(", " P3 ", " P4))    \
+            : ACCUMULATOR_##COUNT(0)                                                                                \
+            : "r"((int)add), "r"(b.descriptor), "r"(a.descriptor), "n"((int)!A), "n"((int)!B));                     \
+    }                                                                                                               \
+    template <bool B> DEVICE void wgmma(T, float (&c)[COUNT], const u32* a, SharedDescriptor<B> b, bool add) {      \
+        asm volatile(WGMMA(COUNT, SHAPE, P0, P1, "", "{" P2 ", " P3 ", " P4 ", " P5 "}", ONLY_16_BITS(", " P6))     \
+                     : ACCUMULATOR_##COUNT(0)                                                                       \
+                     : "r"((int)add), "r"(b.descriptor), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"((int)!B)); \
     }
 #define WGMMA_WIDTHS(T, REST, ONLY_16_BITS)                                                           \
     WGMMA_FORMS(T, "m64n64" REST, ONLY_16_BITS, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")  \
@@ -74,21 +75,21 @@ WGMMA_WIDTHS(bf16, "k16.f32.bf16.bf16", KEPT)
 WGMMA_WIDTHS(f8e4m3, "k32.f32.e4m3.e4m3", DROPPED)
 
 // Comes between a thread's own use of registers and the products that use them.
-DEVICE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 // Closes a group of products, and waits until at most PENDING groups are unfinished.
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void await_products() {
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 // Keeps the compiler from moving uses of registers across this point, which it cannot tell from the products' own.
-template <int N> DEVICE void pin(float (&x)[N]) {
+template <int N> DEVICE void fence_registers(float (&x)[N]) {
     UNROLL
     for (int i = 0; i < N; i++) {
         asm volatile("" : "+f"(x[i])::"memory");
     }
 }
-template <int N> DEVICE void pin(u32 (&x)[N]) {
+template <int N> DEVICE void fence_registers(u32 (&x)[N]) {
     UNROLL
     for (int i = 0; i < N; i++) {
         asm volatile("" : "+r"(x[i])::"memory");
@@ -106,9 +107,11 @@ template <int REGISTERS> DEVICE void take_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// Barriers 1 to 15, among some of the block's threads.
-DEVICE void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-DEVICE void pass(int barrier, int threads) {
+// Named barriers 1 to 15, among some of the block's threads.
+DEVICE void sync_named(int barrier, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+DEVICE void arrive_named(int barrier, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 

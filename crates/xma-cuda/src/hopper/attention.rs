@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 
-use_kernel!("attention/flash.cuh": Flash, RESIDENT_ROWS);
+use_kernel!("attention/flash_jobs.cuh": Flash, RESIDENT_ROWS);
 use_kernel!("attention/flash_forward.cu": FlashForwardArguments);
 use_kernel!("attention/flash_backward.cu": FlashBackwardArguments);
 use_kernel!("attention/flash_fp8.cu": FlashFp8Arguments);
@@ -83,13 +83,13 @@ impl Pass {
         let mut sides = [(&problem.queries, shape.queries, shape.heads), (&problem.keys, shape.keys, shape.kv_heads)];
         sides.rotate_left(self.by_keys.into());
         let [(resident, length, heads), (streamed, streamed_length, streamed_heads)] = sides;
-        let (streams, lines) = match op.cu_seqlens_q {
+        let (batch_heads, row_tiles) = match op.cu_seqlens_q {
             Some(_) => (heads, length / RESIDENT_ROWS + shape.sequences),
             None => (heads * shape.sequences, length.div_ceil(RESIDENT_ROWS)),
         };
         // A section also has jobs for a few rounds, so that the last ones are short and the blocks end together.
-        let stream_bytes = (2 * streamed_length * shape.key * op.q.dtype().size() * streamed_heads).div_ceil(heads);
-        let widest = (SECTION_BYTES / stream_bytes).max((3 * processors).div_ceil(lines));
+        let streamed_bytes = (2 * streamed_length * shape.key * op.q.dtype().size() * streamed_heads).div_ceil(heads);
+        let widest = (SECTION_BYTES / streamed_bytes).max((3 * processors).div_ceil(row_tiles));
         let drawn = Tensor::zeros(problem.stream, DType::I32, &[])?;
         let (youngest, oldest) = op.visible_ages().into_inner();
         let flash = Flash {
@@ -104,13 +104,13 @@ impl Pass {
             is_placed: op.position_offsets.is_some().into(),
             heads: heads as u32,
             group: group as u32,
-            streams: streams as u32,
-            section: streams.div_ceil(streams.div_ceil(widest)) as u32,
-            lines: lines as u32,
+            batch_heads: batch_heads as u32,
+            section: batch_heads.div_ceil(batch_heads.div_ceil(widest)) as u32,
+            row_tiles: row_tiles as u32,
             size: shape.key as u32,
             scale: op.score_scale(),
         };
-        hopper.launch(kernel.with_threads(384), processors.min(streams * lines), &arguments(flash))
+        hopper.launch(kernel.with_threads(384), processors.min(batch_heads * row_tiles), &arguments(flash))
     }
 }
 

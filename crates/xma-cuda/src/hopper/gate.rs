@@ -1,11 +1,12 @@
-//! The gated MLP's products: kernels/gemm/gemm_gate.cu.
+//! The gated MLP's products: kernels/gemm/gemm_gate.cu and gemm_gate_gradient.cu.
 
 use super::gemm::{Bias, Gathered, Lines, Matrix, Operands, TILE_ROWS, count_tiles, launch, tile_width};
 use super::prelude::*;
 
-use_kernel!("gemm/gemm_gate.cu": GateArguments, GateGradientArguments, RouterGradientArguments);
+use_kernel!("gemm/gemm_gate.cu": GateArguments);
+use_kernel!("gemm/gemm_gate_gradient.cu": GateGradientArguments, RouterGradientArguments);
 
-const FILE: &str = "gemm/gemm_gate.cu";
+const GRADIENT_FILE: &str = "gemm/gemm_gate_gradient.cu";
 
 /// The left operand, which is gathered if there are choices.
 struct Left<'a> {
@@ -62,7 +63,15 @@ pub(super) fn forward(hopper: &Hopper, stream: &Stream, call: &Gate<'_>) -> Resu
     let (activation, interleaved) = (activation_code(stream, call.activation)?, is_interleaved(stream, call.layout)?);
     let weights = [gate.map(hopper, width / 2)?, up.map(hopper, width / 2)?];
     let (operands, _gathered) = x.operands(hopper, stream, weights, [experts, rows, inner])?;
-    let kernel = kernel!(FILE, "gemm_gate", width, call.choices.is_some(), activation, interleaved, call.x.dtype());
+    let kernel = kernel!(
+        "gemm/gemm_gate.cu",
+        "gemm_gate",
+        width,
+        call.choices.is_some(),
+        activation,
+        interleaved,
+        call.x.dtype()
+    );
     let arguments = GateArguments { product: operands, y: y.matrix(), hidden, biases: call.biases.map(Bias::of) };
     launch(hopper, kernel, x.tiles, &arguments).map(|()| true)
 }
@@ -87,8 +96,15 @@ pub(super) fn backward(hopper: &Hopper, stream: &Stream, call: &GateGradient<'_>
     let parts = parts.map(|shape| Tensor::empty(stream, DType::F32, &shape)).transpose()?;
     let parts = parts.as_ref().map(Tensor::view);
     let (operands, gathered) = dy.operands(hopper, stream, [weight.map(hopper, 64)?; 2], [experts, rows, inner])?;
-    let kernel =
-        kernel!(FILE, "gemm_gate_gradient", width, choices.is_some(), activation, interleaved, call.dy.dtype());
+    let kernel = kernel!(
+        GRADIENT_FILE,
+        "gemm_gate_gradient",
+        width,
+        choices.is_some(),
+        activation,
+        interleaved,
+        call.dy.dtype()
+    );
     let [y, hidden, dhidden] = [y, hidden, dhidden].map(|lines| lines.matrix());
     let arguments = GateGradientArguments {
         product: operands,
@@ -116,5 +132,5 @@ fn sum_router_gradient(hopper: &Hopper, parts: View<'_>, places: View<'_>, end: 
     let (choices, count, dweights) = (places.len(), parts.shape()[0], AnyFloats::of(&dweights));
     let arguments =
         RouterGradientArguments { parts: parts.address(), places: Indices::of(&places), end, dweights, choices, count };
-    hopper.launch(kernel!(FILE, "sum_router_gradient"), choices.div_ceil(Kernel::THREADS), &arguments)
+    hopper.launch(kernel!(GRADIENT_FILE, "sum_router_gradient"), choices.div_ceil(Kernel::THREADS), &arguments)
 }

@@ -1,4 +1,4 @@
-//! Tensors as the copy engine sees them.
+//! Tensors as the TMA sees them.
 
 use cudarc::driver::sys::{self, CUtensorMapDataType::*};
 use xma_core::Result;

@@ -1,7 +1,7 @@
-// What attention's passes share: which rows a block owns, which of the other side's they meet, and the scores.
+// What attention's passes share: which rows are resident in a block, which are streamed past them, and the scores.
 //
-// Forward and the queries' gradient own queries, and keys stream past. The other gradients own keys (BY_KEYS), and see
-// the scores transposed. Scores are held times log₂ e.
+// In forward and for dq the queries are resident. For dk and dv the keys are (BY_KEYS), and the scores are transposed.
+// Scores are held times log₂ e.
 #pragma once
 #include "attention/attention_blocks.cuh"
 
@@ -40,28 +40,30 @@ template <int DOWN, int CHUNK, bool BY_KEYS> struct Work {
     // A streamed row's place less a resident row's: at an age of 0, and the least and most that are visible.
     i64 level, least, most;
 
-    // Packed sequence g has the lines of rows from offsets[g] / ROWS + g on, which is enough for any length.
-    static DEVICE i64 lines(const Sequences& s) {
+    // Packed sequence g has the row tiles from offsets[g] / ROWS + g on, which is enough for any length.
+    static DEVICE i64 row_tiles(const Sequences& s) {
         return s.offsets ? s.length / ROWS + s.count : s.count * ceil_div<i64>(s.length, ROWS);
     }
     static DEVICE i64 count(const AttentionInputs& op) {
-        return BY_KEYS ? lines(op.keys) * divide(op.heads, op.group) : lines(op.queries) * op.heads;
+        return BY_KEYS ? row_tiles(op.keys) * divide(op.heads, op.group) : row_tiles(op.queries) * op.heads;
     }
 
     DEVICE Work(const AttentionInputs& op, i64 item) {
         const Sequences& s = BY_KEYS ? op.keys : op.queries;
-        const i64 all = lines(s);
+        const i64 all = row_tiles(s);
         const i64 resident_head = divide(item, all);
         const i64 place = item - resident_head * all;
         const i64 each = ceil_div<i64>(s.length, ROWS);
         // Under a causal mask the last queries and the first keys take longest, so they start first.
-        const i64 line = BY_KEYS ? place : all - 1 - place;
-        const auto first_line = [&](i64 index) { return s.offsets ? s.offsets[index] / ROWS + index : index * each; };
-        const i64 index = s.offsets ? entry_at(line, s.count, first_line) : divide(line, each);
+        const i64 row_tile = BY_KEYS ? place : all - 1 - place;
+        const auto first_row_tile = [&](i64 index) {
+            return s.offsets ? s.offsets[index] / ROWS + index : index * each;
+        };
+        const i64 index = s.offsets ? entry_at(row_tile, s.count, first_row_tile) : divide(row_tile, each);
         resident = s[index];
         streamed = (BY_KEYS ? op.queries : op.keys)[index];
         head = BY_KEYS ? resident_head * op.group : resident_head;
-        top = lesser((line - first_line(index)) * ROWS, resident.length);
+        top = lesser((row_tile - first_row_tile(index)) * ROWS, resident.length);
         rows = lesser<i64>(ROWS, resident.length - top);
         level = op.is_placed ? (BY_KEYS ? -op.first_age : op.first_age) : streamed.length - resident.length;
         least = BY_KEYS ? level + op.youngest : level - op.oldest;
@@ -72,29 +74,34 @@ template <int DOWN, int CHUNK, bool BY_KEYS> struct Work {
         return {tokens.first<T>(resident, head) + top * tokens.token_stride, tokens.step(), rows, (int)columns};
     }
 
-    DEVICE int rows_in(const StreamedChunk& piece) const {
-        return lesser<u32>(CHUNK, (u32)streamed.length - piece.start);
+    DEVICE int rows_in(const StreamedChunk& chunk) const {
+        return lesser<u32>(CHUNK, (u32)streamed.length - chunk.start);
     }
 
-    // A function from a piece to its rows. Finding the head takes a division, which is kept out of the loop.
+    // A function from a chunk to its rows. Finding the head takes a division, which is kept out of the loop.
     template <class T> DEVICE auto streamed_rows(const Tokens& tokens, const i64& columns) const {
-        return [this, &tokens, &columns, first = tokens.first<T>(streamed, head)](const StreamedChunk& piece) {
-            const i64 offset = (i64)piece.start * tokens.step() + (BY_KEYS ? piece.head * tokens.head_stride : 0);
-            return HeadRows<T>{first + offset, tokens.step(), rows_in(piece), (int)columns};
+        return [this, &tokens, &columns, first = tokens.first<T>(streamed, head)](const StreamedChunk& chunk) {
+            const i64 offset = (i64)chunk.start * tokens.step() + (BY_KEYS ? chunk.head * tokens.head_stride : 0);
+            return HeadRows<T>{first + offset, tokens.step(), rows_in(chunk), (int)columns};
         };
     }
 
-    // Calls body(stage, piece) for each chunk that the block's rows can see, once fetch(stage, piece) has filled the
-    // stage.
+    // Calls body(stage, chunk) for each chunk that the block's rows can see. With two stages:
+    //
+    //   await_copies, sync_block   chunk n has arrived, and all warps have finished with chunk n − 1
+    //   fetch(stage, chunk)        chunk n + 1, into the stage of chunk n − 1
+    //   body(stage, chunk)         chunk n
+    //
+    // With one stage, a second barrier lies between the fetch of chunk n and its body.
     template <int STAGES, class First, class Fetch, class Body>
     DEVICE void for_each_chunk(const AttentionInputs& op, First fetch_resident, Fetch fetch, Body body) const {
         const auto within = [&](i64 place) -> u32 { return greater<i64>(0, lesser(place, streamed.length)); };
         const u32 begin = within(top + least);
         const u32 end = within(top + rows + most);
         const int heads = begin >= end ? 0 : BY_KEYS ? (int)op.group : 1;
-        const auto after = [&](StreamedChunk piece) {
-            return piece.start + CHUNK < end ? StreamedChunk{piece.start + CHUNK, piece.head}
-                                             : StreamedChunk{begin / TILE * TILE, piece.head + 1};
+        const auto after = [&](StreamedChunk chunk) {
+            return chunk.start + CHUNK < end ? StreamedChunk{chunk.start + CHUNK, chunk.head}
+                                             : StreamedChunk{begin / TILE * TILE, chunk.head + 1};
         };
         StreamedChunk next = {begin / TILE * TILE, 0};
         StreamedChunk now = next;
@@ -124,7 +131,7 @@ template <int DOWN, int CHUNK, bool BY_KEYS> struct Work {
 };
 
 // One warp's rows against one chunk.
-template <class T, int DOWN, int CHUNK> struct Meeting {
+template <class T, int DOWN, int CHUNK> struct WarpScores {
     static constexpr int ROWS = DOWN * TILE;
     static constexpr int ACROSS = CHUNK / TILE;
     using Scores = Accumulator[DOWN][ACROSS];
@@ -133,12 +140,12 @@ template <class T, int DOWN, int CHUNK> struct Meeting {
     i64 level;
     bool is_hidden;
 
-    template <class W> DEVICE Meeting(const W& work, const StreamedChunk& piece) {
-        const i64 ahead = (i64)piece.start - work.top - warp() * ROWS;
+    template <class W> DEVICE WarpScores(const W& work, const StreamedChunk& chunk) {
+        const i64 ahead = (i64)chunk.start - work.top - warp() * ROWS;
         const auto near = [&](i64 bound) -> int { return greater<i64>(-ROWS, lesser<i64>(bound - ahead, CHUNK)); };
         least = near(work.least);
         most = near(work.most);
-        columns = work.rows_in(piece);
+        columns = work.rows_in(chunk);
         level = work.level - ahead;
         is_hidden = warp() * ROWS >= work.rows || most <= -ROWS || least >= columns;
     }

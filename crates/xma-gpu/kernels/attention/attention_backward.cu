@@ -1,7 +1,7 @@
 // Attention's gradients, which it sets. With p = exp(scores − lse) and ds = p · (dy vᵀ − mean):
 //   dq = scale · ds k;  dk = scale · dsᵀ q;  dv = pᵀ dy
-// One pass owns queries and another keys, so each gradient is summed by one warp in a fixed order. That makes the
-// scores twice, and needs neither atomics nor an f32 copy of dq.
+// The queries are resident in one pass and the keys in another, so each gradient is summed by one warp in a fixed
+// order. That makes the scores twice, and needs neither atomics nor an f32 copy of dq.
 #include "attention/attention.cuh"
 
 namespace xma {
@@ -92,9 +92,9 @@ KERNEL void attention_backward(const AttentionBackwardArguments& a,
     constexpr int ACROSS = CHUNK / TILE;
     const AttentionInputs& op = a.op;
 
-    using Owned = Work<DOWN, CHUNK, BY_KEYS>;
-    FOR_EACH_BLOCK(item, Owned::count(op)) {
-        const Owned work(op, item);
+    using BlockRows = Work<DOWN, CHUNK, BY_KEYS>;
+    FOR_EACH_BLOCK(item, BlockRows::count(op)) {
+        const BlockRows work(op, item);
         if (work.rows == 0) continue;
         const auto scored = [&] { return work.template resident_rows<T>(BY_KEYS ? op.k : op.q, op.key); };
         const auto valued = [&] { return work.template resident_rows<T>(BY_KEYS ? op.v : a.dy, op.value); };
@@ -114,19 +114,19 @@ KERNEL void attention_backward(const AttentionBackwardArguments& a,
         };
         const auto streamed_scored = work.template streamed_rows<T>(BY_KEYS ? op.q : op.k, op.key);
         const auto streamed_valued = work.template streamed_rows<T>(BY_KEYS ? a.dy : op.v, op.value);
-        const auto fetch = [&](int stage, const StreamedChunk& piece) {
+        const auto fetch = [&](int stage, const StreamedChunk& chunk) {
             auto& to = shared.stages[stage];
-            to.scored.fetch(streamed_scored(piece));
-            to.valued.fetch(streamed_valued(piece));
+            to.scored.fetch(streamed_scored(chunk));
+            to.valued.fetch(streamed_valued(chunk));
             if constexpr (BY_KEYS) {
-                to.normalisers.fetch(a.normalisers + (work.head + piece.head) * a.tokens + work.streamed.token +
-                                         piece.start,
-                                     work.rows_in(piece));
+                to.normalisers.fetch(a.normalisers + (work.head + chunk.head) * a.tokens + work.streamed.token +
+                                         chunk.start,
+                                     work.rows_in(chunk));
             }
         };
-        work.template for_each_chunk<STAGES>(op, fetch_resident, fetch, [&](int stage, const StreamedChunk& piece) {
-            const Meeting<T, DOWN, CHUNK> meeting(work, piece);
-            if (meeting.is_hidden) return;
+        work.template for_each_chunk<STAGES>(op, fetch_resident, fetch, [&](int stage, const StreamedChunk& chunk) {
+            const WarpScores<T, DOWN, CHUNK> scores(work, chunk);
+            if (scores.is_hidden) return;
             const auto& now = shared.stages[stage];
             const auto normaliser = [&](int m, int c, int e) {
                 return BY_KEYS ? now.normalisers.v[c * TILE + tile_column(e)] : of_rows[m][which_row(e)];
@@ -140,8 +140,8 @@ KERNEL void attention_backward(const AttentionBackwardArguments& a,
                     ds[m][c].v[e] -= normaliser(m, c, e).mean;
                 }
             }
-            meeting.score(p, op, work.head + piece.head,
-                          [&](int m, int c, int e, float slope) { ds[m][c].v[e] *= slope; });
+            scores.score(p, op, work.head + chunk.head,
+                         [&](int m, int c, int e, float slope) { ds[m][c].v[e] *= slope; });
             EACH_ENTRY(m, c, e, DOWN, ACROSS) {
                 ds[m][c].v[e] *= p[m][c].v[e] = fast_exp2(p[m][c].v[e] - normaliser(m, c, e).lse);
             }

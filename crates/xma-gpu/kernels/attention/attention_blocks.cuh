@@ -1,6 +1,6 @@
 // Attention's two kinds of product, on the matrix cores for 16-bit inputs and by plain multiply-adds for f32.
 //
-// A block keeps some rows of its own, DOWN tiles of them to a warp, while chunks of the other side's rows stream past:
+// Some rows are resident in a block, DOWN tiles of them to a warp, while chunks of the other side's stream past:
 //   compare   scores = resident chunkᵀ
 //   gather    sums += scores chunk
 #pragma once

@@ -36,18 +36,18 @@ KERNEL void attention_forward(const AttentionForwardArguments& a,
 
         const auto k = work.template streamed_rows<T>(op.k, op.key);
         const auto v = work.template streamed_rows<T>(op.v, op.value);
-        const auto fetch = [&](int stage, const StreamedChunk& piece) {
-            shared.stages[stage].k.fetch(k(piece));
-            shared.stages[stage].v.fetch(v(piece));
+        const auto fetch = [&](int stage, const StreamedChunk& chunk) {
+            shared.stages[stage].k.fetch(k(chunk));
+            shared.stages[stage].v.fetch(v(chunk));
         };
         work.template for_each_chunk<STAGES>(
             op, [&] { shared.q.fetch(q()); }, fetch,
-            [&](int stage, const StreamedChunk& piece) {
-                const Meeting<T, DOWN, CHUNK> meeting(work, piece);
-                if (meeting.is_hidden) return;
+            [&](int stage, const StreamedChunk& chunk) {
+                const WarpScores<T, DOWN, CHUNK> scores(work, chunk);
+                if (scores.is_hidden) return;
                 Accumulator s[DOWN][ACROSS] = {};
                 shared.q.template compare<KEY>(s, q(), shared.stages[stage].k);
-                meeting.score(s, op, work.head, [](int, int, int, float) {});
+                scores.score(s, op, work.head, [](int, int, int, float) {});
 
                 float fade[DOWN][LANE_ROWS];
                 EACH_TILE(m, r, DOWN, LANE_ROWS) {

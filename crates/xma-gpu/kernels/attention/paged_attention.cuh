@@ -1,8 +1,8 @@
 // What paged attention's kernels share.
 //
 // A row is one head of one query. The rows that read one head of the cache are taken together, so it is read once for
-// them all. Their keys are cut into `splits` shares, whose results paged_attention_merge joins. Scores are held times
-// log₂ e.
+// them all. Their keys are cut into `splits` shares, whose results paged_attention_merge joins.
+// Scores are held times log₂ e.
 #pragma once
 #include "attention/kv_cache.cuh"
 #include "recurrent/sequences.cuh"
@@ -46,28 +46,28 @@ template <int ROWS, int GRAIN> struct Share {
     bool is_bad;
     float scale;
 
-    // Packed sequence s has the lines of rows from offsets[s] · group / ROWS + s on, which is enough for any length.
+    // Packed sequence s has the row tiles from offsets[s] · group / ROWS + s on, which is enough for any length.
     static DEVICE i64 count(const PagedArguments& given) {
-        const i64 lines = given.queries.offsets ? given.tokens * given.group / ROWS + given.queries.count
-                                                : given.tokens * ceil_div<i64>(given.group, ROWS);
-        return lines * given.splits * given.kv_heads;
+        const i64 row_tiles = given.queries.offsets ? given.tokens * given.group / ROWS + given.queries.count
+                                                    : given.tokens * ceil_div<i64>(given.group, ROWS);
+        return row_tiles * given.splits * given.kv_heads;
     }
 
-    // Heads come first, so that a page is read at one time whatever its layout. This awaits earlier kernels, as late as
-    // it can.
+    // Heads come first, so that a page is read at one time whatever its layout.
+    // This awaits earlier kernels, as late as it can.
     DEVICE Share(const PagedArguments& given, i64 item) : a(given) {
         const i64 rest = divide(item, a.kv_heads);
-        const i64 line = divide(rest, a.splits);
+        const i64 row_tile = divide(rest, a.splits);
         const i64 each = ceil_div<i64>(a.group, ROWS);
         kv_head = item - rest * a.kv_heads;
-        split = rest - line * a.splits;
+        split = rest - row_tile * a.splits;
         if (a.queries.offsets) await_earlier_kernels();
-        const auto first_line = [&](i64 s) {
+        const auto first_row_tile = [&](i64 s) {
             return a.queries.offsets ? a.queries.offsets[s] * a.group / ROWS + s : s * each;
         };
-        sequence = a.queries.offsets ? entry_at(line, a.queries.count, first_line) : divide(line, each);
+        sequence = a.queries.offsets ? entry_at(row_tile, a.queries.count, first_row_tile) : divide(row_tile, each);
         const Sequence queries = a.queries[sequence];
-        const i64 top = (line - first_line(sequence)) * ROWS;
+        const i64 top = (row_tile - first_row_tile(sequence)) * ROWS;
         const i64 query = divide(top, a.group);
         first_token = queries.token + query;
         skipped = top - query * a.group;
@@ -92,21 +92,22 @@ template <int ROWS, int GRAIN> struct Share {
     DEVICE u32 begin_of(int row) const { return greater<i64>(0, end_of(row) - a.window); }
 
     // What one row makes of its products with keys.
-    struct Sight {
-        u32 begin, end, own;
+    struct RowMask {
+        // The keys that it sees, and its own position.
+        u32 begin, end, position;
         float slope;
     };
 
-    DEVICE Sight sight_of(int row) const {
+    DEVICE RowMask mask_of(int row) const {
         if (row >= rows) return {};
         return {begin_of(row), lesser(end_of(row), end), end_of(row) - 1,
                 a.slopes.address ? -LOG2_E * a.slopes.get(head_of(row)) : 0};
     }
 
-    template <class T> DEVICE float score(const Sight& sight, u32 key, float product) const {
+    template <class T> DEVICE float score(const RowMask& mask, u32 key, float product) const {
         float x = product * scale;
         if (a.softcap) x = (in_pairs<T> ? rough_tanh(x) : tanhf(x)) * a.softcap * LOG2_E;
-        return key >= sight.begin && key < sight.end ? fmaf(sight.slope, (int)(sight.own - key), x) : -infinity();
+        return key >= mask.begin && key < mask.end ? fmaf(mask.slope, (int)(mask.position - key), x) : -infinity();
     }
 
     DEVICE i64 block_of(u32 key) const {

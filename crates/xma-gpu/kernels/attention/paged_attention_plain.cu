@@ -9,20 +9,20 @@ template <int DIM, class T, class C> KERNEL void paged_attention_plain(const Pag
     constexpr int ROWS = 8;
     constexpr int KEYS = 4;
     constexpr int EACH = ceil_div(DIM, WARP);
-    using Mine = Share<ROWS, KEYS>;
+    using Work = Share<ROWS, KEYS>;
     const auto read = [&](const auto* row, int i) {
         return row && i * WARP + lane() < a.dim ? widen(row[i * WARP + lane()]) : 0;
     };
     let_later_kernels_start();
-    FOR_EACH_WARP(item, Mine::count(a)) {
-        const Mine share(a, item);
-        typename Mine::Sight sights[ROWS];
+    FOR_EACH_WARP(item, Work::count(a)) {
+        const Work share(a, item);
+        typename Work::RowMask masks[ROWS];
         Running softmaxes[ROWS];
         float q[ROWS][EACH];
         float sums[ROWS][EACH] = {};
         UNROLL
         for (int r = 0; r < ROWS; r++) {
-            sights[r] = share.sight_of(r);
+            masks[r] = share.mask_of(r);
             softmaxes[r] = {-LARGEST, 0};
             const T* query = r < share.rows ? a.q.row<T>(share.token_of(r), share.head_of(r)) : nullptr;
             UNROLL
@@ -54,7 +54,7 @@ template <int DIM, class T, class C> KERNEL void paged_attention_plain(const Pag
                     for (int i = 0; i < EACH; i++) {
                         product += q[r][i] * k[j][i];
                     }
-                    scores[j] = share.template score<float>(sights[r], first + j, sum_over<WARP>(product));
+                    scores[j] = share.template score<float>(masks[r], first + j, sum_over<WARP>(product));
                     largest = fmaxf(largest, scores[j]);
                 }
                 const float kept = fast_exp2(softmaxes[r].largest - largest);

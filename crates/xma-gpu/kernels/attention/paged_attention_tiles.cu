@@ -2,6 +2,12 @@
 //
 // A block brings TILE keys for each of its warps into shared memory at a step, STAGES - 1 steps ahead. In decoding
 // (ROW_WARPS = 1) the warps share one tile of rows and each takes its own keys; for a prompt each has its own rows.
+//
+//   await_copies, sync_block   step n has arrived, and all warps have finished with step n − 1
+//   fetch                      step n + STAGES − 1, into the stage of step n − 1, from the addresses in `sources`
+//   sources                    the addresses of step n + STAGES, for the fetch after the next barrier
+//   prepare                    for FP8 only: convert step n to 16 bits, and sync_block
+//   scores, softmax, sums      of step n
 #include "attention/attention_blocks.cuh"
 #include "attention/paged_attention.cuh"
 
@@ -138,7 +144,7 @@ KERNEL void paged_attention_tiles(const PagedArguments& a, PagedShared<DIM, STAG
     constexpr int DEEP = DIM / TILE;
     constexpr int ACROSS = ROW_WARPS;
     constexpr int KEY_WARPS = WARPS / ROW_WARPS;
-    using Mine = Share<ROW_WARPS * TILE, KEYS>;
+    using Work = Share<ROW_WARPS * TILE, KEYS>;
     auto* stages = shared.pipeline.stages;
     KeySource<C>* sources = shared.pipeline.sources;
     // This is `shared.results`. Named that way, it costs the kernel for prompts 3% more instructions under NVRTC 13.
@@ -148,8 +154,8 @@ KERNEL void paged_attention_tiles(const PagedArguments& a, PagedShared<DIM, STAG
     const int dim = a.dim;
 
     let_later_kernels_start();
-    FOR_EACH_BLOCK(item, Mine::count(a)) {
-        const Mine share(a, item);
+    FOR_EACH_BLOCK(item, Work::count(a)) {
+        const Work share(a, item);
         if (!share.rows) continue;
         const int steps = ceil_div<u32>(share.end - share.begin, KEYS);
         const auto key_at = [&](int step, int place) -> u32 { return share.begin + (u32)step * KEYS + place; };
@@ -168,13 +174,13 @@ KERNEL void paged_attention_tiles(const PagedArguments& a, PagedShared<DIM, STAG
             fetch(step);
         }
 
-        typename Mine::Sight sights[LANE_ROWS];
+        typename Work::RowMask masks[LANE_ROWS];
         const T* queries[LANE_ROWS];
         Running softmaxes[LANE_ROWS];
         UNROLL
         for (int r = 0; r < LANE_ROWS; r++) {
             const int row = top + lane_row(r);
-            sights[r] = share.sight_of(row);
+            masks[r] = share.mask_of(row);
             softmaxes[r] = {-LARGEST, 0};
             queries[r] = row < share.rows ? a.q.row<T>(share.token_of(row), share.head_of(row)) : nullptr;
         }
@@ -219,7 +225,7 @@ KERNEL void paged_attention_tiles(const PagedArguments& a, PagedShared<DIM, STAG
                 UNROLL
                 for (int e = 0; e < PER_LANE; e++) {
                     scores[c].v[e] = share.template score<T>(
-                        sights[which_row(e)], key_at(step, left + c * TILE + tile_column(e)), scores[c].v[e]);
+                        masks[which_row(e)], key_at(step, left + c * TILE + tile_column(e)), scores[c].v[e]);
                     largest[which_row(e)] = fmaxf(largest[which_row(e)], scores[c].v[e]);
                 }
             }

@@ -83,8 +83,8 @@ template <int N> union EmbeddingShared {
     Floats<N> partial[THREADS];
 };
 
-// A block takes one entry. If that has many tokens, the warps search its span in turns, and their sums are added in
-// order. `table` holds dtable and `y` holds dy.
+// A block takes one entry. If that has many tokens, the warps share out the search of its span, and their sums are
+// added in order. `table` holds dtable and `y` holds dy.
 template <int N, class DTABLE, class DY>
 KERNEL void embedding_backward(const EmbeddingArguments& a, EmbeddingShared<N>& shared) {
     const i64 width = a.extent.width;

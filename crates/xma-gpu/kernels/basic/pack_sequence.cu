@@ -20,7 +20,7 @@ template <int LANES, int AT_ONCE, class WORD> KERNEL void pack_sequence(const Pa
         const i64 row = group * ROWS + thread() / LANES;
         if (row >= a.y.rows) continue;
         const i64 length = a.sequences.length;
-        const i64 batch = a.unpacks ? divide(row, length) : a.sequences.owner(row);
+        const i64 batch = a.unpacks ? divide(row, length) : a.sequences.sequence_of(row);
         const Sequence s = a.sequences[greater<i64>(batch, 0)];
         const i64 padding = a.pads_left ? length - s.length : 0;
         const i64 step = a.unpacks ? row - batch * length - padding : row - s.start;
@@ -33,14 +33,14 @@ template <int LANES, int AT_ONCE, class WORD> KERNEL void pack_sequence(const Pa
         for (i64 first = thread() % LANES * N; first < a.y.width; first += AT_ONCE * LANES * N) {
             Pack<WORD, N> held[AT_ONCE] = {};
             UNROLL
-            for (int turn = 0; turn < AT_ONCE; turn++) {
-                const i64 column = first + turn * LANES * N;
-                if (is_token && column < a.y.width) held[turn] = load<N>(from + column, a.y.width - column);
+            for (int slot = 0; slot < AT_ONCE; slot++) {
+                const i64 column = first + slot * LANES * N;
+                if (is_token && column < a.y.width) held[slot] = load<N>(from + column, a.y.width - column);
             }
             UNROLL
-            for (int turn = 0; turn < AT_ONCE; turn++) {
-                const i64 column = first + turn * LANES * N;
-                if (column < a.y.width) store(to + column, held[turn], a.y.width - column);
+            for (int slot = 0; slot < AT_ONCE; slot++) {
+                const i64 column = first + slot * LANES * N;
+                if (column < a.y.width) store(to + column, held[slot], a.y.width - column);
             }
         }
     }

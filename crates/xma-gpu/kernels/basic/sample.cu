@@ -125,7 +125,7 @@ DEVICE float find_least(Search& search, Each each_logit, Weight weight, Wanted w
         sync_block();
         each_logit([&](float x) {
             if ((ordered(x) ^ prefix) >> shift >= BINS) return;
-            if (const u32 own = weight(x)) atomicAdd(&search.bins[ordered(x) >> shift & (BINS - 1)], own);
+            if (const u32 its_weight = weight(x)) atomicAdd(&search.bins[ordered(x) >> shift & (BINS - 1)], its_weight);
         });
         sync_block();
         if (thread() < BINS) {

@@ -29,7 +29,8 @@ template <int N, int ACROSS, class X> KERNEL void sum_rows(const SumRowsArgument
         // In runs, so that a long sum keeps its accuracy.
         for (i64 start = first; start < end; start += RUN) {
             Floats<N> run = {};
-            _Pragma("unroll 4") for (i64 row = start + thread() / ACROSS; row < lesser(end, start + RUN); row += DOWN) {
+            UNROLL_BY(4)
+            for (i64 row = start + thread() / ACROSS; row < lesser(end, start + RUN); row += DOWN) {
                 const Floats<N> x = load_floats<N>(a.x.row<X>(row) + column, width - column);
                 UNROLL
                 for (int i = 0; i < N; i++) {

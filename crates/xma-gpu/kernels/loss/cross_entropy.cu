@@ -14,7 +14,7 @@ KERNEL void loss_rows(const LossArguments& a, RowScratch& scratch) {
         const X* x = a.x.row<X>(row.index);
         Pack<X, N> held[HELD];
         const auto fetch = [&](int slot, auto at) { held[slot] = at.load(x); };
-        // The label's logit takes two loads in turn, so the row is not kept waiting for it.
+        // The label's logit takes two dependent loads, so the row is not kept waiting for it.
         if constexpr (FITS) row.each(0, fetch);
         const Label label = Label::of<KIND, X>(a, row.index);
 
@@ -93,7 +93,8 @@ struct LossReduceArguments {
 template <class SUM = double> KERNEL void loss_reduce(const LossReduceArguments& a, ReductionScratch& scratch) {
     SUM total = 0;
     SUM counted = 0;
-    _Pragma("unroll 4") for (i64 row = thread(); row < a.rows; row += THREADS) {
+    UNROLL_BY(4)
+    for (i64 row = thread(); row < a.rows; row += THREADS) {
         total += a.losses[row];
         counted += a.labels[row] != a.ignore_index;
     }

@@ -42,8 +42,8 @@ struct Label {
     template <int N> DEVICE int place(i64 column) const { return (u64)(index - column) < N ? index - column : -1; }
 };
 
-// What a row's gradient needs besides its logits. `spread` and `label_part` are times the sum, which `outer` divides
-// out.
+// What a row's gradient needs besides its logits.
+// `spread` and `label_part` are times the sum, which `outer` divides out.
 struct Slope {
     float largest, pull, outer, spread, label_part;
 

@@ -35,17 +35,17 @@ template <int AT_ONCE, class X> KERNEL void continuous_count(const CountArgument
         const i64 first = (item * AT_ONCE * THREADS + thread()) * N;
         Pack<X, N> held[AT_ONCE];
         UNROLL
-        for (int turn = 0; turn < AT_ONCE; turn++) {
-            const i64 index = first + turn * THREADS * N;
-            held[turn] = load<N>((const X*)a.x + index, a.length - index);
+        for (int slot = 0; slot < AT_ONCE; slot++) {
+            const i64 index = first + slot * THREADS * N;
+            held[slot] = load<N>((const X*)a.x + index, a.length - index);
         }
         UNROLL
-        for (int turn = 0; turn < AT_ONCE; turn++) {
-            const int left = lesser<i64>(greater<i64>(a.length - first - turn * THREADS * N, 0), N);
+        for (int slot = 0; slot < AT_ONCE; slot++) {
+            const int left = lesser<i64>(greater<i64>(a.length - first - slot * THREADS * N, 0), N);
             UNROLL
             for (int i = 0; i < N; i++) {
                 // X is unsigned, so a negative value is a large one. The host keeps `bins` below the first of those.
-                const X bin = held[turn].v[i];
+                const X bin = held[slot].v[i];
                 if (i >= left || bin >= (X)a.bins) continue;
                 if (copies) {
                     atomicAdd(mine + (int)bin * copies, 1u);

@@ -67,7 +67,8 @@ template <int N, class X, class DY> KERNEL void combine_weights(const DispatchAr
         const X* x = a.sorted.row<X>(greater<i64>(place, 0));
         const DY* dy = a.tokens.row<DY>(divide(choice, a.top_k));
         float dot = 0;
-        _Pragma("unroll 2") for (i64 column = lane() * N; column < width; column += WARP * N) {
+        UNROLL_BY(2)
+        for (i64 column = lane() * N; column < width; column += WARP * N) {
             const Pack<X, N> stored = load<N>(x + column, width - column);
             const Floats<N> d = load_floats<N>(dy + column, width - column);
             UNROLL

@@ -125,8 +125,9 @@ struct RouterLossArguments {
 template <class X, class OUT> KERNEL void router_loss(const RouterLossArguments& a) {
     const Logits plain = {1, 0, 1, 1};
     float choices = 0;
-    for (i64 expert = lane(); expert < a.extent.width; expert += WARP)
+    for (i64 expert = lane(); expert < a.extent.width; expert += WARP) {
         choices += a.counts[expert];
+    }
     choices = sum_over<WARP>(choices);
     const float z_scale = 1.0f / *a.routed;
     const float balance_scale = z_scale * a.extent.width / choices;
@@ -135,8 +136,9 @@ template <class X, class OUT> KERNEL void router_loss(const RouterLossArguments&
         OUT* out = a.out.row<OUT>(token);
         if (!a.is_routed[token]) {
             const i64 width = a.dlosses ? a.extent.width : 2;
-            for (i64 column = lane(); column < width; column += WARP)
+            for (i64 column = lane(); column < width; column += WARP) {
                 out[column] = narrow<OUT>(0.0f);
+            }
             continue;
         }
         Exponentials total = {-LARGEST, 0};

@@ -31,7 +31,10 @@ template <class = void> KERNEL void sort_scan(const SortArguments& a, u32 (&tota
     const i64 first = thread() * each;
     const i64 end = lesser(all, first + each);
     u32 sum = 0;
-    _Pragma("unroll 8") for (i64 entry = first; entry < end; entry++) { sum += a.cursors[entry]; }
+    UNROLL_BY(8)
+    for (i64 entry = first; entry < end; entry++) {
+        sum += a.cursors[entry];
+    }
     totals[thread()] = sum;
     sync_block();
     sum = 0;

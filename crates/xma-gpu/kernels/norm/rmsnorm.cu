@@ -41,8 +41,8 @@ template <int N, class X, class RESIDUAL> struct StoredSum {
     }
 };
 
-// A few packs of the weight are HELD, so that nothing waits for them after the reduction. More are read where they are
-// used.
+// A few packs of the weight are HELD, so that nothing waits for them after the reduction.
+// More are read where they are used.
 template <class W, int N, int SLOTS, bool HELD> struct Weights {
     const RmsNormInputs& in;
     Pack<W, N> held[SLOTS];

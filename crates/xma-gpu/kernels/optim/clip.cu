@@ -1,5 +1,5 @@
-// norm = √(Σ x²) over many tensors, and their scaling in place. The squares are summed in f64, where they cannot
-// overflow.
+// norm = √(Σ x²) over many tensors, and their scaling in place.
+// The squares are summed in f64, where they cannot overflow.
 #include "optim/many_tensors.cuh"
 #include "tile/reduce.cuh"
 
@@ -35,7 +35,10 @@ struct RootArguments {
 // One block.
 template <class SUM = double> KERNEL void root_of_sum(const RootArguments& a, ReductionScratch& scratch) {
     SUM total = 0;
-    _Pragma("unroll 4") for (i64 part = thread(); part < a.count; part += THREADS) { total += a.parts[part]; }
+    UNROLL_BY(4)
+    for (i64 part = thread(); part < a.count; part += THREADS) {
+        total += a.parts[part];
+    }
     total = sum_over<THREADS>(total, &scratch);
     if (thread() == 0) *a.norm = sqrt(total);
 }

@@ -1,8 +1,8 @@
-// platform.cuh's vocabulary on AMD GPUs: MFMA on CDNA, whose warps have 64 lanes, and WMMA on RDNA 3, with 32.
+// The kernels' vocabulary on AMD GPUs: MFMA on CDNA, and WMMA on RDNA 3.
 //
 // Both give each lane part of a column of the result. The operands are swapped here, so that lane l holds part of row
-// l % 16 of sums and operands alike. On CDNA those are the columns from 4 (l / 16) on. On RDNA an operand's lane holds
-// the whole row, and a sum's lane every other column from l / 16 on.
+// l % 16 of accumulators and fragments alike. On CDNA those are the columns from 4 (l / 16) on. On RDNA a fragment's
+// lane holds the whole row, and an accumulator's lane every other column from l / 16 on.
 #pragma once
 
 #define IN_PLACE

@@ -1,7 +1,7 @@
-// platform.cuh's vocabulary on NVIDIA GPUs from sm_80 on.
+// The kernels' vocabulary on NVIDIA GPUs from sm_80 on.
 //
-// Lane 4g + t holds rows g and g + 8 of a tile, and in each the columns 2t, 2t + 1, 2t + 8 and 2t + 9. Sums and
-// operands share that layout, so one product's result feeds the next without leaving the registers.
+// Lane 4g + t holds rows g and g + 8 of a tile, and in each the columns 2t, 2t + 1, 2t + 8 and 2t + 9. Accumulators and
+// fragments share that layout, so one product's result feeds the next without leaving the registers.
 #pragma once
 #include "platform/ptx.cuh"
 

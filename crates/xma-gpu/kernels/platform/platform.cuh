@@ -1,34 +1,7 @@
-// Everything that differs between vendors. nvidia.cuh and amd.cuh each define this vocabulary; WARP is the number of
-// lanes that run together. All lanes of a warp must reach a shuffle, a ballot or a tile operation together.
+// Everything that differs between vendors. nvidia.cuh and amd.cuh each define the vocabulary in docs/kernels.md.
 //
-//   lane, warp, shuffle_xor, ballot, sync_warp
-//   fresh_thread                    thread(), but what follows from it is not kept in registers across a loop
-//   opaque(x)                       x, kept apart from the constants that are added to it
-//   fast_exp2, fast_reciprocal      good to f32
-//   rough_tanh                      good to 16 bits
-//   clamp_magnitude(x, limit)       keeps NaN
-//   widen, round_pair<T>            16-bit conversions, to nearest even
-//   store_words(global, words)      8 or 16 bytes at a time
-//   load_words_once<N>(global)      16 bytes at a time, of memory that is not worth keeping in a cache
-//   let_later_kernels_start         for kernels that are launched as `overlapping`. A thread must await before it
-//   await_earlier_kernels           reads what earlier kernels may write, and before it writes; at least one must do so
-//   start_copy(shared, global, n)   16 aligned bytes, or n of them, maybe none, and then zeros; commit_copies closes a
-//   group of
-//                                   copies, and await_copies<N> waits until at most N of this thread's groups are open
-//
-//   Accumulator, Fragment<T>                a 16 x 16 tile in f32, or in 16 bits with its summed axis along the rows
-//   multiply_add(c, a, b)           c += a bᵀ
-//   LANE_ROWS, lane_row, which_row  the rows that a lane has sums of, and which of them each sum is in
-//   ROW_MATES                       the bits in which lanes that share a row differ
-//   to_fragment, to_accumulator, transposed
-//   load_fragment, store_fragment     in shared memory; shared_tiles.cuh has the layouts
-//
-//   load_half, store_half           8 rows, which a tile holds in both its halves
-//   half_of(sums, which)            that half in both; `twinned` tells the compiler that they are equal already
-//
-//   Vectors<T>, Factors<T>          8 vectors of 16 values, from 8 rows of a Strided tile
-//   multiply_add(Columns&, a, b)    adds a times each of the vectors; keep_column and each_entry read the result
-//   add_outer_product(c, l, r, t)   adds l rᵀ, for vector t of each of the factors
+// WARP is the number of lanes that run together. That is 32 on NVIDIA; AMD's warp, which it calls a wavefront, has 32
+// or 64. All lanes of a warp must reach a shuffle, a ballot or a tile operation together.
 #pragma once
 #include "specialisation.cuh"
 #include "platform/types.cuh"

@@ -70,7 +70,7 @@ template <int N, class T> struct Channels {
 // Calls body(channels, step) for each pack of each token that is in a sequence.
 template <int N, class T, class Body> DEVICE void for_each_token(const ConvolutionArguments& a, Body body) {
     for_each_pack<N>(Extent{a.tokens, a.channels}, [&](i64 token, i64 channel, i64) {
-        const i64 index = a.sequences.owner(token);
+        const i64 index = a.sequences.sequence_of(token);
         if (index < 0) return;
         const Channels<N, T> c(a, index, channel);
         body(c, token - c.s.token);
@@ -129,7 +129,7 @@ template <int N, class T> KERNEL void convolution_weight_parts(const Convolution
         const i64 end = lesser(a.tokens, (run + 1) * a.run_length);
         Floats<N> sum = {};
         for (i64 token = run * a.run_length; token < end;) {
-            const i64 index = a.sequences.owner(token);
+            const i64 index = a.sequences.sequence_of(token);
             if (index < 0) break;
             const Channels<N, T> c(a, index, channel);
             for (; token < lesser(end, c.s.token + c.s.length); token++) {

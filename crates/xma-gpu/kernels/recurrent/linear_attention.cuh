@@ -22,7 +22,7 @@ struct ScanArguments {
     float in_scale, out_scale;
 };
 
-// Scans of one shape. They take blocks in turn, so that one finds in the cache what another has just read.
+// Scans of one shape. Their blocks alternate, so that one finds in the cache what another has just read.
 struct Scans {
     ScanArguments each[3];
     i64 count;

@@ -16,14 +16,14 @@ template <class Left, class Right> DEVICE Accumulator product(int steps, Left le
     return sums;
 }
 
-// Shares the tiles of a ROWS x COLUMNS matrix out among the warps, and calls body(turn, row, column).
+// Shares the tiles of a ROWS x COLUMNS matrix out among the warps, and calls body(slot, row, column).
 template <int ROWS, int COLUMNS, class Body> DEVICE void each_tile(Body body) {
     constexpr int ACROSS = COLUMNS / TILE;
     constexpr int COUNT = ROWS / TILE * ACROSS;
     UNROLL
-    for (int turn = 0; turn < ceil_div(COUNT, WARPS); turn++) {
-        const int tile = turn * WARPS + warp();
-        if (tile < COUNT) body(turn, tile / ACROSS * TILE, tile % ACROSS * TILE);
+    for (int slot = 0; slot < ceil_div(COUNT, WARPS); slot++) {
+        const int tile = slot * WARPS + warp();
+        if (tile < COUNT) body(slot, tile / ACROSS * TILE, tile % ACROSS * TILE);
     }
 }
 
@@ -65,13 +65,13 @@ KERNEL void linear_scan_plain(const Scans& scans, PlainShared<CHUNK, DEPTH, STRI
         const i64 chunks = ceil_div<i64>(strip.s.length, CHUNK);
         Accumulator state[ceil_div(DEPTH / TILE * (STRIP / TILE), WARPS)] = {};
         const auto each_element = [&](auto body) {
-            each_tile<DEPTH, STRIP>([&](int turn, int top, int left) {
+            each_tile<DEPTH, STRIP>([&](int slot, int top, int left) {
                 UNROLL
                 for (int e = 0; e < PER_LANE; e++) {
                     const int row = top + tile_row(e);
                     const int column = left + tile_column(e);
                     if (row < a.depth && column < strip.columns) {
-                        body(state[turn].v[e], strip.state_index + row * a.row_stride + column * a.column_stride);
+                        body(state[slot].v[e], strip.state_index + row * a.row_stride + column * a.column_stride);
                     }
                 }
             });
@@ -86,7 +86,7 @@ KERNEL void linear_scan_plain(const Scans& scans, PlainShared<CHUNK, DEPTH, STRI
             fetch_chunk(shared.b, a.b, strip.b, start, count, a.depth);
             fetch_chunk(shared.c, a.c, strip.c, start, count, strip.columns);
             commit_copies();
-            each_tile<DEPTH, STRIP>([&](int turn, int top, int left) { put(shared.state, top, left, state[turn]); });
+            each_tile<DEPTH, STRIP>([&](int slot, int top, int left) { put(shared.state, top, left, state[slot]); });
             await_copies<0>();
             sync_block();
 
@@ -95,11 +95,11 @@ KERNEL void linear_scan_plain(const Scans& scans, PlainShared<CHUNK, DEPTH, STRI
                 const Accumulator scores = product(is_needed ? DEPTH : 0, along(shared.a, top), along(shared.b, left));
                 put(shared.scores, top, left, masked(scores, a.in_scale * a.out_scale, a.reverse, top, left));
             });
-            each_tile<DEPTH, STRIP>([&](int turn, int top, int left) {
+            each_tile<DEPTH, STRIP>([&](int slot, int top, int left) {
                 const Accumulator added = product(CHUNK, down(shared.b, top), down(shared.c, left));
                 UNROLL
                 for (int e = 0; e < PER_LANE; e++) {
-                    state[turn].v[e] = fmaf(a.in_scale, added.v[e], state[turn].v[e]);
+                    state[slot].v[e] = fmaf(a.in_scale, added.v[e], state[slot].v[e]);
                 }
             });
             sync_block();

@@ -1,10 +1,19 @@
 // Linear attention's scan on the matrix cores, for 16-bit inputs; linear_attention.cuh has the formulas.
 //
-// A warp keeps 16 columns of the state, transposed, so that it is a product's operand without leaving the registers.
+// A warp keeps 16 columns of the state, transposed, so that it is a product's fragment without leaving the registers.
 // The state moves on every 16 steps, which leaves only the diagonal tiles of the scores to be made.
 //
 // A narrow strip has several step groups of warps, which share the steps of a chunk. Each keeps the whole state, but
 // makes only its own steps' outputs.
+//
+// Chunks go round STAGES buffers. y replaces c in its buffer, and goes out a chunk later:
+//
+//   await_copies, sync_block     chunk n has arrived, and y of chunk n − 1 is whole
+//   the buffer of chunk n − 1    write y, then start fetching chunk n + STAGES − 1
+//   scores                       each warp makes some of the diagonal tiles
+//   the first run of 16 steps    y from the state, and then the state's update; with step groups, all the runs
+//   sync_block                   the scores are whole, and no other step group still reads c
+//   the other runs               the same; each run's y gets its scores · c, and is stored over c
 //
 // With too few heads to fill the device, sequences are cut into segments. A first launch, without OUTPUTS, finds what
 // each of them adds to the state.
@@ -46,7 +55,7 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
     constexpr int DEEP = DEPTH / TILE;
     constexpr int ACROSS = STRIP / TILE;
     constexpr int STEP_GROUPS = WARPS / ACROSS;
-    constexpr int OWN = RUNS / STEP_GROUPS;
+    constexpr int GROUP_RUNS = RUNS / STEP_GROUPS;
 
     const auto step_group = [] { return STEP_GROUPS == 1 ? 0 : warp() / ACROSS; };
     const auto left = [] { return (STEP_GROUPS == 1 ? warp() : warp() % ACROSS) * TILE; };
@@ -71,7 +80,7 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
         const int last_steps = end - begin - (chunks - 1) * (i64)CHUNK;
         // A reverse scan loads its steps backwards, so that its products need not know the direction.
         const int way = a.reverse ? -1 : 1;
-        const auto steps_of = [&](int turn) { return turn + 1 < chunks ? CHUNK : last_steps; };
+        const auto steps_of = [&](int chunk) { return chunk + 1 < chunks ? CHUNK : last_steps; };
         const ChunkLoader<T, CHUNK, DEPTH> deep_loader(thread());
         const ChunkLoader<T, CHUNK, STRIP> strip_loader(thread());
         const i64 a_stride = way * a.a.token_stride;
@@ -85,17 +94,17 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
         const auto y_step = way * a.y.step();
         const float in_scale = a.in_scale;
         const float out_scale = a.out_scale;
-        const auto fetch = [&](Stage& to, int turn) {
-            if (turn < chunks) {
-                if (OUTPUTS) next_a = deep_loader.fetch(to.a, next_a, a_stride, steps_of(turn), depth);
-                next_b = deep_loader.fetch(to.b, next_b, b_stride, steps_of(turn), depth);
-                next_c = strip_loader.fetch(to.c, next_c, c_stride, steps_of(turn), strip.columns);
+        const auto fetch = [&](Stage& to, int chunk) {
+            if (chunk < chunks) {
+                if (OUTPUTS) next_a = deep_loader.fetch(to.a, next_a, a_stride, steps_of(chunk), depth);
+                next_b = deep_loader.fetch(to.b, next_b, b_stride, steps_of(chunk), depth);
+                next_c = strip_loader.fetch(to.c, next_c, c_stride, steps_of(chunk), strip.columns);
             }
             commit_copies();
         };
         NO_UNROLL
-        for (int turn = 0; turn < STAGES - 1; turn++) {
-            fetch(shared.stages[turn], turn);
+        for (int chunk = 0; chunk < STAGES - 1; chunk++) {
+            fetch(shared.stages[chunk], chunk);
         }
 
         Accumulator state[DEEP] = {};
@@ -137,19 +146,19 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
             }
         }
 
-        // The last turn only writes.
-        for (int turn = 0, filling = STAGES - 1;; turn++) {
+        // The last iteration only writes.
+        for (int chunk = 0, filling = STAGES - 1;; chunk++) {
             await_copies<STAGES - 2>();
             sync_block();
             Stage& old = shared.stages[filling];
-            if (OUTPUTS && turn > 0) {
+            if (OUTPUTS && chunk > 0) {
                 const ChunkLoader<T, CHUNK, STRIP> writer(fresh_thread());
-                writer.write(old.c, a.y.data, y_index + writer.offset(y_step), y_step, steps_of(turn - 1),
+                writer.write(old.c, a.y.data, y_index + writer.offset(y_step), y_step, steps_of(chunk - 1),
                              strip.columns);
                 y_index += (i64)y_step * CHUNK;
             }
-            if (turn == chunks) break;
-            fetch(old, turn + STAGES - 1);
+            if (chunk == chunks) break;
+            fetch(old, chunk + STAGES - 1);
             filling = filling == STAGES - 1 ? 0 : filling + 1;
 
             Stage& now = shared.stages[filling];
@@ -170,8 +179,8 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
             const auto pass_over = [&](int first, auto is_passed) {
                 Accumulator added[DEEP] = {};
                 UNROLL
-                for (int place = first; place < first + RUNS - OWN; place++) {
-                    if (is_passed(place / OWN)) {
+                for (int place = first; place < first + RUNS - GROUP_RUNS; place++) {
+                    if (is_passed(place / GROUP_RUNS)) {
                         const Fragment<T> c = load_fragment<LEFT, true>(now.c.tile(place * TILE, left()));
                         UNROLL
                         for (int i = 0; i < DEEP; i++) {
@@ -187,12 +196,12 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
                     }
                 }
             };
-            if constexpr (STEP_GROUPS > 1) pass_over(0, [&](int owner) { return owner < step_group(); });
-            Accumulator y[OWN] = {};
-            Fragment<T> c[OWN];
+            if constexpr (STEP_GROUPS > 1) pass_over(0, [&](int group) { return group < step_group(); });
+            Accumulator y[GROUP_RUNS] = {};
+            Fragment<T> c[GROUP_RUNS];
             UNROLL
-            for (int place = 0; place < OWN; place++) {
-                const int top = (step_group() * OWN + place) * TILE;
+            for (int place = 0; place < GROUP_RUNS; place++) {
+                const int top = (step_group() * GROUP_RUNS + place) * TILE;
                 c[place] = load_fragment<LEFT, true>(now.c.tile(top, left()));
                 const float scale = OUTPUTS ? scale_into_range<T>(state) : 1;
                 UNROLL
@@ -220,16 +229,16 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
                 }
 
                 // y needs the other warps' scores, and may replace c only when the other step groups have read it.
-                constexpr int MEETING = STEP_GROUPS == 1 ? 0 : OWN - 1;
-                if (STEP_GROUPS > 1 && place == MEETING) {
-                    pass_over(OWN, [&](int owner) { return owner > step_group(); });
+                constexpr int BARRIER_RUN = STEP_GROUPS == 1 ? 0 : GROUP_RUNS - 1;
+                if (STEP_GROUPS > 1 && place == BARRIER_RUN) {
+                    pass_over(GROUP_RUNS, [&](int group) { return group > step_group(); });
                 }
-                if (!OUTPUTS || place < MEETING) continue;
-                if (place == MEETING) sync_block();
+                if (!OUTPUTS || place < BARRIER_RUN) continue;
+                if (place == BARRIER_RUN) sync_block();
                 UNROLL
-                for (int done = 0; done < OWN; done++) {
-                    if (done == place || (done < place && place == MEETING)) {
-                        const int run = step_group() * OWN + done;
+                for (int done = 0; done < GROUP_RUNS; done++) {
+                    if (done == place || (done < place && place == BARRIER_RUN)) {
+                        const int run = step_group() * GROUP_RUNS + done;
                         multiply_add(y[done], load_fragment<LEFT, false>(shared.scores[run]), c[done]);
                         store_fragment(now.c.tile(run * TILE, left()), to_fragment<T>(y[done]));
                     }

@@ -20,8 +20,8 @@ struct M2RnnInputs {
     AnyFloats weight;
     float* checkpoints;
     i64 checkpoint_stride, weight_readers, heads, key, value, bands;
-    // Each band is taken in `segments` turns, between which its state waits in `carried`. A launch has `items` turns of
-    // different bands, from `first_item` on. The plain kernels take whole sequences.
+    // A band is visited once for each of its `segments`, and in between its state waits in `carried`. A launch makes
+    // `items` visits to different bands, from `first_item` on. The plain kernels take whole sequences.
     i64 first_item, items, segments;
     AnyFloats carried;
 };
@@ -50,7 +50,9 @@ struct M2RnnBackwardArguments {
 // One block's work.
 struct Band {
     Sequence sequence;
-    i64 sequence_index, turn;
+    i64 sequence_index;
+    // How many of the band's segments were taken before this one.
+    i64 visit;
     // The entries of the tensors that have one for each head, for each head and band, and for each sequence too.
     i64 head, head_band, head_sequence_band;
     // Where the band starts in a state, and in its sequence's first checkpoint.
@@ -59,8 +61,8 @@ struct Band {
 
     DEVICE Band(const M2RnnInputs& in, i64 item, int band_rows) {
         const i64 all = in.sequences.count * in.heads * in.bands;
-        turn = divide(in.first_item + item, all);
-        item += in.first_item - turn * all;
+        visit = divide(in.first_item + item, all);
+        item += in.first_item - visit * all;
         const i64 pair = divide(item, in.bands);
         const i64 band = item - pair * in.bands;
         const i64 index = divide(pair, in.heads);
@@ -76,10 +78,10 @@ struct Band {
     }
 
     DEVICE const AnyFloats& starts_from(const M2RnnInputs& in, const AnyFloats& given) const {
-        return turn == 0 ? given : in.carried;
+        return visit == 0 ? given : in.carried;
     }
     DEVICE const AnyFloats& ends_in(const M2RnnInputs& in, const AnyFloats& wanted) const {
-        return turn + 1 == in.segments ? wanted : in.carried;
+        return visit + 1 == in.segments ? wanted : in.carried;
     }
 
     // The state before step `step`, a multiple of the interval.

@@ -1,7 +1,9 @@
 // M2RNN by plain f32 multiply-adds, for f32 inputs and for states too wide for the tiles; m2rnn.cuh has the formulas.
 //
 // A thread keeps HELD rows of one column of the state in registers. The products with W read the other columns from a
-// copy in shared memory.
+// copy in shared memory, which each step replaces:
+//
+//   read all columns of the copy  ─ sync_block ─  put this thread's part  ─ sync_block ─  read, for y and the next step
 #include "recurrent/m2rnn.cuh"
 #include "tile/reduce.cuh"
 
@@ -25,13 +27,17 @@ template <int COLUMNS, int HELD> struct Plan {
 
         template <class T> DEVICE float down_column(int column, const T* factors) const {
             float sum = 0;
-            _Pragma("unroll 8") for (int row = 0; row < ROWS; row++) { sum += v[column][row] * widen(factors[row]); }
+            UNROLL_BY(8)
+            for (int row = 0; row < ROWS; row++) {
+                sum += v[column][row] * widen(factors[row]);
+            }
             return sum;
         }
 
         template <class T> DEVICE float along_row(int row, const T* factors) const {
             float sum = 0;
-            _Pragma("unroll 8") for (int column = 0; column < COLUMNS; column++) {
+            UNROLL_BY(8)
+            for (int column = 0; column < COLUMNS; column++) {
                 sum += v[column][row] * widen(factors[column]);
             }
             return sum;
@@ -40,7 +46,8 @@ template <int COLUMNS, int HELD> struct Plan {
         // Adds this thread's part of the band times a square matrix.
         DEVICE void multiply_add(Held& sums, const float* matrix, int size) const {
             if (column() >= size) return;
-            _Pragma("unroll 4") for (int from = 0; from < size; from++) {
+            UNROLL_BY(4)
+            for (int from = 0; from < size; from++) {
                 const float w = matrix[from * size + column()];
                 const Held x = load_floats<HELD, true>(&v[from][first_row()], HELD);
                 UNROLL
@@ -177,14 +184,14 @@ KERNEL void m2rnn_plain_backward(const M2RnnBackwardArguments& a, BackwardShared
         const auto source = StepSource<T>::of(in, a.dy, band);
         Held g = P::load_state(a.dfinal_state, band.state, in, band);
 
-        // Each entry of the band's dW has one owner, who adds to it in memory.
+        // Each entry of the band's dW belongs to one thread, which adds to it in memory.
         float* dweight = a.dweight_parts + band.head_sequence_band * size * size + P::column();
-        const auto each_owned = [&](auto body) {
+        const auto each_dweight_entry = [&](auto body) {
             for (int from = thread() / COLUMNS; from < size && P::column() < size; from += THREADS / COLUMNS) {
                 body(from, dweight[from * size]);
             }
         };
-        each_owned([](int, float& entry) { entry = 0; });
+        each_dweight_entry([](int, float& entry) { entry = 0; });
 
         for (i64 start = (ceil_div<i64>(sequence.length, CHECKPOINT_INTERVAL) - 1) * CHECKPOINT_INTERVAL; start >= 0;
              start -= CHECKPOINT_INTERVAL) {
@@ -231,7 +238,7 @@ KERNEL void m2rnn_plain_backward(const M2RnnBackwardArguments& a, BackwardShared
                 dforget = sum_over<THREADS>(dforget, &shared.scratch);
 
                 shared.p.multiply_add(g, weight + size * size, size);
-                each_owned(
+                each_dweight_entry(
                     [&](int from, float& entry) { entry += shared.p.down_column(P::column(), shared.h.v[from]); });
                 if (thread() < size) {
                     a.dv.data.set(dv_index + step * a.dv.token_stride + thread(),

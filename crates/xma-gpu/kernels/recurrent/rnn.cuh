@@ -5,7 +5,7 @@
 //   g = clip(g + dy);  dx = g (1 − f)(1 − tanh²);  u = dx Wᵀ;  dxf = g (h − tanh) f';  dxr = u h r'
 //   g ← g f + u r + dxf Wfᵀ + dxr Wrᵀ
 // A weight's gradient is the sum over steps of (what it multiplies)ᵀ · (its gate's dx). A kernel either leaves its
-// share of that in `dweight_parts`, or leaves both sides for a GEMM. Everything is set.
+// share of that in `dweight_parts`, or writes out both operands for a GEMM. Everything is set.
 #pragma once
 #include "gate/activations.cuh"
 #include "recurrent/sequences.cuh"
@@ -19,7 +19,7 @@ struct Gate {
     // The plain kernels take f32 [head, 2, size, size]: W, and then Wᵀ.
     AnyFloats weight;
     i64 weight_readers;
-    // The two sides, or [head, block, size, size]. Null if not wanted.
+    // The two operands of that GEMM, or [head, block, size, size]. Null if not wanted.
     Tokens inputs, slopes;
     float* dweight_parts;
 };

@@ -7,8 +7,8 @@ namespace xma {
 
 constexpr int CHUNK = 8;
 
-// A row vector times a square matrix. The row passes through shared memory; HELD keeps this thread's column in
-// registers.
+// A row vector times a square matrix. The row passes through shared memory.
+// HELD keeps this thread's column in registers.
 template <int SIZE, bool HELD> struct Matrix {
     const float* column;
     int size;
@@ -42,14 +42,18 @@ template <int SIZE, bool HELD> struct Matrix {
             for (int row = 0; row < SIZE; row += 4) {
                 four(row);
             }
-        } else
-            _Pragma("unroll 4") for (int row = 0; row < size; row += 4) { four(row); }
+        } else {
+            UNROLL_BY(4)
+            for (int row = 0; row < size; row += 4) {
+                four(row);
+            }
+        }
         return (sums.v[0] + sums.v[1]) + (sums.v[2] + sums.v[3]);
     }
 };
 
 template <int GATES> struct Shared {
-    // Vectors take the rows in turn, so one barrier for each is enough.
+    // Each exchange takes the next of these rows, so that one barrier for each is enough.
     alignas(16) float vectors[4][THREADS];
     // Each thread's own column of a chunk's inputs: x for each gate, then dy and the y before.
     float inputs[GATES + 2][CHUNK][THREADS];
@@ -61,7 +65,7 @@ template <int GATES, int SIZE, bool HELD, class T> struct Cell {
     i64 head, state_index;
     Sequence s;
     bool active;
-    u32 turn = 0;
+    u32 exchanges = 0;
     Matrix<SIZE, HELD> weights[GATES];
     Activated f = {0, 0};
     Activated r = {1, 0};
@@ -104,8 +108,8 @@ template <int GATES, int SIZE, bool HELD, class T> struct Cell {
     DEVICE float input(int input, int t) const { return shared.inputs[input][t][thread()]; }
 
     // Without the barrier, the vector is ready after the next one's.
-    DEVICE const float* share(float element, bool barrier = true) {
-        float* vector = shared.vectors[turn++ % 4];
+    DEVICE const float* exchange(float element, bool barrier = true) {
+        float* vector = shared.vectors[exchanges++ % 4];
         vector[thread()] = active ? element : 0;
         if (barrier) sync_block();
         return vector;
@@ -113,11 +117,11 @@ template <int GATES, int SIZE, bool HELD, class T> struct Cell {
 
     // Works out the gates, and returns the next state.
     DEVICE float step(float h, int t) {
-        const float* vector = share(h);
+        const float* vector = exchange(h);
         if constexpr (GATES == 3) {
             f = sigmoid(weights[FORGET].times(vector) + input(FORGET, t));
             r = sigmoid(weights[RESET].times(vector) + input(RESET, t));
-            vector = share(r.value * h);
+            vector = exchange(r.value * h);
         }
         candidate = weights[CANDIDATE].times(vector) + input(CANDIDATE, t);
         return GATES == 3 ? fmaf(1 - f.value, tanhf(candidate), f.value * h) : tanhf(candidate);
@@ -189,14 +193,14 @@ KERNEL void rnn_plain_backward(const RnnArguments& a, Shared<GATES>& shared) {
                 const float whole = clamp_magnitude(g + cell.input(DY, t), a.limit);
                 const float dx = whole * (1 - f.value) * z.slope;
                 emit(CANDIDATE, r.value * h, dx);
-                g = back[CANDIDATE].times(cell.share(dx));
+                g = back[CANDIDATE].times(cell.exchange(dx));
                 if constexpr (GATES == 3) {
                     const float dforget = whole * (h - z.value) * f.slope;
                     const float dreset = g * h * r.slope;
                     emit(FORGET, h, dforget);
                     emit(RESET, h, dreset);
-                    const float* forget = cell.share(dforget, false);
-                    const float* reset = cell.share(dreset);
+                    const float* forget = cell.exchange(dforget, false);
+                    const float* reset = cell.exchange(dreset);
                     g = whole * f.value + g * r.value + back[FORGET].times(forget) + back[RESET].times(reset);
                 }
             }

@@ -80,11 +80,11 @@ template <int N> KERNEL void sum_parts(const SumPartsArguments& a) {
         i64 part_row = row;
         if (a.segment.count > 1) {
             const i64 token = divide(row, a.rows.heads);
-            const i64 owner = a.sequences.owner(token);
-            if (owner < 0) return;
-            const Sequence s = a.sequences[owner];
+            const i64 sequence = a.sequences.sequence_of(token);
+            if (sequence < 0) return;
+            const Sequence s = a.sequences[sequence];
             if (token - s.token < a.segment.first(s) || token - s.token >= a.segment.end(s)) return;
-            part_row += (a.segment.in_buffer(s, owner).start - s.token) * a.rows.heads;
+            part_row += (a.segment.in_buffer(s, sequence).start - s.token) * a.rows.heads;
         }
         const float* parts = a.parts + part_row * a.count * width + column;
         Floats<N> total = {};

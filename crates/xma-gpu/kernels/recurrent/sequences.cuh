@@ -20,7 +20,7 @@ struct Sequences {
     }
 
     // The sequence that a token of the whole batch belongs to, or -1 past the last offset.
-    DEVICE i64 owner(i64 token) const {
+    DEVICE i64 sequence_of(i64 token) const {
         if (!offsets) return divide(token, length);
         return token < offsets[count] ? entry_at(token, count, [&](i64 index) { return offsets[index]; }) : -1;
     }

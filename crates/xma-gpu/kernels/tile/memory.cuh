@@ -188,8 +188,8 @@ struct Indices {
     }
 };
 
-// The last of `count` entries whose start(entry) is at most `place`. Starts never fall, and the first is at most
-// `place`.
+// The last of `count` entries whose start(entry) is at most `place`.
+// Starts never fall, and the first is at most `place`.
 template <class Start> DEVICE i64 entry_at(i64 place, i64 count, Start start) {
     i64 low = 0;
     for (i64 high = count; high - low > 1;) {

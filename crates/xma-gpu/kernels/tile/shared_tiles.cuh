@@ -22,16 +22,16 @@ template <class T, int TILES> struct alignas(16) Stash {
     DEVICE Strided<T> operator[](int tile) const { return {Place<T>(v, tile * TILE * TILE), 8, 8 * TILE}; }
 };
 
-// A matrix without gaps, whose pieces are permuted within each row. An asynchronous copy to rows with gaps splits its
+// A matrix without gaps, whose pieces are swizzled within each row. An asynchronous copy to rows with gaps splits its
 // sectors, and asks the L2 cache for half as much again.
 template <class T, int ROWS, int COLUMNS> struct alignas(16) Swizzled {
     static constexpr int STRIDE = COLUMNS;
     static constexpr int ACROSS = COLUMNS / 8;
-    static constexpr int PERMUTED = lesser(ACROSS, 8);
+    static constexpr int SWIZZLE = lesser(ACROSS, 8);
     T v[ROWS * COLUMNS];
 
     // The pattern repeats every eight rows.
-    static DEVICE int index(int row, int piece) { return row * COLUMNS + (piece ^ row % 8 / (8 / PERMUTED)) * 8; }
+    static DEVICE int index(int row, int piece) { return row * COLUMNS + (piece ^ row % 8 / (8 / SWIZZLE)) * 8; }
     DEVICE Place<T> at(int row, int column) const { return {v, index(row, column / 8)}; }
 
     struct Tile {
@@ -44,7 +44,7 @@ template <class T, int ROWS, int COLUMNS> struct alignas(16) Swizzled {
 
     // `top` is a multiple of 8.
     DEVICE Tile tile(int top, int left) const {
-        return {Place<T>(v, top * COLUMNS + left / (8 * PERMUTED) * (8 * PERMUTED)), left / 8 % PERMUTED};
+        return {Place<T>(v, top * COLUMNS + left / (8 * SWIZZLE) * (8 * SWIZZLE)), left / 8 % SWIZZLE};
     }
 };
 

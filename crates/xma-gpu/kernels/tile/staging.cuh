@@ -8,12 +8,12 @@ namespace xma {
 // Calls body(row, column) for this thread's pieces, of N elements, of a ROWS x COLUMNS block.
 template <int ROWS, int COLUMNS, int N, class Body> DEVICE void each_piece(Body body) {
     constexpr int ACROSS = COLUMNS / N;
-    constexpr int TURNS = ceil_div(ROWS * ACROSS, THREADS);
+    constexpr int EACH = ceil_div(ROWS * ACROSS, THREADS);
     static_assert(THREADS % ACROSS == 0, "a thread keeps its column");
     const u32 mine = fresh_thread();
-    UNROLL_BY(REGULAR ? TURNS : 1)
-    for (int turn = 0; turn < TURNS; turn++) {
-        const int row = turn * (THREADS / ACROSS) + mine / ACROSS;
+    UNROLL_BY(REGULAR ? EACH : 1)
+    for (int i = 0; i < EACH; i++) {
+        const int row = i * (THREADS / ACROSS) + mine / ACROSS;
         if (ROWS * ACROSS % THREADS == 0 || row < ROWS) body(row, (int)(mine % ACROSS * N));
     }
 }

@@ -37,7 +37,7 @@ fn a_graph_holds_its_memory() {
 #[test]
 fn a_dropped_barrier_fails() {
     assert_caught(Platform::Nvidia, "sum_rows", "dense f32", "basic/sum_rows.cu", "sync_block();", "");
-    assert_caught(Platform::Cdna, "matmul", "dense bf16", "basic/matmul.cu", "sync_block();", "");
+    assert_caught(Platform::Cdna, "matmul", "dense bf16", "basic/matmul.cuh", "sync_block();", "");
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn too_much_shared_memory_is_refused() {
 #[test]
 fn a_kernel_that_disagrees_with_its_plan_does_not_compile() {
     let refusal =
-        |right, wrong| run(&faulty(Platform::Nvidia, "basic/matmul.cu", right, wrong), "matmul", "dense bf16").1;
+        |right, wrong| run(&faulty(Platform::Nvidia, "basic/matmul.cuh", right, wrong), "matmul", "dense bf16").1;
     for stages in ["stages[STAGES + 1];", "stages[STAGES - 1];"] {
         let report = refusal("stages[STAGES];", stages);
         assert!(report.contains("the plan's shared memory is not that of the kernel's layout"), "{report}");

@@ -82,14 +82,14 @@ impl PagedAttentionKernels for Gpu {
         }
         let (plan, group, window) =
             (Plan::new(self, op, shape), heads / kv_heads, op.window.unwrap_or(longest).min(longest));
-        let (queries, lines) = match op.cu_seqlens_q {
+        let (queries, row_tiles) = match op.cu_seqlens_q {
             Some(offsets) => (
                 CheckedSequences::checked(self, stream, offsets, tokens, tokens, faults.offsets)?,
                 tokens * group / plan.rows + sequences,
             ),
             None => (CheckedSequences::even(sequences, 1), tokens * group.div_ceil(plan.rows)),
         };
-        let splits = plan.splits(lines * kv_heads, window);
+        let splits = plan.splits(row_tiles * kv_heads, window);
         let parts = if splits > 1 { tokens * heads * splits } else { 0 };
         let scratch = Tensor::empty(stream, DType::F32, &[parts * (2 + dim)])?;
         let arguments = PagedArguments {
@@ -119,7 +119,7 @@ impl PagedAttentionKernels for Gpu {
             scale: op.score_scale(),
             softcap: op.softcap.unwrap_or(0.0),
         };
-        let grid = (lines * kv_heads * splits).div_ceil(plan.shares_in_block);
+        let grid = (row_tiles * kv_heads * splits).div_ceil(plan.shares_in_block);
         self.launch(plan.kernel.overlapping().with_own_carveout(grid > self.limits.processors), grid, &arguments)?;
         if splits > 1 {
             let merge =

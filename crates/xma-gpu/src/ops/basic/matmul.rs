@@ -1,7 +1,7 @@
 use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::CheckedSequences;
 
-use_kernel!("basic/matmul.cu": Matrix, MatmulArguments, GROUPED_ROWS, GROUPED_SUM);
+use_kernel!("basic/matmul.cuh": Matrix, MatmulArguments, GROUPED_ROWS, GROUPED_SUM);
 
 /// A block's square of the result, and the panels of the operands that it keeps in flight.
 #[derive(Clone, Copy)]
@@ -79,15 +79,15 @@ impl Product<'_> {
         // The rows are often tokens, and a new number of those must compile nothing.
         let suits =
             |blocking: &Blocking| blocking.shared_bytes() <= gpu.limits.shared_bytes && y.columns >= 2 * blocking.side;
-        let (name, threads, Blocking { side, depth, stages }, planned_shared_bytes) = if dtype == DType::F32 {
-            ("matmul_plain", 256, Blocking::PLAIN, 0)
+        let (file, name, threads, Blocking { side, depth, stages }, planned_shared_bytes) = if dtype == DType::F32 {
+            ("basic/matmul_plain.cu", "matmul_plain", 256, Blocking::PLAIN, 0)
         } else {
             let [.., smallest] = Blocking::TILES;
             let blocking = Blocking::TILES.into_iter().find(suits).unwrap_or(smallest);
-            ("matmul_tiles", 4 * gpu.warp(), blocking, blocking.shared_bytes())
+            ("basic/matmul_tiles.cu", "matmul_tiles", 4 * gpu.warp(), blocking, blocking.shared_bytes())
         };
         let kernel = kernel!(
-            "basic/matmul.cu",
+            file,
             name,
             side,
             depth,

@@ -29,7 +29,7 @@ enum Pass {
 /// Which kernel runs, and how a block holds its band of the state.
 #[derive(Clone, Copy)]
 enum Plan {
-    /// m2rnn_tiles.cu: each warp holds `wide` tiles side by side.
+    /// m2rnn_tiles.cuh: each warp holds `wide` tiles side by side.
     Tiles { warps: usize, wide: usize },
     /// m2rnn_plain.cu: each thread holds `held` rows of one column.
     Plain { columns: usize, held: usize },
@@ -190,25 +190,28 @@ impl Setup {
     /// per-token tensors.
     fn kernel(
         &self,
-        [tiles, plain]: [&'static str; 2],
+        pass: Pass,
         results: &[Parameter],
         op: &M2Rnn<'_>,
         checkpoints: &dyn Operand,
         others: &[View<'_>],
     ) -> Kernel {
         let (M2RnnShape { heads, key, value, .. }, dtype) = (self.shape, op.q.dtype());
+        let (tiles_file, tiles, plain) = match pass {
+            Pass::Forward => ("recurrent/m2rnn_tiles_forward.cu", "m2rnn_tiles_forward", "m2rnn_plain_forward"),
+            Pass::Backward => ("recurrent/m2rnn_tiles_backward.cu", "m2rnn_tiles_backward", "m2rnn_plain_backward"),
+        };
         let kernel = match self.plan {
             Plan::Tiles { wide, .. } => {
-                Kernel::new("recurrent/m2rnn_tiles.cu", tiles, [wide.into(), dtype.into()].iter().chain(results))
-                    .with_regular(
-                        key.is_multiple_of(TILE)
-                            && value == wide * TILE
-                            && checkpoints.pointer().is_multiple_of(16)
-                            && are_regular(
-                                [op.q, op.k, op.v].into_iter().chain(others.iter().copied()),
-                                heads * self.bands,
-                            ),
-                    )
+                Kernel::new(tiles_file, tiles, [wide.into(), dtype.into()].iter().chain(results)).with_regular(
+                    key.is_multiple_of(TILE)
+                        && value == wide * TILE
+                        && checkpoints.pointer().is_multiple_of(16)
+                        && are_regular(
+                            [op.q, op.k, op.v].into_iter().chain(others.iter().copied()),
+                            heads * self.bands,
+                        ),
+                )
             }
             Plan::Plain { columns, held } => kernel!("recurrent/m2rnn_plain.cu", plain, columns, held, dtype),
         };
@@ -223,8 +226,7 @@ impl M2RnnKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<M2RnnForward<'_>>) -> Result<()> {
         let (op, setup) = (&call.op, Setup::new(self, stream, &call.op, Pass::Forward, |_| 0)?);
         let y = Summed::new(stream, call.y.view(), setup.shape.heads * setup.bands)?;
-        let kernel =
-            setup.kernel(["m2rnn_tiles_forward", "m2rnn_plain_forward"], &[], op, &call.checkpoints, &[call.y.view()]);
+        let kernel = setup.kernel(Pass::Forward, &[], op, &call.checkpoints, &[call.y.view()]);
         let (state, final_state) = (AnyFloats::of(&op.state), AnyFloats::of(&call.final_state));
         for (items, _) in setup.schedule.launches() {
             let inputs = setup.inputs(op, &call.checkpoints, &items);
@@ -241,13 +243,7 @@ impl M2RnnKernels for Gpu {
             |bands| rows(bands).iter().map(|(result, entries)| Summed::parts_bytes(result, *entries)).sum();
         let setup = Setup::new(self, stream, op, Pass::Backward, parts_bytes)?;
         let keys = [dq, dk].map(|result| if result.shape()[2] == heads { result.dtype() } else { DType::F32 }.into());
-        let kernel = setup.kernel(
-            ["m2rnn_tiles_backward", "m2rnn_plain_backward"],
-            &keys,
-            op,
-            &call.checkpoints,
-            &[call.dy, dq, dk, dv],
-        );
+        let kernel = setup.kernel(Pass::Backward, &keys, op, &call.checkpoints, &[call.dy, dq, dk, dv]);
         let (chains, segments) = (sequences * heads * setup.bands, setup.schedule.segments);
         let (parts_per_band, history_per_block) = match setup.plan {
             Plan::Tiles { warps, wide } => {
@@ -280,9 +276,9 @@ impl M2RnnKernels for Gpu {
                 limit: op.gradient_clipping.map_or(f32::INFINITY, f32::abs),
             };
             self.launch(kernel, items.len().min(most_blocks), &arguments)?;
-            let Some(turn) = completed else { continue };
+            let Some(visit) = completed else { continue };
             rows.iter().try_for_each(|gradient| {
-                setup.sequences.finish_segment(self, gradient, segment.at(segments - 1 - turn))
+                setup.sequences.finish_segment(self, gradient, segment.at(segments - 1 - visit))
             })?;
         }
         call.dweight

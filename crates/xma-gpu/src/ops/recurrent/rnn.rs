@@ -8,11 +8,9 @@ use crate::ops::recurrent::sequences::{
 };
 
 use_kernel!("recurrent/rnn.cuh": Gate, RnnArguments);
+use_kernel!("recurrent/rnn_tiles.cuh": SEQUENCES);
 
 const TILE: usize = 16;
-
-/// Sequences that a block of the tile kernels takes.
-const SEQUENCES: usize = 8;
 
 /// Either op's inputs.
 struct Scan<'a, const GATES: usize> {
@@ -32,7 +30,7 @@ struct Plan {
     backward: bool,
     is_plain: bool,
     /// Whether a GEMM makes the weights' gradients, in place of the scan.
-    leaves_sides: bool,
+    gemm_dweight: bool,
 }
 
 /// A gate's dx, dweight, and how that is written.
@@ -69,7 +67,7 @@ impl<const GATES: usize> Scan<'_, GATES> {
             let (threads, held) = (padded.max(gpu.warp()), padded * GATES * (1 + usize::from(backward)) <= 128);
             let name = if backward { "rnn_plain_backward" } else { "rnn_plain_forward" };
             let kernel = kernel!("recurrent/rnn_plain.cu", name, GATES, padded, held, dtype).with_threads(threads);
-            Plan { kernel, groups: sequences, backward, is_plain: true, leaves_sides: true }
+            Plan { kernel, groups: sequences, backward, is_plain: true, gemm_dweight: true }
         }))
     }
 
@@ -82,13 +80,13 @@ impl<const GATES: usize> Scan<'_, GATES> {
         if dtype == DType::F32 || wide > 8 {
             return None;
         }
-        let leaves_sides = GATES * wide > 12;
+        let gemm_dweight = GATES * wide > 12;
         let shared_bytes = |steps: usize| {
-            let strip = steps * SEQUENCES * wide * TILE * 2;
-            let weights = wide * TILE * (wide * TILE + 8) * 2 * if backward && leaves_sides { GATES } else { 1 };
-            let parked = if !leaves_sides && GATES * wide > 6 { GATES * (wide * TILE).pow(2) * 4 } else { 32 };
+            let chunk = steps * SEQUENCES * wide * TILE * 2;
+            let weights = wide * TILE * (wide * TILE + 8) * 2 * if backward && gemm_dweight { GATES } else { 1 };
+            let parked = if !gemm_dweight && GATES * wide > 6 { GATES * (wide * TILE).pow(2) * 4 } else { 32 };
             let indices = (2 * GATES + 2) * wide * gpu.warp() * 8;
-            weights + if backward { 2 * strip * (GATES + 2) + parked + indices } else { 2 * strip * GATES }
+            weights + if backward { 2 * chunk * (GATES + 2) + parked + indices } else { 2 * chunk * GATES }
         };
         // Long chunks hide the fetches, but no block should have to wait for another's shared memory.
         let resident = (groups * self.shape.heads).div_ceil(gpu.limits.processors);
@@ -96,13 +94,13 @@ impl<const GATES: usize> Scan<'_, GATES> {
             |steps: usize| gpu.limits.resident_blocks(shared_bytes(steps)) >= if steps > 4 { resident } else { 1 };
         let steps: usize = [16, 8, 4].into_iter().find(|&steps| fits(steps))?;
         let kernel = match backward {
-            true => kernel!("recurrent/rnn_tiles.cu", "rnn_tiles_backward", GATES, steps, leaves_sides, dtype),
-            false => kernel!("recurrent/rnn_tiles.cu", "rnn_tiles_forward", GATES, steps, dtype),
+            true => kernel!("recurrent/rnn_tiles_backward.cu", "rnn_tiles_backward", GATES, steps, gemm_dweight, dtype),
+            false => kernel!("recurrent/rnn_tiles_forward.cu", "rnn_tiles_forward", GATES, steps, dtype),
         };
         let regular = are_regular(self.gates.iter().map(|(x, _)| *x).chain(others.iter().copied()), self.shape.heads);
         let kernel =
             kernel.with_threads(wide * gpu.warp()).with_planned_shared_bytes(shared_bytes(steps)).with_regular(regular);
-        Some(Plan { kernel, groups, backward, is_plain: false, leaves_sides })
+        Some(Plan { kernel, groups, backward, is_plain: false, gemm_dweight })
     }
 
     /// Runs a pass, with `arguments` holding what only that pass has.
@@ -155,11 +153,11 @@ impl<const GATES: usize> Scan<'_, GATES> {
             let dx = Summed::new(stream, dx.view(), heads)?;
             gate.dx = dx.argument();
             summed.push(dx);
-            if dweight.is_some() && plan.leaves_sides {
-                let sides = allocate(stream, y.dtype(), &[2, heads, y.shape()[0], y.shape()[1], size])?;
-                let side = |side| sides.view().select(0, side)?.transpose(0, 1)?.transpose(1, 2);
-                (gate.inputs, gate.slopes) = (Tokens::of(&side(0)?, heads), Tokens::of(&side(1)?, heads));
-                scratch.push(sides);
+            if dweight.is_some() && plan.gemm_dweight {
+                let operands = allocate(stream, y.dtype(), &[2, heads, y.shape()[0], y.shape()[1], size])?;
+                let operand = |operand| operands.view().select(0, operand)?.transpose(0, 1)?.transpose(1, 2);
+                (gate.inputs, gate.slopes) = (Tokens::of(&operand(0)?, heads), Tokens::of(&operand(1)?, heads));
+                scratch.push(operands);
             } else if dweight.is_some() {
                 let parts = Tensor::empty(stream, DType::F32, &[heads, plan.groups, size, size])?;
                 gate.dweight_parts = parts.view().address();
@@ -171,13 +169,14 @@ impl<const GATES: usize> Scan<'_, GATES> {
 
         let dweights = gradients.into_iter().filter_map(|(_, dweight, write)| Some((dweight?, write)));
         dweights.zip(scratch).try_for_each(|((dweight, write), scratch)| {
-            if !plan.leaves_sides {
+            if !plan.gemm_dweight {
                 return sum_weight_parts(gpu, &scratch, dweight.view(), write);
             }
             // The readers of a shared weight are neighbours, so their tokens make one long sum.
-            let sides = scratch.view().reshape(&[2, dweight.shape()[0], heads / dweight.shape()[0] * tokens, size])?;
+            let operands =
+                scratch.view().reshape(&[2, dweight.shape()[0], heads / dweight.shape()[0] * tokens, size])?;
             let mut sum = Tensor::empty(stream, DType::F32, dweight.shape())?;
-            Matmul::new(sides.select(0, 0)?.transpose(1, 2)?, sides.select(0, 1)?)
+            Matmul::new(operands.select(0, 0)?.transpose(1, 2)?, operands.select(0, 1)?)
                 .forward(sum.view_mut())
                 .run(stream)?;
             CopyInto::new(sum.view(), dweight).write(write).run(stream)

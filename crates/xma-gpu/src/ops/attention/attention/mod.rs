@@ -77,14 +77,13 @@ impl<'a> Problem<'a> {
         let plan = Plan::choose(self.gpu, pass, shape, q.dtype()).ok_or_else(|| {
             self.stream.unsupported(format_args!("heads of {} and {} in its shared memory", shape.key, shape.value))
         })?;
-        let (length, heads) =
-            if pass.owns_keys() { (shape.keys, shape.kv_heads) } else { (shape.queries, shape.heads) };
-        let lines = match self.op.cu_seqlens_q {
+        let (length, heads) = if pass.by_keys() { (shape.keys, shape.kv_heads) } else { (shape.queries, shape.heads) };
+        let row_tiles = match self.op.cu_seqlens_q {
             Some(_) => length / plan.rows() + shape.sequences,
             None => length.div_ceil(plan.rows()) * shape.sequences,
         };
         let regular = are_regular([q, k, v].iter().chain(others).copied(), 1);
-        self.gpu.launch(plan.kernel(self.gpu).with_regular(regular), lines * heads, arguments)
+        self.gpu.launch(plan.kernel(self.gpu).with_regular(regular), row_tiles * heads, arguments)
     }
 
     /// f32 `[heads, batch · queries, 2]`: each query's `lse · log₂ e`, or +∞ if it sees nothing, and `dy · y − dlse`.
@@ -118,7 +117,7 @@ impl<'a> Problem<'a> {
 
     fn shared_backward(&self, call: &AttentionBackward<'_>, normalisers: &Tensor) -> Result<()> {
         Pass::of_backward(&self.shape).iter().try_for_each(|&pass| {
-            let dscored = if pass.owns_keys() { &call.dk } else { &call.dq };
+            let dscored = if pass.by_keys() { &call.dk } else { &call.dq };
             let gradients = [call.dy, dscored.view(), call.dv.view()];
             let [dy, dscored, dv] = gradients.map(|gradient| self.tokens(gradient));
             let arguments = AttentionBackwardArguments {

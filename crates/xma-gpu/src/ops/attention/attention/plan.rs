@@ -27,7 +27,8 @@ impl Pass {
         }
     }
 
-    pub fn owns_keys(self) -> bool {
+    /// Whether the keys are resident, and the queries streamed.
+    pub fn by_keys(self) -> bool {
         !matches!(self, Self::Forward | Self::Queries)
     }
 
@@ -53,7 +54,7 @@ pub(super) struct Plan {
     key: usize,
     value: usize,
     warps: usize,
-    /// Tiles of rows that a warp owns. Two halve the reads of shared memory.
+    /// Tiles of rows that are resident in a warp. Two halve the reads of shared memory.
     down: usize,
     /// Rows of the other side that are fetched at once.
     chunk: usize,
@@ -80,7 +81,7 @@ impl Plan {
         plans.find(|(blocks, plan)| gpu.limits.resident_blocks(plan.shared_bytes()) >= *blocks).map(|(_, plan)| plan)
     }
 
-    /// The rows that a block owns.
+    /// The rows that are resident in a block.
     pub fn rows(self) -> usize {
         self.warps * self.down * TILE
     }
@@ -112,7 +113,7 @@ impl Plan {
                 chunk,
                 stages,
                 dtype,
-                pass.owns_keys(),
+                pass.by_keys(),
                 pass.is_scored(),
                 pass.is_valued()
             ),

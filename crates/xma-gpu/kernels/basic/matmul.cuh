@@ -1,4 +1,5 @@
 // y = scale · a b + bias, or y += that, with f32 sums. A block makes one SIDE x SIDE square of y.
+#pragma once
 #include "tile/staging.cuh"
 
 namespace xma {
@@ -56,15 +57,17 @@ template <int SIDE, class Body> DEVICE void for_each_square(const MatmulArgument
 }
 
 // SIDE rows of a, or columns of b, by DEPTH steps of the sum, in shared memory as they lie in global memory. With
-// DEEP, the summed axis is the dense one.
-template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
-    static constexpr int ROWS = DEEP ? SIDE : DEPTH;
-    static constexpr int COLUMNS = DEEP ? DEPTH : SIDE;
+// K_MAJOR, the summed axis is the dense one.
+template <class T, int SIDE, int DEPTH, bool K_MAJOR, bool ALIGNED> struct Panel {
+    static constexpr int ROWS = K_MAJOR ? SIDE : DEPTH;
+    static constexpr int COLUMNS = K_MAJOR ? DEPTH : SIDE;
     SharedMatrix<T, ROWS, COLUMNS> block;
 
-    DEVICE float element(int line, int step) const { return *block.at(DEEP ? line : step, DEEP ? step : line).get(); }
-    template <Side WHICH> DEVICE Fragment<T> operand(int line, int step) const {
-        return load_fragment<WHICH, !DEEP>(block.tile(DEEP ? line : step, DEEP ? step : line));
+    DEVICE float element(int line, int step) const {
+        return *block.at(K_MAJOR ? line : step, K_MAJOR ? step : line).get();
+    }
+    template <Side WHICH> DEVICE Fragment<T> fragment(int line, int step) const {
+        return load_fragment<WHICH, !K_MAJOR>(block.tile(K_MAJOR ? line : step, K_MAJOR ? step : line));
     }
 
     // Walks along the summed axis, one panel at a time.
@@ -79,7 +82,7 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
 
         DEVICE Source(const Matrix& matrix, const Square& square, i64 line, i64 all_lines) : stride(matrix.stride) {
             corner = (const T*)matrix.address + square.batch * matrix.batch_stride;
-            corner += DEEP ? line * stride + square.first_step : square.first_step * stride + line;
+            corner += K_MAJOR ? line * stride + square.first_step : square.first_step * stride + line;
             lines = lesser<i64>(all_lines - line, SIDE);
         }
 
@@ -89,39 +92,43 @@ template <class T, int SIDE, int DEPTH, bool DEEP, bool ALIGNED> struct Panel {
                 const u32 column = (u32)thread() % ACROSS * N;
                 const char* from = (const char*)(corner + row * stride + column);
                 UNROLL
-                for (int turn = 0; turn < ROWS / DOWN; turn++) {
+                for (int i = 0; i < ROWS / DOWN; i++) {
                     // ALIGNED also promises a stride that fits in 32 bits.
-                    start_copy(panel.block.at(row, column) + turn * DOWN * decltype(block)::STRIDE,
-                               from + (u64)(turn * DOWN * sizeof(T)) * (u32)stride);
+                    start_copy(panel.block.at(row, column) + i * DOWN * decltype(block)::STRIDE,
+                               from + (u64)(i * DOWN * sizeof(T)) * (u32)stride);
                 }
             } else {
                 const int depth = lesser<i64>(steps_left, DEPTH);
                 each_piece<ROWS, COLUMNS, N>([&](int row, int column) {
-                    const int count = row < (DEEP ? lines : depth) ? (DEEP ? depth : lines) - column : 0;
+                    const int count = row < (K_MAJOR ? lines : depth) ? (K_MAJOR ? depth : lines) - column : 0;
                     stage_piece(panel.block.at(row, column), corner + row * stride + column, count);
                 });
             }
-            corner += DEEP ? DEPTH : DEPTH * stride;
+            corner += K_MAJOR ? DEPTH : DEPTH * stride;
         }
     };
 };
 
-template <class T, int SIDE, int DEPTH, int STAGES, bool A_DEEP, bool B_DEEP, bool ALIGNED> union MatmulShared {
+template <class T, int SIDE, int DEPTH, int STAGES, bool A_K_MAJOR, bool B_K_MAJOR, bool ALIGNED> union MatmulShared {
     struct {
-        Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED> a;
-        Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED> b;
+        Panel<T, SIDE, DEPTH, A_K_MAJOR, ALIGNED> a;
+        Panel<T, SIDE, DEPTH, B_K_MAJOR, ALIGNED> b;
     } stages[STAGES];
     // At the end, half the square.
     float sums[SIDE / 2 * (SIDE + 8)];
 };
 
-// Calls body(panel of a, panel of b) along the summed axis, with the next STAGES − 1 pairs on their way.
+// Calls body(panel of a, panel of b) along the summed axis, with the next STAGES − 1 pairs on their way:
+//
+//   await_copies, sync_block   pair n has arrived, and all warps have finished with pair n − 1
+//   fetch                      pair n + STAGES − 1, into the stage of pair n − 1
+//   body                       on pair n
 template <class A, class B, int DEPTH, int STAGES, class Stage, class Body>
 DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Stage* stages, Body body) {
     typename A::Source rows(a.a, square, square.row, square.m);
     typename B::Source columns(a.b, square, square.column, a.n);
     int filling = 0;
-    // The first turns only fill the stages.
+    // The first iterations only fill the stages.
     for (i64 unfetched = square.k; unfetched > (1 - STAGES) * DEPTH; unfetched -= DEPTH) {
         await_copies<STAGES - 2>();
         sync_block();
@@ -165,97 +172,4 @@ DEVICE void write_square(const MatmulArguments& a, const Square& square, float* 
     }
 }
 
-// 16-bit operands on the matrix cores. Four warps each take a quarter of the square.
-template <int SIDE, int DEPTH, int STAGES, bool A_DEEP, bool B_DEEP, bool ALIGNED, class T, class Y>
-KERNEL void matmul_tiles(const MatmulArguments& a,
-                         MatmulShared<T, SIDE, DEPTH, STAGES, A_DEEP, B_DEEP, ALIGNED>& shared) {
-    constexpr int TILES = SIDE / 2 / TILE;
-    using A = Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED>;
-    using B = Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED>;
-    const int top = warp() / 2 * (SIDE / 2);
-    const int left = warp() % 2 * (SIDE / 2);
-    for_each_square<SIDE>(a, [&](const Square& square) {
-        Accumulator sums[TILES][TILES] = {};
-        for_each_panel<A, B, DEPTH, STAGES>(a, square, shared.stages, [&](const A& rows, const B& columns) {
-            UNROLL
-            for (int step = 0; step < DEPTH; step += TILE) {
-                Fragment<T> x[TILES], w[TILES];
-                UNROLL
-                for (int i = 0; i < TILES; i++) {
-                    x[i] = rows.template operand<LEFT>(top + i * TILE, step);
-                    w[i] = columns.template operand<RIGHT>(left + i * TILE, step);
-                }
-                UNROLL
-                for (int i = 0; i < TILES; i++) {
-                    UNROLL
-                    for (int j = 0; j < TILES; j++) {
-                        multiply_add(sums[i][j], x[i], w[j]);
-                    }
-                }
-            }
-        });
-        write_square<SIDE, Y>(a, square, shared.sums, [&](int half, auto put) {
-            if (half != warp() / 2) return;
-            UNROLL
-            for (int i = 0; i < TILES; i++) {
-                UNROLL
-                for (int j = 0; j < TILES; j++) {
-                    UNROLL
-                    for (int e = 0; e < PER_LANE; e++) {
-                        put(i * TILE + tile_row(e), left + j * TILE + tile_column(e), sums[i][j].v[e]);
-                    }
-                }
-            }
-        });
-    });
-}
-
-// f32 by plain multiply-adds. 16 x 16 threads each take every 16th row and column of the square.
-template <int SIDE, int DEPTH, int STAGES, bool A_DEEP, bool B_DEEP, bool ALIGNED, class T, class Y>
-KERNEL void matmul_plain(const MatmulArguments& a,
-                         MatmulShared<T, SIDE, DEPTH, STAGES, A_DEEP, B_DEEP, ALIGNED>& shared) {
-    constexpr int EACH = SIDE / 16;
-    using A = Panel<T, SIDE, DEPTH, A_DEEP, ALIGNED>;
-    using B = Panel<T, SIDE, DEPTH, B_DEEP, ALIGNED>;
-    const int top = thread() / 16;
-    const int left = thread() % 16;
-    for_each_square<SIDE>(a, [&](const Square& square) {
-        // Each panel's sum starts from what rounding has lost so far, so that a long sum keeps f32's accuracy.
-        float sums[EACH][EACH] = {};
-        float recent[EACH][EACH] = {};
-        for_each_panel<A, B, DEPTH, STAGES>(a, square, shared.stages, [&](const A& rows, const B& columns) {
-            _Pragma("unroll 8") for (int step = 0; step < DEPTH; step++) {
-                UNROLL
-                for (int i = 0; i < EACH; i++) {
-                    UNROLL
-                    for (int j = 0; j < EACH; j++) {
-                        recent[i][j] =
-                            fmaf(rows.element(top + 16 * i, step), columns.element(left + 16 * j, step), recent[i][j]);
-                    }
-                }
-            }
-            UNROLL
-            for (int i = 0; i < EACH; i++) {
-                UNROLL
-                for (int j = 0; j < EACH; j++) {
-                    const float next = sums[i][j] + recent[i][j];
-                    recent[i][j] = fabsf(next) <= LARGEST ? recent[i][j] - (next - sums[i][j]) : 0;
-                    sums[i][j] = next;
-                }
-            }
-        });
-        write_square<SIDE, Y>(a, square, shared.sums, [&](int half, auto put) {
-            UNROLL
-            for (int i = 0; i < EACH; i++) {
-                UNROLL
-                for (int j = 0; j < EACH; j++) {
-                    if (i / (EACH / 2) == half) put(top + 16 * (i % (EACH / 2)), left + 16 * j, sums[i][j]);
-                }
-            }
-        });
-    });
-}
-
 }  // namespace xma
-
-#include "platform/entry.cuh"

@@ -1,0 +1,75 @@
+// The arguments that Hopper's passes of attention share, and how a pass is cut into jobs.
+#pragma once
+#include "pipeline/pipeline.cuh"
+#include "recurrent/sequences.cuh"
+
+namespace xma {
+
+// The rows of a job.
+constexpr int RESIDENT_ROWS = 128;
+
+struct Flash {
+    TensorMap resident_maps[2], streamed_maps[2];
+    Sequences resident, streamed;
+    // Counts the jobs that have been drawn, from 0.
+    u32* drawn;
+    // The ages that are visible, and that of the first key to the first query if the caller has placed them.
+    signed64 youngest, oldest, first_age;
+    i64 is_placed;
+    // Each of the `batch_heads` is a resident head of one entry of the batch, or of all packed sequences. It has a job
+    // for each of its `row_tiles`. They are taken `section` at a time, so that their streamed side fits in the L2
+    // cache, and within a section the longest jobs are drawn first.
+    u32 heads, group, batch_heads, section, row_tiles, size;
+    float scale;
+};
+
+// With no rows, it ends a block's work.
+struct Job {
+    // `token` is that of the first row, in the batch's entry.
+    int batch, head, token, rows;
+    // Places in the streamed sequence: of the first chunk, its end, and the least and most that row 0 could see.
+    int first, end, least, most;
+    int chunks;
+};
+
+// `streamed_start` is the token at which the streamed sequence starts.
+template <int CHUNK, bool BY_KEYS> DEVICE Job job_of(const Flash& f, u32 number, int& streamed_start) {
+    const u32 first_head = number / (f.section * f.row_tiles) * f.section;
+    const u32 within = number - first_head * f.row_tiles;
+    const u32 width = lesser(f.section, f.batch_heads - first_head);
+    const u32 batch_head = first_head + within % width;
+    // Under a causal mask the last queries and the first keys take longest.
+    u32 row_tile = BY_KEYS ? within / width : f.row_tiles - 1 - within / width;
+    u32 index = batch_head / f.heads;
+    if (f.resident.offsets) {
+        // Packed sequence g has the row tiles from offsets[g] / RESIDENT_ROWS + g on, which is enough for any length.
+        const auto first_row_tile = [&](i64 g) { return (u32)f.resident.offsets[g] / RESIDENT_ROWS + g; };
+        index = entry_at(row_tile, f.resident.count, first_row_tile);
+        row_tile -= first_row_tile(index);
+    }
+    const Sequence resident = f.resident[index];
+    const Sequence streamed = f.streamed[index];
+    const int top = row_tile * RESIDENT_ROWS;
+    const int rows = lesser<int>(RESIDENT_ROWS, resident.length - top);
+    const i64 level = top + (f.is_placed ? (BY_KEYS ? -f.first_age : f.first_age) : streamed.length - resident.length);
+    const auto near = [&](i64 place) -> int {
+        return greater<i64>(-2 * RESIDENT_ROWS, lesser(place, streamed.length));
+    };
+    const int least = near(BY_KEYS ? level + f.youngest : level - f.oldest);
+    const int most = near(BY_KEYS ? level + f.oldest : level - f.youngest);
+    const int begin = greater(least, 0);
+    const int end = lesser<int>(most + rows, streamed.length);
+    const int first = begin / CHUNK * CHUNK;
+    streamed_start = streamed.start;
+    return {(int)resident.batch,
+            (int)(batch_head % f.heads),
+            (int)resident.start + top,
+            rows,
+            first,
+            (int)streamed.length,
+            least,
+            most,
+            begin < end ? ceil_div(end - first, CHUNK) : 0};
+}
+
+}  // namespace xma
