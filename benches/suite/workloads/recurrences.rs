@@ -53,23 +53,18 @@ pub fn gru(shape @ [_, _, heads, size]: [usize; 4], pass: Pass) -> Workload {
     workload(pass.name("gru", &shape), Work::Flops(flops), move |stream| {
         let [x, forget, reset, dy, mut y, mut dx, mut dforget, mut dreset] = several(&stream, &shape)?;
         let weight = || weights(&stream, [heads, size, size]);
-        let (weight, forget_weight, reset_weight) = (weight()?, weight()?, weight()?);
-        let [mut dweight, mut dforget_weight, mut dreset_weight] = several(&stream, weight.shape())?;
+        let weights = [weight()?, weight()?, weight()?];
+        let mut dweights: [_; 3] = several(&stream, weights[0].shape())?;
         Ok(move || {
-            let op = ops::Gru::new(
-                x.view(),
-                weight.view(),
-                forget.view(),
-                forget_weight.view(),
-                reset.view(),
-                reset_weight.view(),
-            );
+            let [of_candidate, of_forget, of_reset] = weights.each_ref().map(|weight| weight.view());
+            let op = ops::Gru::new(x.view(), of_candidate, forget.view(), of_forget, reset.view(), of_reset);
+            let [dcandidate, dforget_gate, dreset_gate] = dweights.each_mut().map(|gradient| gradient.view_mut());
             op.forward(y.view_mut()).run(&stream)?;
             pass.then(|| {
                 (op.backward(dy.view(), y.view(), dx.view_mut(), dforget.view_mut(), dreset.view_mut()))
-                    .dweight(dweight.view_mut(), Write::Set)
-                    .dforget_weight(dforget_weight.view_mut(), Write::Set)
-                    .dreset_weight(dreset_weight.view_mut(), Write::Set)
+                    .dweight(dcandidate, Write::Set)
+                    .dforget_weight(dforget_gate, Write::Set)
+                    .dreset_weight(dreset_gate, Write::Set)
                     .run(&stream)
             })
         })

@@ -1,11 +1,12 @@
 //! Runs an op, and keeps what its backward pass needs.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{Device, Error, Tensor};
 use xma::Stream;
 
-use crate::call::{Argument, Call};
+use crate::call::{Call, Input};
 use crate::output::Output;
 use crate::{device, relay};
 
@@ -15,14 +16,19 @@ pub trait Op: Send + Sync + 'static {
 
     fn name(&self) -> &'static str;
 
-    /// Every tensor that it reads. The first is always given.
-    fn arguments(&self) -> Vec<Argument<'_>>;
+    /// Every tensor that it reads.
+    fn inputs(&self) -> Vec<Input<'_>>;
 
     /// One or two float outputs, and then any indices.
     fn forward(&self, call: &Call) -> xma::Result<(Vec<Output>, Self::Saved)>;
 
-    /// The gradients, in the order of the arguments. Each argument that is tracked has one.
-    fn backward(&self, call: &Call, saved: &Self::Saved, from: &Upstream) -> xma::Result<Vec<Option<Output>>>;
+    /// The gradients, by the names of the inputs. Each input that is tracked has one.
+    fn backward(
+        &self,
+        call: &Call,
+        saved: &Self::Saved,
+        from: &Upstream,
+    ) -> xma::Result<BTreeMap<&'static str, Output>>;
 }
 
 /// The outputs of an op, and their gradients.
@@ -36,12 +42,12 @@ pub struct Upstream<'a> {
 
 /// Runs an op that has `N` outputs.
 pub fn run<O: Op, const N: usize>(op: O) -> candle_core::Result<[Tensor; N]> {
-    let arguments = op.arguments();
-    let tensors: Vec<_> = arguments.iter().filter_map(Argument::tensor).collect();
-    let tracked: Vec<_> = arguments.iter().filter_map(Argument::tracked).cloned().collect();
+    let inputs = op.inputs();
+    let tensors: Vec<_> = inputs.iter().map(|input| input.tensor).collect();
+    let tracked: Vec<_> = inputs.iter().filter(|input| input.is_tracked).map(|input| input.tensor.clone()).collect();
     let device = tensors[0].device().clone();
     let forward = || {
-        arguments.iter().try_for_each(|argument| argument.validate(op.name(), &device))?;
+        inputs.iter().try_for_each(|input| input.validate(op.name(), &device))?;
         let stream = device::stream(&device)?;
         let call = Call::new(&stream, &device, &tensors, !tracked.is_empty())?;
         let (outputs, saved) = op.forward(&call)?;
@@ -73,17 +79,17 @@ struct Kept<O: Op> {
 
 impl<O: Op> Kept<O> {
     fn backward(&self, [dy, dsecond]: [Option<Tensor>; 2]) -> candle_core::Result<Vec<Tensor>> {
-        let (arguments, outputs) = (self.op.arguments(), self.outputs.wait());
+        let (inputs, outputs) = (self.op.inputs(), self.outputs.wait());
         let from = Upstream { outputs, dy: dy.map_or_else(|| outputs[0].zeros_like(), Ok)?, dsecond };
-        let inputs = arguments.iter().filter_map(Argument::tensor);
-        let tensors: Vec<_> = inputs.chain(outputs).chain([&from.dy]).chain(&from.dsecond).collect();
+        let read = inputs.iter().map(|input| input.tensor);
+        let tensors: Vec<_> = read.chain(outputs).chain([&from.dy]).chain(&from.dsecond).collect();
         let backward = || {
             let call = Call::new(&self.stream, &self.device, &tensors, true)?;
             let gradients = self.op.backward(&call, &self.saved, &from)?;
             call.finish().map(|()| gradients)
         };
-        let gradients = backward().map_err(Error::wrap)?.into_iter().zip(&arguments);
-        let wanted = gradients.filter_map(|(gradient, argument)| argument.tracked().and(gradient));
+        let mut gradients = backward().map_err(Error::wrap)?;
+        let wanted = inputs.iter().filter(|input| input.is_tracked).filter_map(|input| gradients.remove(input.name));
         Ok(wanted.map(Output::into_constant).collect())
     }
 }

@@ -6,49 +6,22 @@ use xma::{Buffer, Error, Result, Stream, View};
 use crate::device;
 use crate::output::Output;
 
-/// A tensor that an op reads, if it was given.
-pub struct Argument<'t> {
-    name: &'static str,
-    tensor: Option<&'t Tensor>,
-    role: Role,
+/// A tensor that an op reads.
+pub struct Input<'t> {
+    pub name: &'static str,
+    pub tensor: &'t Tensor,
+    pub is_index: bool,
+    /// Whether it needs a gradient, and can have one.
+    pub is_tracked: bool,
 }
 
-#[derive(PartialEq)]
-enum Role {
-    Differentiable,
-    Constant,
-    Index,
-}
-
-impl<'t> Argument<'t> {
-    pub fn float(name: &'static str, tensor: impl Into<Option<&'t Tensor>>) -> Self {
-        Self { name, tensor: tensor.into(), role: Role::Differentiable }
-    }
-
-    /// Floats that get no gradient.
-    pub fn constant(name: &'static str, tensor: impl Into<Option<&'t Tensor>>) -> Self {
-        Self { name, tensor: tensor.into(), role: Role::Constant }
-    }
-
-    pub fn index(name: &'static str, tensor: impl Into<Option<&'t Tensor>>) -> Self {
-        Self { name, tensor: tensor.into(), role: Role::Index }
-    }
-
-    pub fn tensor(&self) -> Option<&'t Tensor> {
-        self.tensor
-    }
-
-    /// The tensor, if it needs a gradient.
-    pub fn tracked(&self) -> Option<&'t Tensor> {
-        self.tensor.filter(|tensor| self.role == Role::Differentiable && tensor.track_op())
-    }
-
+impl Input<'_> {
     /// Checks what the kernels' own checks cannot see.
     pub fn validate(&self, op: &'static str, device: &Device) -> Result<()> {
-        let Some(tensor) = self.tensor else { return Ok(()) };
-        let (dtypes, expected) = match self.role {
-            Role::Index => ([DType::U32, DType::I32, DType::I64], "u32, i32 or i64"),
-            _ => ([DType::F32, DType::F16, DType::BF16], "f32, f16 or bf16"),
+        let tensor = self.tensor;
+        let (dtypes, expected) = match self.is_index {
+            true => ([DType::U32, DType::I32, DType::I64], "u32, i32 or i64"),
+            false => ([DType::F32, DType::F16, DType::BF16], "f32, f16 or bf16"),
         };
         if !dtypes.contains(&tensor.dtype()) {
             return Err(Error::invalid_argument(op, self.name, format!("dtype {}", tensor.dtype().as_str()), expected));
@@ -108,26 +81,12 @@ impl<'t> Call<'t> {
         View::new(buffer, dtype, layout.start_offset(), layout.dims(), layout.stride())
     }
 
-    pub fn optional(&self, tensor: &Option<Tensor>) -> Result<Option<View<'_>>> {
-        tensor.as_ref().map(|tensor| self.view(tensor)).transpose()
-    }
-
     pub fn output(&self, dtype: DType, shape: &[usize]) -> Result<Output> {
         Output::new(self.stream, self.device, dtype, shape)
     }
 
     pub fn like(&self, tensor: &Tensor) -> Result<Output> {
         self.output(tensor.dtype(), tensor.dims())
-    }
-
-    /// Room for the gradient of an input, if it was given and needs one.
-    pub fn wanted<'a>(&self, input: impl Into<Option<&'a Tensor>>) -> Result<Option<Output>> {
-        input.into().filter(|input| input.track_op()).map(|input| self.like(input)).transpose()
-    }
-
-    /// Room for f32 values that only the backward pass reads, if there may be one.
-    pub fn saved(&self, shape: &[usize]) -> Result<Option<xma::Tensor>> {
-        self.training.then(|| xma::Tensor::empty(self.stream, xma::DType::F32, shape)).transpose()
     }
 
     /// Work on the CPU is over when it returns, so its bad values need not wait for a later call.

@@ -68,6 +68,16 @@ pub fn kernel_dtype(dtype: DType) -> Result<xma::DType> {
     }
 }
 
+/// The dtype in which candle holds an output.
+pub fn candle_dtype(dtype: xma::DType) -> DType {
+    match dtype {
+        xma::DType::F16 => DType::F16,
+        xma::DType::BF16 => DType::BF16,
+        xma::DType::I32 => DType::U32,
+        _ => DType::F32,
+    }
+}
+
 pub fn unsupported_dtype(dtype: DType) -> Error {
     Error::unsupported("xma-candle", "candle", format!("dtype {}", dtype.as_str()))
 }

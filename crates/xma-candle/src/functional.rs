@@ -1,9 +1,47 @@
 //! The differentiable functions, and their results.
 
 use candle_core::{Result, Tensor};
+use xma::internal::Setting;
 
-use crate::autograd::run;
-use crate::ops::*;
+use crate::autograd;
+use crate::declared::Declared;
+use ops::*;
+
+/// The inputs and options of each function, as builders. They hold candle's tensors, which are cheap to clone.
+///
+/// Each is made from the op of the same name in [`xma::ops`], and has its names, order of arguments and defaults.
+pub mod ops {
+    use candle_core::Tensor;
+    use xma::internal::Setting;
+    pub use xma::ops::{Activation, GateLayout, Reduction};
+
+    use crate::declared::{Declared, Fields};
+
+    xma_core::fields_of_Attention!(builder Attention for attention);
+    xma_core::fields_of_CrossEntropy!(builder CrossEntropy for cross_entropy);
+    xma_core::fields_of_LossOptions!(setters CrossEntropy);
+    xma_core::fields_of_FusedLinearCrossEntropy!(builder FusedLinearCrossEntropy for fused_linear_cross_entropy);
+    xma_core::fields_of_LossOptions!(setters FusedLinearCrossEntropy);
+    xma_core::fields_of_Gru!(builder Gru for gru);
+    xma_core::fields_of_LinearAttention!(builder LinearAttention for linear_attention);
+    xma_core::fields_of_M2Rnn!(builder M2Rnn for m2rnn);
+    xma_core::fields_of_Moe!(builder Moe for moe);
+    xma_core::fields_of_PNorm!(builder PNorm for p_norm);
+    xma_core::fields_of_RmsNorm!(builder RmsNorm for rmsnorm);
+    xma_core::fields_of_Rnn!(builder Rnn for rnn);
+    xma_core::fields_of_Rope!(builder Rope for rope);
+    xma_core::fields_of_Rotary!(builder Rotary);
+    xma_core::fields_of_Route!(builder Route for route);
+    xma_core::fields_of_RouterLoss!(builder RouterLoss for router_loss);
+    xma_core::fields_of_Softmax!(builder Softmax for softmax);
+    xma_core::fields_of_Swiglu!(builder Swiglu for swiglu);
+    xma_core::fields_of_SwigluPacked!(builder SwigluPacked for swiglu_packed);
+}
+
+/// Returns the float outputs in their declared order, and then any indices.
+fn run<const N: usize>(op: impl Into<Declared>) -> Result<[Tensor; N]> {
+    autograd::run(op.into())
+}
 
 /// The results of [`rmsnorm`].
 #[derive(Clone, Debug)]
@@ -11,7 +49,7 @@ use crate::ops::*;
 pub struct RmsNormOutput {
     /// The normalised rows.
     pub y: Tensor,
-    /// With a residual, `x · multiplier + residual` in the residual's dtype.
+    /// With a residual, `x · multiplier + residual` in the wider dtype of the two.
     pub sum: Option<Tensor>,
 }
 
@@ -23,10 +61,12 @@ pub struct RmsNormOutput {
 /// ```
 #[doc(alias = "fused_residual_add_rmsnorm")]
 pub fn rmsnorm(op: RmsNorm) -> Result<RmsNormOutput> {
-    match op.residual {
-        Some(_) => run(op).map(|[y, sum]| RmsNormOutput { y, sum: Some(sum) }),
-        None => run(op).map(|[y]| RmsNormOutput { y, sum: None }),
+    let mut op = Declared::from(op);
+    if op.fields.tensor("residual").is_some() {
+        return run(op).map(|[y, sum]| RmsNormOutput { y, sum: Some(sum) });
     }
+    op.without = "sum";
+    run(op).map(|[y]| RmsNormOutput { y, sum: None })
 }
 
 /// `(Σ |x · multiplier|ᵖ)^(1/p)` over the last axis, which is removed. The norms are f32.
@@ -56,11 +96,16 @@ pub fn cross_entropy(op: CrossEntropy) -> Result<Tensor> {
 ///
 /// With a mean or a sum it makes the gradients at once if an input needs one. Detach the inputs for the loss alone, which
 /// is a third of the work.
-pub fn fused_linear_cross_entropy(op: FusedLinearCrossEntropy) -> Result<Tensor> {
+pub fn fused_linear_cross_entropy(mut op: FusedLinearCrossEntropy) -> Result<Tensor> {
+    for (input, is_frozen) in [("x", "frozen_x"), ("weight", "frozen_weight")] {
+        if op.0.tensor(input).is_some_and(|input| !input.track_op()) {
+            op.0.set(is_frozen, true.to_value());
+        }
+    }
     run(op).map(|[loss]| loss)
 }
 
-/// `activation(gate) · up`, with SiLU unless another activation is set.
+/// `activation(gate) · up`, with SiLU unless another activation is set, in the wider dtype of the two.
 pub fn swiglu(op: Swiglu) -> Result<Tensor> {
     run(op).map(|[y]| y)
 }
@@ -167,7 +212,7 @@ pub struct MoeOutput {
 /// y                = Σ weights[i] · down[e] swiglu(up[e] x), where e = experts[i]
 /// ```
 pub fn moe(op: Moe) -> Result<MoeOutput> {
-    run(op).map(|[y, router_logits, experts]| MoeOutput { y, router_logits, experts })
+    autograd::run(crate::moe::Moe(op.into())).map(|[y, router_logits, experts]| MoeOutput { y, router_logits, experts })
 }
 
 /// The results of [`route`], both `[..., top_k]`.

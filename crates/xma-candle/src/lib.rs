@@ -25,12 +25,15 @@
 //! - Gradients cannot be differentiated again.
 
 mod autograd;
+#[macro_use]
+mod builder;
 mod call;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod declared;
 mod device;
 mod functional;
-pub mod ops;
+mod moe;
 mod output;
 mod relay;
 

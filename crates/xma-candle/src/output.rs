@@ -54,7 +54,3 @@ impl Output {
         Tensor::from_storage(storage, shape, BackpropOp::none(), false)
     }
 }
-
-pub fn optional_mut(output: &mut Option<Output>) -> Result<Option<ViewMut<'_>>> {
-    output.as_mut().map(Output::view_mut).transpose()
-}

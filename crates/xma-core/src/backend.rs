@@ -6,21 +6,20 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use crate::buffer::Allocation;
 use crate::distributed::{Communicator, Launch};
+use crate::internal::{Fusions, Graphs};
 pub use crate::layout::{MAX_RANK, Rows};
 pub use crate::ops::kernels::*;
 use crate::{Error, Result, Stream};
 
-/// Queues recorded work again.
-#[doc(hidden)]
-pub type Replay = Box<dyn FnMut() -> Result<()> + Send + Sync>;
-
-/// A backend that can record work.
-#[doc(hidden)]
-pub trait Graphs {
-    /// Records what `work` queues, without running it. Until the result is dropped, none of the backend's memory that
-    /// was in use during `work` is given to anything else.
-    fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Replay>;
+macro_rules! optional_kernels {
+    ($($op:ident: $kernels:ident,)*) => {$(
+        #[doc = concat!("The kernels of `", stringify!($op), "`.")]
+        fn $op(&self) -> Option<&dyn $kernels> {
+            None
+        }
+    )*};
 }
 
 /// One ordered queue on one device. An op whose accessor is left at its default is reported as unsupported.
@@ -86,198 +85,16 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
-    /// The kernels of `activation`.
-    fn activation(&self) -> Option<&dyn ActivationKernels> {
-        None
-    }
-
-    /// The kernels of `adamw`.
-    fn adamw(&self) -> Option<&dyn AdamWKernels> {
-        None
-    }
-
-    /// The kernels of `add`.
-    fn add(&self) -> Option<&dyn AddKernels> {
-        None
-    }
-
-    /// The kernels of `append_kv`.
-    fn append_kv(&self) -> Option<&dyn AppendKvKernels> {
-        None
-    }
-
-    /// The kernels of `attention`.
-    fn attention(&self) -> Option<&dyn AttentionKernels> {
-        None
-    }
-
-    /// The kernels of `attention_fp8`.
-    fn attention_fp8(&self) -> Option<&dyn AttentionFp8Kernels> {
-        None
-    }
-
-    /// The kernels of `causal_conv1d`.
-    fn causal_conv1d(&self) -> Option<&dyn CausalConv1dKernels> {
-        None
-    }
-
-    /// The kernels of `clip`.
-    fn clip(&self) -> Option<&dyn ClipKernels> {
-        None
-    }
-
-    /// The kernels of `combine_tokens`.
-    fn combine_tokens(&self) -> Option<&dyn CombineTokensKernels> {
-        None
-    }
-
-    /// The kernels of `continuous_count`.
-    fn continuous_count(&self) -> Option<&dyn ContinuousCountKernels> {
-        None
-    }
-
-    /// The kernels of `copy`.
-    fn copy(&self) -> Option<&dyn CopyKernels> {
-        None
-    }
-
-    /// The kernels of `cross_entropy`.
-    fn cross_entropy(&self) -> Option<&dyn CrossEntropyKernels> {
-        None
-    }
-
-    /// The kernels of `dispatch_tokens`.
-    fn dispatch_tokens(&self) -> Option<&dyn DispatchTokensKernels> {
-        None
-    }
-
-    /// The kernels of `embedding`.
-    fn embedding(&self) -> Option<&dyn EmbeddingKernels> {
-        None
-    }
-
-    /// The kernels of `fill`.
-    fn fill(&self) -> Option<&dyn FillKernels> {
-        None
-    }
-
-    /// The kernels of `grouped_linear`.
-    fn grouped_linear(&self) -> Option<&dyn GroupedLinearKernels> {
-        None
-    }
-
-    /// The kernels of `gru`.
-    fn gru(&self) -> Option<&dyn GruKernels> {
-        None
-    }
-
-    /// The kernels of `linear_attention`.
-    fn linear_attention(&self) -> Option<&dyn LinearAttentionKernels> {
-        None
-    }
-
-    /// The kernels of `m2rnn`.
-    fn m2rnn(&self) -> Option<&dyn M2RnnKernels> {
-        None
-    }
-
-    /// The kernels of `matmul`.
-    fn matmul(&self) -> Option<&dyn MatmulKernels> {
-        None
-    }
-
-    /// The kernels of `merge_attention`.
-    fn merge_attention(&self) -> Option<&dyn MergeAttentionKernels> {
-        None
-    }
-
-    /// The kernels of `p_norm`.
-    fn p_norm(&self) -> Option<&dyn PNormKernels> {
-        None
-    }
-
-    /// The kernels of `pack_sequence`.
-    fn pack_sequence(&self) -> Option<&dyn PackSequenceKernels> {
-        None
-    }
-
-    /// The kernels of `paged_attention`.
-    fn paged_attention(&self) -> Option<&dyn PagedAttentionKernels> {
-        None
-    }
-
-    /// The kernels of `project`.
-    fn project(&self) -> Option<&dyn ProjectKernels> {
-        None
-    }
-
-    /// The kernels of `quantize_fp8`.
-    fn quantize_fp8(&self) -> Option<&dyn QuantizeFp8Kernels> {
-        None
-    }
-
-    /// The kernels of `rmsnorm`.
-    fn rmsnorm(&self) -> Option<&dyn RmsNormKernels> {
-        None
-    }
-
-    /// The kernels of `rnn`.
-    fn rnn(&self) -> Option<&dyn RnnKernels> {
-        None
-    }
-
-    /// The kernels of `rope`.
-    fn rope(&self) -> Option<&dyn RopeKernels> {
-        None
-    }
-
-    /// The kernels of `route`.
-    fn route(&self) -> Option<&dyn RouteKernels> {
-        None
-    }
-
-    /// The kernels of `router_loss`.
-    fn router_loss(&self) -> Option<&dyn RouterLossKernels> {
-        None
-    }
-
-    /// The kernels of `sample`.
-    fn sample(&self) -> Option<&dyn SampleKernels> {
-        None
-    }
-
-    /// The kernels of `sgd`.
-    fn sgd(&self) -> Option<&dyn SgdKernels> {
-        None
-    }
-
-    /// The kernels of `softmax`.
-    fn softmax(&self) -> Option<&dyn SoftmaxKernels> {
-        None
-    }
-
-    /// The kernels of `sort_by_expert`.
-    fn sort_by_expert(&self) -> Option<&dyn SortByExpertKernels> {
-        None
-    }
-
-    /// The kernels of `sum_rows`.
-    fn sum_rows(&self) -> Option<&dyn SumRowsKernels> {
-        None
-    }
-
-    /// The kernels of `swiglu`.
-    fn swiglu(&self) -> Option<&dyn SwigluKernels> {
-        None
-    }
+    optional_kernels!(attention_fp8: AttentionFp8Kernels,);
+    crate::with_kernel_traits!(optional_kernels);
 }
 
-/// The [`Backend`] accessors of the ops whose kernel traits the backend implements itself.
+/// The [`Backend`] accessors of a backend that has every kernel trait itself: `with_kernel_traits!(accessors_to_self)`.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! accessors_to_self {
     ($($op:ident: $kernels:ident,)*) => {$(
-        fn $op(&self) -> Option<&dyn $kernels> {
+        fn $op(&self) -> Option<&dyn $crate::backend::$kernels> {
             Some(self)
         }
     )*};

@@ -1,16 +1,18 @@
-//! The path from a validated call to a backend: views are tied to the stream, and copied where kernels cannot use
-//! their layout.
+//! The path from a validated call to a backend: views are tied to the stream, kept apart, and copied where kernels
+//! cannot use their layout.
 
 use std::cell::OnceCell;
 
-use crate::backend::Checked;
-use crate::ops::CopyInto;
-use crate::ops::basic::matmul;
+use crate::backend::{Checked, MatrixLayout};
+use crate::ops::basic::pack_sequence::merged_from;
+use crate::ops::{CopyInto, Fill};
+use crate::overlap::Footprints;
+use crate::signature::{Axis, Field, Role, Shape, Unread};
 use crate::{Error, Result, Stream, Tensor, View, ViewMut, Write};
 
 /// The layout that an op's kernels are promised for one argument.
-#[derive(Clone, Copy)]
-pub(crate) enum Need {
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
     Any,
     Rows,
     Contiguous,
@@ -18,70 +20,156 @@ pub(crate) enum Need {
     RowMajorMatrix,
     /// Rows that can be seen as one row-major matrix.
     FlatRows,
-    /// `Rows` and `Any`, for a recurrence's tensors that have an entry for each token.
-    TokenRows,
-    TokenScalars,
+    /// Can be seen as one matrix. A matrix can, whatever its strides.
+    Flat,
+    /// Can be seen as one vector, with any stride.
+    Vector,
+    /// The axes from this one on can be seen as one dense axis.
+    RowsFrom(usize),
 }
 
 impl Need {
     fn is_met(self, view: &View<'_>) -> bool {
         match self {
-            Self::Any | Self::TokenScalars => true,
-            Self::Rows | Self::TokenRows => view.rows().is_some(),
+            Self::Any => true,
+            Self::Rows => view.rows().is_some(),
             Self::Contiguous => view.is_contiguous(),
-            Self::Matrix => matmul::MatrixLayout::of(view).is_some(),
-            Self::RowMajorMatrix => matmul::MatrixLayout::of(view).is_some_and(|layout| !layout.transposed),
+            Self::Matrix => MatrixLayout::of(view).is_some(),
+            Self::RowMajorMatrix => MatrixLayout::of(view).is_some_and(|layout| !layout.transposed),
             Self::FlatRows => view.rows().is_some_and(|rows| match rows.axes() {
                 [] => true,
                 [(_, stride)] => *stride >= rows.width(),
                 _ => false,
             }),
+            Self::Flat => view.shape().len() <= 2 || Self::FlatRows.is_met(view),
+            Self::Vector => view.reshape(&[view.len()]).is_ok(),
+            Self::RowsFrom(axis) => {
+                view.reshape(&merged_from(view.shape(), axis)).is_ok_and(|view| view.rows().is_some())
+            }
         }
     }
 }
 
-/// The arguments of one pass of one op.
-pub(crate) trait Call<'a>: Sized {
+/// With no tokens, a recurrence hands on its state, and that state's gradient.
+const HANDED_ON: [(&str, &str); 2] = [("state", "final_state"), ("dfinal_state", "dstate")];
+
+/// A struct that holds an op's views.
+pub trait Operands<'a>: Sized {
+    const UNREAD: &'static [Unread] = &[];
+
     /// Shows every view to `visit`.
     fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()>;
 
-    /// Checks that every view belongs to `stream`, and returns the handle that the op's parts run on.
-    fn begin(&mut self, op: &'static str, stream: &Stream) -> Result<Stream> {
-        self.operands(&mut Visit { stream, job: Job::CheckStream(op) })?;
+    /// Checks that every view belongs to `stream` and that no output overlaps another view. Returns the handle that the
+    /// op's parts run on.
+    fn enter(&mut self, op: &'static str, stream: &Stream) -> Result<Stream> {
+        let mut footprints = Footprints::default();
+        self.operands(&mut Visit(&mut |field, view, _| {
+            check_stream(op, field.name, view.buffer().stream(), stream)?;
+            if !stream.is_inside_op() {
+                footprints.add(field.name, &view, !field.is_input());
+            }
+            Ok(None)
+        }))?;
+        footprints.check_apart(op)?;
         stream.enter(op)
     }
 
-    /// Gives the per-token tensors a leading axis of 1, if they are packed and lack it.
-    fn add_batch_axis(&mut self, stream: &Stream, is_missing: bool) -> Result<()> {
-        if is_missing { self.operands(&mut Visit { stream, job: Job::AddBatchAxis }) } else { Ok(()) }
+    /// Gives packed tokens a leading axis of 1, if they lack it.
+    fn add_batch_axis(&mut self) -> Result<()> {
+        self.operands(&mut Visit(&mut |field, view, _| match field.shape {
+            Shape::Axes(axes @ [Axis::Group(_), ..], _) if view.shape().len() == axes.len() => {
+                view.reshape(&[&[1], view.shape()].concat()).map(Some)
+            }
+            _ => Ok(None),
+        }))
+    }
+
+    /// Writes the results of a call that has nothing to compute: sums of no terms.
+    fn write_empty_results(mut self, stream: &Stream) -> Result<()> {
+        let mut handed_on = None;
+        self.operands(&mut Visit(&mut |field, view, is_read| {
+            if let Some(&(_, to)) = HANDED_ON.iter().find(|(from, _)| *from == field.name) {
+                handed_on = Some((view, to));
+            }
+            if !is_read && !view.is_empty() {
+                match handed_on.filter(|&(_, to)| to == field.name) {
+                    Some((from, _)) => CopyInto::new(from, ViewMut::trusted(view)).run(stream)?,
+                    None => Fill::new(ViewMut::trusted(view), field.empty_value).run(stream)?,
+                }
+            }
+            Ok(None)
+        }))
     }
 
     /// Calls `kernel` with stand-ins for the views whose layout does not meet its need.
     fn dispatch<T>(
         mut self,
         stream: &Stream,
-        stand_ins: &'a StandIns,
+        mut stand_ins: &'a StandIns,
         kernel: impl FnOnce(Checked<Self>) -> Result<T>,
     ) -> Result<T> {
         crate::recording::as_op(|| {
             let mut results = Vec::new();
-            self.operands(&mut Visit { stream, job: Job::Stage { stand_ins, results: &mut results } })?;
+            self.operands(&mut Visit(&mut |field, view, is_read| {
+                if field.need.is_met(&view) || Self::UNREAD.iter().any(|(input, _)| *input == field.name) {
+                    return Ok(None);
+                }
+                let mut tensor = Tensor::empty(stream, view.dtype(), view.shape())?;
+                if is_read {
+                    CopyInto::new(view, tensor.view_mut()).run(stream)?;
+                }
+                let (tensor, next) = &**stand_ins.0.get_or_init(|| Box::new((tensor, StandIns::default())));
+                stand_ins = next;
+                if !field.is_input() {
+                    results.push(CopyInto::new(tensor.view(), ViewMut::trusted(view)));
+                }
+                Ok(Some(tensor.view()))
+            }))?;
             let returned = kernel(Checked(self)).map_err(|error| match error {
                 // A backend may refuse where it knows only a kernel's name.
                 Error::Unsupported { what, .. } => stream.unsupported(what),
                 other => other,
             })?;
-            results
-                .into_iter()
-                .try_for_each(|(stand_in, output)| CopyInto::new(stand_in, output).run(stream))
-                .map(|()| returned)
+            results.into_iter().try_for_each(|copy_back| copy_back.run(stream))?;
+            Ok(returned)
         })
+    }
+}
+
+impl<'a, T: Operands<'a>> Operands<'a> for Option<T> {
+    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
+        self.iter_mut().try_for_each(|inner| inner.operands(visit))
     }
 }
 
 /// Owns the stand-ins of one call. A list, so that earlier ones stay borrowed while it grows.
 #[derive(Default)]
-pub(crate) struct StandIns(OnceCell<Box<(Tensor, StandIns)>>);
+pub struct StandIns(OnceCell<Box<(Tensor, StandIns)>>);
+
+/// Is shown a view, and whether the op reads it. It may return another to take its place.
+type Visitor<'v, 'a> = dyn FnMut(&Field, View<'a>, bool) -> Result<Option<View<'a>>> + 'v;
+
+pub struct Visit<'v, 'a>(&'v mut Visitor<'v, 'a>);
+
+impl<'a> Visit<'_, 'a> {
+    pub(crate) fn input(&mut self, field: &Field, view: &mut impl Slot<View<'a>>) -> Result<()> {
+        if let Some(view) = view.present() {
+            *view = self.0(field, *view, true)?.unwrap_or(*view);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn output(&mut self, field: &Field, view: &mut impl Slot<ViewMut<'a>>, write: Write) -> Result<()> {
+        let is_read = write == Write::Add || matches!(field.role, Role::Updated);
+        if let Some(view) = view.present()
+            && let Some(other) = self.0(field, view.alias(), is_read)?
+        {
+            *view = ViewMut::trusted(other);
+        }
+        Ok(())
+    }
+}
 
 /// A required or optional field of a call.
 pub(crate) trait Slot<V> {
@@ -97,69 +185,6 @@ impl<V> Slot<V> for V {
 impl<V> Slot<V> for Option<V> {
     fn present(&mut self) -> Option<&mut V> {
         self.as_mut()
-    }
-}
-
-pub(crate) struct Visit<'v, 'a> {
-    stream: &'v Stream,
-    job: Job<'v, 'a>,
-}
-
-enum Job<'v, 'a> {
-    CheckStream(&'static str),
-    AddBatchAxis,
-    Stage { stand_ins: &'a StandIns, results: &'v mut Vec<(View<'a>, ViewMut<'a>)> },
-}
-
-impl<'a> Visit<'_, 'a> {
-    pub fn input(&mut self, name: &'static str, view: &mut impl Slot<View<'a>>, need: Need) -> Result<()> {
-        let Some(view) = view.present() else { return Ok(()) };
-        if let Some(stand_in) = self.visit(name, *view, need, true)? {
-            *view = stand_in;
-        }
-        Ok(())
-    }
-
-    pub fn output(&mut self, name: &'static str, view: &mut impl Slot<ViewMut<'a>>, need: Need) -> Result<()> {
-        self.written(name, view, need, Write::Set)
-    }
-
-    /// An output whose old values are read too under [`Write::Add`].
-    pub fn written(
-        &mut self,
-        name: &'static str,
-        view: &mut impl Slot<ViewMut<'a>>,
-        need: Need,
-        write: Write,
-    ) -> Result<()> {
-        let Some(view) = view.present() else { return Ok(()) };
-        if let Some(stand_in) = self.visit(name, view.alias(), need, write == Write::Add)? {
-            let replaced = std::mem::replace(view, ViewMut::trusted(stand_in));
-            if let Job::Stage { results, .. } = &mut self.job {
-                results.push((stand_in, replaced));
-            }
-        }
-        Ok(())
-    }
-
-    fn visit(&mut self, name: &'static str, view: View<'a>, need: Need, is_read: bool) -> Result<Option<View<'a>>> {
-        match &mut self.job {
-            Job::CheckStream(op) => check_stream(op, name, view.buffer().stream(), self.stream).map(|()| None),
-            Job::AddBatchAxis if matches!(need, Need::TokenRows | Need::TokenScalars) => {
-                view.reshape(&[&[1], view.shape()].concat()).map(Some)
-            }
-            Job::AddBatchAxis => Ok(None),
-            Job::Stage { .. } if need.is_met(&view) => Ok(None),
-            Job::Stage { stand_ins, .. } => {
-                let mut tensor = Tensor::empty(self.stream, view.dtype(), view.shape())?;
-                if is_read {
-                    CopyInto::new(view, tensor.view_mut()).run(self.stream)?;
-                }
-                let (tensor, next) = &**stand_ins.0.get_or_init(|| Box::new((tensor, StandIns::default())));
-                *stand_ins = next;
-                Ok(Some(tensor.view()))
-            }
-        }
     }
 }
 

@@ -72,7 +72,7 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        crate::check::by_name("dtype", name, &Self::ALL, Self::name)
+        Ok(Self::ALL[crate::check::Check("parse").choice("dtype", name, &Self::ALL.map(Self::name))?])
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Replay, Storage};
+use crate::backend::Storage;
+use crate::recording::Replay;
 use crate::{Error, Result, Stream, Tensor};
 
 /// What a [`Graph`] works on: anything that holds tensors.

@@ -7,6 +7,7 @@
 pub mod backend;
 mod buffer;
 mod check;
+#[allow(missing_docs, reason = "internal")]
 mod dispatch;
 pub mod distributed;
 mod dtype;
@@ -15,10 +16,22 @@ mod fp8;
 mod graph;
 mod layout;
 pub mod ops;
+mod overlap;
 mod recording;
+#[allow(missing_docs, reason = "internal")]
+mod signature;
 mod stream;
 mod tensor;
 mod view;
+
+/// What the other crates of this workspace need, and users do not. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::ops::fusions::{Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
+    pub use crate::ops::moe::up_projection::Choices;
+    pub use crate::recording::{Graphs, Replay};
+    pub use crate::signature::*;
+}
 
 pub use buffer::Buffer;
 pub use dtype::{DType, Element};

@@ -3,9 +3,20 @@
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::backend::{Graphs, Replay};
+use crate::backend::Storage;
 use crate::{Error, Result};
+
+/// Queues recorded work again.
+pub type Replay = Box<dyn FnMut() -> Result<()> + Send + Sync>;
+
+/// A backend that can record work.
+pub trait Graphs {
+    /// Records what `work` queues, without running it. Until the result is dropped, none of the backend's memory that
+    /// was in use during `work` is given to anything else.
+    fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Replay>;
+}
 
 thread_local! {
     static IN_GRAPH: Cell<InGraph> = const { Cell::new(InGraph { stream: std::ptr::null(), is_in_op: false }) };
@@ -19,9 +30,13 @@ struct InGraph {
     is_in_op: bool,
 }
 
-/// Whether some thread is recording a stream's launches.
 #[derive(Default)]
-pub(crate) struct Recording(AtomicBool);
+pub(crate) struct Recording {
+    /// Whether some thread is recording the stream's launches.
+    is_capturing: AtomicBool,
+    /// Memory from an [`Allocator`](crate::backend::Allocator) that those launches use. The backend keeps only its own.
+    kept: Mutex<Vec<Arc<dyn Storage>>>,
+}
 
 struct Restore(InGraph);
 
@@ -60,7 +75,7 @@ impl Recording {
             Ok(())
         } else if is_in_graph() && !IN_GRAPH.get().is_in_op {
             Err(Error::invalid_argument(op, "stream", "work in another stream's graph", "the graph's own stream"))
-        } else if self.0.load(Ordering::Acquire) {
+        } else if self.is_capturing.load(Ordering::Acquire) {
             Err(busy(op))
         } else {
             Ok(())
@@ -82,9 +97,16 @@ impl Recording {
         work()
     }
 
+    /// Has the graph that this thread is recording, if any, hold `storage` for as long as it can be replayed.
+    pub fn keep(&self, storage: &Arc<dyn Storage>) {
+        if self.is_this_thread() && self.is_capturing.load(Ordering::Acquire) {
+            self.kept.lock().unwrap_or_else(PoisonError::into_inner).push(Arc::clone(storage));
+        }
+    }
+
     pub fn capture(&self, graphs: &dyn Graphs, work: &mut dyn FnMut() -> Result<()>) -> Result<Replay> {
         self.as_graph("capture", || {
-            if self.0.swap(true, Ordering::AcqRel) {
+            if self.is_capturing.swap(true, Ordering::AcqRel) {
                 return Err(busy("capture"));
             }
             // A panic is held back until the driver has ended the capture.
@@ -92,8 +114,13 @@ impl Recording {
             let mut guarded =
                 || catch_unwind(AssertUnwindSafe(&mut *work)).map_err(|cause| panic = Some(cause)).unwrap_or(Ok(()));
             let replay = graphs.capture(&mut guarded);
-            self.0.store(false, Ordering::Release);
-            panic.map_or(replay, |cause| resume_unwind(cause))
+            let kept = std::mem::take(&mut *self.kept.lock().unwrap_or_else(PoisonError::into_inner));
+            self.is_capturing.store(false, Ordering::Release);
+            let mut replay = panic.map_or(replay, |cause| resume_unwind(cause))?;
+            Ok(Box::new(move || {
+                let _kept = &kept;
+                replay()
+            }) as Replay)
         })
     }
 }

@@ -2,8 +2,8 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::backend::{Allocator, Backend, DeviceInfo, Fault, Replay, Storage};
-use crate::recording::Recording;
+use crate::backend::{Allocator, Backend, DeviceInfo, Fault, Storage};
+use crate::recording::{Recording, Replay};
 use crate::{Error, Result};
 
 /// An ordered queue of work on one device. Clones share the queue, and any thread may use them.
@@ -53,7 +53,7 @@ impl Stream {
         self.poll().map(|()| elapsed)
     }
 
-    /// Whether [`capture`](Self::capture) works here. A graph could not keep another allocator's memory alive.
+    /// Whether [`capture`](Self::capture) works here. Another allocator may itself queue work, or wait.
     #[doc(hidden)]
     pub fn has_graphs(&self) -> bool {
         self.allocator.is_none() && self.backend.graphs().is_some()
@@ -127,6 +127,18 @@ impl Stream {
             self.poll()?;
         }
         Ok(Self { op: self.op.or(Some(op)), ..self.clone() })
+    }
+
+    pub(crate) fn is_inside_op(&self) -> bool {
+        self.op.is_some()
+    }
+
+    /// Notes that a graph's work has taken the address of memory that came from this handle.
+    pub(crate) fn note_use_in_graph(&self, storage: &Arc<dyn Storage>) {
+        storage.note_use_in_graph();
+        if self.allocator.is_some() {
+            self.recording.keep(storage);
+        }
     }
 
     pub(crate) fn outside_ops(&self) -> Self {

@@ -3,6 +3,7 @@ use std::marker::PhantomData;
 
 use half::{bf16, f16};
 
+use crate::buffer::Allocation;
 use crate::layout::{Layout, Rows};
 use crate::ops::CopyInto;
 use crate::{Buffer, DType, Element, Error, Result, Tensor};
@@ -12,7 +13,7 @@ use crate::{Buffer, DType, Element, Error, Result, Tensor};
 /// Every element lies within the buffer. Offsets and strides count elements.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
-    buffer: &'a Buffer,
+    buffer: &'a Allocation,
     dtype: DType,
     layout: Layout,
 }
@@ -108,6 +109,15 @@ macro_rules! accessors {
 impl<'a> View<'a> {
     /// A view of any part of a buffer.
     pub fn new(buffer: &'a Buffer, dtype: DType, offset: usize, shape: &[usize], strides: &[usize]) -> Result<Self> {
+        Self::within(buffer, dtype, offset, shape, strides)
+    }
+
+    /// Other elements of the same buffer, from `offset` past this view's first. The caller must hold them too.
+    pub(crate) fn restrided(self, offset: usize, shape: &[usize], strides: &[usize]) -> Result<Self> {
+        Self::within(self.buffer, self.dtype, self.offset() + offset, shape, strides)
+    }
+
+    fn within(buffer: &'a Allocation, dtype: DType, offset: usize, shape: &[usize], strides: &[usize]) -> Result<Self> {
         let layout = Layout::new("view", offset, shape, strides)?;
         let capacity = buffer.bytes() / dtype.size();
         if layout.end().is_none_or(|end| end > capacity) {
@@ -126,14 +136,14 @@ impl<'a> View<'a> {
         Ok(Self::trusted(buffer, dtype, layout))
     }
 
-    pub(crate) fn trusted(buffer: &'a Buffer, dtype: DType, layout: Layout) -> Self {
+    pub(crate) fn trusted(buffer: &'a Allocation, dtype: DType, layout: Layout) -> Self {
         Self { buffer, dtype, layout }
     }
 
     accessors!();
 
-    /// The buffer that holds the elements.
-    pub fn buffer(&self) -> &'a Buffer {
+    /// The memory that holds the elements.
+    pub fn buffer(&self) -> &'a Allocation {
         self.buffer
     }
 

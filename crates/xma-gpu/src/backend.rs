@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use xma_core::backend::*;
+use xma_core::internal::{Fusions, Graphs};
 use xma_core::{Result, Stream, distributed};
 
 use crate::arguments::Extent;
@@ -141,42 +142,5 @@ unsafe impl Backend for Gpu {
         self.overridden(Overrides::attention_fp8)
     }
 
-    xma_core::accessors_to_self! {
-        activation: ActivationKernels,
-        adamw: AdamWKernels,
-        add: AddKernels,
-        append_kv: AppendKvKernels,
-        attention: AttentionKernels,
-        causal_conv1d: CausalConv1dKernels,
-        clip: ClipKernels,
-        combine_tokens: CombineTokensKernels,
-        continuous_count: ContinuousCountKernels,
-        copy: CopyKernels,
-        cross_entropy: CrossEntropyKernels,
-        dispatch_tokens: DispatchTokensKernels,
-        embedding: EmbeddingKernels,
-        fill: FillKernels,
-        grouped_linear: GroupedLinearKernels,
-        gru: GruKernels,
-        linear_attention: LinearAttentionKernels,
-        m2rnn: M2RnnKernels,
-        matmul: MatmulKernels,
-        merge_attention: MergeAttentionKernels,
-        p_norm: PNormKernels,
-        pack_sequence: PackSequenceKernels,
-        paged_attention: PagedAttentionKernels,
-        project: ProjectKernels,
-        quantize_fp8: QuantizeFp8Kernels,
-        rmsnorm: RmsNormKernels,
-        rnn: RnnKernels,
-        rope: RopeKernels,
-        route: RouteKernels,
-        router_loss: RouterLossKernels,
-        sample: SampleKernels,
-        sgd: SgdKernels,
-        softmax: SoftmaxKernels,
-        sort_by_expert: SortByExpertKernels,
-        sum_rows: SumRowsKernels,
-        swiglu: SwigluKernels,
-    }
+    xma_core::with_kernel_traits!(xma_core::accessors_to_self);
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use xma_core::Result;
-use xma_core::backend::{Graphs, Replay};
+use xma_core::internal::{Graphs, Replay};
 
 use crate::backend::Gpu;
 use crate::pool::Reservation;

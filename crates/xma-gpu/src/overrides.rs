@@ -1,6 +1,7 @@
 //! How a backend puts kernels of its own before the shared ones, and the parts of launch plans that it may reuse.
 
-use xma_core::backend::{AttentionFp8Kernels, Fault, Fusions, LinearAttentionKernels};
+use xma_core::backend::{AttentionFp8Kernels, Fault, LinearAttentionKernels};
+use xma_core::internal::Fusions;
 use xma_core::ops::{AttentionBackward, LinearAttention};
 use xma_core::{Result, Stream, View, Write};
 

@@ -9,14 +9,13 @@ use pyo3::prelude::*;
 use xma::backend::{Allocator, Backend, Storage};
 use xma::{Error, Result, Stream};
 
-use crate::tensor::Place;
-
 pyo3::import_exception!(torch, OutOfMemoryError);
 
 #[pyclass(frozen, module = "xma_rs._native")]
 pub struct Queue {
     pub stream: Stream,
-    pub place: Place,
+    /// The index of the GPU, or `None` for the CPU.
+    pub gpu: Option<usize>,
 }
 
 #[pymethods]
@@ -25,8 +24,8 @@ impl Queue {
     #[new]
     fn new(py: Python<'_>, backend: &str, index: usize, raw_stream: u64, allocate: Py<PyAny>) -> PyResult<Self> {
         let stream = py.detach(|| borrow_stream(backend, index, raw_stream)).map_err(raised)?;
-        let place = if backend == "cpu" { Place::Cpu } else { Place::Gpu(index) };
-        Ok(Self { stream: stream.with_allocator(Arc::new(TorchAllocator(allocate))), place })
+        let gpu = (backend != "cpu").then_some(index);
+        Ok(Self { stream: stream.with_allocator(Arc::new(TorchAllocator(allocate))), gpu })
     }
 
     /// Raises if finished work has met a bad value.
@@ -40,7 +39,7 @@ impl Queue {
     /// a thread that held the GIL while it waited for a backend's lock could block the allocator forever.
     pub fn run(&self, py: Python<'_>, work: impl FnOnce(&Stream) -> Result<()> + Send) -> PyResult<()> {
         // CPU work is finished when it returns, so its bad values need not wait for a later call.
-        let finish = || if self.place == Place::Cpu { self.stream.poll() } else { Ok(()) };
+        let finish = || if self.gpu.is_none() { self.stream.poll() } else { Ok(()) };
         py.detach(|| work(&self.stream).and_then(|()| finish())).map_err(raised)
     }
 }

@@ -1,152 +1,156 @@
 //! PyTorch's tensors as views.
 
-use std::fmt;
-
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use xma::{Buffer, DType, Error, Result, View, ViewMut};
 
-use crate::queue::Queue;
+use crate::queue::{Queue, raised};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Place {
-    Cpu,
-    Gpu(usize),
-    Other(String),
+const DTYPES: [(&str, DType); 8] = [
+    ("bfloat16", DType::BF16),
+    ("float32", DType::F32),
+    ("float16", DType::F16),
+    ("int64", DType::I64),
+    ("int32", DType::I32),
+    // XMA's counts, and offsets made from them. A value past 2³¹ is out of range under either name.
+    ("uint32", DType::I32),
+    ("uint8", DType::U8),
+    ("float8_e4m3fn", DType::F8E4M3),
+];
+
+fn torch_dtypes(py: Python<'_>) -> PyResult<&[(Py<PyAny>, DType)]> {
+    static KNOWN: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
+    let find =
+        || DTYPES.iter().map(|&(name, dtype)| Ok((py.import("torch")?.getattr(name)?.unbind(), dtype))).collect();
+    KNOWN.get_or_try_init(py, find).map(Vec::as_slice)
 }
 
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu => f.write_str("cpu"),
-            Self::Gpu(index) => write!(f, "cuda:{index}"),
-            Self::Other(name) => f.write_str(name),
-        }
+pub fn torch_dtype(py: Python<'_>, dtype: DType) -> PyResult<Option<&Py<PyAny>>> {
+    Ok(torch_dtypes(py)?.iter().find(|(_, known)| *known == dtype).map(|(object, _)| object))
+}
+
+pub fn dtype_of(tensor: &Bound<'_, PyAny>, op: &'static str, name: &'static str) -> PyResult<DType> {
+    let py = tensor.py();
+    let dtype = tensor.getattr_opt(intern!(py, "dtype"))?;
+    if let Some((_, known)) = torch_dtypes(py)?.iter().find(|(object, _)| dtype.as_ref().is_some_and(|d| d.is(object)))
+    {
+        return Ok(*known);
     }
+    let Some(dtype) = dtype.filter(|_| tensor.hasattr("is_cuda").unwrap_or(false)) else {
+        return Err(PyTypeError::new_err(format!(
+            "{op}: `{name}`: expected a tensor, not {}",
+            tensor.get_type().name()?
+        )));
+    };
+    let expected = "float32, float16 or bfloat16, or int32, uint32 or int64 for indices";
+    Err(raised(Error::invalid_argument(op, name, format!("dtype {dtype}"), expected)))
+}
+
+/// A dtype of the size of the tensor's elements, for an op that only moves them.
+pub fn element_of(tensor: &Bound<'_, PyAny>) -> PyResult<DType> {
+    let size: usize = tensor.call_method0(intern!(tensor.py(), "element_size"))?.extract()?;
+    let dtype = [DType::U8, DType::F16, DType::I32, DType::I64].into_iter().find(|dtype| dtype.size() == size);
+    dtype.ok_or_else(|| PyTypeError::new_err(format!("elements of {size} bytes cannot be moved")))
 }
 
 /// What an op needs of a `torch.Tensor`, read while the GIL is held.
 pub struct TorchTensor {
-    address: u64,
-    /// PyTorch's name, for a dtype that no op takes.
-    dtype: Result<DType, String>,
+    buffer: Buffer,
+    dtype: DType,
     shape: Vec<usize>,
     strides: Vec<usize>,
-    place: Place,
-    buffer: Option<Buffer>,
 }
 
-fn dtype_of(tensor: &Bound<'_, PyAny>) -> PyResult<Result<DType, String>> {
-    const NAMES: [(&str, DType); 8] = [
-        ("bfloat16", DType::BF16),
-        ("float32", DType::F32),
-        ("float16", DType::F16),
-        ("int64", DType::I64),
-        ("int32", DType::I32),
-        // XMA's counts, and offsets made from them. A value past 2³¹ is out of range under either name.
-        ("uint32", DType::I32),
-        ("uint8", DType::U8),
-        ("float8_e4m3fn", DType::F8E4M3),
-    ];
-    static KNOWN: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
-    let py = tensor.py();
-    let known = KNOWN.get_or_try_init(py, || {
-        let torch = py.import("torch")?;
-        NAMES.iter().map(|&(name, dtype)| Ok((torch.getattr(name)?.unbind(), dtype))).collect::<PyResult<_>>()
-    })?;
-    let dtype = tensor.getattr(intern!(py, "dtype"))?;
-    Ok(known.iter().find(|(object, _)| dtype.is(object)).map(|&(_, known)| known).ok_or_else(|| dtype.to_string()))
-}
-
-impl FromPyObject<'_, '_> for TorchTensor {
-    type Error = PyErr;
-
-    fn extract(tensor: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let py = tensor.py();
-        let Some(is_cuda) = tensor.getattr_opt(intern!(py, "is_cuda"))? else {
-            return Err(PyTypeError::new_err(format!("expected a tensor, not {}", tensor.get_type().name()?)));
-        };
-        let place = if is_cuda.is_truthy()? {
-            Place::Gpu(tensor.call_method0(intern!(py, "get_device"))?.extract()?)
-        } else if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-            Place::Cpu
-        } else {
-            Place::Other(tensor.getattr("device")?.to_string())
-        };
-        Ok(Self {
-            address: tensor.call_method0(intern!(py, "data_ptr"))?.extract()?,
-            dtype: dtype_of(&tensor)?,
-            shape: tensor.getattr(intern!(py, "shape"))?.extract()?,
-            strides: tensor.call_method0(intern!(py, "stride"))?.extract()?,
-            place,
-            buffer: None,
-        })
-    }
+fn contiguous_strides(shape: &[usize]) -> Vec<usize> {
+    (1..=shape.len()).map(|next| shape[next..].iter().product()).collect()
 }
 
 impl TorchTensor {
-    fn borrow(&self, queue: &Queue, op: &'static str, name: &'static str) -> Result<(Buffer, DType)> {
-        let refuse = |given: String, expected: &str| Error::invalid_argument(op, name, given, expected);
-        let dtype = (self.dtype.clone()).map_err(|dtype| {
-            refuse(format!("dtype {dtype}"), "float32, float16 or bfloat16, or int32, uint32 or int64 for indices")
-        })?;
-        if self.place != queue.place {
-            return Err(refuse(format!("device {}", self.place), &format!("{}, as the first tensor has", queue.place)));
+    pub fn read(tensor: &Bound<'_, PyAny>, queue: &Queue, op: &'static str, name: &'static str) -> PyResult<Self> {
+        let dtype = dtype_of(tensor, op, name)?;
+        Self::with_shape(tensor, queue, op, name, dtype, tensor.getattr(intern!(tensor.py(), "shape"))?.extract()?)
+    }
+
+    /// For a tensor whose dtype and shape have been read already.
+    pub fn with_shape(
+        tensor: &Bound<'_, PyAny>,
+        queue: &Queue,
+        op: &'static str,
+        name: &'static str,
+        dtype: DType,
+        shape: Vec<usize>,
+    ) -> PyResult<Self> {
+        let py = tensor.py();
+        let refuse = |given: String, expected: &str| Err(raised(Error::invalid_argument(op, name, given, expected)));
+        let is_here = match queue.gpu {
+            Some(index) => {
+                tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()?
+                    && tensor.call_method0(intern!(py, "get_device"))?.extract::<usize>()? == index
+            }
+            None => tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?,
+        };
+        if !is_here {
+            let place = queue.gpu.map_or("cpu".into(), |index| format!("cuda:{index}"));
+            return refuse(
+                format!("device {}", tensor.getattr("device")?),
+                &format!("{place}, as the first tensor has"),
+            );
         }
-        let reach =
-            || self.shape.iter().zip(&self.strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>() + 1;
-        let bytes = if self.shape.contains(&0) { 0 } else { reach() * dtype.size() };
-        if bytes > 0 && self.address == 0 {
-            return Err(refuse("no memory".into(), "a plain tensor whose storage has not been freed"));
+        let strides = tensor.call_method0(intern!(py, "stride"))?.extract()?;
+        match Self::borrow(tensor, queue, dtype, shape, strides)? {
+            Some(borrowed) => Ok(borrowed),
+            None => refuse("no memory".into(), "a plain tensor whose storage has not been freed"),
         }
-        // SAFETY: PyTorch keeps a tensor's elements within its storage, on the device checked above. The caller holds
+    }
+
+    /// For a new, contiguous tensor on the queue's device.
+    pub fn allocated(tensor: &Bound<'_, PyAny>, queue: &Queue, dtype: DType, shape: Vec<usize>) -> PyResult<Self> {
+        let strides = contiguous_strides(&shape);
+        let borrowed = Self::borrow(tensor, queue, dtype, shape, strides)?;
+        let borrowed = borrowed.ok_or_else(|| PyTypeError::new_err("PyTorch made an output that has no memory"))?;
+        if queue.gpu.is_none() {
+            crate::pages::prefer_huge(borrowed.buffer.storage().address(), borrowed.buffer.bytes());
+        }
+        Ok(borrowed)
+    }
+
+    fn borrow(
+        tensor: &Bound<'_, PyAny>,
+        queue: &Queue,
+        dtype: DType,
+        shape: Vec<usize>,
+        strides: Vec<usize>,
+    ) -> PyResult<Option<Self>> {
+        let address: u64 = tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()?;
+        let reach = || shape.iter().zip(&strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>() + 1;
+        let bytes = if shape.contains(&0) { 0 } else { reach() * dtype.size() };
+        // SAFETY: PyTorch keeps a tensor's elements within its storage, which is on the queue's device. The caller holds
         // the tensor until the work is queued, and PyTorch frees memory in the order of the current stream.
-        Ok((unsafe { Buffer::from_raw(&queue.stream, self.address, bytes) }, dtype))
-    }
-}
-
-/// A tensor that is required or optional.
-pub trait Operand {
-    type Input<'a>
-    where
-        Self: 'a;
-    type Output<'a>
-    where
-        Self: 'a;
-
-    fn input(&mut self, queue: &Queue, op: &'static str, name: &'static str) -> Result<Self::Input<'_>>;
-    fn output(&mut self, queue: &Queue, op: &'static str, name: &'static str) -> Result<Self::Output<'_>>;
-}
-
-impl Operand for TorchTensor {
-    type Input<'a> = View<'a>;
-    type Output<'a> = ViewMut<'a>;
-
-    fn input(&mut self, queue: &Queue, op: &'static str, name: &'static str) -> Result<View<'_>> {
-        let (buffer, dtype) = self.borrow(queue, op, name)?;
-        View::new(self.buffer.insert(buffer), dtype, 0, &self.shape, &self.strides)
+        let buffer = unsafe { Buffer::from_raw(&queue.stream, address, bytes) };
+        Ok((bytes == 0 || address != 0).then_some(Self { buffer, dtype, shape, strides }))
     }
 
-    fn output(&mut self, queue: &Queue, op: &'static str, name: &'static str) -> Result<ViewMut<'_>> {
-        let (buffer, dtype) = self.borrow(queue, op, name)?;
-        if self.place == Place::Cpu {
-            crate::pages::prefer_huge(self.address, self.shape.iter().product::<usize>() * dtype.size());
+    /// A contiguous vector of words, as a tensor of this dtype and shape.
+    pub fn seen_as(self, dtype: DType, shape: Vec<usize>, op: &'static str, name: &'static str) -> PyResult<Self> {
+        let len: usize = shape.iter().product();
+        if self.shape != [len] || self.buffer.bytes() != len * dtype.size() {
+            return Err(raised(Error::invalid_argument(
+                op,
+                name,
+                format!("shape {:?}", self.shape),
+                "what forward saved",
+            )));
         }
-        ViewMut::new(self.buffer.insert(buffer), dtype, 0, &self.shape, &self.strides)
-    }
-}
-
-impl Operand for Option<TorchTensor> {
-    type Input<'a> = Option<View<'a>>;
-    type Output<'a> = Option<ViewMut<'a>>;
-
-    fn input(&mut self, queue: &Queue, op: &'static str, name: &'static str) -> Result<Self::Input<'_>> {
-        self.as_mut().map(|tensor| tensor.input(queue, op, name)).transpose()
+        Ok(Self { dtype, strides: contiguous_strides(&shape), shape, ..self })
     }
 
-    fn output(&mut self, queue: &Queue, op: &'static str, name: &'static str) -> Result<Self::Output<'_>> {
-        self.as_mut().map(|tensor| tensor.output(queue, op, name)).transpose()
+    pub fn input(&self) -> Result<View<'_>> {
+        View::new(&self.buffer, self.dtype, 0, &self.shape, &self.strides)
+    }
+
+    pub fn output(&mut self) -> Result<ViewMut<'_>> {
+        ViewMut::new(&mut self.buffer, self.dtype, 0, &self.shape, &self.strides)
     }
 }

@@ -71,7 +71,7 @@ REFUSALS = {
     "sgd: `momentum_buffer_list` has 0 tensors": lambda x, _: descend([x], [x + 1], [None], momentum=0.9),
     "sgd: `gradient` has shape [8]": lambda x, _: descend([x], [x[0] + 1]),
     "sgd: `nesterov` has value true": lambda x, _: descend([x], [x + 1], nesterov=True),
-    "sgd: `params` has a tensor that is given twice": lambda x, _: descend([x, x], [x + 1, x + 2]),
+    "sgd: `weight` has memory that overlaps another `weight`": lambda x, _: descend([x, x], [x + 1, x + 2]),
     "devices": lambda x, _: functional.swiglu(x, x.to("meta")),
 }
 
@@ -162,11 +162,13 @@ def test_scratch_that_cannot_be_had_is_an_error(device):
 
 def test_swiglu_mlp_names_what_does_not_fit(device):
     x, w, w3, bias = (torch.randn(shape, device=device) for shape in [(3, 8), (6, 8), (8, 3), (6,)])
-    with pytest.raises(ValueError, match=r"swiglu_mlp: `w1` has shape \[5, 8\]; expected \[2 \* inner"):
+    with pytest.raises(
+        ValueError, match=r"swiglu_mlp: `w1` has shape \[5, 8\]; expected \[6, 8\], which is \[2 \* inner"
+    ):
         functional.swiglu_mlp(x, w[:5], None, None, None, w3, None)
     with pytest.raises(ValueError, match="swiglu_mlp: `b2` has a value"):
         functional.swiglu_mlp(x, w, bias, None, bias, w3, None)
     with pytest.raises(ValueError, match=r"swiglu_mlp: `b[12]` has shape"):
         functional.swiglu_mlp(x, w, bias[:5], None, None, w3, None)
-    with pytest.raises(ValueError, match=r"swiglu_mlp: `w3` has shape \[8, 3\]; expected \[outputs, 6\]"):
+    with pytest.raises(ValueError, match=r"swiglu_mlp: `w3` has shape \[8, 3\]; expected \[8, 6\], which"):
         functional.swiglu_mlp(x, w, None, w, None, w3, None)

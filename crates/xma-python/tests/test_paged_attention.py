@@ -87,3 +87,20 @@ def test_a_cuda_graph_reads_its_lengths_at_replay():
         lengths.fill_(length)
         graph.replay()
         assert torch.equal(y, functional.paged_attention(q, *caches, table, lengths))
+
+
+def test_an_output_that_overlaps_another_operand_is_refused(device):
+    k = torch.arange(4.0, device=device).view(1, 4, 1, 1)
+    v, slots = k.clone(), torch.tensor([1, 2, 3], device=device)
+    with pytest.raises(ValueError, match="append_kv: `k_cache` has memory that overlaps `k`"):
+        functional.append_kv(k[0, :3], v[0, :3], k, v, slots)
+    with pytest.raises(ValueError, match=r"append_kv: `._cache` has memory that overlaps `._cache`"):
+        functional.append_kv(v[0, :3], v[0, :3], k, k, slots)
+    assert k.flatten().tolist() == v.flatten().tolist() == [0, 1, 2, 3]
+
+
+def test_caches_may_interleave_in_one_tensor(device):
+    both = torch.zeros(3, 2, 4, 2, 8, device=device)
+    k, v = torch.randn(2, 5, 2, 8, device=device)
+    functional.append_kv(k, v, both[:, 0], both[:, 1], torch.arange(5, device=device))
+    assert torch.equal(both.transpose(0, 1).flatten(1, 2)[:, :5], torch.stack([k, v]))

@@ -125,6 +125,51 @@ def test_vmap_and_the_profiler_see_the_op():
     assert "xma_rs::swiglu" in [event.name for event in profile.function_events]
 
 
+def _as_function(call, inputs):
+    """The call as a function of its variables alone, and those without their history."""
+    places = [place for place, t in enumerate(inputs) if t.requires_grad]
+
+    def function(*variables):
+        given = dict(zip(places, variables))
+        return tuple(call(*(given.get(place, t) for place, t in enumerate(inputs))))
+
+    return function, [inputs[place].detach() for place in places]
+
+
+def test_torch_func_gives_autograds_gradients(call, device):
+    inputs = call.inputs(device)
+    outputs = call(*inputs)
+    seeds = seeds_for(outputs)
+    expected = gradients(outputs, inputs, seeds)
+    function, variables = _as_function(call, inputs)
+
+    def loss(*variables):
+        return sum((y * seed).sum() for y, seed in zip(function(*variables), seeds))
+
+    assert_same_bits(torch.func.grad(loss, tuple(range(len(variables))))(*variables), expected)
+    assert_same_bits(torch.func.vjp(function, *variables)[1](tuple(seeds)), expected)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_gradients_under_vmap(call):
+    function, (first, *rest) = _as_function(call, call.inputs("cpu"))
+    batch = torch.stack([first, first / 2])
+
+    def loss(first):
+        return sum(y.square().sum() for y in function(first, *rest))
+
+    expected = torch.stack([torch.func.grad(loss)(entry) for entry in batch])
+    torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(batch), expected)
+    torch.testing.assert_close(torch.func.grad(lambda batch: torch.vmap(loss)(batch).sum())(batch), expected)
+
+
+def test_torch_func_under_compile():
+    x = torch.randn(3, 8)
+    gradient = torch.func.grad(lambda x: functional.rmsnorm(x, None)[:, 0].sum())
+    torch.compiler.reset()
+    assert_same_bits(torch.compile(gradient, fullgraph=True, backend="aot_eager")(x), gradient(x))
+
+
 def test_forward_mode_is_refused(call):
     first, *rest = (t.detach() for t in call.inputs("cpu"))
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
@@ -153,7 +198,7 @@ def test_views_are_borrowed_and_scratch_is_pytorchs(monkeypatch):
 
 def test_the_gil_is_released_for_cpu_work():
     x, ticks, done = torch.randn(1024, 4096), [], threading.Event()
-    y = torch.empty_like(x)
+    swiglu, _ = _native.passes("swiglu")
 
     def tick():
         while not done.is_set():
@@ -161,13 +206,13 @@ def test_the_gil_is_released_for_cpu_work():
 
     # With so long an interval, the other thread runs only when this one gives the GIL up.
     interval, thread = sys.getswitchinterval(), threading.Thread(target=tick)
-    _queues.launch(_native.swiglu, x, x, y, "gelu")
+    _queues.launch("swiglu", swiglu.run, x, x, "gelu", 1, None)
     sys.setswitchinterval(100)
     try:
         thread.start()
         before = len(ticks)
         for _ in range(50):
-            _queues.launch(_native.swiglu, x, x, y, "gelu")
+            _queues.launch("swiglu", swiglu.run, x, x, "gelu", 1, None)
         assert len(ticks) > before
     finally:
         done.set()

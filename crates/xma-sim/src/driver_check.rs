@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use xma_core::backend::{Allocator, Backend, Storage};
 use xma_core::ops::{Add, CopyInto};
 use xma_core::{DType, Error, Stream, Tensor, Write};
 use xma_gpu::Driver;
@@ -64,4 +65,40 @@ pub fn check_graph_memory(stream: &Stream) {
     drop(replay);
     let _reused = [(); 2].map(|()| full(0.0).unwrap());
     assert_eq!(stream.peak_memory(), peak, "a dropped graph must give its memory back");
+    check_graph_keeps_lent_memory(stream);
+}
+
+/// Wraps the backend's memory as another library would, and counts its blocks by their references to the allocator.
+struct Lender(Arc<()>);
+struct Lent(Arc<dyn Storage>, #[allow(dead_code, reason = "it is only counted")] Arc<()>);
+
+impl Storage for Lent {
+    fn address(&self) -> u64 {
+        self.0.address()
+    }
+}
+
+// SAFETY: the memory is the backend's own.
+unsafe impl Allocator for Lender {
+    fn allocate(&self, backend: &dyn Backend, bytes: usize) -> xma_core::Result<Arc<dyn Storage>> {
+        Ok(Arc::new(Lent(backend.allocate(bytes)?, Arc::clone(&self.0))))
+    }
+}
+
+/// The backend cannot keep memory that came from an [`Allocator`], so the graph must.
+fn check_graph_keeps_lent_memory(stream: &Stream) {
+    let blocks = Arc::new(());
+    let lending = stream.with_allocator(Arc::new(Lender(Arc::clone(&blocks))));
+    let (x, unused) =
+        (Tensor::full(&lending, DType::F32, &[3], 2.0).unwrap(), Tensor::empty(&lending, DType::F32, &[3]));
+    let mut y = Tensor::zeros(stream, DType::F32, &[3]).unwrap();
+    let mut replay = stream.capture(|| CopyInto::new(x.view(), y.view_mut()).run(stream)).unwrap();
+    let with_both = Arc::strong_count(&blocks);
+    drop((x, unused));
+    assert_eq!(Arc::strong_count(&blocks), with_both - 1, "a graph must keep exactly the memory that it uses");
+    let _litter = Tensor::full(&lending, DType::F32, &[3], f64::NAN).unwrap();
+    replay().unwrap();
+    assert_eq!(y.to_f32_vec().unwrap(), [2.0; 3]);
+    drop(replay);
+    assert_eq!(Arc::strong_count(&blocks), with_both - 1, "a dropped graph must give lent memory back");
 }

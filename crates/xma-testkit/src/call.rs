@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use xma_core::{DType, Error, Result, Stream, Tensor, View, ViewMut};
+use xma_core::{Error, Result, Stream, Tensor, View, ViewMut};
 
 use crate::Failure;
 use crate::case::{Case, Demand, Operand, Role};
@@ -46,11 +46,6 @@ impl<'a> Call<'a> {
 
     pub fn output(&self, name: &str) -> ViewMut<'a> {
         self.wanted(name).unwrap_or_else(|| panic!("{} needs the output `{name}`", self.case.op))
-    }
-
-    /// Poisoned f32 memory for what forward hands to backward.
-    pub fn saved(&self, shape: &[usize]) -> Result<Tensor> {
-        Tensor::empty(self.stream, DType::F32, shape)
     }
 
     /// Applies an option only if the case sets it, so that the op's own defaults are tested too.

@@ -107,6 +107,9 @@ impl<'a> Trial<'a> {
         let expected = (self.case.op, name.split('.').next().unwrap_or(name));
         match self.execute(&mut residents, usize::MAX) {
             Err(Failure::Error(Error::InvalidArgument { op, argument, .. })) if (op, argument) == expected => {}
+            // Where two tensors disagree, the error names both.
+            Err(Failure::Error(Error::InvalidArgument { op, expected, .. }))
+                if op == self.case.op && expected.contains(&format!("since `{name}` has")) => {}
             Err(failure) => return Err(failure),
             Ok(_) => return Err(format!("a bad `{name}` was accepted").into()),
         }

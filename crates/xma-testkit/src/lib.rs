@@ -27,6 +27,7 @@ mod case;
 mod cases;
 mod check;
 mod compare;
+mod declared;
 mod encoding;
 mod gaps;
 mod given;

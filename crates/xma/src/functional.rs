@@ -1,4 +1,6 @@
-//! Forward passes that allocate their results, in the dtype of their first input.
+//! Forward passes that allocate their results, in the dtype of their first input unless the op says otherwise.
+
+pub use xma_core::ops::functions::*;
 
 use crate::ops::*;
 use crate::{DType, Result, Stream, Tensor, View, ViewMut};
@@ -17,83 +19,6 @@ fn filled(
 /// A contiguous copy of `x` in `dtype`; see [`CopyInto`].
 pub fn cast(stream: &Stream, x: View<'_>, dtype: DType) -> Result<Tensor> {
     filled(stream, dtype, x.shape(), |y| CopyInto::new(x, y).run(stream))
-}
-
-/// Runs [`Add`].
-pub fn add(stream: &Stream, op: Add<'_>) -> Result<Tensor> {
-    filled(stream, op.a.dtype(), op.a.shape(), |y| op.forward(y).run(stream))
-}
-
-/// Runs [`Activate`].
-pub fn activate(stream: &Stream, op: Activate<'_>) -> Result<Tensor> {
-    filled(stream, op.x.dtype(), op.x.shape(), |y| op.forward(y).run(stream))
-}
-
-/// Runs [`Swiglu`].
-pub fn swiglu(stream: &Stream, op: Swiglu<'_>) -> Result<Tensor> {
-    filled(stream, op.gate.dtype(), op.gate.shape(), |y| op.forward(y).run(stream))
-}
-
-/// Runs [`SwigluPacked`].
-pub fn swiglu_packed(stream: &Stream, op: SwigluPacked<'_>) -> Result<Tensor> {
-    filled(stream, op.x.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
-}
-
-/// Runs [`Embedding`].
-pub fn embedding(stream: &Stream, op: Embedding<'_>) -> Result<Tensor> {
-    filled(stream, op.table.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
-}
-
-/// Runs [`Rope`].
-pub fn rope(stream: &Stream, op: Rope<'_>) -> Result<Tensor> {
-    filled(stream, op.x.dtype(), op.x.shape(), |y| op.forward(y).run(stream))
-}
-
-/// Runs [`PagedAttention`].
-pub fn paged_attention(stream: &Stream, op: PagedAttention<'_>) -> Result<Tensor> {
-    op.shape()?;
-    filled(stream, op.q.dtype(), op.q.shape(), |y| op.forward(y).run(stream))
-}
-
-/// Runs [`Sample`]. The tokens are i64.
-pub fn sample(stream: &Stream, op: Sample<'_>) -> Result<Tensor> {
-    let rows = op.logits.shape().split_last().map_or(&[][..], |(_, rows)| rows);
-    filled(stream, DType::I64, rows, |tokens| op.forward(tokens).run(stream))
-}
-
-/// Runs [`Matmul`].
-pub fn matmul(stream: &Stream, op: Matmul<'_>) -> Result<Tensor> {
-    filled(stream, op.a.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
-}
-
-/// Runs [`Linear`].
-pub fn linear(stream: &Stream, op: Linear<'_>) -> Result<Tensor> {
-    filled(stream, op.x.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
-}
-
-/// Runs [`Softmax`].
-pub fn softmax(stream: &Stream, op: Softmax<'_>) -> Result<Tensor> {
-    filled(stream, op.x.dtype(), op.x.shape(), |y| op.forward(y).run(stream))
-}
-
-/// Runs [`GroupedLinear`].
-pub fn grouped_linear(stream: &Stream, op: GroupedLinear<'_>) -> Result<Tensor> {
-    filled(stream, op.x.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
-}
-
-/// Runs [`DispatchTokens`].
-pub fn dispatch_tokens(stream: &Stream, op: DispatchTokens<'_>) -> Result<Tensor> {
-    filled(stream, op.x.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
-}
-
-/// Runs [`CombineTokens`].
-pub fn combine_tokens(stream: &Stream, op: CombineTokens<'_>) -> Result<Tensor> {
-    filled(stream, op.x.dtype(), &op.output_shape()?, |y| op.forward(y).run(stream))
-}
-
-/// Runs [`PNorm`]. The norms are f32.
-pub fn p_norm(stream: &Stream, op: PNorm<'_>) -> Result<Tensor> {
-    filled(stream, DType::F32, op.output_shape()?, |y| op.forward(y).run(stream))
 }
 
 /// Runs [`ContinuousCount`]. The counts are i64.
@@ -133,16 +58,16 @@ pub struct RmsNormOutput {
     pub y: Tensor,
     /// Each row's reciprocal root mean square, for backward.
     pub rstd: Tensor,
-    /// With a residual, `x · multiplier + residual` in the residual's dtype.
+    /// With a residual, `x · multiplier + residual` in the wider dtype of the two.
     pub sum: Option<Tensor>,
 }
 
 /// Runs [`RmsNorm`]. With a residual this is `fused_residual_add_rmsnorm`.
 pub fn rmsnorm(stream: &Stream, op: RmsNorm<'_>) -> Result<RmsNormOutput> {
-    let shape = op.x.shape();
-    let mut y = Tensor::empty(stream, op.x.dtype(), shape)?;
-    let mut rstd = Tensor::empty(stream, DType::F32, &shape[..shape.len().saturating_sub(1)])?;
-    let mut sum = op.residual.map(|residual| Tensor::empty(stream, residual.dtype(), shape)).transpose()?;
+    let (mut y, mut rstd, mut sum) = match op.residual {
+        Some(_) => op.allocate(stream).map(|[y, rstd, sum]| (y, rstd, Some(sum)))?,
+        None => op.allocate(stream).map(|[y, rstd]| (y, rstd, None))?,
+    };
     op.forward(y.view_mut()).rstd(rstd.view_mut()).sum(sum.as_mut().map(Tensor::view_mut)).run(stream)?;
     Ok(RmsNormOutput { y, rstd, sum })
 }
@@ -157,27 +82,18 @@ pub struct LossOutput {
     pub saved: Tensor,
 }
 
-impl LossOutput {
-    fn empty(stream: &Stream, shape: &[usize], saved_len: usize) -> Result<Self> {
-        Ok(Self {
-            loss: Tensor::empty(stream, DType::F32, shape)?,
-            saved: Tensor::empty(stream, DType::F32, &[saved_len])?,
-        })
-    }
-}
-
 /// Runs [`CrossEntropy`].
 pub fn cross_entropy(stream: &Stream, op: CrossEntropy<'_>) -> Result<LossOutput> {
-    let mut out = LossOutput::empty(stream, op.output_shape()?, op.saved_len())?;
-    op.forward(out.loss.view_mut()).saved(out.saved.view_mut()).run(stream)?;
-    Ok(out)
+    let [mut loss, mut saved] = op.allocate(stream)?;
+    op.forward(loss.view_mut()).saved(saved.view_mut()).run(stream)?;
+    Ok(LossOutput { loss, saved })
 }
 
 /// Runs [`FusedLinearCrossEntropy`] for training. For the loss alone, its own `forward` does a third of the work.
 pub fn fused_linear_cross_entropy(stream: &Stream, op: FusedLinearCrossEntropy<'_>) -> Result<LossOutput> {
-    let mut out = LossOutput::empty(stream, op.output_shape()?, op.saved_len())?;
-    op.forward(out.loss.view_mut()).saved(out.saved.view_mut()).run(stream)?;
-    Ok(out)
+    let [mut loss, mut saved] = op.allocate(stream)?;
+    op.forward(loss.view_mut()).saved(saved.view_mut()).run(stream)?;
+    Ok(LossOutput { loss, saved })
 }
 
 /// The results of [`m2rnn`].
@@ -194,10 +110,7 @@ pub struct M2RnnOutput {
 
 /// Runs [`M2Rnn`].
 pub fn m2rnn(stream: &Stream, op: M2Rnn<'_>) -> Result<M2RnnOutput> {
-    let shape = op.shape()?;
-    let mut y = Tensor::empty(stream, op.q.dtype(), &op.output_shape()?)?;
-    let mut final_state = Tensor::empty(stream, DType::F32, &shape.state())?;
-    let mut checkpoints = Tensor::empty(stream, DType::F32, &shape.checkpoints())?;
+    let [mut y, mut final_state, mut checkpoints] = op.allocate(stream)?;
     op.forward(y.view_mut()).final_state(final_state.view_mut()).checkpoints(checkpoints.view_mut()).run(stream)?;
     Ok(M2RnnOutput { y, final_state, checkpoints })
 }
@@ -212,38 +125,32 @@ pub struct RecurrentOutput {
     pub final_state: Tensor,
 }
 
-impl RecurrentOutput {
-    fn empty(stream: &Stream, dtype: DType, shape: &[usize], state: &[usize]) -> Result<Self> {
-        Ok(Self { y: Tensor::empty(stream, dtype, shape)?, final_state: Tensor::empty(stream, DType::F32, state)? })
-    }
-}
-
 /// Runs [`Rnn`].
 pub fn rnn(stream: &Stream, op: Rnn<'_>) -> Result<RecurrentOutput> {
-    let mut out = RecurrentOutput::empty(stream, op.x.dtype(), &op.output_shape()?, &op.shape()?.state())?;
-    op.forward(out.y.view_mut()).final_state(out.final_state.view_mut()).run(stream)?;
-    Ok(out)
+    let [mut y, mut final_state] = op.allocate(stream)?;
+    op.forward(y.view_mut()).final_state(final_state.view_mut()).run(stream)?;
+    Ok(RecurrentOutput { y, final_state })
 }
 
 /// Runs [`Gru`].
 pub fn gru(stream: &Stream, op: Gru<'_>) -> Result<RecurrentOutput> {
-    let mut out = RecurrentOutput::empty(stream, op.x.dtype(), &op.output_shape()?, &op.shape()?.state())?;
-    op.forward(out.y.view_mut()).final_state(out.final_state.view_mut()).run(stream)?;
-    Ok(out)
+    let [mut y, mut final_state] = op.allocate(stream)?;
+    op.forward(y.view_mut()).final_state(final_state.view_mut()).run(stream)?;
+    Ok(RecurrentOutput { y, final_state })
 }
 
 /// Runs [`LinearAttention`].
 pub fn linear_attention(stream: &Stream, op: LinearAttention<'_>) -> Result<RecurrentOutput> {
-    let mut out = RecurrentOutput::empty(stream, op.q.dtype(), &op.output_shape()?, &op.shape()?.state())?;
-    op.forward(out.y.view_mut()).final_state(out.final_state.view_mut()).run(stream)?;
-    Ok(out)
+    let [mut y, mut final_state] = op.allocate(stream)?;
+    op.forward(y.view_mut()).final_state(final_state.view_mut()).run(stream)?;
+    Ok(RecurrentOutput { y, final_state })
 }
 
 /// Runs [`CausalConv1d`].
 pub fn causal_conv1d(stream: &Stream, op: CausalConv1d<'_>) -> Result<RecurrentOutput> {
-    let mut out = RecurrentOutput::empty(stream, op.x.dtype(), &op.output_shape()?, &op.shape()?.state())?;
-    op.forward(out.y.view_mut()).final_state(out.final_state.view_mut()).run(stream)?;
-    Ok(out)
+    let [mut y, mut final_state] = op.allocate(stream)?;
+    op.forward(y.view_mut()).final_state(final_state.view_mut()).run(stream)?;
+    Ok(RecurrentOutput { y, final_state })
 }
 
 /// The results of [`attention`].
@@ -265,9 +172,9 @@ impl AttentionOutput {
 
 /// Runs [`Attention`].
 pub fn attention(stream: &Stream, op: Attention<'_>) -> Result<AttentionOutput> {
-    let mut out = AttentionOutput::empty(stream, op.q.dtype(), &op.output_shape()?)?;
-    op.forward(out.y.view_mut()).lse(out.lse.view_mut()).run(stream)?;
-    Ok(out)
+    let [mut y, mut lse] = op.allocate(stream)?;
+    op.forward(y.view_mut()).lse(lse.view_mut()).run(stream)?;
+    Ok(AttentionOutput { y, lse })
 }
 
 /// The results of [`quantize_fp8`].
@@ -289,9 +196,7 @@ impl QuantizeFp8Output {
 
 /// Runs [`QuantizeFp8`].
 pub fn quantize_fp8(stream: &Stream, op: QuantizeFp8<'_>) -> Result<QuantizeFp8Output> {
-    let (values, scales) = op.output_shapes()?;
-    let (mut values, mut scales) =
-        (Tensor::empty(stream, DType::F8E4M3, &values)?, Tensor::empty(stream, DType::F32, &scales)?);
+    let [mut values, mut scales] = op.allocate(stream)?;
     op.forward(values.view_mut(), scales.view_mut()).run(stream)?;
     Ok(QuantizeFp8Output { values, scales })
 }
@@ -316,9 +221,8 @@ pub struct RouteOutput {
 
 /// Runs [`Route`].
 pub fn route(stream: &Stream, op: Route<'_>) -> Result<RouteOutput> {
-    let mut experts = Tensor::empty(stream, DType::I32, &op.output_shape()?)?;
-    let weights =
-        filled(stream, DType::F32, &op.output_shape()?, |weights| op.forward(experts.view_mut(), weights).run(stream))?;
+    let [mut experts, mut weights] = op.allocate(stream)?;
+    op.forward(experts.view_mut(), weights.view_mut()).run(stream)?;
     Ok(RouteOutput { experts, weights })
 }
 
@@ -343,11 +247,6 @@ pub fn sort_by_expert(stream: &Stream, op: SortByExpert<'_>, experts: usize) -> 
     Ok(SortByExpertOutput { order, places, offsets })
 }
 
-/// Runs [`RouterLoss`]: the load-balancing loss and the z-loss, as f32 `[2]`.
-pub fn router_loss(stream: &Stream, op: RouterLoss<'_>) -> Result<Tensor> {
-    filled(stream, DType::F32, &[2], |losses| op.forward(losses).run(stream))
-}
-
 /// The results of [`moe`].
 #[derive(Debug)]
 #[non_exhaustive]
@@ -360,7 +259,7 @@ pub struct MoeOutput {
 
 /// Runs [`Moe`].
 pub fn moe(stream: &Stream, op: Moe<'_>) -> Result<MoeOutput> {
-    let mut y = Tensor::empty(stream, op.x.dtype(), &op.output_shape()?)?;
+    let [mut y] = op.allocate(stream)?;
     let saved = op.forward(y.view_mut()).run(stream)?;
     Ok(MoeOutput { y, saved })
 }
@@ -377,8 +276,8 @@ pub struct SwigluMlpOutput {
 
 /// Runs [`SwigluMlp`].
 pub fn swiglu_mlp(stream: &Stream, op: SwigluMlp<'_>) -> Result<SwigluMlpOutput> {
-    let mut hidden = Tensor::empty(stream, op.x.dtype(), &op.hidden_shape()?)?;
-    let y = filled(stream, op.x.dtype(), &op.output_shape()?, |y| op.forward(y).hidden(hidden.view_mut()).run(stream))?;
+    let [mut y, mut hidden] = op.allocate(stream)?;
+    op.forward(y.view_mut()).hidden(hidden.view_mut()).run(stream)?;
     Ok(SwigluMlpOutput { y, hidden })
 }
 

@@ -56,6 +56,8 @@ pub mod rocm {
 pub use device::{BackendStatus, backends, open};
 pub use functional::*;
 pub use xma_core::backend::{self, DeviceInfo};
+#[doc(hidden)]
+pub use xma_core::internal;
 pub use xma_core::{
     Buffer, DType, Element, Error, Graph, GraphState, Result, Stream, Tensor, View, ViewMut, Write, bf16, f8e4m3, f16,
     ops,

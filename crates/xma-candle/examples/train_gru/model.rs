@@ -47,10 +47,10 @@ impl Model {
     }
 
     pub fn gru(&self, [x, forget_x, reset_x]: [&Tensor; 3], kernels: Kernels) -> Result<Tensor> {
-        let [weight, forget_weight, reset_weight] = &self.weights;
+        let weights = self.weights.each_ref().map(|weight| weight.as_tensor());
         match kernels {
-            Kernels::Plain => plain::gru([x, forget_x, reset_x], [weight, forget_weight, reset_weight]),
-            _ => Ok(xma_candle::gru(Gru::new(x, weight, forget_x, forget_weight, reset_x, reset_weight))?.y),
+            Kernels::Plain => plain::gru([x, forget_x, reset_x], weights),
+            _ => Ok(xma_candle::gru(Gru::new(x, weights[0], forget_x, weights[1], reset_x, weights[2]))?.y),
         }
     }
 

@@ -3,6 +3,7 @@ use std::fmt::Debug;
 use super::Launch;
 use crate::backend::Checked;
 use crate::check::Check;
+use crate::overlap::check_apart;
 use crate::{DType, Error, Result, Stream, View, ViewMut};
 
 /// One rank's end of a transport. A [`Group`] checks what it is given, and that every rank makes the same call.
@@ -95,9 +96,11 @@ impl Group {
     /// Replaces each tensor, which must be f32 and contiguous, with its sum over the ranks. All get the same bits.
     pub fn sum(&mut self, tensors: &mut [ViewMut<'_>]) -> Result<()> {
         let checked = tensors.iter().try_for_each(|tensor| {
-            Check("sum").dtype("tensors", tensor, DType::F32)?;
+            Check("sum").dtype("tensors", tensor.view(), DType::F32)?;
             self.check_movable("sum", "tensors", tensor.view())
         });
+        let checked =
+            checked.and_then(|()| check_apart("sum", "tensors", tensors.iter().map(|sum| (sum.view(), true))));
         self.agree_on_call("sum", &describe(tensors.iter().map(ViewMut::view)), checked)?;
         self.or_fail(|communicator| communicator.sum(Checked(tensors)))
     }
@@ -110,9 +113,11 @@ impl Group {
         mut meanwhile: impl FnMut() -> Result<()>,
     ) -> Result<()> {
         let checked = pairs.iter().try_for_each(|(sent, received)| {
-            Check("shift").exactly("pairs", received, sent.dtype(), sent.shape())?;
+            Check("shift").exactly("pairs", received.view(), sent.dtype(), sent.shape())?;
             [*sent, received.view()].into_iter().try_for_each(|view| self.check_movable("shift", "pairs", view))
         });
+        let views = pairs.iter().flat_map(|(sent, received)| [(*sent, false), (received.view(), true)]);
+        let checked = checked.and_then(|()| check_apart("shift", "pairs", views));
         self.agree_on_call("shift", &describe(pairs.iter().map(|(sent, _)| *sent)), checked)?;
         self.or_fail(|communicator| communicator.shift(Checked(pairs), &mut meanwhile))
     }

@@ -6,11 +6,12 @@ use super::group::describe;
 use super::{Communicator, Group, Sharding};
 use crate::backend::Checked;
 use crate::check::Check;
-use crate::dispatch::Call;
 use crate::ops::{Attention, AttentionBackward, AttentionForward, CopyInto, MergeAttention};
+use crate::signature::{Declared, Name, Operands};
 use crate::{DType, Error, Result, Stream, Tensor, View, Write};
 
 const CHECK: Check = Check("ring_attention");
+const NAME: Name = Name { usual: CHECK.0, alias: None };
 
 impl Group {
     /// Attention over sequences that are `ranks` times as long as this rank's share, which `call` has.
@@ -18,7 +19,7 @@ impl Group {
     /// Every option of [`Attention`] applies to the whole sequence, except offsets. Queries and keys are equally many.
     /// Each rank's keys and values are sent on while they are being used.
     pub fn ring_attention(&mut self, sharding: Sharding, mut call: AttentionForward<'_>) -> Result<()> {
-        let stream = call.checked_shape(CHECK).and_then(|_| call.begin(CHECK.0, self.stream()));
+        let stream = call.sizes_for(NAME).map(drop).and_then(|()| call.enter(CHECK.0, self.stream()));
         let ring = stream.and_then(|stream| Ring::new(self, stream, call.op, sharding));
         let ring = self.agree_on_call(CHECK.0, &description(&call.op, sharding), ring)?;
         self.or_fail(|communicator| ring.forward(communicator, call))
@@ -27,7 +28,7 @@ impl Group {
     /// The gradients of [`ring_attention`](Self::ring_attention), from its `y` and `lse`. Those of the keys and values
     /// follow them round the ring in f32.
     pub fn ring_attention_backward(&mut self, sharding: Sharding, mut call: AttentionBackward<'_>) -> Result<()> {
-        let stream = call.checked_shape(CHECK).and_then(|_| call.begin(CHECK.0, self.stream()));
+        let stream = call.sizes_for(NAME).map(drop).and_then(|()| call.enter(CHECK.0, self.stream()));
         let ring = stream.and_then(|stream| Ring::new(self, stream, call.op, sharding));
         let ring = self.agree_on_call("ring_attention_backward", &description(&call.op, sharding), ring)?;
         self.or_fail(|communicator| ring.backward(communicator, call))

@@ -1,12 +1,12 @@
 //! Steps that composite ops offer to a backend whole, before they make them from other ops.
 
+use super::moe::up_projection::Choices;
 use super::prelude::*;
 use super::{Activation, GateLayout, LossOptions};
 
 /// Matrix products with the passes around them. Each returns `false`, having written nothing, for what it does not take.
 ///
 /// Sizes agree and are not 0, and matrices share a dtype unless a field says otherwise. Any strides may come.
-#[doc(hidden)]
 pub trait Fusions {
     fn gate(&self, stream: &Stream, call: Checked<&Gate<'_>>) -> Result<bool>;
 
@@ -21,18 +21,7 @@ pub trait Fusions {
     fn linear_loss(&self, stream: &Stream, call: Checked<LinearLoss<'_>>) -> Result<()>;
 }
 
-/// Tokens' choices of experts, as [`SortByExpert`](super::SortByExpert) writes them. A row stands for a sorted choice.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug)]
-pub struct Choices<'a> {
-    pub order: View<'a>,
-    /// `[tokens, top_k]`.
-    pub places: View<'a>,
-    pub offsets: View<'a>,
-}
-
 /// `gate, up = x weightsᵀ + biases`, and `y = activation(gate) · up`. Rows past the last offset are left alone.
-#[doc(hidden)]
 #[derive(Debug)]
 pub struct Gate<'a> {
     /// `[tokens, width]`.
@@ -51,7 +40,6 @@ pub struct Gate<'a> {
 }
 
 /// From the gradient of a gated MLP's result to that of gate and up. Rows past the last offset are left alone.
-#[doc(hidden)]
 #[derive(Debug)]
 pub struct GateGradient<'a> {
     /// `[tokens, outputs]`.
@@ -73,7 +61,6 @@ pub struct GateGradient<'a> {
 }
 
 /// `y[expert] = Σ tokens[the row's token]ᵀ sorted[row]`, over the expert's rows.
-#[doc(hidden)]
 #[derive(Debug)]
 pub struct RoutedSum<'a> {
     pub tokens: View<'a>,
@@ -85,7 +72,6 @@ pub struct RoutedSum<'a> {
 }
 
 /// Each row's cross entropy of `x weightᵀ`.
-#[doc(hidden)]
 #[derive(Debug)]
 pub struct LinearLoss<'a> {
     pub x: View<'a>,

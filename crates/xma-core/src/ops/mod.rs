@@ -11,34 +11,8 @@
 //! Unless an op says otherwise, each float tensor may be f32, f16 or bf16 whatever the others are, arithmetic is in
 //! f32, outputs are overwritten, and any view is accepted.
 
-/// Builder methods that set a field of the same name.
-macro_rules! setters {
-    () => {};
-    ($(#[$doc:meta])* $name:ident: Some($type:ty); $($rest:tt)*) => {
-        $(#[$doc])*
-        pub fn $name(mut self, $name: impl Into<Option<$type>>) -> Self {
-            self.$name = $name.into();
-            self
-        }
-        setters!($($rest)*);
-    };
-    ($(#[$doc:meta])* $name:ident: $type:ty, $write:ident; $($rest:tt)*) => {
-        $(#[$doc])*
-        pub fn $name(mut self, $name: impl Into<Option<$type>>, write: Write) -> Self {
-            (self.$name, self.$write) = ($name.into(), write);
-            self
-        }
-        setters!($($rest)*);
-    };
-    ($(#[$doc:meta])* $name:ident: $type:ty; $($rest:tt)*) => {
-        $(#[$doc])*
-        pub fn $name(mut self, $name: $type) -> Self {
-            self.$name = $name;
-            self
-        }
-        setters!($($rest)*);
-    };
-}
+#[macro_use]
+mod tables;
 
 pub(crate) mod basic {
     pub(crate) mod add;
@@ -63,6 +37,7 @@ pub(crate) mod gate {
     pub(crate) mod activation;
     pub(crate) mod swiglu;
     pub(crate) mod swiglu_mlp;
+    pub(crate) mod swiglu_mlp_packed;
     pub(crate) mod swiglu_packed;
 }
 
@@ -95,12 +70,13 @@ pub(crate) mod moe {
     pub(crate) mod combine_tokens;
     pub(crate) mod continuous_count;
     pub(crate) mod dispatch_tokens;
-    pub(crate) mod experts;
+    pub(crate) mod down_projection;
     pub(crate) mod grouped_linear;
     pub(crate) mod moe;
     pub(crate) mod route;
     pub(crate) mod router_loss;
     pub(crate) mod sort_by_expert;
+    pub(crate) mod up_projection;
 }
 
 pub(crate) mod optim {
@@ -109,7 +85,8 @@ pub(crate) mod optim {
     pub(crate) mod sgd;
 }
 
-mod fusions;
+#[allow(missing_docs, reason = "internal")]
+pub(crate) mod fusions;
 
 pub use attention::append_kv::{AppendKv, AppendKvForward, KvCacheMut};
 pub use attention::attention::{Attention, AttentionBackward, AttentionForward, AttentionShape};
@@ -128,8 +105,6 @@ pub use basic::pack_sequence::{PackSequence, PaddingSide};
 pub use basic::project::{Project, ProjectForward, Projected};
 pub use basic::sample::{Sample, SampleForward};
 pub use basic::sum_rows::{SumRows, SumRowsForward};
-#[doc(hidden)]
-pub use fusions::Choices;
 pub use gate::activation::{Activate, ActivateBackward, ActivateForward, Activation};
 pub use gate::swiglu::{Swiglu, SwigluBackward, SwigluForward};
 pub use gate::swiglu_mlp::{SwigluMlp, SwigluMlpBackward, SwigluMlpForward};
@@ -142,8 +117,6 @@ pub use loss::fused_linear_cross_entropy::{
 pub use moe::combine_tokens::{CombineTokens, CombineTokensBackward, CombineTokensForward};
 pub use moe::continuous_count::{ContinuousCount, ContinuousCountForward};
 pub use moe::dispatch_tokens::{DispatchTokens, DispatchTokensBackward, DispatchTokensForward};
-#[doc(hidden)]
-pub use moe::experts::{DownSaved, ExpertGradients, Experts, Nonlinearity};
 pub use moe::grouped_linear::{GroupedLinear, GroupedLinearBackward, GroupedLinearForward};
 pub use moe::moe::{Moe, MoeBackward, MoeForward, MoeSaved};
 pub use moe::route::{Route, RouteBackward, RouteForward};
@@ -181,8 +154,6 @@ pub(crate) mod kernels {
     pub use super::basic::project::ProjectKernels;
     pub use super::basic::sample::SampleKernels;
     pub use super::basic::sum_rows::SumRowsKernels;
-    #[doc(hidden)]
-    pub use super::fusions::{Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
     pub use super::gate::activation::ActivationKernels;
     pub use super::gate::swiglu::SwigluKernels;
     pub use super::loss::cross_entropy::{CrossEntropyKernels, LossGradient, LossReduce, LossRows};
@@ -208,16 +179,96 @@ pub(crate) mod kernels {
     pub use super::recurrent::sequences::offsets_fault;
 }
 
+/// Hands `callback` each [`Backend`](crate::backend::Backend) accessor that every backend of ours has, with its trait.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_kernel_traits {
+    ($($callback:ident)::+) => { $($callback)::+! {
+        activation: ActivationKernels, adamw: AdamWKernels, add: AddKernels, append_kv: AppendKvKernels,
+        attention: AttentionKernels, causal_conv1d: CausalConv1dKernels, clip: ClipKernels,
+        combine_tokens: CombineTokensKernels, continuous_count: ContinuousCountKernels, copy: CopyKernels,
+        cross_entropy: CrossEntropyKernels, dispatch_tokens: DispatchTokensKernels, embedding: EmbeddingKernels,
+        fill: FillKernels, grouped_linear: GroupedLinearKernels, gru: GruKernels,
+        linear_attention: LinearAttentionKernels, m2rnn: M2RnnKernels, matmul: MatmulKernels,
+        merge_attention: MergeAttentionKernels, p_norm: PNormKernels, pack_sequence: PackSequenceKernels,
+        paged_attention: PagedAttentionKernels, project: ProjectKernels, quantize_fp8: QuantizeFp8Kernels,
+        rmsnorm: RmsNormKernels, rnn: RnnKernels, rope: RopeKernels, route: RouteKernels,
+        router_loss: RouterLossKernels, sample: SampleKernels, sgd: SgdKernels, softmax: SoftmaxKernels,
+        sort_by_expert: SortByExpertKernels, sum_rows: SumRowsKernels, swiglu: SwigluKernels,
+    }};
+}
+
+// The ops that adapters find by name, with their passes.
+declarations! {
+    activation: ActivateForward, ActivateBackward;
+    add: AddForward;
+    append_kv: AppendKvForward;
+    attention: AttentionForward, AttentionBackward;
+    attention_fp8: FlatAttentionFp8Forward;
+    causal_conv1d: CausalConv1dForward, CausalConv1dBackward;
+    combine_tokens: CombineTokensForward, CombineTokensBackward;
+    continuous_count: ContinuousCountForward;
+    copy: CopyInto;
+    cross_entropy: CrossEntropyForward, CrossEntropyBackward;
+    cross_entropy_in_place: OnePassInPlace;
+    cross_entropy_one_pass: OnePass;
+    dispatch_tokens: DispatchTokensForward, DispatchTokensBackward;
+    down_projection: DownProjectionForward, DownProjectionBackward;
+    embedding: EmbeddingForward, EmbeddingBackward;
+    fill: Fill;
+    fused_linear_cross_entropy: FusedLinearCrossEntropyForward, FusedLinearCrossEntropyBackward;
+    grouped_linear: GroupedLinearForward, GroupedLinearBackward;
+    gru: GruForward, GruBackward;
+    linear: LinearForward, LinearBackward;
+    linear_attention: LinearAttentionForward, LinearAttentionBackward;
+    m2rnn: M2RnnForward, M2RnnBackward;
+    matmul: MatmulForward, MatmulBackward;
+    merge_attention: MergeAttention;
+    moe: MoeForward, MoeBackward;
+    p_norm: PNormForward, PNormBackward;
+    pack_sequence: Pack;
+    packed_swiglu_mlp: PackedSwigluMlpForward, PackedSwigluMlpBackward;
+    paged_attention: PagedAttentionForward;
+    quantize_fp8: QuantizeFp8Forward;
+    rmsnorm: RmsNormForward, RmsNormBackward;
+    rnn: RnnForward, RnnBackward;
+    rope: RopeForward, RopeBackward;
+    route: RouteForward, RouteBackward;
+    router_loss: RouterLossForward, RouterLossBackward;
+    sample: SampleForward;
+    softmax: SoftmaxForward, SoftmaxBackward;
+    sort_by_expert: SortByExpertForward;
+    sum_rows: SumRowsForward;
+    swiglu: SwigluForward, SwigluBackward;
+    swiglu_mlp: SwigluMlpForward, SwigluMlpBackward;
+    swiglu_packed: SwigluPackedForward, SwigluPackedBackward;
+    unpack_sequence: Unpack;
+    up_projection: UpProjectionForward, UpProjectionBackward;
+}
+
+// The functions of `xma` whose ops have one output.
+functions! {
+    activate(Activate), add(Add), combine_tokens(CombineTokens), dispatch_tokens(DispatchTokens), embedding(Embedding),
+    grouped_linear(GroupedLinear), linear(Linear), matmul(Matmul), p_norm(PNorm), paged_attention(PagedAttention),
+    rope(Rope), router_loss(RouterLoss), sample(Sample), softmax(Softmax), swiglu(Swiglu), swiglu_packed(SwigluPacked),
+}
+
 /// What every op's module uses.
 mod prelude {
+    pub(super) use xma_macros::{backward, forward, op};
+
     pub(super) use super::Write;
     pub(super) use crate::backend::{Backend, Checked};
-    pub(super) use crate::check::Check;
-    pub(super) use crate::dispatch::{Call, Need, StandIns, Visit};
+    pub(super) use crate::signature::*;
     pub(super) use crate::{DType, Result, Stream, Tensor, View, ViewMut};
 }
 
-use crate::{Result, Stream, ViewMut};
+use attention::attention_fp8::FlatAttentionFp8Forward;
+use basic::pack_sequence::{Pack, Unpack};
+use gate::swiglu_mlp_packed::{PackedSwigluMlpBackward, PackedSwigluMlpForward};
+use loss::cross_entropy_one_pass::{OnePass, OnePassInPlace};
+use moe::down_projection::{DownProjectionBackward, DownProjectionForward};
+use moe::up_projection::{UpProjectionBackward, UpProjectionForward};
 
 /// Whether a result replaces what its buffer holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -229,15 +280,7 @@ pub enum Write {
     Add,
 }
 
-/// Writes a sum that has no terms.
-fn write_empty_sum(stream: &Stream, output: Option<ViewMut<'_>>, write: Write) -> Result<()> {
-    match output {
-        Some(output) if write == Write::Set => Fill::new(output, 0.0).run(stream),
-        _ => Ok(()),
-    }
-}
-
-/// `leading` with one more axis.
-fn with_width(leading: &[usize], width: usize) -> Vec<usize> {
-    [leading, &[width]].concat()
+/// The scale of attention's scores: `1 / √key` unless one is given.
+fn score_scale(scale: Option<f32>, q: crate::View<'_>) -> f32 {
+    scale.unwrap_or_else(|| (q.shape().last().copied().unwrap_or(1) as f32).sqrt().recip())
 }

@@ -10,7 +10,8 @@ mod tensor_map;
 use std::sync::LazyLock;
 
 use include_dir::include_dir;
-use xma_core::backend::{AttentionFp8Kernels, Checked, Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
+use xma_core::backend::{AttentionFp8Kernels, Checked};
+use xma_core::internal::{Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
 use xma_core::ops::{AttentionBackward, LossOptions};
 use xma_core::{Result, Stream, View};
 use xma_gpu::overrides::{self, AttentionProblem, Gpu, Overrides, Product};
@@ -96,6 +97,7 @@ impl Fusions for Hopper {
 /// What every plan's module uses.
 mod prelude {
     pub(super) use xma_core::backend::*;
+    pub(super) use xma_core::internal::{Choices, Gate, GateGradient, LinearLoss, RoutedSum};
     pub(super) use xma_core::ops::*;
     pub(super) use xma_core::{DType, Result, Stream, Tensor, View};
     pub(super) use xma_gpu::overrides::*;

@@ -1,6 +1,6 @@
 //! A training step that is recorded once and then replayed. All that changes between steps is in tensors.
 
-use xma::backend::Replay;
+use xma::internal::Replay;
 use xma::layers::Module;
 use xma::ops::CopyInto;
 use xma::optim::AdamW;

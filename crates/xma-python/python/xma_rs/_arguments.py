@@ -1,5 +1,7 @@
 """What the public functions do to their arguments before an op sees them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -23,8 +25,18 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors)
 
 
-def needs_gradients(*tensors: Tensor | None) -> bool:
+def needs_gradients(*tensors: object) -> bool:
     return torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+
+
+def may_train(*tensors: object) -> bool:
+    """Whether a backward pass may follow. Under `vmap` a tensor does not show that it needs a gradient."""
+    return needs_gradients(*tensors) or (torch.is_grad_enabled() and torch._C._are_functorch_transforms_active())
+
+
+def check_rank(op: str, name: str, tensor: Tensor, axes: Sequence[str]) -> None:
+    if tensor.ndim != len(axes):
+        raise ValueError(f"{op}: `{name}` has shape {list(tensor.shape)}; expected [{', '.join(axes)}]")
 
 
 def check_count(op: str, name: str, value: int, least: int = 0) -> None:

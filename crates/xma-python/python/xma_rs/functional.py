@@ -5,20 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._arguments import autocast, check_backend, check_count, needs_gradients
-from ._ops import attention as _attention
-from ._ops import attention_fp8 as _fp8
-from ._ops import continuous_count as _count
-from ._ops import cross_entropy as _cross_entropy
-from ._ops import fused_linear_cross_entropy as _linear_loss
-from ._ops import p_norm as _p_norm
-from ._ops import pack_sequence as _pack
-from ._ops import paged_attention as _paged
-from ._ops import rmsnorm as _rmsnorm
-from ._ops import rope as _rope
-from ._ops import softmax as _softmax
-from ._ops import swiglu as _swiglu
-from ._ops import swiglu_mlp as _swiglu_mlp
+from . import _special_ops
+from ._arguments import autocast, check_backend, check_count, may_train, needs_gradients
+from ._op import Op
 from .accelerator import KernelBackend
 
 __all__ = [
@@ -46,6 +35,23 @@ __all__ = [
 
 _EPSILON = torch.finfo(torch.float32).eps
 
+_append_kv = Op("append_kv")
+_attention = Op("attention")
+_attention_fp8 = Op("attention_fp8")
+_continuous_count = Op("continuous_count")
+_cross_entropy = Op("cross_entropy")
+_cross_entropy_in_place = Op("cross_entropy_in_place")
+_cross_entropy_one_pass = Op("cross_entropy_one_pass")
+_fused_linear_cross_entropy = Op("fused_linear_cross_entropy")
+_p_norm = Op("p_norm")
+_packed_swiglu_mlp = Op("packed_swiglu_mlp")
+_paged_attention = Op("paged_attention")
+_quantize_fp8 = Op("quantize_fp8")
+_softmax = Op("softmax")
+_swiglu = Op("swiglu")
+_swiglu_mlp = Op("swiglu_mlp")
+_swiglu_packed = Op("swiglu_packed")
+
 
 def rmsnorm(
     x: Tensor,
@@ -61,8 +67,7 @@ def rmsnorm(
     `eps=None` is float32's epsilon. `memory_efficient` has no effect: backward needs only four bytes a row.
     """
     check_backend("rmsnorm", kernel_backend)
-    options = _EPSILON if eps is None else eps, 1.0, weight_offset
-    y: Tensor = _rmsnorm.rmsnorm(x, weight, needs_gradients(x, weight), *options)[0]
+    y: Tensor = _special_ops.rmsnorm(x, _EPSILON if eps is None else eps, weight, weight_offset=weight_offset)["y"]
     return y
 
 
@@ -82,11 +87,9 @@ def fused_residual_add_rmsnorm(
     The result has the dtype of `x`, and the sum has the wider of the two, so a residual stream can stay in float32.
     """
     check_backend("fused_residual_add_rmsnorm", kernel_backend)
-    options = _EPSILON if eps is None else eps, 1.0 if multiplier is None else multiplier, weight_offset
-    if residual is None:
-        return _rmsnorm.rmsnorm(x, weight, needs_gradients(x, weight), *options)[0], None
-    y, total, _ = _rmsnorm.fused_residual_add_rmsnorm(x, residual, weight, *options)
-    return y, total
+    eps, also = _EPSILON if eps is None else eps, () if residual is None else ("sum",)
+    out = _special_ops.rmsnorm(x, eps, weight, residual, multiplier, weight_offset, also=also)
+    return out["y"], out["sum"]
 
 
 def swiglu(
@@ -94,7 +97,7 @@ def swiglu(
 ) -> Tensor:
     """`activation(gate) * up`. The activation is silu, gelu, gelu_tanh, relu, sigmoid, tanh or identity."""
     check_backend("swiglu", kernel_backend)
-    y: Tensor = _swiglu.swiglu(gate, up, activation)
+    y: Tensor = _swiglu(gate, up, activation)["y"]
     return y
 
 
@@ -103,7 +106,7 @@ def swiglu_packed(
 ) -> Tensor:
     """`swiglu` where the last axis holds both inputs: "interleaved" (gate, up, gate, ...) or "halves" (gate | up)."""
     check_backend("swiglu_packed", kernel_backend)
-    y: Tensor = _swiglu.swiglu_packed(x, layout, activation)
+    y: Tensor = _swiglu_packed(x, layout, activation)["y"]
     return y
 
 
@@ -125,9 +128,8 @@ def cross_entropy(
     the squared log-sum-exp. A mean is over the labels that are not ignored, and is 0 when there are none.
     """
     check_backend("cross_entropy", kernel_backend)
-    multiplier = 1.0 if logits_multiplier is None else logits_multiplier
-    options = reduction, multiplier, ignore_index, label_smoothing, z_loss, softcap
-    loss: Tensor = _cross_entropy.cross_entropy(x, labels, *options)[0]
+    options = reduction, logits_multiplier, ignore_index, label_smoothing, z_loss, softcap
+    loss: Tensor = _cross_entropy(x, labels, *options)["loss"]
     return loss
 
 
@@ -150,13 +152,10 @@ def cross_entropy_and_gradient(
     is that of the sum. It is rounded once, so float16's loss scale belongs in `gradient_scale`. With `in_place` it
     overwrites `x`.
     """
-    multiplier = 1.0 if logits_multiplier is None else logits_multiplier
-    options = gradient_scale, reduction, multiplier, ignore_index, label_smoothing, z_loss, softcap
+    options = reduction, logits_multiplier, ignore_index, label_smoothing, z_loss, softcap
     x = x.detach()
-    if in_place:
-        return _cross_entropy.cross_entropy_in_place(x, labels, *options), x
-    loss, gradient = _cross_entropy.cross_entropy_one_pass(x, labels, *options)
-    return loss, gradient
+    out = (_cross_entropy_in_place if in_place else _cross_entropy_one_pass)(x, labels, *options, gradient_scale)
+    return out["loss"], x if in_place else out["dx"]
 
 
 def swiglu_mlp(
@@ -176,13 +175,12 @@ def swiglu_mlp(
     With `w2=None`, `w1` and `b1` are packed: their first half makes the gate, and their second the gated values.
     """
     if w2 is not None:
-        x, w1, w2, w3 = autocast(x, w1, w2, w3)
+        out = _swiglu_mlp(*autocast(x, w1, w2, w3), b1, b2, b3, activation, allow_tf32)
     elif b2 is None:
-        x, w1, w3 = autocast(x, w1, w3)
+        out = _packed_swiglu_mlp(*autocast(x, w1, w3), b1, b3, activation, allow_tf32)
     else:
         raise ValueError("swiglu_mlp: `b2` has a value; expected None, since `w2` is None and `b1` is packed")
-    inputs = x, w1, b1, w2, b2, w3, b3
-    y: Tensor = _swiglu_mlp.swiglu_mlp(*inputs, needs_gradients(*inputs), activation, allow_tf32)[0]
+    y: Tensor = out["y"]
     return y
 
 
@@ -206,14 +204,10 @@ def fused_linear_cross_entropy(
     With a mean or a sum, the gradients that will be needed are made during forward.
     """
     check_backend("fused_linear_cross_entropy", kernel_backend)
-    if scratch_budget < 0:
-        raise ValueError(f"fused_linear_cross_entropy: `scratch_budget` has value {scratch_budget}; expected bytes")
     x, weight = autocast(x, weight)
-    saves_gradients = reduction != "none" and needs_gradients(x, weight)
-    multiplier = 1.0 if logits_multiplier is None else logits_multiplier
-    options = reduction, multiplier, ignore_index, label_smoothing, z_loss, softcap, scratch_budget, allow_tf32
-    frozen = not needs_gradients(x), not needs_gradients(weight)
-    loss: Tensor = _linear_loss.fused_linear_cross_entropy(x, weight, labels, saves_gradients, *options, *frozen)[0]
+    options = reduction, logits_multiplier, ignore_index, label_smoothing, z_loss, softcap
+    frozen = not may_train(x), not may_train(weight)
+    loss: Tensor = _fused_linear_cross_entropy(x, weight, labels, *options, scratch_budget, allow_tf32, *frozen)["loss"]
     return loss
 
 
@@ -222,7 +216,7 @@ def softmax(
 ) -> Tensor:
     """The softmax of `x * logits_multiplier` over the last axis. -inf stays masked, and a masked row gives zeros."""
     check_backend("softmax", kernel_backend)
-    y: Tensor = _softmax.softmax(x, 1.0 if logits_multiplier is None else logits_multiplier)
+    y: Tensor = _softmax(x, logits_multiplier)["y"]
     return y
 
 
@@ -246,8 +240,9 @@ def attention(
     The last query lines up with the last key, unless `position_offsets` places the first of each. A query sees only
     keys fewer than `window` positions away, and gives zeros if it sees none. The slopes get no gradient.
     """
-    options = causal, scale, window, softcap, position_offsets
-    return _attend(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, options, needs_gradients(q, k, v))[0]
+    options = cu_seqlens_q, cu_seqlens_k, causal, scale, window, softcap, alibi_slopes, position_offsets
+    y: Tensor = _attention(*autocast(q, k, v), *options)["y"]
+    return y
 
 
 def attention_and_lse(
@@ -265,27 +260,9 @@ def attention_and_lse(
     position_offsets: tuple[int, int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`attention`, and each query's log-sum-exp as float32 `[..., heads]`. Both are differentiable."""
-    options = causal, scale, window, softcap, position_offsets
-    return _attend(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, options, True)
-
-
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    alibi_slopes: Tensor | None,
-    options: tuple[bool, float | None, int | None, float | None, tuple[int, int] | None],
-    needs_lse: bool,
-) -> tuple[Tensor, Tensor]:
-    _, _, window, _, offsets = options
-    if window is not None:
-        check_count("attention", "window", window, 1)
-    if offsets is not None and (len(offsets) != 2 or offsets[0] < 0 or offsets[1] < 0):
-        raise ValueError(f"attention: `position_offsets` has value {offsets}; expected two positions from 0 on")
-    y, lse = _attention.attention(*autocast(q, k, v), cu_seqlens_q, cu_seqlens_k, alibi_slopes, *options, needs_lse)
-    return y, lse
+    options = cu_seqlens_q, cu_seqlens_k, causal, scale, window, softcap, alibi_slopes, position_offsets
+    out = _attention(*autocast(q, k, v), *options, also=("lse",))
+    return out["y"], out["lse"]
 
 
 def quantize_fp8(x: Tensor, *, transposed: bool = False) -> tuple[Tensor, Tensor]:
@@ -294,8 +271,8 @@ def quantize_fp8(x: Tensor, *, transposed: bool = False) -> tuple[Tensor, Tensor
     Transposed, as `attention_fp8` needs `v`, the values are `[batch, heads, size, blocks * 128]`, padded with zeros.
     The results carry no gradient.
     """
-    values, scales = _fp8.quantize_fp8(x.detach(), transposed)
-    return values, scales
+    out = _quantize_fp8(x.detach(), transposed)
+    return out["values"], out["scales"]
 
 
 def attention_fp8(
@@ -312,15 +289,13 @@ def attention_fp8(
 
     Each input is a tensor, which is quantised here, or the pair that `quantize_fp8` made of one, transposed for `v`.
     """
-    if window is not None:
-        check_count("attention_fp8", "window", window, 1)
     if needs_gradients(*(t for one in (q, k, v) for t in ([one] if isinstance(one, Tensor) else one))):
         raise RuntimeError("attention_fp8: there is no backward pass; call it under torch.no_grad(), or use attention")
     q, k, v = (
         quantize_fp8(one, transposed=transposed) if isinstance(one, Tensor) else one
         for one, transposed in ((q, False), (k, False), (v, True))
     )
-    y: Tensor = _fp8.attention_fp8(*q, *k, *v, causal, scale, window, output_dtype)
+    y: Tensor = _attention_fp8(*q, *k, *v, causal, scale, window, dtype=output_dtype)["y"]
     return y
 
 
@@ -344,9 +319,7 @@ def append_kv(
     A slot is `block * block_size + place`, and a negative one is skipped. Caches may be float8_e4m3fn. What is stored
     is divided by the float32 scales, which have one element, or one for each head.
     """
-    if needs_gradients(k, v, k_cache, v_cache, k_scale, v_scale):
-        raise RuntimeError("append_kv: there is no backward pass; call it under torch.no_grad()")
-    _paged.append_kv(k, v, slots, *_cache_scales(k_cache, k_scale, v_scale), k_cache, v_cache)
+    _append_kv(k, v, slots, k_cache, v_cache, *_cache_scales(k_cache, k_scale, v_scale))
 
 
 def paged_attention(
@@ -368,16 +341,9 @@ def paged_attention(
 
     Each sequence has a row of `block_table` and an entry of `kv_lengths`, and one query unless there are offsets.
     """
-    if window is not None:
-        check_count("paged_attention", "window", window, 1)
-    if needs_gradients(q, k_cache, v_cache, k_scale, v_scale):
-        raise RuntimeError(
-            "paged_attention: there is no backward pass; call it under torch.no_grad(), or use attention"
-        )
     tensors = q, k_cache, v_cache, block_table, kv_lengths, cu_seqlens_q, *_cache_scales(k_cache, k_scale, v_scale)
-    y: Tensor = _paged.paged_attention(
-        *tensors, None if alibi_slopes is None else alibi_slopes.detach(), scale, window, softcap
-    )
+    slopes = None if alibi_slopes is None else alibi_slopes.detach()
+    y: Tensor = _paged_attention(*tensors, scale, window, softcap, slopes)["y"]
     return y
 
 
@@ -395,7 +361,7 @@ def p_norm(
     if isinstance(p, str) and p != "inf":
         raise ValueError(f'p_norm: `p` has value "{p}"; expected a number above 0, or "inf"')
     power = torch.inf if isinstance(p, str) else p
-    y: Tensor = _p_norm.p_norm(x, power, 1.0 if multiplier is None else multiplier, output_dtype)
+    y: Tensor = _p_norm(x, power, multiplier, dtype=output_dtype)["y"]
     return y
 
 
@@ -413,8 +379,6 @@ def rope(
     Pair `i` is elements `(i, i + rotary_dim / 2)`, or `(2i, 2i + 1)` if `interleaved`; the rest of a head is copied.
     Float32 `frequencies`, one for each pair, take the place of `theta`, and get no gradient.
     """
-    if rotary_dim is not None:
-        check_count("rope", "rotary_dim", rotary_dim)
     if needs_gradients(frequencies):
         raise ValueError("rope: `frequencies` has requires_grad; expected a constant")
     tokens = x.shape[:-2]
@@ -422,7 +386,7 @@ def rope(
         have in (1, need) for have, need in zip(positions.shape[::-1], tokens[::-1])
     ):
         positions = positions.expand(tokens)
-    y: Tensor = _rope.rope(x, positions, frequencies, theta, rotary_dim, interleaved, False)
+    y: Tensor = _special_ops.rope(x, positions, theta, frequencies, rotary_dim, interleaved)["y"]
     return y
 
 
@@ -435,14 +399,21 @@ def continuous_count(
     """
     check_backend("continuous_count", kernel_backend)
     check_count("continuous_count", "bins", bins)
-    counts: Tensor = _count.continuous_count(x, bins, output_dtype)
+    counts: Tensor = _continuous_count(x, bins, dtype=output_dtype)["counts"]
     return counts
 
 
-def _each(op: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _move_each(op: Op, inputs: Sequence[Tensor], **arguments: object) -> list[Tensor]:
     if isinstance(inputs, Tensor):
-        raise ValueError(f"{op}: `inputs` is a tensor; expected a list of tensors")
-    return [x.resolve_conj() if x.is_complex() else x for x in inputs]
+        raise ValueError(f"{op.name}: `inputs` is a tensor; expected a list of tensors")
+
+    def move(x: Tensor) -> Tensor:
+        if x.is_complex():
+            return torch.view_as_complex(move(torch.view_as_real(x.resolve_conj())))
+        y: Tensor = op.forward({"x": x, **arguments})["y"]
+        return y
+
+    return [move(x) for x in inputs]
 
 
 def pack_sequence(
@@ -459,7 +430,8 @@ def pack_sequence(
     """
     check_backend("pack_sequence", kernel_backend)
     check_count("pack_sequence", "total_tokens", total_tokens)
-    return [_pack.pack_sequence(x, cu_seqlens, [total_tokens], padding_side) for x in _each("pack_sequence", inputs)]
+    pack = _special_ops.pack_sequence
+    return _move_each(pack, inputs, cu_seqlens=cu_seqlens, padding_side=padding_side, tokens=total_tokens)
 
 
 def unpack_sequence(
@@ -475,5 +447,5 @@ def unpack_sequence(
     check_backend("unpack_sequence", kernel_backend)
     check_count("unpack_sequence", "batch_size", batch_size)
     check_count("unpack_sequence", "sequence_length", sequence_length)
-    padded = [batch_size, sequence_length]
-    return [_pack.unpack_sequence(x, cu_seqlens, padded, padding_side) for x in _each("unpack_sequence", inputs)]
+    unpack, padded = _special_ops.unpack_sequence, {"batch": batch_size, "length": sequence_length}
+    return _move_each(unpack, inputs, cu_seqlens=cu_seqlens, padding_side=padding_side, **padded)

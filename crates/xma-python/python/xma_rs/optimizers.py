@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _special_ops
 from ._arguments import check_backend, check_count
-from ._ops import sgd as _sgd
 from .accelerator import KernelBackend
 
 __all__ = ["SGD", "SGDParamsGroup", "sgd"]
@@ -56,7 +56,7 @@ def sgd(
         for column, part in zip(by_device[parts[0].device], _local_parts(parts)):
             column.append(part)
     for columns in by_device.values():
-        _sgd.sgd(*columns, step == 1, lr, weight_decay, momentum, dampening, nesterov, maximize)
+        _special_ops.sgd(*columns, step == 1, lr, weight_decay, momentum, dampening, nesterov, maximize)
 
 
 @dataclass

@@ -80,6 +80,7 @@ mod prelude {
     pub(super) use crate::call::Call;
     pub(super) use crate::case::{Accuracy, Case, Demand, Values};
     pub(super) use crate::cases::{Cases, FLOATS};
+    pub(super) use crate::declared::{Passes, run};
     pub(super) use crate::given::{Arrays, Given, arrays};
     pub(super) use crate::golden::golden;
     pub(super) use crate::layout::Layout;

@@ -114,15 +114,15 @@ impl Recurrence<3> for Cell {
 
     fn backward(&mut self, operands: &Operands<'_, 3>, gradients: Gradients<'_, 3>) -> Result<()> {
         let Gradients { y, dy, dfinal_state, dparts: [dx, dforget_x, dreset_x], dstate, .. } = gradients;
-        self.state_weight.accumulate(|weight, dweight, write| {
-            self.forget_weight.accumulate(|forget_weight, dforget_weight, forget_write| {
-                self.reset_weight.accumulate(|reset_weight, dreset_weight, reset_write| {
-                    op(operands, [weight, forget_weight, reset_weight], self.gradient_clipping)
+        self.state_weight.accumulate(|candidate, dcandidate, write| {
+            self.forget_weight.accumulate(|forget, dforget, forget_write| {
+                self.reset_weight.accumulate(|reset, dreset, reset_write| {
+                    op(operands, [candidate, forget, reset], self.gradient_clipping)
                         .backward(dy, y, dx, dforget_x, dreset_x)
                         .dfinal_state(dfinal_state)
-                        .dweight(dweight, write)
-                        .dforget_weight(dforget_weight, forget_write)
-                        .dreset_weight(dreset_weight, reset_write)
+                        .dweight(dcandidate, write)
+                        .dforget_weight(dforget, forget_write)
+                        .dreset_weight(dreset, reset_write)
                         .dstate(dstate)
                         .run(operands.stream)
                 })

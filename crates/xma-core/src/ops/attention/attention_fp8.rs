@@ -1,8 +1,5 @@
-use super::attention::see_nothing;
 use crate::ops::prelude::*;
 use crate::ops::{Attention, AttentionShape, QuantizeFp8};
-
-const CHECK: Check = Check("attention_fp8");
 
 /// The results of a [`QuantizeFp8`].
 #[derive(Clone, Copy, Debug)]
@@ -35,22 +32,24 @@ impl<'a> Fp8Blocks<'a> {
 /// assert!(matches!(out, Err(xma::Error::Unsupported { .. })), "this stream is the CPU's");
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("attention_fp8")]
 pub struct AttentionFp8<'a> {
     /// `[batch, queries, heads, key]`.
-    pub q: Fp8Blocks<'a>,
+    #[opaque]
+    q: Fp8Blocks<'a>,
     /// `[batch, keys, kv_heads, key]`.
-    pub k: Fp8Blocks<'a>,
+    #[opaque]
+    k: Fp8Blocks<'a>,
     /// [Transposed](QuantizeFp8::transposed): `[batch, kv_heads, value, padded keys]`.
-    pub v: Fp8Blocks<'a>,
+    #[opaque]
+    v: Fp8Blocks<'a>,
     /// See [`Attention::causal`].
-    pub causal: bool,
+    #[option(default = false)]
+    causal: bool,
     /// See [`Attention::scale`].
-    pub scale: Option<f32>,
+    scale: Option<f32>,
     /// See [`Attention::window`].
-    pub window: Option<usize>,
+    window: Option<usize>,
 }
 
 /// [`AttentionFp8`] with its outputs.
@@ -66,6 +65,40 @@ pub struct AttentionFp8Forward<'a> {
     pub lse: Option<ViewMut<'a>>,
 }
 
+/// [`AttentionFp8`] with each tensor in a field of its own.
+#[op("attention_fp8", rules)]
+pub struct FlatAttentionFp8<'a> {
+    #[input([sequences?, queries?, heads, key], dtype = f8e4m3, Contiguous)]
+    q: View<'a>,
+    #[input([sequences?, heads, queries.div_ceil(QuantizeFp8::BLOCK)], dtype = f32, Contiguous)]
+    q_scales: View<'a>,
+    #[input([sequences?, keys?, kv_heads, key], dtype = f8e4m3, Contiguous)]
+    k: View<'a>,
+    #[input([sequences?, kv_heads, keys.div_ceil(QuantizeFp8::BLOCK)], dtype = f32, Contiguous)]
+    k_scales: View<'a>,
+    #[input(
+        [sequences?, kv_heads, value, keys.next_multiple_of(QuantizeFp8::BLOCK)],
+        "transposed and padded", dtype = f8e4m3, Contiguous
+    )]
+    v: View<'a>,
+    #[input([sequences?, kv_heads, keys.div_ceil(QuantizeFp8::BLOCK)], dtype = f32, Contiguous)]
+    v_scales: View<'a>,
+    causal: bool,
+    #[option(FINITE)]
+    scale: Option<f32>,
+    #[option(AT_LEAST_ONE)]
+    window: Option<usize>,
+}
+
+#[forward]
+pub struct FlatAttentionFp8Forward<'a> {
+    op: FlatAttentionFp8<'a>,
+    #[output([sequences?, queries?, heads, value], dtype = bf16 | f16, chosen, Contiguous)]
+    y: ViewMut<'a>,
+    #[output([sequences?, queries?, heads], dtype = f32, empty = f64::NEG_INFINITY, Any)]
+    lse: Option<ViewMut<'a>>,
+}
+
 /// Kernels for [`AttentionFp8`]. There is at least one query and one key. The inputs and `y` are contiguous.
 pub trait AttentionFp8Kernels {
     /// Sets `y`, and `lse` if given.
@@ -73,90 +106,57 @@ pub trait AttentionFp8Kernels {
 }
 
 impl<'a> AttentionFp8<'a> {
-    /// Every query of a batch's entry sees every key of it.
-    pub fn new(q: Fp8Blocks<'a>, k: Fp8Blocks<'a>, v: Fp8Blocks<'a>) -> Self {
-        Self { q, k, v, causal: false, scale: None, window: None }
-    }
-
-    setters! {
-        /// Hides the keys that come after each query.
-        causal: bool;
-        /// Scales the scores by this in place of `1 / √key`.
-        scale: Some(f32);
-        /// Shows each query only the keys that are fewer than this many positions away.
-        window: Some(usize);
-    }
-
     /// For backends: the same options over the unscaled values, with `v` seen as `[batch, keys, kv_heads, value]`.
     pub fn unscaled(&self) -> Result<Attention<'a>> {
-        let (k, v) = (self.k.values, self.v.values);
-        let &[_, keys, _, _] = k.shape() else {
-            return Err(CHECK.wrong_shape("k", k.shape(), "[batch, length, heads, size]"));
-        };
-        let padded = keys.next_multiple_of(QuantizeFp8::BLOCK);
-        if !matches!(v.shape(), &[_, _, _, last] if last == padded) {
-            return Err(CHECK.wrong_shape("v", v.shape(), format!("[batch, heads, size, {padded}], transposed")));
-        }
-        let v = v.narrow(3, 0, keys)?.transpose(2, 3)?.transpose(1, 2)?;
-        Ok(Attention::new(self.q.values, k, v).causal(self.causal).scale(self.scale).window(self.window))
+        let v = self.v.values.narrow(3, 0, self.shape()?.keys)?.transpose(2, 3)?.transpose(1, 2)?;
+        Ok(Attention::new(self.q.values, self.k.values, v).causal(self.causal).scale(self.scale).window(self.window))
     }
 
     /// Validates the inputs and returns their sizes.
     pub fn shape(&self) -> Result<AttentionShape> {
-        let shape @ AttentionShape { sequences, queries, keys, heads, kv_heads, .. } = self.unscaled()?.sizes(CHECK)?;
-        for ([name, scales_name], blocks, heads, tokens) in [
-            (["q", "q_scales"], self.q, heads, queries),
-            (["k", "k_scales"], self.k, kv_heads, keys),
-            (["v", "v_scales"], self.v, kv_heads, keys),
-        ] {
-            CHECK.dtype(name, blocks.values, DType::F8E4M3)?;
-            let scales = [sequences, heads, tokens.div_ceil(QuantizeFp8::BLOCK)];
-            CHECK.exactly(scales_name, blocks.scales, DType::F32, &scales)?;
-        }
-        Ok(shape)
+        AttentionShape::of(&self.flat().sizes()?)
     }
 
     /// Writes the outputs to `y`.
     pub fn forward(self, y: ViewMut<'a>) -> AttentionFp8Forward<'a> {
         AttentionFp8Forward { op: self, y, lse: None }
     }
+
+    fn flat(self) -> FlatAttentionFp8<'a> {
+        let Self { q, k, v, causal, scale, window } = self;
+        let flat = FlatAttentionFp8::new(q.values, q.scales, k.values, k.scales, v.values, v.scales, causal);
+        flat.scale(scale).window(window)
+    }
 }
 
 impl<'a> AttentionFp8Forward<'a> {
-    setters! {
-        /// Also writes the log-sum-exp.
-        lse: Some(ViewMut<'a>);
+    /// Also writes the log-sum-exp.
+    pub fn lse(self, lse: impl Into<Option<ViewMut<'a>>>) -> Self {
+        Self { lse: lse.into(), ..self }
     }
 
     /// Validates the arguments and queues the work.
     pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        let shape @ AttentionShape { sequences, queries, heads, value, .. } = call.op.shape()?;
-        if !matches!(call.y.dtype(), DType::F16 | DType::BF16) {
-            let given = format!("dtype {}", call.y.dtype());
-            return Err(crate::Error::invalid_argument(CHECK.0, "y", given, "f16 or bf16"));
-        }
-        CHECK.shape("y", &call.y, &[sequences, queries, heads, value])?;
-        CHECK.exactly("lse", &call.lse, DType::F32, &[sequences, queries, heads])?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        let lacking = || stream.unsupported("FP8 attention on this device; it needs a Hopper GPU");
-        let kernels = stream.backend().attention_fp8().ok_or_else(lacking)?;
-        if shape.has_no_scores() {
-            return see_nothing(stream, call.y, call.lse);
-        }
-        call.dispatch(stream, &stand_ins, |call| kernels.forward(stream, call))
+        self.op.flat().forward(self.y).lse(self.lse).run(stream)
     }
 }
 
-impl<'a> Call<'a> for AttentionFp8Forward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        let AttentionFp8 { q, k, v, .. } = &mut self.op;
-        for (name, scales_name, blocks) in [("q", "q_scales", q), ("k", "k_scales", k), ("v", "v_scales", v)] {
-            visit.input(name, &mut blocks.values, Need::Contiguous)?;
-            visit.input(scales_name, &mut blocks.scales, Need::Contiguous)?;
-        }
-        visit.output("y", &mut self.y, Need::Contiguous)?;
-        visit.output("lse", &mut self.lse, Need::Any)
+impl FlatAttentionFp8<'_> {
+    fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
+        AttentionShape::of(sizes).map(drop)
+    }
+}
+
+impl FlatAttentionFp8Forward<'_> {
+    fn run(mut self, stream: &Stream) -> Result<()> {
+        let stream = &self.begin(stream)?;
+        let lacking = || stream.unsupported("FP8 attention on this device; it needs a Hopper GPU");
+        let kernels = stream.backend().attention_fp8().ok_or_else(lacking)?;
+        self.run_kernel(stream, &StandIns::default(), |stream, Checked(FlatAttentionFp8Forward { op, y, lse })| {
+            let FlatAttentionFp8 { causal, scale, window, .. } = op;
+            let [q, k, v] = [(op.q, op.q_scales), (op.k, op.k_scales), (op.v, op.v_scales)]
+                .map(|(values, scales)| Fp8Blocks { values, scales });
+            kernels.forward(stream, Checked(AttentionFp8 { q, k, v, causal, scale, window }.forward(y).lse(lse)))
+        })
     }
 }

@@ -1,7 +1,5 @@
 use crate::ops::prelude::*;
 
-const CHECK: Check = Check("merge_attention");
-
 /// Extends the results of [`Attention`](crate::ops::Attention) over some keys with its results over others, in place.
 ///
 /// ```text
@@ -23,54 +21,20 @@ const CHECK: Check = Check("merge_attention");
 /// assert!((y.to_f32_vec()?[0] - 3.0).abs() < 1e-5);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("merge_attention", kernel = merge_attention.merge)]
 pub struct MergeAttention<'a> {
-    /// `[..., size]`.
-    pub part_y: View<'a>,
-    /// f32 `[...]`.
-    pub part_lse: View<'a>,
-    /// Of the shape of `part_y`.
-    pub y: ViewMut<'a>,
-    /// f32 `[...]`.
-    pub lse: ViewMut<'a>,
+    #[input([.., size])]
+    part_y: View<'a>,
+    #[input([..], dtype = f32, Contiguous)]
+    part_lse: View<'a>,
+    #[updated([.., size])]
+    y: ViewMut<'a>,
+    #[updated([..], dtype = f32, Contiguous)]
+    lse: ViewMut<'a>,
 }
 
 /// Kernels for [`MergeAttention`].
 pub trait MergeAttentionKernels {
     /// `y` and `part_y` have [`rows`](View::rows) and are not empty. The others are contiguous.
     fn merge(&self, stream: &Stream, call: Checked<MergeAttention<'_>>) -> Result<()>;
-}
-
-impl<'a> MergeAttention<'a> {
-    /// Merges a part into `y` and `lse`.
-    pub fn new(part_y: View<'a>, part_lse: View<'a>, y: ViewMut<'a>, lse: ViewMut<'a>) -> Self {
-        Self { part_y, part_lse, y, lse }
-    }
-
-    /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        let (queries, _) = CHECK.rows("part_y", &call.part_y)?;
-        CHECK.exactly("part_lse", call.part_lse, DType::F32, queries)?;
-        CHECK.floats("y", &call.y, call.part_y.shape())?;
-        CHECK.exactly("lse", &call.lse, DType::F32, queries)?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if call.y.is_empty() {
-            return Ok(());
-        }
-        let kernels = stream.kernels(Backend::merge_attention)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.merge(stream, call))
-    }
-}
-
-impl<'a> Call<'a> for MergeAttention<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("part_y", &mut self.part_y, Need::Rows)?;
-        visit.input("part_lse", &mut self.part_lse, Need::Contiguous)?;
-        visit.written("y", &mut self.y, Need::Rows, Write::Add)?;
-        visit.written("lse", &mut self.lse, Need::Contiguous, Write::Add)
-    }
 }

@@ -1,9 +1,6 @@
-use super::append_kv::cache_shape;
 use crate::Error;
-use crate::backend::Fault;
+use crate::backend::{Fault, offsets_fault};
 use crate::ops::prelude::*;
-
-const CHECK: Check = Check("paged_attention");
 
 /// Causal [`Attention`](crate::ops::Attention) over the caches that [`AppendKv`](crate::ops::AppendKv) fills. It has no gradient.
 ///
@@ -25,45 +22,48 @@ const CHECK: Check = Check("paged_attention");
 /// assert_eq!(xma::paged_attention(&stream, op)?.to_f32_vec()?, [3.0]);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("paged_attention", rules)]
 pub struct PagedAttention<'a> {
-    /// `[tokens, heads, dim]`: one token for each sequence, unless `cu_seqlens_q` is given.
-    pub q: View<'a>,
-    /// `[blocks, block_size, kv_heads, dim]`, in f32, f16, bf16 or FP8.
-    pub k_cache: View<'a>,
-    /// Of the shape and dtype of `k_cache`.
-    pub v_cache: View<'a>,
-    /// i32 or i64 `[sequences, most blocks]`.
-    pub block_table: View<'a>,
-    /// i32 or i64 `[sequences]`: how many keys each has.
-    pub kv_lengths: View<'a>,
-    /// i32 or i64 `[sequences + 1]`: where each sequence's queries start, and where the last one's end.
-    pub cu_seqlens_q: Option<View<'a>>,
-    /// f32 `[kv_heads]`: a key is this times what is stored. 1 if absent.
-    pub k_scale: Option<View<'a>>,
+    /// One token for each sequence, unless `cu_seqlens_q` is given.
+    #[input([tokens?, heads, dim])]
+    q: View<'a>,
+    #[input([blocks?, block_size, kv_heads, dim], dtype = float | f8e4m3)]
+    k_cache: View<'a>,
+    #[input([blocks?, block_size, kv_heads, dim], dtype = k_cache)]
+    v_cache: View<'a>,
+    #[input([sequences?, most_blocks?], dtype = index, Any)]
+    block_table: View<'a>,
+    /// How many keys each sequence has.
+    #[input([sequences?], dtype = index, Contiguous)]
+    kv_lengths: View<'a>,
+    /// Gives each sequence any number of queries, packed end to end, as for a chunk of a prompt.
+    #[input([sequences + 1], dtype = index, Contiguous)]
+    cu_seqlens_q: Option<View<'a>>,
+    /// A key is this times what is stored. 1 if absent.
+    #[input([kv_heads], dtype = f32, Contiguous)]
+    k_scale: Option<View<'a>>,
     /// The same for values.
-    pub v_scale: Option<View<'a>>,
-    /// `1 / √dim` if absent.
-    pub scale: Option<f32>,
-    /// Keys this many positions back, or more, are hidden.
-    pub window: Option<usize>,
+    #[input([kv_heads], dtype = f32, Contiguous)]
+    v_scale: Option<View<'a>>,
+    /// Scales the scores. `1 / √dim` if absent.
+    #[option(FINITE)]
+    scale: Option<f32>,
+    /// Hides the keys that are this many positions back, or more.
+    #[option(AT_LEAST_ONE)]
+    window: Option<usize>,
     /// Scaled scores become `softcap · tanh(score / softcap)`.
-    pub softcap: Option<f32>,
-    /// `[heads]`: the slope times a key's distance is then taken from each score.
-    pub alibi_slopes: Option<View<'a>>,
+    #[option(POSITIVE)]
+    softcap: Option<f32>,
+    /// The slope times a key's distance is then taken from each score.
+    #[input([heads], Contiguous)]
+    alibi_slopes: Option<View<'a>>,
 }
 
-/// [`PagedAttention`] with its output.
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[forward]
 pub struct PagedAttentionForward<'a> {
-    /// The inputs.
-    pub op: PagedAttention<'a>,
-    /// Of the shape and dtype of `q`.
-    pub y: ViewMut<'a>,
+    op: PagedAttention<'a>,
+    #[output([tokens?, heads, dim], dtype = q)]
+    y: ViewMut<'a>,
 }
 
 /// The sizes of a [`PagedAttention`].
@@ -107,83 +107,28 @@ pub trait PagedAttentionKernels {
     fn forward(&self, stream: &Stream, call: Checked<PagedAttentionForward<'_>>) -> Result<()>;
 }
 
-impl<'a> PagedAttention<'a> {
-    /// One step of decoding: each sequence's one query sees all its keys.
-    pub fn new(q: View<'a>, k_cache: View<'a>, v_cache: View<'a>, block_table: View<'a>, kv_lengths: View<'a>) -> Self {
-        Self {
-            q,
-            k_cache,
-            v_cache,
-            block_table,
-            kv_lengths,
-            cu_seqlens_q: None,
-            k_scale: None,
-            v_scale: None,
-            scale: None,
-            window: None,
-            softcap: None,
-            alibi_slopes: None,
+impl PagedAttention<'_> {
+    fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
+        let PagedAttentionShape { sequences, tokens, heads, kv_heads, dim, block_size, longest, .. } = shape_of(sizes);
+        let (check, expected) = (sizes.check(), format_args!("[tokens, a multiple of {kv_heads}, {dim}]"));
+        check.shape_is("q", self.q, heads.is_multiple_of(kv_heads), expected)?;
+        if self.cu_seqlens_q.is_none() && sequences != tokens {
+            let expected = format!("one for each of the {tokens} queries, since there is no `cu_seqlens_q`");
+            return Err(Error::invalid_argument(check.0, "block_table", format!("{sequences} rows"), expected));
         }
-    }
-
-    setters! {
-        /// Gives each sequence any number of queries, packed end to end, as for a chunk of a prompt.
-        cu_seqlens_q: Some(View<'a>);
-        /// Multiplies each head's stored keys by a number.
-        k_scale: Some(View<'a>);
-        /// The same for values.
-        v_scale: Some(View<'a>);
-        /// Scales the scores by this in place of `1 / √dim`.
-        scale: Some(f32);
-        /// Shows each query only its latest keys, its own among them.
-        window: Some(usize);
-        /// Bounds the scores smoothly by this.
-        softcap: Some(f32);
-        /// Lowers each score by its head's slope times the key's distance.
-        alibi_slopes: Some(View<'a>);
+        check.fits_i32("q", tokens, "tokens")?;
+        check.fits_i32("k_cache", block_size, "tokens in a block")?;
+        check.fits_i32("block_table", longest, "keys in a row")
     }
 
     /// Validates the inputs and returns their sizes.
     pub fn shape(&self) -> Result<PagedAttentionShape> {
-        let [blocks, block_size, kv_heads, dim] =
-            cache_shape(CHECK, [self.k_cache, self.v_cache], [self.k_scale, self.v_scale])?;
-        CHECK.float("q", self.q)?;
-        let (tokens, heads) = match *self.q.shape() {
-            [tokens, heads @ (1..), size] if size == dim && heads.is_multiple_of(kv_heads) => (tokens, heads),
-            _ => Err(CHECK.wrong_shape("q", self.q.shape(), format!("[tokens, a multiple of {kv_heads}, {dim}]")))?,
-        };
-        CHECK.fits_i32("q", tokens, "tokens")?;
-        CHECK.index("block_table", self.block_table)?;
-        let &[sequences, width] = self.block_table.shape() else {
-            return Err(CHECK.wrong_shape("block_table", self.block_table.shape(), "[sequences, most blocks]"));
-        };
-        if self.cu_seqlens_q.is_none() && sequences != tokens {
-            let expected = format!("one for each of the {tokens} queries, since there is no `cu_seqlens_q`");
-            return Err(Error::invalid_argument(CHECK.0, "block_table", format!("{sequences} rows"), expected));
-        }
-        let longest = width.saturating_mul(block_size);
-        CHECK.fits_i32("block_table", longest, "keys in a row")?;
-        CHECK.index("kv_lengths", self.kv_lengths)?;
-        CHECK.shape("kv_lengths", self.kv_lengths, &[sequences])?;
-        CHECK.index("cu_seqlens_q", self.cu_seqlens_q)?;
-        CHECK.shape("cu_seqlens_q", self.cu_seqlens_q, &[sequences + 1])?;
-        CHECK.floats("alibi_slopes", self.alibi_slopes, &[heads])?;
-        CHECK.finite("scale", self.score_scale())?;
-        self.window.map_or(Ok(()), |window| CHECK.value("window", window, window > 0, "at least 1"))?;
-        if let Some(cap) = self.softcap {
-            CHECK.value("softcap", cap, cap > 0.0 && cap.is_normal(), "a finite number above 0")?;
-        }
-        Ok(PagedAttentionShape { sequences, tokens, heads, kv_heads, dim, blocks, block_size, longest })
+        Ok(shape_of(&self.sizes()?))
     }
 
     /// What the products of queries and keys are multiplied by.
     pub fn score_scale(&self) -> f32 {
-        self.scale.unwrap_or_else(|| (self.q.shape().last().copied().unwrap_or(1) as f32).sqrt().recip())
-    }
-
-    /// Writes the result to `y`.
-    pub fn forward(self, y: ViewMut<'a>) -> PagedAttentionForward<'a> {
-        PagedAttentionForward { op: self, y }
+        crate::ops::score_scale(self.scale, self.q)
     }
 
     /// For backends: what bad values raise.
@@ -191,38 +136,27 @@ impl<'a> PagedAttention<'a> {
         PagedAttentionFaults {
             length: stream.fault("kv_lengths", "lengths from 0 to what a row of `block_table` holds"),
             block: stream.fault("block_table", "blocks of the cache, wherever a query sees a key"),
-            offsets: stream.fault("cu_seqlens_q", crate::ops::recurrent::sequences::offsets_fault(stream).expected),
+            offsets: stream.fault("cu_seqlens_q", offsets_fault(stream).expected),
         }
     }
+}
+
+fn shape_of(sizes: &Sizes<'_>) -> PagedAttentionShape {
+    let [sequences, tokens, heads, kv_heads, dim, blocks, block_size] =
+        ["sequences", "tokens", "heads", "kv_heads", "dim", "blocks", "block_size"].map(|name| sizes.size(name));
+    let longest = sizes.size("most_blocks").saturating_mul(block_size);
+    PagedAttentionShape { sequences, tokens, heads, kv_heads, dim, blocks, block_size, longest }
 }
 
 impl PagedAttentionForward<'_> {
     /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, mut call) = (StandIns::default(), self);
-        let shape = call.op.shape()?;
-        CHECK.exactly("y", &call.y, call.op.q.dtype(), call.op.q.shape())?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if shape.tokens == 0 || shape.sequences == 0 {
-            return crate::ops::write_empty_sum(stream, Some(call.y), Write::Set);
+    pub fn run(mut self, stream: &Stream) -> Result<()> {
+        let stream = &self.begin(stream)?;
+        // An empty cache or table still goes to the kernel, which must report a length that is not 0.
+        if self.y.is_empty() || self.op.kv_lengths.is_empty() {
+            return self.write_empty_results(stream);
         }
         let kernels = stream.kernels(Backend::paged_attention)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.forward(stream, call))
-    }
-}
-
-impl<'a> Call<'a> for PagedAttentionForward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        let op = &mut self.op;
-        visit.input("q", &mut op.q, Need::Rows)?;
-        visit.input("k_cache", &mut op.k_cache, Need::Rows)?;
-        visit.input("v_cache", &mut op.v_cache, Need::Rows)?;
-        visit.input("block_table", &mut op.block_table, Need::Any)?;
-        visit.input("kv_lengths", &mut op.kv_lengths, Need::Contiguous)?;
-        visit.input("cu_seqlens_q", &mut op.cu_seqlens_q, Need::Contiguous)?;
-        visit.input("k_scale", &mut op.k_scale, Need::Contiguous)?;
-        visit.input("v_scale", &mut op.v_scale, Need::Contiguous)?;
-        visit.input("alibi_slopes", &mut op.alibi_slopes, Need::Contiguous)?;
-        visit.output("y", &mut self.y, Need::Rows)
+        self.dispatch(stream, &StandIns::default(), |call| kernels.forward(stream, call))
     }
 }

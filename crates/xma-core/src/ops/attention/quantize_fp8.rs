@@ -1,7 +1,5 @@
 use crate::ops::prelude::*;
 
-const CHECK: Check = Check("quantize_fp8");
-
 /// Rounds heads to FP8 (E4M3) for [`AttentionFp8`](crate::ops::AttentionFp8), with a scale for each block of
 /// [`BLOCK`](Self::BLOCK) tokens of each head.
 ///
@@ -21,27 +19,31 @@ const CHECK: Check = Check("quantize_fp8");
 /// assert_eq!(out.values.to_vec::<xma::f8e4m3>()?[0].to_f32(), 448.0);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("quantize_fp8")]
 pub struct QuantizeFp8<'a> {
-    /// `[batch, length, heads, size]`.
-    pub x: View<'a>,
-    /// Whether tokens are the last axis of the values, as attention needs of `v`.
-    pub transposed: bool,
+    #[input([batch?, length?, heads?, size])]
+    x: View<'a>,
+    /// Makes tokens the last axis of the values, as attention needs of `v`.
+    #[option(default = false)]
+    transposed: bool,
 }
 
-/// [`QuantizeFp8`] with its outputs.
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[forward(kernel = quantize_fp8)]
 pub struct QuantizeFp8Forward<'a> {
-    /// The inputs.
-    pub op: QuantizeFp8<'a>,
-    /// FP8, of the shape of `x`. Transposed, `[batch, heads, size, blocks · BLOCK]`, with zeros past the last token.
-    pub values: ViewMut<'a>,
-    /// f32 `[batch, heads, blocks]`.
-    pub scales: ViewMut<'a>,
+    op: QuantizeFp8<'a>,
+    /// Of the shape of `x`. Transposed, `[batch, heads, size, blocks · BLOCK]`, with zeros past the last token.
+    #[output(
+        if transposed {
+            [batch?, heads?, size, length.next_multiple_of(QuantizeFp8::BLOCK)]
+        } else {
+            [batch?, length?, heads?, size]
+        },
+        dtype = f8e4m3,
+        Contiguous
+    )]
+    values: ViewMut<'a>,
+    #[output([batch?, heads?, length.div_ceil(QuantizeFp8::BLOCK)], dtype = f32, Contiguous)]
+    scales: ViewMut<'a>,
 }
 
 /// Kernels for [`QuantizeFp8`]. `x` is not empty and has dense rows, and the outputs are contiguous.
@@ -50,58 +52,14 @@ pub trait QuantizeFp8Kernels {
     fn forward(&self, stream: &Stream, call: Checked<QuantizeFp8Forward<'_>>) -> Result<()>;
 }
 
-impl<'a> QuantizeFp8<'a> {
+impl QuantizeFp8<'_> {
     /// The tokens that share a scale.
     pub const BLOCK: usize = 128;
 
-    /// Keeps the layout of `x`.
-    pub fn new(x: View<'a>) -> Self {
-        Self { x, transposed: false }
-    }
-
-    setters! {
-        /// Puts tokens last.
-        transposed: bool;
-    }
-
     /// Validates the input and returns the shapes of `values` and of `scales`.
     pub fn output_shapes(&self) -> Result<([usize; 4], [usize; 3])> {
-        CHECK.float("x", self.x)?;
-        let &[batch, length, heads, size @ (1..)] = self.x.shape() else {
-            return Err(CHECK.wrong_shape("x", self.x.shape(), "[batch, length, heads, size]"));
-        };
-        let blocks = length.div_ceil(Self::BLOCK);
-        let values =
-            if self.transposed { [batch, heads, size, blocks * Self::BLOCK] } else { [batch, length, heads, size] };
-        Ok((values, [batch, heads, blocks]))
-    }
-
-    /// Writes the results.
-    pub fn forward(self, values: ViewMut<'a>, scales: ViewMut<'a>) -> QuantizeFp8Forward<'a> {
-        QuantizeFp8Forward { op: self, values, scales }
-    }
-}
-
-impl QuantizeFp8Forward<'_> {
-    /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, mut call) = (StandIns::default(), self);
-        let (values, scales) = call.op.output_shapes()?;
-        CHECK.exactly("values", &call.values, DType::F8E4M3, &values)?;
-        CHECK.exactly("scales", &call.scales, DType::F32, &scales)?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if call.op.x.is_empty() {
-            return Ok(());
-        }
-        let kernels = stream.kernels(Backend::quantize_fp8)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.forward(stream, call))
-    }
-}
-
-impl<'a> Call<'a> for QuantizeFp8Forward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("x", &mut self.op.x, Need::Rows)?;
-        visit.output("values", &mut self.values, Need::Contiguous)?;
-        visit.output("scales", &mut self.scales, Need::Contiguous)
+        let sizes = self.sizes()?;
+        let [values, scales] = [0, 1].map(|output| sizes.shape(&QuantizeFp8Forward::FIELDS[output]));
+        Ok((std::array::from_fn(|axis| values[axis]), std::array::from_fn(|axis| scales[axis])))
     }
 }

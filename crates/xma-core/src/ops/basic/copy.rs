@@ -1,7 +1,5 @@
 use crate::ops::prelude::*;
 
-const CHECK: Check = Check("copy");
-
 /// `y = x · scale · scale_by`, or `y += ...`: a copy between any two layouts, and a cast between float dtypes.
 ///
 /// Casts round to nearest, ties to even. A plain copy within one dtype keeps every bit, and is the only form that
@@ -16,20 +14,20 @@ const CHECK: Check = Check("copy");
 /// assert_eq!(y.to_f32_vec()?, [2.0, 6.0, 4.0, 8.0]);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("copy", kernel = copy.copy, rules)]
 pub struct CopyInto<'a> {
     /// The source.
-    pub x: View<'a>,
-    /// The destination, of the same shape.
-    pub y: ViewMut<'a>,
+    #[input([..], dtype = any, Any)]
+    x: View<'a>,
+    /// The destination.
+    #[output([..], adds, dtype = any, Any)]
+    y: ViewMut<'a>,
     /// A factor known on the host.
-    pub scale: f32,
-    /// A factor on the device: f32, of shape `[]`.
-    pub scale_by: Option<View<'a>>,
-    /// Whether to overwrite `y` or add to it.
-    pub write: Write,
+    #[option(default = 1.0, FINITE)]
+    scale: f32,
+    /// A factor on the device.
+    #[input([], dtype = f32, Any)]
+    scale_by: Option<View<'a>>,
 }
 
 /// Kernels for [`CopyInto`].
@@ -38,47 +36,17 @@ pub trait CopyKernels {
     fn copy(&self, stream: &Stream, call: Checked<CopyInto<'_>>) -> Result<()>;
 }
 
-impl<'a> CopyInto<'a> {
-    /// Copies or casts `x` into `y`.
-    pub fn new(x: View<'a>, y: ViewMut<'a>) -> Self {
-        Self { x, y, scale: 1.0, scale_by: None, write: Write::Set }
-    }
-
-    setters! {
-        /// Multiplies by a number.
-        scale: f32;
-        /// Multiplies by an f32 scalar on the device.
-        scale_by: Some(View<'a>);
-        /// Chooses between overwriting `y` and adding to it.
-        write: Write;
-    }
-
+impl CopyInto<'_> {
     /// Whether the elements move unchanged, bit for bit.
     pub fn is_bitwise(&self) -> bool {
         self.x.dtype() == self.y.dtype() && self.scale == 1.0 && self.scale_by.is_none() && self.write == Write::Set
     }
 
-    /// Validates the arguments and queues the work.
-    pub fn run(mut self, stream: &Stream) -> Result<()> {
-        CHECK.shape("y", &self.y, self.x.shape())?;
-        if !self.is_bitwise() {
-            CHECK.float("x", self.x)?;
-            CHECK.float("y", &self.y)?;
-        }
-        CHECK.finite("scale", self.scale)?;
-        CHECK.exactly("scale_by", self.scale_by, DType::F32, &[])?;
-        let stream = &self.begin(CHECK.0, stream)?;
-        if self.y.is_empty() {
+    fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
+        if self.is_bitwise() {
             return Ok(());
         }
-        stream.kernels(Backend::copy)?.copy(stream, Checked(self))
-    }
-}
-
-impl<'a> Call<'a> for CopyInto<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("x", &mut self.x, Need::Any)?;
-        visit.input("scale_by", &mut self.scale_by, Need::Any)?;
-        visit.written("y", &mut self.y, Need::Any, self.write)
+        sizes.check().float("x", self.x)?;
+        sizes.check().float("y", self.y.view())
     }
 }

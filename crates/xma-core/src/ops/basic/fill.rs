@@ -2,8 +2,6 @@ use half::{bf16, f16};
 
 use crate::ops::prelude::*;
 
-const CHECK: Check = Check("fill");
-
 /// `y = value`, for any dtype.
 ///
 /// ```
@@ -14,14 +12,12 @@ const CHECK: Check = Check("fill");
 /// assert_eq!(y.to_f32_vec()?, [0.0, 7.0, 7.0]);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("fill", kernel = fill.fill, rules)]
 pub struct Fill<'a> {
-    /// The tensor to fill.
-    pub y: ViewMut<'a>,
+    #[output([..], dtype = any, Any)]
+    y: ViewMut<'a>,
     /// Rounded for a float dtype. An integer dtype must hold it exactly.
-    pub value: f64,
+    value: f64,
 }
 
 /// Kernels for [`Fill`].
@@ -30,12 +26,7 @@ pub trait FillKernels {
     fn fill(&self, stream: &Stream, call: Checked<Fill<'_>>) -> Result<()>;
 }
 
-impl<'a> Fill<'a> {
-    /// Fills `y` with `value`.
-    pub fn new(y: ViewMut<'a>, value: f64) -> Self {
-        Self { y, value }
-    }
-
+impl Fill<'_> {
     /// The stored form of the value, in the low bits.
     pub fn bits(&self) -> u64 {
         match self.y.dtype() {
@@ -49,8 +40,7 @@ impl<'a> Fill<'a> {
         }
     }
 
-    /// Validates the arguments and queues the work.
-    pub fn run(mut self, stream: &Stream) -> Result<()> {
+    fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
         let value = self.value;
         let fits = match self.y.dtype() {
             DType::I32 => f64::from(value as i32) == value,
@@ -58,17 +48,6 @@ impl<'a> Fill<'a> {
             DType::U8 => f64::from(value as u8) == value,
             DType::F32 | DType::F16 | DType::BF16 | DType::F8E4M3 => true,
         };
-        CHECK.value("value", value, fits, "an integer that the dtype holds")?;
-        let stream = &self.begin(CHECK.0, stream)?;
-        if self.y.is_empty() {
-            return Ok(());
-        }
-        stream.kernels(Backend::fill)?.fill(stream, Checked(self))
-    }
-}
-
-impl<'a> Call<'a> for Fill<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.output("y", &mut self.y, Need::Any)
+        sizes.check().value("value", value, fits, "an integer that the dtype holds")
     }
 }

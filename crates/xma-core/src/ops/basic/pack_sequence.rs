@@ -1,33 +1,13 @@
-use std::str::FromStr;
-
 use crate::backend::Fault;
 use crate::ops::prelude::*;
-use crate::ops::write_empty_sum;
 
-/// Where a sequence that is shorter than its row of the batch has its padding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum PaddingSide {
-    /// Before the tokens.
-    Left,
-    /// After the tokens.
-    Right,
-}
-
-impl PaddingSide {
-    /// The name that [`str::parse`] takes.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Left => "left",
-            Self::Right => "right",
-        }
-    }
-}
-
-impl FromStr for PaddingSide {
-    type Err = crate::Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        crate::check::by_name("padding_side", name, &[Self::Left, Self::Right], Self::name)
+choices! {
+    /// Where a sequence that is shorter than its row of the batch has its padding.
+    PaddingSide("padding_side") {
+        /// Before the tokens.
+        Left = "left",
+        /// After the tokens.
+        Right = "right",
     }
 }
 
@@ -61,6 +41,30 @@ pub struct PackSequence<'a> {
     pub unpacks: bool,
 }
 
+/// The one direction of [`PackSequence`].
+#[op("pack_sequence")]
+pub struct Pack<'a> {
+    #[input([batch?, length?, ..token], dtype = any, RowsFrom(2))]
+    x: View<'a>,
+    #[input([batch + 1], dtype = index, Contiguous)]
+    cu_seqlens: View<'a>,
+    padding_side: PaddingSide,
+    #[output([tokens?, ..token], dtype = x, RowsFrom(1))]
+    y: ViewMut<'a>,
+}
+
+/// The other.
+#[op("unpack_sequence")]
+pub struct Unpack<'a> {
+    #[input([tokens?, ..token], dtype = any, RowsFrom(1))]
+    x: View<'a>,
+    #[input([batch + 1], dtype = index, Contiguous)]
+    cu_seqlens: View<'a>,
+    padding_side: PaddingSide,
+    #[output([batch?, length?, ..token], dtype = x, RowsFrom(2))]
+    y: ViewMut<'a>,
+}
+
 /// Kernels for [`PackSequence`].
 pub trait PackSequenceKernels {
     /// The padded tensor is `[batch, length, width]` and the packed one `[tokens, width]`. Neither is empty, and their
@@ -79,66 +83,53 @@ impl<'a> PackSequence<'a> {
         Self { unpacks: true, ..Self::pack(packed, cu_seqlens, padded) }
     }
 
-    setters! {
-        /// Says where the padding is.
-        padding_side: PaddingSide;
+    /// Says where the padding is.
+    pub fn padding_side(self, padding_side: PaddingSide) -> Self {
+        Self { padding_side, ..self }
     }
 
     /// For backends: what bad offsets raise.
     pub fn fault(stream: &Stream) -> Fault {
-        stream.fault("cu_seqlens", "offsets that start at 0, never fall, rise by at most the padded length, and do not pass the number of tokens")
-    }
-
-    /// The shapes of `x` and `y` with one axis for all that a token has.
-    fn flat_shapes(&self) -> [Vec<usize>; 2] {
-        let flat = |shape: &[usize], leading: usize| {
-            crate::ops::with_width(&shape[..leading], shape[leading..].iter().product())
-        };
-        [flat(self.x.shape(), 2 - usize::from(self.unpacks)), flat(self.y.shape(), 1 + usize::from(self.unpacks))]
-    }
-
-    fn validate(&self, check: Check) -> Result<()> {
-        check.dtype("y", &self.y, self.x.dtype())?;
-        check.index("cu_seqlens", self.cu_seqlens)?;
-        let mut both = [("x", self.x.shape()), ("y", self.y.shape())];
-        both.rotate_left(self.unpacks.into());
-        let [(padded_name, padded), (packed_name, packed)] = both;
-        let [batch, _, token @ ..] = padded else {
-            return Err(check.wrong_shape(padded_name, padded, "[batch, length, ...]"));
-        };
-        if packed.get(1..) != Some(token) {
-            return Err(check.wrong_shape(packed_name, packed, format!("[tokens] followed by {token:?}")));
-        }
-        check.shape("cu_seqlens", self.cu_seqlens, &[batch + 1])
+        let expected = "offsets that start at 0, never fall, rise by at most the padded length, and do not pass the \
+                        number of tokens";
+        stream.fault("cu_seqlens", expected)
     }
 
     /// Validates the arguments and queues the work.
     pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, check) =
-            (StandIns::default(), Check(if self.unpacks { "unpack_sequence" } else { "pack_sequence" }));
-        let mut call = self;
-        call.validate(check)?;
-        let stream = &call.begin(check.0, stream)?;
-        if call.x.is_empty() || call.y.is_empty() {
-            return write_empty_sum(stream, Some(call.y), Write::Set);
+        let Self { x, y, cu_seqlens, padding_side, unpacks } = self;
+        match unpacks {
+            true => Unpack::new(x, cu_seqlens, padding_side, y).run(stream),
+            false => Pack::new(x, cu_seqlens, padding_side, y).run(stream),
         }
-        let kernels = stream.kernels(Backend::pack_sequence)?;
-        call.dispatch(stream, &stand_ins, |Checked(call)| {
-            let [x, y] = call.flat_shapes();
-            kernels.run(stream, Checked(PackSequence { x: call.x.reshape(&x)?, y: call.y.reshape(&y)?, ..call }))
+    }
+
+    /// Calls the kernel, with one axis for all that a token has.
+    fn queue(self, stream: &Stream) -> Result<()> {
+        let x = merged_from(self.x.shape(), 2 - usize::from(self.unpacks));
+        let y = merged_from(self.y.shape(), 1 + usize::from(self.unpacks));
+        let call = PackSequence { x: self.x.reshape(&x)?, y: self.y.reshape(&y)?, ..self };
+        stream.kernels(Backend::pack_sequence)?.run(stream, Checked(call))
+    }
+}
+
+/// `shape`, with the axes from `first` on as one.
+pub(crate) fn merged_from(shape: &[usize], first: usize) -> Vec<usize> {
+    [&shape[..first], &[shape[first..].iter().product()]].concat()
+}
+
+impl Pack<'_> {
+    fn run(self, stream: &Stream) -> Result<()> {
+        self.run_kernel(stream, &StandIns::default(), |stream, Checked(Pack { x, cu_seqlens, padding_side, y })| {
+            PackSequence::pack(x, cu_seqlens, y).padding_side(padding_side).queue(stream)
         })
     }
 }
 
-impl<'a> Call<'a> for PackSequence<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        let need = |view: View<'_>, flat: &[usize]| {
-            if view.reshape(flat).is_ok_and(|view| view.rows().is_some()) { Need::Any } else { Need::Contiguous }
-        };
-        let [x, y] = self.flat_shapes();
-        let (x, y) = (need(self.x, &x), need(self.y.view(), &y));
-        visit.input("x", &mut self.x, x)?;
-        visit.input("cu_seqlens", &mut self.cu_seqlens, Need::Contiguous)?;
-        visit.output("y", &mut self.y, y)
+impl Unpack<'_> {
+    fn run(self, stream: &Stream) -> Result<()> {
+        self.run_kernel(stream, &StandIns::default(), |stream, Checked(Unpack { x, cu_seqlens, padding_side, y })| {
+            PackSequence::unpack(x, cu_seqlens, y).padding_side(padding_side).queue(stream)
+        })
     }
 }

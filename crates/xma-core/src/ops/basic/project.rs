@@ -1,7 +1,8 @@
+use crate::check::Check;
 use crate::ops::prelude::*;
 use crate::ops::{Activation, AppendKv, CopyInto, GateLayout, KvCacheMut, Linear, RmsNorm, Rope, Rotary, SwigluPacked};
 
-const CHECK: Check = Check("project");
+const CHECK: Check = Check(Project::NAME.usual);
 
 /// A layer's product at inference, with what comes before and after it: `h = rmsnorm(x) weightᵀ + bias`, which then
 /// goes to one of three kinds of [`Projected`] output. It has no gradient.
@@ -21,22 +22,24 @@ const CHECK: Check = Check("project");
 /// assert!((residual.to_f32_vec()?[0] - 14.0).abs() < 1e-5);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("project")]
 pub struct Project<'a> {
-    /// `[rows, inputs]`.
-    pub x: View<'a>,
-    /// `[outputs, inputs]`, of any float dtype.
-    pub weight: View<'a>,
-    /// `[outputs]`.
-    pub bias: Option<View<'a>>,
-    /// `[inputs]`: the weight of an [`RmsNorm`]. Without it `x` is not normalised.
-    pub norm_weight: Option<View<'a>>,
+    #[input([rows?, inputs], FlatRows)]
+    x: View<'a>,
+    #[input([outputs, inputs], FlatRows)]
+    weight: View<'a>,
+    #[input([outputs], Contiguous)]
+    bias: Option<View<'a>>,
+    /// The weight of an [`RmsNorm`]. Without it `x` is not normalised.
+    #[input([inputs], Contiguous)]
+    norm_weight: Option<View<'a>>,
     /// That normalisation's `eps`.
-    pub eps: f32,
-    /// Whether `weight` may be read before earlier work has finished.
-    pub fixed_weight: bool,
+    #[option(default = 0.0, NOT_NEGATIVE)]
+    eps: f32,
+    /// Promises that nothing has been queued to write `weight` since the stream was last waited for. Hopper then
+    /// fetches it while the kernels before are still running. After a false promise, old values may be used.
+    #[option(default = false)]
+    fixed_weight: bool,
 }
 
 /// What becomes of a [`Project`]'s product.
@@ -102,19 +105,6 @@ pub trait ProjectKernels {
 }
 
 impl<'a> Project<'a> {
-    /// Projects the rows of `x`.
-    pub fn new(x: View<'a>, weight: View<'a>) -> Self {
-        Self { x, weight, bias: None, norm_weight: None, eps: 0.0, fixed_weight: false }
-    }
-
-    setters! {
-        /// Adds a vector to every row of the product.
-        bias: Some(View<'a>);
-        /// Promises that nothing has been queued to write `weight` since the stream was last waited for. Hopper then
-        /// fetches it while the kernels before are still running. After a false promise, old values may be used.
-        fixed_weight: bool;
-    }
-
     /// Normalises the rows of `x` first.
     pub fn rmsnorm(self, norm_weight: View<'a>, eps: f32) -> Self {
         Self { norm_weight: Some(norm_weight), eps, ..self }
@@ -152,19 +142,7 @@ impl<'a> Project<'a> {
 
     /// Validates the inputs and returns the shape of `h`.
     pub fn product_shape(&self) -> Result<[usize; 2]> {
-        CHECK.float("x", self.x)?;
-        CHECK.float("weight", self.weight)?;
-        let &[rows, inputs @ (1..)] = self.x.shape() else {
-            return Err(CHECK.wrong_shape("x", self.x.shape(), "[rows, inputs] with at least 1 input"));
-        };
-        let outputs = match *self.weight.shape() {
-            [outputs @ (1..), columns] if columns == inputs => outputs,
-            _ => Err(CHECK.wrong_shape("weight", self.weight.shape(), format!("[outputs, {inputs}]")))?,
-        };
-        CHECK.floats("bias", self.bias, &[outputs])?;
-        CHECK.floats("norm_weight", self.norm_weight, &[inputs])?;
-        CHECK.not_negative("eps", self.eps)?;
-        Ok([rows, outputs])
+        self.sizes().map(|sizes| [sizes.size("rows"), sizes.size("outputs")])
     }
 
     /// The bare product, of an `x` that has the backend's operand dtype.
@@ -186,39 +164,39 @@ impl<'a> Project<'a> {
 
 impl ProjectForward<'_> {
     /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, mut call) = (StandIns::default(), self);
-        call.validate()?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if call.op.x.is_empty() {
+    pub fn run(mut self, stream: &Stream) -> Result<()> {
+        self.validate()?;
+        let stream = &self.enter(CHECK.0, stream)?;
+        if self.op.x.is_empty() {
             return Ok(());
         }
-        let kernels = stream.kernels(Backend::project)?;
-        call.dispatch(stream, &stand_ins, |call| match kernels.takes(&call) {
-            true => kernels.forward(stream, call),
-            false => call.0.in_parts(stream, kernels),
+        let (kernels, given) = (stream.kernels(Backend::project)?, self.op.weight.buffer());
+        self.dispatch(stream, &StandIns::default(), |mut call| {
+            // A stand-in has only just been written.
+            call.0.op.fixed_weight &= std::ptr::eq(given, call.op.weight.buffer());
+            if kernels.takes(&call) { kernels.forward(stream, call) } else { call.0.in_parts(stream, kernels) }
         })
     }
 
     fn validate(&self) -> Result<()> {
-        let ([rows, outputs], weight) = (self.op.product_shape()?, self.op.weight.shape());
+        let ([rows, outputs], weight) = (self.op.product_shape()?, self.op.weight);
         match &self.output {
-            Projected::Plain { y, .. } => CHECK.floats("y", y, &[rows, outputs]),
-            Projected::Gated { .. } if outputs % 2 == 1 => {
-                Err(CHECK.wrong_shape("weight", weight, "an even number of rows: the gate's, then up's"))
+            Projected::Plain { y, .. } => CHECK.floats("y", y.view(), &[rows, outputs]),
+            Projected::Gated { y, .. } => {
+                CHECK.shape_is("weight", weight, outputs % 2 == 0, "an even number of rows: the gate's, then up's")?;
+                CHECK.floats("y", y.view(), &[rows, outputs / 2])
             }
-            Projected::Gated { y, .. } => CHECK.floats("y", y, &[rows, outputs / 2]),
             Projected::Heads { q, rotary, slots, cache } => {
-                let [_, _, kv_heads, dim] = cache.shape(CHECK)?;
-                if outputs % dim != 0 || outputs / dim <= 2 * kv_heads {
-                    let expected =
-                        format!("rows for heads of {dim}: the queries', then {kv_heads} keys and as many values");
-                    return Err(CHECK.wrong_shape("weight", weight, expected));
-                }
-                CHECK.floats("q", q, &[rows, outputs / dim - 2 * kv_heads, dim])?;
-                CHECK.index("slots", slots)?;
-                CHECK.shape("slots", slots, &[rows])?;
-                rotary.validate(CHECK, &[rows], dim)
+                let sizes = cache.sizes_for(Project::NAME)?;
+                let (kv_heads, dim) = (sizes.size("kv_heads"), sizes.size("dim"));
+                let expected =
+                    format_args!("rows for heads of {dim}: the queries', then {kv_heads} keys and as many values");
+                CHECK.shape_is("weight", weight, outputs % dim == 0 && outputs / dim > 2 * kv_heads, expected)?;
+                CHECK.floats("q", q.view(), &[rows, outputs / dim - 2 * kv_heads, dim])?;
+                CHECK.dtype_is("slots", *slots, slots.dtype().is_index(), "i32 or i64")?;
+                CHECK.shape("slots", *slots, &[rows])?;
+                CHECK.shape("positions", rotary.positions, &[rows])?;
+                rotary.check_pairs(&rotary.sizes_for(Project::NAME)?, dim)
             }
         }
     }
@@ -258,22 +236,17 @@ impl ProjectForward<'_> {
     }
 }
 
-impl<'a> Call<'a> for ProjectForward<'a> {
+impl<'a> Operands<'a> for ProjectForward<'a> {
     fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        let given = self.op.weight.buffer();
-        visit.input("x", &mut self.op.x, Need::FlatRows)?;
-        visit.input("weight", &mut self.op.weight, Need::FlatRows)?;
-        // A stand-in has only just been written.
-        self.op.fixed_weight &= std::ptr::eq(given, self.op.weight.buffer());
-        visit.input("bias", &mut self.op.bias, Need::Contiguous)?;
-        visit.input("norm_weight", &mut self.op.norm_weight, Need::Contiguous)?;
+        const Y: Field = Field::undeclared("y", Role::Output, Need::FlatRows);
+        self.op.operands(visit)?;
         match &mut self.output {
-            Projected::Plain { y, write } => visit.written("y", y, Need::FlatRows, *write),
-            Projected::Gated { y, .. } => visit.output("y", y, Need::FlatRows),
+            Projected::Plain { y, write } => visit.output(&Y, y, *write),
+            Projected::Gated { y, .. } => visit.output(&Y, y, Write::Set),
             Projected::Heads { q, rotary, slots, cache } => {
-                rotary.inputs(visit)?;
-                visit.input("slots", slots, Need::Contiguous)?;
-                visit.output("q", q, Need::Rows)?;
+                rotary.operands(visit)?;
+                visit.input(&Field::undeclared("slots", Role::Input, Need::Contiguous), slots)?;
+                visit.output(&Field::undeclared("q", Role::Output, Need::Rows), q, Write::Set)?;
                 cache.operands(visit)
             }
         }

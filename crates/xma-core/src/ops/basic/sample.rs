@@ -1,8 +1,6 @@
 use crate::backend::Fault;
 use crate::ops::prelude::*;
 
-const CHECK: Check = Check("sample");
-
 /// Chooses a token for each row of logits: the first of the largest, or a draw from `softmax(logits / temperature)`.
 ///
 /// `top_k` and then `top_p` narrow a draw. Tokens that tie with the last one kept are kept too. The random numbers
@@ -17,34 +15,33 @@ const CHECK: Check = Check("sample");
 /// assert_eq!(tokens.to_vec::<i64>()?, [1]);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("sample", rules)]
 pub struct Sample<'a> {
-    /// `[..., vocabulary]`.
-    pub logits: View<'a>,
-    /// 0 takes the largest.
-    pub temperature: f32,
+    #[input([.., vocabulary])]
+    logits: View<'a>,
+    /// Draws at random, if above 0. The default of 0 takes the largest.
+    #[option(default = 0.0, Rule(|x| (0.0..=1e30f32.into()).contains(&x), "a number from 0 to 1e30"))]
+    temperature: f32,
     /// Keeps this many of the likeliest tokens.
-    pub top_k: Option<usize>,
+    #[option(AT_LEAST_ONE)]
+    top_k: Option<usize>,
     /// Keeps the fewest of the likeliest tokens whose probabilities add up to this. 1 keeps all.
-    pub top_p: f32,
+    #[option(default = 1.0, Rule(|p| p > 0.0 && p <= 1.0, "a number above 0 and at most 1"))]
+    top_p: f32,
     /// Selects the random numbers.
-    pub seed: u64,
-    /// i32 or i64 `[...]`: a number for each draw, which a temperature above 0 needs. It is a tensor, so that a graph
-    /// can draw anew.
-    pub draws: Option<View<'a>>,
+    #[option(default = 0)]
+    seed: u64,
+    /// A number for each draw, which a temperature above 0 needs. The same number gets the same random numbers again. It
+    /// is a tensor, so that a graph can draw anew.
+    #[input([..], dtype = index, Contiguous)]
+    draws: Option<View<'a>>,
 }
 
-/// [`Sample`] with its output.
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[forward]
 pub struct SampleForward<'a> {
-    /// The inputs.
-    pub op: Sample<'a>,
-    /// i32 or i64 `[...]`.
-    pub tokens: ViewMut<'a>,
+    op: Sample<'a>,
+    #[output([..], dtype = index, Contiguous)]
+    tokens: ViewMut<'a>,
 }
 
 /// Kernels for [`Sample`]. There is at least one row. The logits have [`rows`](View::rows), and the other views are
@@ -63,28 +60,11 @@ fn split_mix(state: u64, index: u64) -> u64 {
     z ^ z >> 31
 }
 
-impl<'a> Sample<'a> {
-    /// Takes the largest logit of each row.
-    pub fn new(logits: View<'a>) -> Self {
-        Self { logits, temperature: 0.0, top_k: None, top_p: 1.0, seed: 0, draws: None }
-    }
-
-    setters! {
-        /// Draws at random, if above 0.
-        temperature: f32;
-        /// Draws among this many of the likeliest tokens.
-        top_k: Some(usize);
-        /// Draws among the likeliest tokens that hold this much of the probability.
-        top_p: f32;
-        /// Selects the random numbers.
-        seed: u64;
-        /// Numbers each row's draw. The same number gets the same random numbers again.
-        draws: Some(View<'a>);
-    }
-
-    /// Writes the choices to `tokens`.
-    pub fn forward(self, tokens: ViewMut<'a>) -> SampleForward<'a> {
-        SampleForward { op: self, tokens }
+impl Sample<'_> {
+    fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
+        sizes.check().fits_i32("logits", sizes.size("vocabulary"), "tokens")?;
+        let has_draws = self.temperature == 0.0 || self.draws.is_some();
+        sizes.check().value("draws", "None", has_draws, "a number for each row, since there is a temperature")
     }
 
     /// For backends: a token's random number in a draw, between 0 and 1.
@@ -103,36 +83,11 @@ impl<'a> Sample<'a> {
 impl SampleForward<'_> {
     /// Validates the arguments and queues the work.
     pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, mut call) = (StandIns::default(), self);
-        let Sample { logits, temperature, top_k, top_p, draws, .. } = call.op;
-        let (rows, vocabulary) = CHECK.rows("logits", &logits)?;
-        CHECK.fits_i32("logits", vocabulary, "tokens")?;
-        CHECK.value("temperature", temperature, (0.0..=1e30).contains(&temperature), "a number from 0 to 1e30")?;
-        top_k.map_or(Ok(()), |top_k| CHECK.value("top_k", top_k, top_k > 0, "at least 1"))?;
-        CHECK.value("top_p", top_p, top_p > 0.0 && top_p <= 1.0, "a number above 0 and at most 1")?;
-        if temperature > 0.0 && draws.is_none() {
-            let expected = "a number for each row, since there is a temperature";
-            return Err(crate::Error::invalid_argument(CHECK.0, "draws", "no value", expected));
-        }
-        CHECK.index("draws", draws)?;
-        CHECK.shape("draws", draws, rows)?;
-        CHECK.index("tokens", &call.tokens)?;
-        CHECK.shape("tokens", &call.tokens, rows)?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if call.tokens.is_empty() {
-            return Ok(());
-        }
-        call.op.top_k = top_k.filter(|&top_k| top_k < vocabulary && temperature > 0.0);
-        call.op.top_p = if temperature > 0.0 { top_p } else { 1.0 };
-        let kernels = stream.kernels(Backend::sample)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.forward(stream, call))
-    }
-}
-
-impl<'a> Call<'a> for SampleForward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("logits", &mut self.op.logits, Need::Rows)?;
-        visit.input("draws", &mut self.op.draws, Need::Contiguous)?;
-        visit.output("tokens", &mut self.tokens, Need::Contiguous)
+        self.run_kernel(stream, &StandIns::default(), |stream, Checked(mut call)| {
+            let (draws, vocabulary) = (call.op.temperature > 0.0, call.op.logits.len() / call.tokens.len());
+            call.op.top_k = call.op.top_k.filter(|&top_k| draws && top_k < vocabulary);
+            call.op.top_p = if draws { call.op.top_p } else { 1.0 };
+            stream.kernels(Backend::sample)?.forward(stream, Checked(call))
+        })
     }
 }

@@ -1,87 +1,45 @@
-use std::str::FromStr;
-
 use super::cross_entropy_one_pass::LossOnePass;
 use crate::backend::Fault;
 use crate::ops::prelude::*;
 
-pub(crate) const CHECK: Check = Check("cross_entropy");
-
-/// How the rows' losses are combined.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Reduction {
-    /// The mean over the labels that are not ignored, and 0 when there are none.
-    Mean,
-    /// The sum.
-    Sum,
-    /// One loss for each row.
-    None,
-}
-
-impl Reduction {
-    /// The name that [`str::parse`] takes.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Mean => "mean",
-            Self::Sum => "sum",
-            Self::None => "none",
-        }
-    }
-}
-
-impl FromStr for Reduction {
-    type Err = crate::Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        crate::check::by_name("reduction", name, &[Self::Mean, Self::Sum, Self::None], Self::name)
+choices! {
+    /// How the rows' losses are combined.
+    #[non_exhaustive]
+    Reduction("reduction") {
+        /// The mean over the labels that are not ignored, and 0 when there are none.
+        Mean = "mean",
+        /// The sum.
+        Sum = "sum",
+        /// One loss for each row.
+        None = "none",
     }
 }
 
 /// The options of both losses; see [`CrossEntropy`] for the formula.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
+#[op]
+#[derive(PartialEq)]
 pub struct LossOptions {
-    /// [`Reduction::Mean`] by default.
-    pub reduction: Reduction,
-    /// Scales the logits. 1 by default.
-    pub multiplier: f32,
+    /// How the rows' losses are combined: a mean by default.
+    #[option(default = Reduction::Mean)]
+    reduction: Reduction,
+    /// Scales the logits.
+    #[option(default = 1.0, FINITE)]
+    multiplier: f32,
     /// The label of rows that have no loss and no gradient. -100 by default.
-    pub ignore_index: i64,
+    #[option(default = -100)]
+    ignore_index: i64,
     /// The share of the target that is spread over all classes.
-    pub label_smoothing: f32,
+    #[option(default = 0.0, Rule(|share| (0.0..=1.0).contains(&share), "a number from 0 to 1"))]
+    label_smoothing: f32,
     /// The weight of the squared log-sum-exp.
-    pub z_loss: f32,
-    /// The bound of the scaled logits.
-    pub softcap: Option<f32>,
-}
-
-impl Default for LossOptions {
-    fn default() -> Self {
-        Self {
-            reduction: Reduction::Mean,
-            multiplier: 1.0,
-            ignore_index: -100,
-            label_smoothing: 0.0,
-            z_loss: 0.0,
-            softcap: None,
-        }
-    }
+    #[option(default = 0.0, FINITE)]
+    z_loss: f32,
+    /// Bounds the scaled logits by `softcap · tanh(logit / softcap)`.
+    #[option(POSITIVE)]
+    softcap: Option<f32>,
 }
 
 impl LossOptions {
-    pub(crate) fn validate(&self, check: Check) -> Result<()> {
-        check.finite("multiplier", self.multiplier)?;
-        check.value(
-            "label_smoothing",
-            self.label_smoothing,
-            (0.0..=1.0).contains(&self.label_smoothing),
-            "a number from 0 to 1",
-        )?;
-        check.finite("z_loss", self.z_loss)?;
-        self.softcap
-            .map_or(Ok(()), |cap| check.value("softcap", cap, cap > 0.0 && cap.is_finite(), "a finite number above 0"))
-    }
-
     pub(crate) fn loss_shape<'s>(&self, labels: &'s [usize]) -> &'s [usize] {
         if self.reduction == Reduction::None { labels } else { &[] }
     }
@@ -92,38 +50,16 @@ impl LossOptions {
     }
 }
 
-/// The builder methods of an op with a [`LossOptions`] field called `options`.
+/// The setters of [`LossOptions`], for an op that holds them as `options`.
 macro_rules! loss_setters {
     () => {
-        loss_setters! {
-            /// Chooses how the rows' losses are combined.
-            reduction: Reduction;
-            /// Scales the logits.
-            multiplier: f32;
-            /// Sets the label of rows that have no loss and no gradient.
-            ignore_index: i64;
-            /// Spreads this share of the target over all classes.
-            label_smoothing: f32;
-            /// Adds this multiple of the squared log-sum-exp.
-            z_loss: f32;
-        }
-
-        /// Bounds the scaled logits by `softcap · tanh(logit / softcap)`.
-        pub fn softcap(mut self, softcap: impl Into<Option<f32>>) -> Self {
-            self.options.softcap = softcap.into();
-            self
-        }
-
-        setters! {
-            /// Replaces all the options at once.
-            options: LossOptions;
-        }
+        loss_setters!(reduction: Reduction, multiplier: f32, ignore_index: i64, label_smoothing: f32, z_loss: f32);
+        loss_setters!(softcap: impl Into<Option<f32>>);
     };
-    ($($(#[$doc:meta])* $name:ident: $type:ty;)+) => {$(
-        $(#[$doc])*
-        pub fn $name(mut self, $name: $type) -> Self {
-            self.options.$name = $name;
-            self
+    ($($name:ident: $type:ty),+) => {$(
+        #[doc = concat!("Sets [`LossOptions::", stringify!($name), "`](LossOptions#structfield.", stringify!($name), ").")]
+        pub fn $name(self, $name: $type) -> Self {
+            Self { options: self.options.$name($name), ..self }
         }
     )+};
 }
@@ -154,34 +90,37 @@ pub(crate) use loss_setters;
 /// assert!((dx.to_f32_vec()?[0] - 0.25).abs() < 1e-5);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("cross_entropy")]
 pub struct CrossEntropy<'a> {
-    /// The logits, `[..., classes]`.
-    pub x: View<'a>,
-    /// i32 or i64, `[...]`.
-    pub labels: View<'a>,
-    /// The options.
-    pub options: LossOptions,
+    /// The logits.
+    #[input([.., classes])]
+    x: View<'a>,
+    #[input([..], dtype = index, Contiguous)]
+    labels: View<'a>,
+    /// All the options at once.
+    #[flatten(default)]
+    options: LossOptions,
 }
 
-/// [`CrossEntropy`] with its outputs.
-#[derive(Debug)]
-#[must_use]
+#[forward(composite, own_output_shape)]
 pub struct CrossEntropyForward<'a> {
     op: CrossEntropy<'a>,
+    /// A scalar, or one for each label.
+    #[output(if reduction == Reduction::None { [..] } else { [] }, dtype = f32, Contiguous)]
     loss: ViewMut<'a>,
+    /// What backward needs, which is opaque.
+    #[saved([2 * tokens + 1], dtype = f32, Contiguous)]
     saved: Option<ViewMut<'a>>,
 }
 
-/// [`CrossEntropy`] with its gradients.
-#[derive(Debug)]
-#[must_use]
+#[backward]
 pub struct CrossEntropyBackward<'a> {
     op: CrossEntropy<'a>,
+    #[gradient(Vector)]
     dloss: View<'a>,
+    #[saved]
     saved: View<'a>,
+    #[gradient]
     dx: ViewMut<'a>,
 }
 
@@ -245,67 +184,31 @@ pub trait CrossEntropyKernels {
     }
 }
 
-impl<'a> CrossEntropy<'a> {
-    /// The mean loss, ignoring labels of -100.
-    pub fn new(x: View<'a>, labels: View<'a>) -> Self {
-        Self { x, labels, options: LossOptions::default() }
-    }
-
+impl CrossEntropy<'_> {
     loss_setters!();
 
     /// Validates the inputs and returns the shape of the loss: `[]`, or that of the labels with [`Reduction::None`].
     pub fn output_shape(&self) -> Result<&[usize]> {
-        let (leading, _) = CHECK.rows("x", &self.x)?;
-        CHECK.index("labels", self.labels)?;
-        CHECK.shape("labels", self.labels, leading)?;
-        self.options.validate(CHECK)?;
-        Ok(self.options.loss_shape(leading))
+        self.sizes().map(|_| self.options.loss_shape(self.labels.shape()))
     }
 
-    /// The length of the opaque f32 vector that forward saves for backward: `2 · rows + 1`.
+    /// The length of [`saved`](CrossEntropyForward::saved), or 0 if the inputs are not valid.
     pub fn saved_len(&self) -> usize {
-        2 * self.labels.len() + 1
-    }
-
-    /// Writes the f32 loss.
-    pub fn forward(self, loss: ViewMut<'a>) -> CrossEntropyForward<'a> {
-        CrossEntropyForward { op: self, loss, saved: None }
-    }
-
-    /// Writes the gradient of the logits, given the f32 gradient of the loss and what forward saved.
-    pub fn backward(self, dloss: View<'a>, saved: View<'a>, dx: ViewMut<'a>) -> CrossEntropyBackward<'a> {
-        CrossEntropyBackward { op: self, dloss, saved, dx }
-    }
-
-    fn inputs(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("x", &mut self.x, Need::Rows)?;
-        visit.input("labels", &mut self.labels, Need::Contiguous)
+        self.sizes().map_or(0, |sizes| sizes.shape(&const { Field::find(CrossEntropyForward::FIELDS, "saved") })[0])
     }
 }
 
-impl<'a> CrossEntropyForward<'a> {
-    setters! {
-        /// Also writes what backward needs: f32 `[saved_len]`.
-        saved: Some(ViewMut<'a>);
-    }
-
-    /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, mut call) = (StandIns::default(), self);
-        CHECK.exactly("loss", &call.loss, DType::F32, call.op.output_shape()?)?;
-        CHECK.exactly("saved", &call.saved, DType::F32, &[call.op.saved_len()])?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        let kernels = stream.kernels(Backend::cross_entropy)?;
-        call.dispatch(stream, &stand_ins, |Checked(CrossEntropyForward { op, loss, saved })| {
-            let (rows, mut unsaved) = (op.labels.len(), None);
-            let saved = match saved {
-                Some(saved) => saved,
-                None => unsaved.insert(Tensor::empty(stream, DType::F32, &[op.saved_len()])?).view_mut(),
-            };
-            let (statistics, weight) = saved.split(0, 2 * rows)?;
-            reduced(stream, op.options, op.labels, loss, weight.select(0, 0)?, |losses| {
-                if rows == 0 { Ok(()) } else { kernels.rows(stream, Checked(LossRows { op, losses, statistics })) }
-            })
+impl CrossEntropyForward<'_> {
+    fn queue(self, stream: &Stream) -> Result<()> {
+        let (Self { op, loss, saved }, mut unsaved) = (self, None);
+        let (kernels, rows) = (stream.kernels(Backend::cross_entropy)?, op.labels.len());
+        let saved = match saved {
+            Some(saved) => saved,
+            None => unsaved.insert(Tensor::empty(stream, DType::F32, &[op.saved_len()])?).view_mut(),
+        };
+        let (statistics, weight) = saved.split(0, 2 * rows)?;
+        reduced(stream, op.options, op.labels, loss, weight.select(0, 0)?, |losses| {
+            if rows == 0 { Ok(()) } else { kernels.rows(stream, Checked(LossRows { op, losses, statistics })) }
         })
     }
 }
@@ -329,50 +232,24 @@ pub(crate) fn reduced(
     stream.kernels(Backend::cross_entropy)?.reduce(stream, Checked(call))
 }
 
-/// The gradient of a reduced or per-row loss as `[rows]`. `dloss` has met [`need_for_dloss`].
+/// The gradient of a reduced or per-row loss as `[rows]`.
 pub(crate) fn per_row(dloss: View<'_>, rows: usize) -> Result<View<'_>> {
     dloss.reshape(&[dloss.len()])?.broadcast_to(&[rows])
-}
-
-pub(crate) fn need_for_dloss(dloss: &View<'_>) -> Need {
-    if dloss.reshape(&[dloss.len()]).is_ok() { Need::Any } else { Need::Contiguous }
 }
 
 impl CrossEntropyBackward<'_> {
     /// Validates the arguments and queues the work.
     pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, mut call) = (StandIns::default(), self);
-        CHECK.exactly("dloss", call.dloss, DType::F32, call.op.output_shape()?)?;
-        CHECK.exactly("saved", call.saved, DType::F32, &[call.op.saved_len()])?;
-        CHECK.floats("dx", &call.dx, call.op.x.shape())?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if call.dx.is_empty() {
-            return Ok(());
-        }
-        let kernels = stream.kernels(Backend::cross_entropy)?;
-        call.dispatch(stream, &stand_ins, |Checked(CrossEntropyBackward { op, dloss, saved, dx })| {
-            let rows = op.labels.len();
-            let (statistics, weight) = saved.split(0, 2 * rows)?;
-            let (dloss, weight) = (per_row(dloss, rows)?, Some(weight.select(0, 0)?));
-            kernels.gradient(stream, Checked(LossGradient { op, statistics, dloss, weight, dx }))
-        })
-    }
-}
-
-impl<'a> Call<'a> for CrossEntropyForward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        visit.output("loss", &mut self.loss, Need::Contiguous)?;
-        visit.output("saved", &mut self.saved, Need::Contiguous)
-    }
-}
-
-impl<'a> Call<'a> for CrossEntropyBackward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        let need = need_for_dloss(&self.dloss);
-        visit.input("dloss", &mut self.dloss, need)?;
-        visit.input("saved", &mut self.saved, Need::Contiguous)?;
-        visit.output("dx", &mut self.dx, Need::Rows)
+        self.run_kernel(
+            stream,
+            &StandIns::default(),
+            |stream, Checked(CrossEntropyBackward { op, dloss, saved, dx })| {
+                let rows = op.labels.len();
+                let (statistics, weight) = saved.split(0, 2 * rows)?;
+                let (dloss, weight) = (per_row(dloss, rows)?, Some(weight.select(0, 0)?));
+                let call = LossGradient { op, statistics, dloss, weight, dx };
+                stream.kernels(Backend::cross_entropy)?.gradient(stream, Checked(call))
+            },
+        )
     }
 }

@@ -1,5 +1,5 @@
-use super::cross_entropy::{CHECK, LossGradient, LossReduce, LossRows, loss_setters, per_row, reduced};
-use crate::ops::basic::linear::{flat, flat_mut, need_for_flat};
+use super::cross_entropy::{LossGradient, LossReduce, LossRows, loss_setters, per_row, reduced};
+use crate::ops::basic::linear::{flat, flat_mut};
 use crate::ops::prelude::*;
 use crate::ops::{CopyInto, CrossEntropy, LossOptions, Reduction};
 
@@ -28,6 +28,38 @@ pub struct CrossEntropyOnePass<'a> {
     loss: ViewMut<'a>,
     dx: ViewMut<'a>,
     gradient_scale: f32,
+}
+
+/// [`CrossEntropyOnePass`] with the gradient in a tensor of its own.
+#[op("cross_entropy", composite)]
+pub struct OnePass<'a> {
+    #[input([.., classes], FlatRows)]
+    x: View<'a>,
+    #[input([..], dtype = index, Contiguous)]
+    labels: View<'a>,
+    #[flatten]
+    options: LossOptions,
+    #[option(FINITE)]
+    gradient_scale: f32,
+    #[output(if reduction == Reduction::None { [..] } else { [] }, dtype = f32, Contiguous)]
+    loss: ViewMut<'a>,
+    #[output([.., classes], FlatRows)]
+    dx: ViewMut<'a>,
+}
+
+/// [`CrossEntropyOnePass`] with the gradient in place of the logits.
+#[op("cross_entropy", composite)]
+pub struct OnePassInPlace<'a> {
+    #[updated([.., classes], FlatRows)]
+    x: ViewMut<'a>,
+    #[input([..], dtype = index, Contiguous)]
+    labels: View<'a>,
+    #[flatten]
+    options: LossOptions,
+    #[option(FINITE)]
+    gradient_scale: f32,
+    #[output(if reduction == Reduction::None { [..] } else { [] }, dtype = f32, Contiguous)]
+    loss: ViewMut<'a>,
 }
 
 /// The pass that sets each row's loss, and `dx = gradient_scale · weight · ∂loss[row]/∂x`.
@@ -65,43 +97,49 @@ impl<'a> CrossEntropyOnePass<'a> {
 
     loss_setters!();
 
-    setters! {
-        /// Scales the gradient before it is rounded.
-        gradient_scale: f32;
+    /// Replaces all the options at once.
+    pub fn options(self, options: LossOptions) -> Self {
+        Self { options, ..self }
     }
 
-    fn op(&self) -> CrossEntropy<'a> {
-        CrossEntropy { x: self.x.unwrap_or(self.dx.alias()), labels: self.labels, options: self.options }
+    /// Scales the gradient before it is rounded.
+    pub fn gradient_scale(self, gradient_scale: f32) -> Self {
+        Self { gradient_scale, ..self }
     }
 
     /// Validates the arguments and queues the work.
     pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, mut call) = (StandIns::default(), self);
-        let op = call.op();
-        CHECK.exactly("loss", &call.loss, DType::F32, op.output_shape()?)?;
-        CHECK.floats("dx", &call.dx, op.x.shape())?;
-        CHECK.finite("gradient_scale", call.gradient_scale)?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        let kernels = stream.kernels(Backend::cross_entropy)?;
-        call.dispatch(stream, &stand_ins, |Checked(call)| {
-            let (op, rows) = (call.op(), call.labels.len());
-            let op = CrossEntropy { x: flat(op.x)?, labels: op.labels.reshape(&[rows])?, ..op };
-            let [mut weight, mut unused] =
-                [Tensor::full(stream, DType::F32, &[], 1.0)?, Tensor::empty(stream, DType::F32, &[])?];
-            if op.options.reduction == Reduction::Mean {
-                // The gradient needs the number of labels that count before any loss is known.
-                let zeros = Tensor::zeros(stream, DType::F32, &[rows])?;
-                let (loss, weight) = (unused.view_mut(), weight.view_mut());
-                kernels.reduce(
-                    stream,
-                    Checked(LossReduce { losses: zeros.view(), labels: op.labels, options: op.options, loss, weight }),
-                )?;
-            }
-            let (weight, gradient_scale, dx) = (weight.view(), call.gradient_scale, flat_mut(call.dx)?);
-            reduced(stream, op.options, op.labels, call.loss, unused.view_mut(), |losses| match rows {
-                0 => Ok(()),
-                _ => kernels.one_pass(stream, Checked(LossOnePass { op, losses, weight, gradient_scale, dx })),
-            })
+        let Self { x, labels, options, loss, dx, gradient_scale } = self;
+        match x {
+            Some(x) => OnePass::new(x, labels, options, gradient_scale, loss, dx).run(stream),
+            None => OnePassInPlace::new(dx, labels, options, gradient_scale, loss).run(stream),
+        }
+    }
+}
+
+impl OnePassInPlace<'_> {
+    fn queue(self, stream: &Stream) -> Result<()> {
+        OnePass::new(self.x.alias(), self.labels, self.options, self.gradient_scale, self.loss, self.x).queue(stream)
+    }
+}
+
+impl OnePass<'_> {
+    fn queue(self, stream: &Stream) -> Result<()> {
+        let (kernels, rows, options) = (stream.kernels(Backend::cross_entropy)?, self.labels.len(), self.options);
+        let labels = self.labels.reshape(&[rows])?;
+        let mut weight = Tensor::full(stream, DType::F32, &[], 1.0)?;
+        let mut unused = Tensor::empty(stream, DType::F32, &[])?;
+        if options.reduction == Reduction::Mean {
+            // The gradient needs the number of labels that count before any loss is known.
+            let zeros = Tensor::zeros(stream, DType::F32, &[rows])?;
+            let (loss, weight) = (unused.view_mut(), weight.view_mut());
+            kernels.reduce(stream, Checked(LossReduce { losses: zeros.view(), labels, options, loss, weight }))?;
+        }
+        let op = CrossEntropy { x: flat(self.x)?, labels, options };
+        let (weight, gradient_scale, dx) = (weight.view(), self.gradient_scale, flat_mut(self.dx)?);
+        reduced(stream, options, labels, self.loss, unused.view_mut(), |losses| match rows {
+            0 => Ok(()),
+            _ => kernels.one_pass(stream, Checked(LossOnePass { op, losses, weight, gradient_scale, dx })),
         })
     }
 }
@@ -133,16 +171,5 @@ impl LossOnePass<'_> {
             )?;
         }
         Ok(())
-    }
-}
-
-impl<'a> Call<'a> for CrossEntropyOnePass<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        let need = if self.dx.shape().len() <= 2 { Need::Rows } else { need_for_flat(self.dx.shape()) };
-        visit.input("x", &mut self.x, need)?;
-        visit.input("labels", &mut self.labels, Need::Contiguous)?;
-        visit.output("loss", &mut self.loss, Need::Contiguous)?;
-        let (name, write) = if self.x.is_some() { ("dx", Write::Set) } else { ("x", Write::Add) };
-        visit.written(name, &mut self.dx, need, write)
     }
 }

@@ -1,10 +1,8 @@
-use super::cross_entropy::{LossGradient, LossRows, loss_setters, need_for_dloss, per_row, reduced};
-use crate::ops::basic::linear::{check_projection, flat, flat_mut, need_for_flat};
+use super::cross_entropy::{LossGradient, LossRows, loss_setters, per_row, reduced};
+use crate::ops::basic::linear::{flat, flat_mut};
 use crate::ops::fusions::{LinearLoss, fusions_for};
 use crate::ops::prelude::*;
-use crate::ops::{CopyInto, CrossEntropy, LossOptions, Matmul, Reduction, write_empty_sum};
-
-const CHECK: Check = Check("fused_linear_cross_entropy");
+use crate::ops::{CopyInto, CrossEntropy, Fill, LossOptions, Matmul, Reduction};
 
 /// [`CrossEntropy`] of `x weightᵀ`, a few rows at a time, so that the logits never exist all at once.
 ///
@@ -28,48 +26,65 @@ const CHECK: Check = Check("fused_linear_cross_entropy");
 /// assert!((dweight.to_f32_vec()?[0] - 0.25).abs() < 1e-5);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("fused_linear_cross_entropy")]
 pub struct FusedLinearCrossEntropy<'a> {
-    /// `[..., width]`.
-    pub x: View<'a>,
-    /// `[classes, width]`.
-    pub weight: View<'a>,
-    /// i32 or i64, `[...]`.
-    pub labels: View<'a>,
-    /// The options.
-    pub options: LossOptions,
+    #[input([.., width?], Flat)]
+    x: View<'a>,
+    #[input([classes, width?], dtype = x, Matrix)]
+    weight: View<'a>,
+    #[input([..], dtype = index, Contiguous)]
+    labels: View<'a>,
+    /// All the options of the loss at once.
+    #[flatten(default)]
+    options: LossOptions,
     /// The most bytes that logits and their gradients take at once, or one row's if that is more. 1 GiB by default.
-    pub scratch_budget: usize,
-    /// Whether f32 operands may be rounded to TF32 where that is faster.
-    pub allow_tf32: bool,
-    /// Whether `x` needs no gradient.
-    pub frozen_x: bool,
-    /// Whether the weight needs no gradient.
-    pub frozen_weight: bool,
+    #[option(default = 1 << 30)]
+    scratch_budget: usize,
+    /// Lets f32 operands be rounded to TF32 where that is faster.
+    #[option(default = false)]
+    allow_tf32: bool,
+    /// Spares forward the time and the room for the gradient of `x`, which backward then cannot give.
+    #[option(default = false)]
+    frozen_x: bool,
+    /// The same for the weight.
+    #[option(default = false)]
+    frozen_weight: bool,
 }
 
-/// [`FusedLinearCrossEntropy`] with its outputs.
-#[derive(Debug)]
-#[must_use]
+#[forward(composite, own_output_shape)]
 pub struct FusedLinearCrossEntropyForward<'a> {
     op: FusedLinearCrossEntropy<'a>,
+    /// A scalar, or one for each label.
+    #[output(if reduction == Reduction::None { [..] } else { [] }, dtype = f32, Contiguous)]
     loss: ViewMut<'a>,
+    /// What makes backward cheap: an opaque vector of [`saved_len`](FusedLinearCrossEntropy::saved_len) elements.
+    #[saved(
+        if reduction == Reduction::None {
+            [0]
+        } else {
+            [(1 - frozen_x) * (tokens * width).next_multiple_of(Self::ALIGNMENT)
+                + (1 - frozen_weight) * (classes * width).next_multiple_of(Self::ALIGNMENT)
+                + 1]
+        },
+        dtype = f32,
+        Contiguous
+    )]
     saved: Option<ViewMut<'a>>,
 }
 
-/// [`FusedLinearCrossEntropy`] with its gradients. Only those that are given a buffer are written.
-#[derive(Debug)]
-#[must_use]
+/// Only those that are given a buffer are written.
+#[backward(composite, rules)]
 pub struct FusedLinearCrossEntropyBackward<'a> {
     op: FusedLinearCrossEntropy<'a>,
+    #[gradient(Vector)]
     dloss: View<'a>,
+    /// Without it the logits are made again.
+    #[saved]
     saved: Option<View<'a>>,
+    #[gradient(adds, Any)]
     dx: Option<ViewMut<'a>>,
-    dx_write: Write,
+    #[gradient(adds, dtype = float, Any)]
     dweight: Option<ViewMut<'a>>,
-    dweight_write: Write,
 }
 
 /// Where a pass over the rows puts its f32 gradients.
@@ -81,86 +96,28 @@ struct Gradients<'a> {
     dweight: Option<ViewMut<'a>>,
 }
 
-impl<'a> FusedLinearCrossEntropy<'a> {
-    /// The mean loss, ignoring labels of -100.
-    pub fn new(x: View<'a>, weight: View<'a>, labels: View<'a>) -> Self {
-        Self {
-            x,
-            weight,
-            labels,
-            options: LossOptions::default(),
-            scratch_budget: 1 << 30,
-            allow_tf32: false,
-            frozen_x: false,
-            frozen_weight: false,
-        }
-    }
-
+impl FusedLinearCrossEntropy<'_> {
     loss_setters!();
-
-    setters! {
-        /// Limits the bytes that logits and their gradients take at once.
-        scratch_budget: usize;
-        /// Lets f32 operands be rounded to TF32.
-        allow_tf32: bool;
-        /// Spares forward the time and the room for the gradient of `x`, which backward then cannot give.
-        frozen_x: bool;
-        /// Spares forward the time and the room for the weight's gradient, which backward then cannot give.
-        frozen_weight: bool;
-    }
 
     /// Validates the inputs and returns the shape of the loss: `[]`, or that of the labels with [`Reduction::None`].
     pub fn output_shape(&self) -> Result<&[usize]> {
-        let (leading, classes) = check_projection(CHECK, &self.x, "weight", &self.weight)?;
-        if classes == 0 {
-            return Err(CHECK.wrong_shape("weight", self.weight.shape(), "[classes, width] with at least one class"));
-        }
-        CHECK.index("labels", self.labels)?;
-        CHECK.shape("labels", self.labels, leading)?;
-        self.options.validate(CHECK)?;
-        Ok(self.options.loss_shape(leading))
+        self.sizes().map(|_| self.options.loss_shape(self.labels.shape()))
     }
 
-    /// The length of the opaque f32 vector that forward saves for backward. It is 0 with [`Reduction::None`], and
-    /// otherwise the lengths of `x` and `weight`, unless frozen, each rounded up to a multiple of 64, plus 1.
+    /// The length of the opaque f32 vector that forward saves for backward. It is 0 with [`Reduction::None`] or invalid
+    /// inputs, and otherwise the lengths of `x` and `weight`, unless frozen, each rounded up to a multiple of 64, plus 1.
     pub fn saved_len(&self) -> usize {
-        if self.options.reduction == Reduction::None { 0 } else { self.saved_parts().iter().sum::<usize>() + 1 }
+        const SAVED: Field = Field::find(FusedLinearCrossEntropyForward::FIELDS, "saved");
+        self.sizes().map_or(0, |sizes| sizes.shape(&SAVED)[0])
     }
 
-    /// Padded, so that both gradients start where a fast matrix product can write.
     fn saved_parts(&self) -> [usize; 2] {
-        self.gradient_lens().map(|len| len.next_multiple_of(64))
+        self.gradient_lens().map(|len| len.next_multiple_of(FusedLinearCrossEntropyForward::ALIGNMENT))
     }
 
     fn gradient_lens(&self) -> [usize; 2] {
         [(self.x, self.frozen_x), (self.weight, self.frozen_weight)]
             .map(|(of, frozen)| if frozen { 0 } else { of.len() })
-    }
-
-    /// Writes the f32 loss.
-    pub fn forward(self, loss: ViewMut<'a>) -> FusedLinearCrossEntropyForward<'a> {
-        FusedLinearCrossEntropyForward { op: self, loss, saved: None }
-    }
-
-    /// Starts the backward pass from the f32 gradient of the loss.
-    pub fn backward(self, dloss: View<'a>) -> FusedLinearCrossEntropyBackward<'a> {
-        let set = Write::Set;
-        FusedLinearCrossEntropyBackward {
-            op: self,
-            dloss,
-            saved: None,
-            dx: None,
-            dx_write: set,
-            dweight: None,
-            dweight_write: set,
-        }
-    }
-
-    fn inputs(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        let need = need_for_flat(self.x.shape());
-        visit.input("x", &mut self.x, need)?;
-        visit.input("weight", &mut self.weight, Need::Matrix)?;
-        visit.input("labels", &mut self.labels, Need::Contiguous)
     }
 
     fn matmul<'m>(&self, a: View<'m>, b: View<'m>) -> Matmul<'m> {
@@ -189,7 +146,8 @@ impl<'a> FusedLinearCrossEntropy<'a> {
     fn pass(&self, stream: &Stream, mut losses: ViewMut<'_>, mut gradients: Option<Gradients<'_>>) -> Result<()> {
         let (rows, classes) = (self.labels.len(), self.weight.shape()[0]);
         if rows == 0 {
-            return write_empty_sum(stream, gradients.and_then(|gradients| gradients.dweight), Write::Set);
+            let dweight = gradients.and_then(|gradients| gradients.dweight);
+            return dweight.map_or(Ok(()), |dweight| Fill::new(dweight, 0.0).run(stream));
         }
         // Rows of an odd vocabulary are padded so that each starts on a vector boundary.
         let (x, padded) = (flat(self.x)?, classes.next_multiple_of(8));
@@ -256,7 +214,7 @@ impl<'a> FusedLinearCrossEntropy<'a> {
         let (dx, dx_padding) = dx.split(0, x_len)?;
         let (dweight, dweight_padding) = dweight.split(0, weight_len)?;
         for padding in [dx_padding, dweight_padding] {
-            write_empty_sum(stream, Some(padding), Write::Set)?;
+            Fill::new(padding, 0.0).run(stream)?;
         }
         let lift = Tensor::full(stream, DType::F32, &[], self.lift().into())?;
         let gradients = Gradients {
@@ -271,60 +229,38 @@ impl<'a> FusedLinearCrossEntropy<'a> {
     }
 }
 
-impl<'a> FusedLinearCrossEntropyForward<'a> {
-    setters! {
-        /// Also writes what makes backward cheap: f32 `[saved_len]`.
-        saved: Some(ViewMut<'a>);
-    }
+impl FusedLinearCrossEntropyForward<'_> {
+    /// Both saved gradients start where a fast matrix product can write.
+    const ALIGNMENT: usize = 64;
 
-    /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, mut call) = (StandIns::default(), self);
-        CHECK.exactly("loss", &call.loss, DType::F32, call.op.output_shape()?)?;
-        CHECK.exactly("saved", &call.saved, DType::F32, &[call.op.saved_len()])?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        call.dispatch(stream, &stand_ins, |Checked(FusedLinearCrossEntropyForward { op, loss, saved })| match saved {
-            Some(saved) if !saved.is_empty() => op.pass_saving(stream, loss, saved),
-            _ => {
-                let mut weight = Tensor::empty(stream, DType::F32, &[])?;
-                reduced(stream, op.options, op.labels, loss, weight.view_mut(), |losses| op.pass(stream, losses, None))
-            }
-        })
+    fn queue(self, stream: &Stream) -> Result<()> {
+        let Self { op, loss, saved } = self;
+        if let Some(saved) = saved.filter(|saved| !saved.is_empty()) {
+            return op.pass_saving(stream, loss, saved);
+        }
+        let mut weight = Tensor::empty(stream, DType::F32, &[])?;
+        reduced(stream, op.options, op.labels, loss, weight.view_mut(), |losses| op.pass(stream, losses, None))
     }
 }
 
-impl<'a> FusedLinearCrossEntropyBackward<'a> {
-    setters! {
-        /// Uses what forward saved, in place of making the logits again.
-        saved: Some(View<'a>);
-        /// Writes the gradient of `x`.
-        dx: ViewMut<'a>, dx_write;
-        /// Writes the gradient of the weight.
-        dweight: ViewMut<'a>, dweight_write;
+impl FusedLinearCrossEntropyBackward<'_> {
+    fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
+        let (check, FusedLinearCrossEntropy { frozen_x, frozen_weight, .. }) = (sizes.check(), self.op);
+        check.value("frozen_x", true, !frozen_x || self.dx.is_none(), "false, since `dx` is wanted")?;
+        check.value("frozen_weight", true, !frozen_weight || self.dweight.is_none(), "false, since `dweight` is wanted")
     }
 
-    /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, mut call) = (StandIns::default(), self);
-        CHECK.exactly("dloss", call.dloss, DType::F32, call.op.output_shape()?)?;
-        CHECK.exactly("saved", call.saved, DType::F32, &[call.op.saved_len()])?;
-        CHECK.floats("dx", &call.dx, call.op.x.shape())?;
-        CHECK.floats("dweight", &call.dweight, call.op.weight.shape())?;
-        CHECK.value("frozen_x", true, !call.op.frozen_x || call.dx.is_none(), "false, since `dx` is wanted")?;
-        let is_possible = !call.op.frozen_weight || call.dweight.is_none();
-        CHECK.value("frozen_weight", true, is_possible, "false, since `dweight` is wanted")?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        call.dispatch(stream, &stand_ins, |Checked(mut call)| match (call.op.options.reduction, call.saved) {
-            (Reduction::None, _) => call.per_row(stream),
-            (_, Some(saved)) => call.scale_saved(stream, saved),
+    fn queue(mut self, stream: &Stream) -> Result<()> {
+        match (self.op.options.reduction, self.saved) {
+            (Reduction::None, _) => self.per_row(stream),
+            (_, Some(saved)) => self.scale_saved(stream, saved),
             (_, None) => {
-                (call.op.frozen_x, call.op.frozen_weight) = (call.dx.is_none(), call.dweight.is_none());
-                let mut loss = Tensor::empty(stream, DType::F32, &[])?;
-                let mut saved = Tensor::empty(stream, DType::F32, &[call.op.saved_len()])?;
-                call.op.pass_saving(stream, loss.view_mut(), saved.view_mut())?;
-                call.scale_saved(stream, saved.view())
+                (self.op.frozen_x, self.op.frozen_weight) = (self.dx.is_none(), self.dweight.is_none());
+                let [mut loss, mut saved] = self.op.allocate(stream)?;
+                self.op.pass_saving(stream, loss.view_mut(), saved.view_mut())?;
+                self.scale_saved(stream, saved.view())
             }
-        })
+        }
     }
 
     fn scale_saved(self, stream: &Stream, saved: View<'_>) -> Result<()> {
@@ -359,24 +295,5 @@ impl<'a> FusedLinearCrossEntropyBackward<'a> {
             }
         }
         Ok(())
-    }
-}
-
-impl<'a> Call<'a> for FusedLinearCrossEntropyForward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        visit.output("loss", &mut self.loss, Need::Contiguous)?;
-        visit.output("saved", &mut self.saved, Need::Contiguous)
-    }
-}
-
-impl<'a> Call<'a> for FusedLinearCrossEntropyBackward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        let need = need_for_dloss(&self.dloss);
-        visit.input("dloss", &mut self.dloss, need)?;
-        visit.input("saved", &mut self.saved, Need::Contiguous)?;
-        visit.output("dx", &mut self.dx, Need::Any)?;
-        visit.output("dweight", &mut self.dweight, Need::Any)
     }
 }

@@ -2,8 +2,6 @@ use crate::backend::Fault;
 use crate::ops::DispatchTokens;
 use crate::ops::prelude::*;
 
-const CHECK: Check = Check("combine_tokens");
-
 /// `y[token] = Σ weights[token, j] · x[places[token, j]]`, summed in f32 in the order of `j`.
 ///
 /// A place out of range makes its token's row NaN, and is reported by a later call.
@@ -17,44 +15,38 @@ const CHECK: Check = Check("combine_tokens");
 /// assert_eq!(y.to_f32_vec()?, [5.0, 10.0]);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("combine_tokens")]
 pub struct CombineTokens<'a> {
-    /// `[tokens · top_k, width]`: the experts' outputs, in sorted order.
-    pub x: View<'a>,
-    /// i32 or i64 `[tokens, top_k]`, as [`SortByExpert`](crate::ops::SortByExpert) writes them.
-    pub places: View<'a>,
-    /// `[tokens, top_k]`. 1 if absent.
-    pub weights: Option<View<'a>>,
+    /// The experts' outputs, in sorted order.
+    #[input([tokens * top_k, width])]
+    x: View<'a>,
+    /// As [`SortByExpert`](crate::ops::SortByExpert) writes them.
+    #[input([tokens?, top_k], dtype = index, Contiguous)]
+    places: View<'a>,
+    /// Weigh each choice. 1 if absent.
+    #[input([tokens?, top_k], Contiguous)]
+    weights: Option<View<'a>>,
 }
 
-/// [`CombineTokens`] with its outputs.
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[forward(kernel = combine_tokens, own_output_shape)]
 pub struct CombineTokensForward<'a> {
-    /// The inputs.
-    pub op: CombineTokens<'a>,
-    /// `[tokens, width]`.
-    pub y: ViewMut<'a>,
+    op: CombineTokens<'a>,
+    #[output([tokens?, width])]
+    y: ViewMut<'a>,
 }
 
-/// [`CombineTokens`] with its gradients.
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[backward]
 pub struct CombineTokensBackward<'a> {
-    /// The inputs.
-    pub op: CombineTokens<'a>,
-    /// The gradient of `y`.
-    pub dy: View<'a>,
+    op: CombineTokens<'a>,
+    #[gradient]
+    dy: View<'a>,
     /// The inverse of `places`.
-    pub order: View<'a>,
-    /// The gradient of `x`.
-    pub dx: ViewMut<'a>,
-    /// The gradient of the weights.
-    pub dweights: Option<ViewMut<'a>>,
+    #[input([tokens * top_k], dtype = index, Any)]
+    order: View<'a>,
+    #[gradient(Any)]
+    dx: ViewMut<'a>,
+    #[gradient]
+    dweights: Option<ViewMut<'a>>,
 }
 
 /// Kernels for [`CombineTokens`]. `x`, `y` and `dy` have [`rows`](View::rows) and are not empty; the rest are contiguous.
@@ -65,107 +57,28 @@ pub trait CombineTokensKernels {
     fn backward(&self, stream: &Stream, call: Checked<CombineTokensBackward<'_>>) -> Result<()>;
 }
 
-impl<'a> CombineTokens<'a> {
-    /// Adds up each token's rows.
-    pub fn new(x: View<'a>, places: View<'a>) -> Self {
-        Self { x, places, weights: None }
-    }
-
-    setters! {
-        /// Weighs each choice.
-        weights: Some(View<'a>);
-    }
-
+impl CombineTokens<'_> {
     /// Validates the inputs and returns the shape of `y`.
     pub fn output_shape(&self) -> Result<[usize; 2]> {
-        let (_, width) = CHECK.rows("x", &self.x)?;
-        CHECK.index("places", self.places)?;
-        let &[tokens, (1..)] = self.places.shape() else {
-            return Err(CHECK.wrong_shape("places", self.places.shape(), "[tokens, top_k] with at least one choice"));
-        };
-        CHECK.shape("x", self.x, &[self.places.len(), width])?;
-        CHECK.floats("weights", self.weights, self.places.shape()).map(|()| [tokens, width])
+        self.sizes().map(|sizes| [sizes.size("tokens"), sizes.size("width")])
     }
 
     /// For backends: what a bad place raises.
     pub fn fault(stream: &Stream) -> Fault {
         stream.fault("places", "places from 0 to one less than the number of rows")
     }
-
-    /// Writes the sums to `y`.
-    pub fn forward(self, y: ViewMut<'a>) -> CombineTokensForward<'a> {
-        CombineTokensForward { op: self, y }
-    }
-
-    /// Writes the gradient of `x`, given `order`, the inverse of `places`.
-    pub fn backward(self, dy: View<'a>, order: View<'a>, dx: ViewMut<'a>) -> CombineTokensBackward<'a> {
-        CombineTokensBackward { op: self, dy, order, dx, dweights: None }
-    }
-
-    fn inputs(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("x", &mut self.x, Need::Rows)?;
-        visit.input("places", &mut self.places, Need::Contiguous)?;
-        visit.input("weights", &mut self.weights, Need::Contiguous)
-    }
 }
 
-impl CombineTokensForward<'_> {
+impl CombineTokensBackward<'_> {
     /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        CHECK.floats("y", &call.y, &call.op.output_shape()?)?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if call.y.is_empty() {
+    pub fn run(mut self, stream: &Stream) -> Result<()> {
+        let stream = &self.begin(stream)?;
+        let dispatch = DispatchTokens::new(self.dy, self.order, self.op.places.shape()[1]).weights(self.op.weights);
+        dispatch.forward(self.dx.reborrow()).run(stream)?;
+        if self.dweights.is_none() || self.dx.is_empty() {
             return Ok(());
         }
         let kernels = stream.kernels(Backend::combine_tokens)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.forward(stream, call))
-    }
-}
-
-impl<'a> CombineTokensBackward<'a> {
-    setters! {
-        /// Also writes the gradient of the weights.
-        dweights: Some(ViewMut<'a>);
-    }
-
-    /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        let CombineTokens { x, places, weights } = call.op;
-        CHECK.floats("dy", call.dy, &call.op.output_shape()?)?;
-        CHECK.index("order", call.order)?;
-        CHECK.shape("order", call.order, &[places.len()])?;
-        CHECK.floats("dx", &call.dx, x.shape())?;
-        CHECK.floats("dweights", &call.dweights, places.shape())?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        DispatchTokens::new(call.dy, call.order, places.shape()[1])
-            .weights(weights)
-            .forward(call.dx.reborrow())
-            .run(stream)?;
-        if call.dweights.is_none() || x.is_empty() {
-            return Ok(());
-        }
-        let kernels = stream.kernels(Backend::combine_tokens)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.backward(stream, call))
-    }
-}
-
-impl<'a> Call<'a> for CombineTokensForward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        visit.output("y", &mut self.y, Need::Rows)
-    }
-}
-
-impl<'a> Call<'a> for CombineTokensBackward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        visit.input("dy", &mut self.dy, Need::Rows)?;
-        visit.input("order", &mut self.order, Need::Any)?;
-        visit.output("dx", &mut self.dx, Need::Any)?;
-        visit.output("dweights", &mut self.dweights, Need::Contiguous)
+        self.dispatch(stream, &StandIns::default(), |call| kernels.backward(stream, call))
     }
 }

@@ -1,7 +1,4 @@
 use crate::ops::prelude::*;
-use crate::ops::write_empty_sum;
-
-const CHECK: Check = Check("continuous_count");
 
 /// `counts[bin]` is the number of elements of `x` that equal `bin`. Values outside the bins are not counted.
 ///
@@ -13,23 +10,17 @@ const CHECK: Check = Check("continuous_count");
 /// assert_eq!(counts.to_vec::<i64>()?, [1, 0, 2]);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("continuous_count")]
 pub struct ContinuousCount<'a> {
-    /// i32 or i64, of any shape.
-    pub x: View<'a>,
+    #[input([..], dtype = index, Contiguous)]
+    x: View<'a>,
 }
 
-/// [`ContinuousCount`] with its outputs.
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[forward(kernel = continuous_count, own_output_shape, rules)]
 pub struct ContinuousCountForward<'a> {
-    /// The inputs.
-    pub op: ContinuousCount<'a>,
-    /// i32 or i64 `[bins]`.
-    pub counts: ViewMut<'a>,
+    op: ContinuousCount<'a>,
+    #[output([bins?], dtype = index, chosen, Contiguous)]
+    counts: ViewMut<'a>,
 }
 
 /// Kernels for [`ContinuousCount`].
@@ -38,47 +29,9 @@ pub trait ContinuousCountKernels {
     fn forward(&self, stream: &Stream, call: Checked<ContinuousCountForward<'_>>) -> Result<()>;
 }
 
-impl<'a> ContinuousCount<'a> {
-    /// Counts the values of `x`.
-    pub fn new(x: View<'a>) -> Self {
-        Self { x }
-    }
-
-    /// Writes the counts, whose length is the number of bins.
-    pub fn forward(self, counts: ViewMut<'a>) -> ContinuousCountForward<'a> {
-        ContinuousCountForward { op: self, counts }
-    }
-
-    fn inputs(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("x", &mut self.x, Need::Contiguous)
-    }
-}
-
 impl ContinuousCountForward<'_> {
-    /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        CHECK.index("x", call.op.x)?;
-        CHECK.index("counts", &call.counts)?;
-        if call.counts.shape().len() != 1 {
-            return Err(CHECK.wrong_shape("counts", call.counts.shape(), "[bins]"));
-        }
-        if call.op.x.len() > i32::MAX as usize {
-            CHECK.dtype("counts", &call.counts, DType::I64)?;
-        }
-        let stream = &call.begin(CHECK.0, stream)?;
-        if call.op.x.is_empty() || call.counts.is_empty() {
-            return write_empty_sum(stream, Some(call.counts), Write::Set);
-        }
-        let kernels = stream.kernels(Backend::continuous_count)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.forward(stream, call))
-    }
-}
-
-impl<'a> Call<'a> for ContinuousCountForward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        visit.output("counts", &mut self.counts, Need::Contiguous)
+    fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
+        let fits = i32::try_from(self.op.x.len()).is_ok() || self.counts.dtype() == DType::I64;
+        sizes.check().dtype_is("counts", self.counts.view(), fits, "i64")
     }
 }

@@ -1,8 +1,6 @@
 use crate::backend::Fault;
+use crate::ops::CopyInto;
 use crate::ops::prelude::*;
-use crate::ops::{CopyInto, write_empty_sum};
-
-const CHECK: Check = Check("grouped_linear");
 
 /// `y[row] = x[row] weight[expert]ᵀ + bias[expert]`, where each expert has a run of rows that is known only on the device.
 ///
@@ -19,55 +17,41 @@ const CHECK: Check = Check("grouped_linear");
 /// assert_eq!(y.to_f32_vec()?, [10.0, 20.0, 300.0]);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("grouped_linear")]
 pub struct GroupedLinear<'a> {
-    /// `[rows, inputs]`.
-    pub x: View<'a>,
-    /// `[experts, outputs, inputs]`.
-    pub weight: View<'a>,
-    /// i32 or i64 `[experts + 1]`, which start at 0, never fall, and end within the rows.
-    pub offsets: View<'a>,
-    /// `[experts, outputs]`, of any float dtype.
-    pub bias: Option<View<'a>>,
+    #[input([rows?, inputs], dtype = x, RowMajorMatrix)]
+    x: View<'a>,
+    #[input([experts, outputs, inputs], dtype = x, Matrix)]
+    weight: View<'a>,
+    /// They start at 0, never fall, and end within the rows.
+    #[input([experts + 1], dtype = index, Contiguous)]
+    offsets: View<'a>,
+    #[input([experts, outputs], Contiguous)]
+    bias: Option<View<'a>>,
 }
 
-/// [`GroupedLinear`] with its outputs.
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[forward(kernel = grouped_linear, own_output_shape)]
 pub struct GroupedLinearForward<'a> {
-    /// The inputs.
-    pub op: GroupedLinear<'a>,
-    /// `[rows, outputs]`.
-    pub y: ViewMut<'a>,
+    op: GroupedLinear<'a>,
+    #[output([rows?, outputs], dtype = x | f32, RowMajorMatrix)]
+    y: ViewMut<'a>,
 }
 
-/// [`GroupedLinear`] with its gradients.
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+/// Only those that are given a buffer are computed.
+#[backward]
 pub struct GroupedLinearBackward<'a> {
-    /// The inputs.
-    pub op: GroupedLinear<'a>,
-    /// The gradient of `y`.
-    pub dy: View<'a>,
-    /// The gradient of `x`.
-    pub dx: Option<ViewMut<'a>>,
-    /// How `dx` is written.
-    pub dx_write: Write,
-    /// The gradient of the weight.
-    pub dweight: Option<ViewMut<'a>>,
-    /// How `dweight` is written.
-    pub dweight_write: Write,
-    /// The gradient of the bias.
-    pub dbias: Option<ViewMut<'a>>,
-    /// How `dbias` is written.
-    pub dbias_write: Write,
+    op: GroupedLinear<'a>,
+    #[gradient(dtype = x)]
+    dy: View<'a>,
+    #[gradient(adds, dtype = x | f32)]
+    dx: Option<ViewMut<'a>>,
+    #[gradient(adds, dtype = x | f32, RowMajorMatrix)]
+    dweight: Option<ViewMut<'a>>,
+    #[gradient(adds)]
+    dbias: Option<ViewMut<'a>>,
 }
 
-/// Kernels for [`GroupedLinear`]. There is at least one row. `weight` has a [`MatrixLayout`](crate::ops::kernels::MatrixLayout),
+/// Kernels for [`GroupedLinear`]. There is at least one row. `weight` has a [`MatrixLayout`](crate::backend::MatrixLayout),
 /// the other matrices have one that is not transposed, and the rest are contiguous. Bad offsets raise
 /// [`GroupedLinear::fault`] and leave every expert without rows.
 pub trait GroupedLinearKernels {
@@ -77,138 +61,36 @@ pub trait GroupedLinearKernels {
     fn backward(&self, stream: &Stream, call: Checked<GroupedLinearBackward<'_>>) -> Result<()>;
 }
 
-impl<'a> GroupedLinear<'a> {
-    /// Projects each run of rows by its own weight.
-    pub fn new(x: View<'a>, weight: View<'a>, offsets: View<'a>) -> Self {
-        Self { x, weight, offsets, bias: None }
-    }
-
-    setters! {
-        /// Adds each expert's own vector to its rows.
-        bias: Some(View<'a>);
-    }
-
+impl GroupedLinear<'_> {
     /// Validates the inputs and returns the shape of `y`.
     pub fn output_shape(&self) -> Result<[usize; 2]> {
-        CHECK.float("x", self.x)?;
-        CHECK.dtype("weight", self.weight, self.x.dtype())?;
-        CHECK.index("offsets", self.offsets)?;
-        let &[rows, inputs @ (1..)] = self.x.shape() else {
-            return Err(CHECK.wrong_shape("x", self.x.shape(), "[rows, inputs] with at least one input"));
-        };
-        let (experts, outputs) = match *self.weight.shape() {
-            [experts @ (1..), outputs @ (1..), columns] if columns == inputs => (experts, outputs),
-            _ => {
-                return Err(CHECK.wrong_shape(
-                    "weight",
-                    self.weight.shape(),
-                    format!("[experts, outputs, {inputs}], all at least 1"),
-                ));
-            }
-        };
-        CHECK.shape("offsets", self.offsets, &[experts + 1])?;
-        CHECK.floats("bias", self.bias, &[experts, outputs]).map(|()| [rows, outputs])
+        self.sizes().map(|sizes| [sizes.size("rows"), sizes.size("outputs")])
     }
 
     /// For backends: what bad offsets raise.
     pub fn fault(stream: &Stream) -> Fault {
         stream.fault("offsets", "offsets that start at 0, never fall, and do not pass the number of rows")
     }
-
-    /// Writes the result to `y`.
-    pub fn forward(self, y: ViewMut<'a>) -> GroupedLinearForward<'a> {
-        GroupedLinearForward { op: self, y }
-    }
-
-    /// Starts the backward pass. Only the gradients that are given a buffer are computed.
-    pub fn backward(self, dy: View<'a>) -> GroupedLinearBackward<'a> {
-        GroupedLinearBackward {
-            op: self,
-            dy,
-            dx: None,
-            dx_write: Write::Set,
-            dweight: None,
-            dweight_write: Write::Set,
-            dbias: None,
-            dbias_write: Write::Set,
-        }
-    }
-
-    fn inputs(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("x", &mut self.x, Need::RowMajorMatrix)?;
-        visit.input("weight", &mut self.weight, Need::Matrix)?;
-        visit.input("offsets", &mut self.offsets, Need::Contiguous)?;
-        visit.input("bias", &mut self.bias, Need::Contiguous)
-    }
 }
 
-impl GroupedLinearForward<'_> {
+impl GroupedLinearBackward<'_> {
     /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        CHECK.product("y", &call.y, call.op.x.dtype(), &call.op.output_shape()?)?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if call.y.is_empty() {
-            return Ok(());
-        }
-        let kernels = stream.kernels(Backend::grouped_linear)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.forward(stream, call))
-    }
-}
-
-impl<'a> GroupedLinearBackward<'a> {
-    setters! {
-        /// Writes the gradient of `x`.
-        dx: ViewMut<'a>, dx_write;
-        /// Writes the gradient of the weight.
-        dweight: ViewMut<'a>, dweight_write;
-        /// Writes the gradient of the bias.
-        dbias: ViewMut<'a>, dbias_write;
-    }
-
-    /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        let GroupedLinear { x, weight, offsets, .. } = call.op;
-        CHECK.exactly("dy", call.dy, x.dtype(), &call.op.output_shape()?)?;
-        CHECK.product("dx", &call.dx, x.dtype(), x.shape())?;
-        CHECK.product("dweight", &call.dweight, x.dtype(), weight.shape())?;
-        CHECK.floats("dbias", &call.dbias, &weight.shape()[..2])?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if let Some(dx) = call.dx.take() {
-            let product = GroupedLinear::new(call.dy, weight.transpose(1, 2)?, offsets);
-            if call.dx_write == Write::Set {
+    pub fn run(mut self, stream: &Stream) -> Result<()> {
+        let (stream, GroupedLinear { x, weight, offsets, .. }) = (&self.begin(stream)?, self.op);
+        if let Some(dx) = self.dx.take() {
+            let product = GroupedLinear::new(self.dy, weight.transpose(1, 2)?, offsets);
+            if self.dx_write == Write::Set {
                 product.forward(dx).run(stream)?;
             } else {
                 let mut wide = Tensor::empty(stream, DType::F32, x.shape())?;
                 product.forward(wide.view_mut()).run(stream)?;
-                CopyInto::new(wide.view(), dx).write(call.dx_write).run(stream)?;
+                CopyInto::new(wide.view(), dx).write(self.dx_write).run(stream)?;
             }
         }
-        if x.is_empty() || (call.dweight.is_none() && call.dbias.is_none()) {
-            write_empty_sum(stream, call.dweight, call.dweight_write)?;
-            return write_empty_sum(stream, call.dbias, call.dbias_write);
+        if x.is_empty() || (self.dweight.is_none() && self.dbias.is_none()) {
+            return self.write_empty_results(stream);
         }
         let kernels = stream.kernels(Backend::grouped_linear)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.backward(stream, call))
-    }
-}
-
-impl<'a> Call<'a> for GroupedLinearForward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        visit.output("y", &mut self.y, Need::RowMajorMatrix)
-    }
-}
-
-impl<'a> Call<'a> for GroupedLinearBackward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        visit.input("dy", &mut self.dy, Need::RowMajorMatrix)?;
-        visit.written("dx", &mut self.dx, Need::Any, self.dx_write)?;
-        visit.written("dweight", &mut self.dweight, Need::RowMajorMatrix, self.dweight_write)?;
-        visit.written("dbias", &mut self.dbias, Need::Contiguous, self.dbias_write)
+        self.dispatch(stream, &StandIns::default(), |call| kernels.backward(stream, call))
     }
 }

@@ -1,8 +1,6 @@
 use crate::ops::prelude::*;
 use crate::ops::{ContinuousCount, SumRows};
 
-const CHECK: Check = Check("router_loss");
-
 /// The two auxiliary losses of a router, both 0 when no token has an expert.
 ///
 /// ```text
@@ -23,30 +21,29 @@ const CHECK: Check = Check("router_loss");
 /// assert!((losses.to_f32_vec()?[0] - 1.0).abs() < 1e-5);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("router_loss")]
 pub struct RouterLoss<'a> {
-    /// `[..., experts]`.
-    pub logits: View<'a>,
-    /// i32 or i64 `[..., top_k]`: the choices.
-    pub experts: View<'a>,
+    #[input([.., expert_count])]
+    logits: View<'a>,
+    /// The choices.
+    #[input([.., top_k], dtype = index, Contiguous)]
+    experts: View<'a>,
 }
 
-/// [`RouterLoss`] with its outputs.
-#[derive(Debug)]
-#[must_use]
+#[forward(composite)]
 pub struct RouterLossForward<'a> {
     op: RouterLoss<'a>,
+    #[output([2], dtype = f32, Any)]
     losses: ViewMut<'a>,
 }
 
-/// [`RouterLoss`] with its gradients.
-#[derive(Debug)]
-#[must_use]
+#[backward]
 pub struct RouterLossBackward<'a> {
     op: RouterLoss<'a>,
+    /// That is each one's coefficient.
+    #[gradient(Contiguous)]
     dlosses: View<'a>,
+    #[gradient]
     dlogits: ViewMut<'a>,
 }
 
@@ -89,21 +86,7 @@ pub trait RouterLossKernels {
     fn rows(&self, stream: &Stream, call: Checked<RouterLossRows<'_>>) -> Result<()>;
 }
 
-impl<'a> RouterLoss<'a> {
-    /// The losses of a router that made these choices.
-    pub fn new(logits: View<'a>, experts: View<'a>) -> Self {
-        Self { logits, experts }
-    }
-
-    fn validate(&self) -> Result<()> {
-        let (leading, _) = CHECK.rows("logits", &self.logits)?;
-        CHECK.index("experts", self.experts)?;
-        match self.experts.shape() {
-            [tokens @ .., (1..)] if tokens == leading => Ok(()),
-            shape => Err(CHECK.wrong_shape("experts", shape, format!("{leading:?} followed by [top_k]"))),
-        }
-    }
-
+impl RouterLoss<'_> {
     /// Counts the choices and the routed tokens, and makes a pass over the tokens.
     fn pass(&self, stream: &Stream, dlosses: Option<View<'_>>, out: ViewMut<'_>) -> Result<()> {
         let (logits, experts) = (self.logits, self.logits.shape()[self.logits.shape().len() - 1]);
@@ -120,69 +103,24 @@ impl<'a> RouterLoss<'a> {
         let (is_routed, routed) = (marks.view(), tokens_by_mark.view().narrow(0, 1, 1)?);
         kernels.rows(stream, Checked(RouterLossRows { logits, counts: counts.view(), is_routed, routed, dlosses, out }))
     }
-
-    /// Writes both losses to an f32 `[2]`.
-    pub fn forward(self, losses: ViewMut<'a>) -> RouterLossForward<'a> {
-        RouterLossForward { op: self, losses }
-    }
-
-    /// Writes the gradient of the logits, given the f32 `[2]` gradient of the losses: each one's coefficient.
-    pub fn backward(self, dlosses: View<'a>, dlogits: ViewMut<'a>) -> RouterLossBackward<'a> {
-        RouterLossBackward { op: self, dlosses, dlogits }
-    }
-
-    fn inputs(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("logits", &mut self.logits, Need::Rows)?;
-        visit.input("experts", &mut self.experts, Need::Contiguous)
-    }
 }
 
 impl RouterLossForward<'_> {
-    /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        call.op.validate()?;
-        CHECK.exactly("losses", &call.losses, DType::F32, &[2])?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        call.dispatch(stream, &stand_ins, |Checked(RouterLossForward { op, losses })| {
-            let tokens = op.logits.rows().map_or(0, |rows| rows.count());
-            let mut terms = Tensor::empty(stream, DType::F32, &[tokens, 2])?;
-            if tokens > 0 {
-                op.pass(stream, None, terms.view_mut())?;
-            }
-            SumRows::new(terms.view()).forward(losses).run(stream)
-        })
+    fn queue(self, stream: &Stream) -> Result<()> {
+        let tokens = self.op.logits.rows().map_or(0, |rows| rows.count());
+        let mut terms = Tensor::empty(stream, DType::F32, &[tokens, 2])?;
+        if tokens > 0 {
+            self.op.pass(stream, None, terms.view_mut())?;
+        }
+        SumRows::new(terms.view()).forward(self.losses).run(stream)
     }
 }
 
 impl RouterLossBackward<'_> {
     /// Validates the arguments and queues the work.
     pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        call.op.validate()?;
-        CHECK.exactly("dlosses", call.dlosses, DType::F32, &[2])?;
-        CHECK.floats("dlogits", &call.dlogits, call.op.logits.shape())?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if call.dlogits.is_empty() {
-            return Ok(());
-        }
-        call.dispatch(stream, &stand_ins, |Checked(call)| call.op.pass(stream, Some(call.dlosses), call.dlogits))
-    }
-}
-
-impl<'a> Call<'a> for RouterLossForward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        visit.output("losses", &mut self.losses, Need::Any)
-    }
-}
-
-impl<'a> Call<'a> for RouterLossBackward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        visit.input("dlosses", &mut self.dlosses, Need::Contiguous)?;
-        visit.output("dlogits", &mut self.dlogits, Need::Rows)
+        self.run_kernel(stream, &StandIns::default(), |stream, Checked(call)| {
+            call.op.pass(stream, Some(call.dlosses), call.dlogits)
+        })
     }
 }

@@ -1,7 +1,4 @@
 use crate::ops::prelude::*;
-use crate::ops::write_empty_sum;
-
-const CHECK: Check = Check("sort_by_expert");
 
 /// A stable sort of choices by their expert. Choices are numbered in row-major order.
 ///
@@ -16,27 +13,25 @@ const CHECK: Check = Check("sort_by_expert");
 /// assert_eq!(out.offsets.to_vec::<i32>()?, [0, 2, 3, 4]);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("sort_by_expert")]
 pub struct SortByExpert<'a> {
-    /// i32 or i64, of any shape: usually `[tokens, top_k]`.
-    pub experts: View<'a>,
+    /// Usually `[tokens, top_k]`.
+    #[input([..choices], dtype = index, Contiguous)]
+    experts: View<'a>,
 }
 
-/// [`SortByExpert`] with its outputs.
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[forward(kernel = sort_by_expert, rules)]
 pub struct SortByExpertForward<'a> {
-    /// The inputs.
-    pub op: SortByExpert<'a>,
-    /// i32 `[choices]`: the choice at each sorted place.
-    pub order: ViewMut<'a>,
-    /// i32, of the shape of `experts`: the sorted place of each choice.
-    pub places: ViewMut<'a>,
-    /// i32 `[experts + 1]`: where each expert's places start, and where the last one's end.
-    pub offsets: ViewMut<'a>,
+    op: SortByExpert<'a>,
+    /// The choice at each sorted place.
+    #[output([choices?], dtype = i32, Contiguous)]
+    order: ViewMut<'a>,
+    /// The sorted place of each choice.
+    #[output([..choices], dtype = i32, Contiguous)]
+    places: ViewMut<'a>,
+    /// Where each expert's places start, and where the last one's end: one entry more than there are experts.
+    #[output([entries], dtype = i32, Contiguous)]
+    offsets: ViewMut<'a>,
 }
 
 /// Kernels for [`SortByExpert`].
@@ -45,48 +40,9 @@ pub trait SortByExpertKernels {
     fn forward(&self, stream: &Stream, call: Checked<SortByExpertForward<'_>>) -> Result<()>;
 }
 
-impl<'a> SortByExpert<'a> {
-    /// Sorts the choices.
-    pub fn new(experts: View<'a>) -> Self {
-        Self { experts }
-    }
-
-    /// Writes the order, its inverse, and the offsets, whose length is one more than the number of experts.
-    pub fn forward(self, order: ViewMut<'a>, places: ViewMut<'a>, offsets: ViewMut<'a>) -> SortByExpertForward<'a> {
-        SortByExpertForward { op: self, order, places, offsets }
-    }
-
-    fn inputs(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("experts", &mut self.experts, Need::Contiguous)
-    }
-}
-
 impl SortByExpertForward<'_> {
-    /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        let experts = call.op.experts;
-        CHECK.index("experts", experts)?;
-        CHECK.fits_i32("experts", experts.len(), "choices")?;
-        CHECK.exactly("order", &call.order, DType::I32, &[experts.len()])?;
-        CHECK.exactly("places", &call.places, DType::I32, experts.shape())?;
-        CHECK.dtype("offsets", &call.offsets, DType::I32)?;
-        CHECK.fits_i32("offsets", CHECK.segments("offsets", &call.offsets.view(), "experts")? + 1, "entries")?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if experts.is_empty() {
-            return write_empty_sum(stream, Some(call.offsets), Write::Set);
-        }
-        let kernels = stream.kernels(Backend::sort_by_expert)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.forward(stream, call))
-    }
-}
-
-impl<'a> Call<'a> for SortByExpertForward<'a> {
-    fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.inputs(visit)?;
-        visit.output("order", &mut self.order, Need::Contiguous)?;
-        visit.output("places", &mut self.places, Need::Contiguous)?;
-        visit.output("offsets", &mut self.offsets, Need::Contiguous)
+    fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
+        sizes.check().fits_i32("experts", self.order.len(), "choices")?;
+        sizes.check().fits_i32("offsets", self.offsets.len(), "entries")
     }
 }

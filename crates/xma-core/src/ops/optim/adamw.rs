@@ -1,8 +1,6 @@
 use crate::ops::Clip;
 use crate::ops::prelude::*;
 
-const CHECK: Check = Check("adamw");
-
 /// One step of AdamW, as `torch.optim.AdamW` takes it and with its defaults, on f32 master weights.
 ///
 /// ```text
@@ -23,37 +21,45 @@ const CHECK: Check = Check("adamw");
 /// assert!((weight.to_f32_vec()?[0] + 0.1).abs() < 1e-5);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("adamw")]
 pub struct AdamW<'a> {
     /// The learning rate.
-    pub lr: f64,
-    /// The decay rates of the two averages.
-    pub betas: (f64, f64),
-    /// Added to the denominator.
-    pub eps: f64,
-    /// Decoupled weight decay.
-    pub weight_decay: f64,
-    /// Scales the gradients as they are read.
-    pub clip: Option<Clip<'a>>,
+    #[option(NOT_NEGATIVE)]
+    lr: f64,
+    /// The decay rates of the two averages: 0.9 and 0.999 by default.
+    #[option(
+        default = (0.9, 0.999),
+        Rule(|beta| (0.0..1.0).contains(&beta), "numbers from 0 up to, but not including, 1")
+    )]
+    betas: (f64, f64),
+    /// Added to the denominator: 1e-8 by default.
+    #[option(default = 1e-8, NOT_NEGATIVE)]
+    eps: f64,
+    /// Decoupled weight decay: 0.01 by default.
+    #[option(default = 0.01, NOT_NEGATIVE)]
+    weight_decay: f64,
+    /// Clips the gradients as they are read, leaving their buffers as they are.
+    #[opaque]
+    clip: Option<Clip<'a>>,
 }
 
 /// One parameter's tensors, all of one shape.
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op]
 pub struct AdamWParameter<'a> {
-    /// The f32 master weight.
-    pub weight: ViewMut<'a>,
-    /// Of any float dtype.
-    pub gradient: View<'a>,
-    /// f32, zero before the first step.
-    pub exp_avg: ViewMut<'a>,
-    /// f32, zero before the first step.
-    pub exp_avg_sq: ViewMut<'a>,
-    /// Set to the new weight, rounded to its own dtype.
-    pub working_copy: Option<ViewMut<'a>>,
+    /// The master weight.
+    #[updated([..], dtype = f32, Contiguous)]
+    weight: ViewMut<'a>,
+    #[input([..], Contiguous)]
+    gradient: View<'a>,
+    /// Zero before the first step.
+    #[updated([..], dtype = f32, Contiguous)]
+    exp_avg: ViewMut<'a>,
+    /// Zero before the first step.
+    #[updated([..], dtype = f32, Contiguous)]
+    exp_avg_sq: ViewMut<'a>,
+    /// The 16-bit copy that the model computes with. It is set to the new weight, rounded.
+    #[output([..], Contiguous)]
+    working_copy: Option<ViewMut<'a>>,
 }
 
 /// [`AdamW`] with the parameters to update.
@@ -107,37 +113,9 @@ pub trait AdamWKernels {
 }
 
 impl<'a> AdamW<'a> {
-    /// Betas of 0.9 and 0.999, an `eps` of 1e-8 and a weight decay of 0.01.
-    pub fn new(lr: f64) -> Self {
-        Self { lr, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.01, clip: None }
-    }
-
-    setters! {
-        /// Sets the decay rates of the two averages.
-        betas: (f64, f64);
-        /// Sets the term added to the denominator.
-        eps: f64;
-        /// Sets the decoupled weight decay.
-        weight_decay: f64;
-        /// Clips the gradients as they are read, leaving their buffers as they are.
-        clip: Some(Clip<'a>);
-    }
-
     /// Takes step number `step`, counted from 1.
     pub fn step(self, step: u64, parameters: impl IntoIterator<Item = AdamWParameter<'a>>) -> AdamWStep<'a> {
         AdamWStep { op: self, step, parameters: parameters.into_iter().collect(), rates: None }
-    }
-}
-
-impl<'a> AdamWParameter<'a> {
-    /// A parameter that is used in f32.
-    pub fn new(weight: ViewMut<'a>, gradient: View<'a>, exp_avg: ViewMut<'a>, exp_avg_sq: ViewMut<'a>) -> Self {
-        Self { weight, gradient, exp_avg, exp_avg_sq, working_copy: None }
-    }
-
-    setters! {
-        /// Also writes the new weight to the 16-bit copy that the model computes with.
-        working_copy: Some(ViewMut<'a>);
     }
 }
 
@@ -156,56 +134,29 @@ impl AdamWStep<'_> {
         }
     }
 
-    fn validate(&self) -> Result<()> {
-        CHECK.not_negative("lr", self.op.lr)?;
-        CHECK.not_negative("eps", self.op.eps)?;
-        CHECK.not_negative("weight_decay", self.op.weight_decay)?;
-        for beta in [self.op.betas.0, self.op.betas.1] {
-            CHECK.value("betas", beta, (0.0..1.0).contains(&beta), "numbers from 0 up to, but not including, 1")?;
-        }
-        CHECK.value("step", self.step, self.step > 0, "a step counted from 1")?;
-        CHECK.exactly("rates", self.rates, DType::F32, &[3])?;
-        self.op.clip.map_or(Ok(()), |clip| clip.validate(CHECK))?;
-        self.parameters.iter().try_for_each(|parameter| {
-            let shape = parameter.weight.shape();
-            CHECK.dtype("weight", &parameter.weight, DType::F32)?;
-            CHECK.floats("gradient", parameter.gradient, shape)?;
-            CHECK.exactly("exp_avg", &parameter.exp_avg, DType::F32, shape)?;
-            CHECK.exactly("exp_avg_sq", &parameter.exp_avg_sq, DType::F32, shape)?;
-            CHECK.floats("working_copy", &parameter.working_copy, shape)
-        })
-    }
-
     /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        call.validate()?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        if call.rates.is_some() && !stream.has_graphs() {
+    pub fn run(mut self, stream: &Stream) -> Result<()> {
+        let check = self.op.sizes()?.check();
+        check.value("step", self.step, self.step > 0, "a step counted from 1")?;
+        self.rates.map_or(Ok(()), |rates| check.exactly("rates", rates, DType::F32, &[3]))?;
+        self.op.clip.iter().try_for_each(|clip| clip.sizes_for(AdamW::NAME).map(drop))?;
+        self.parameters.iter().try_for_each(|parameter| parameter.sizes_for(AdamW::NAME).map(drop))?;
+        let stream = &self.enter(check.0, stream)?;
+        if self.rates.is_some() && !stream.has_graphs() {
             return Err(stream.unsupported("rates on the device"));
         }
-        call.parameters.retain(|parameter| !parameter.weight.is_empty());
-        if call.parameters.is_empty() {
+        self.parameters.retain(|parameter| !parameter.weight.is_empty());
+        if self.parameters.is_empty() {
             return Ok(());
         }
-        let kernels = stream.kernels(Backend::adamw)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.step(stream, call))
+        self.dispatch(stream, &StandIns::default(), |call| stream.kernels(Backend::adamw)?.step(stream, call))
     }
 }
 
-impl<'a> Call<'a> for AdamWStep<'a> {
+impl<'a> Operands<'a> for AdamWStep<'a> {
     fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("rates", &mut self.rates, Need::Contiguous)?;
-        if let Some(clip) = &mut self.op.clip {
-            visit.input("norm", &mut clip.norm, Need::Any)?;
-        }
-        self.parameters.iter_mut().try_for_each(|parameter| {
-            visit.written("weight", &mut parameter.weight, Need::Contiguous, Write::Add)?;
-            visit.input("gradient", &mut parameter.gradient, Need::Contiguous)?;
-            visit.written("exp_avg", &mut parameter.exp_avg, Need::Contiguous, Write::Add)?;
-            visit.written("exp_avg_sq", &mut parameter.exp_avg_sq, Need::Contiguous, Write::Add)?;
-            visit.output("working_copy", &mut parameter.working_copy, Need::Contiguous)
-        })
+        visit.input(&Field::undeclared("rates", Role::Input, Need::Contiguous), &mut self.rates)?;
+        self.op.clip.operands(visit)?;
+        self.parameters.iter_mut().try_for_each(|parameter| parameter.operands(visit))
     }
 }

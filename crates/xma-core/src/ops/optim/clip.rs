@@ -1,5 +1,6 @@
+use crate::check::Check;
+use crate::ops::Fill;
 use crate::ops::prelude::*;
-use crate::ops::write_empty_sum;
 
 /// The Euclidean norm of many tensors taken as one vector. It is finite whenever the true norm fits f32.
 ///
@@ -44,14 +45,14 @@ pub struct GlobalNormForward<'a> {
 /// assert!((gradient.to_f32_vec()?[0] - 0.6).abs() < 1e-5);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("clip")]
 pub struct Clip<'a> {
-    /// The [`GlobalNorm`]: f32, of shape `[]`.
-    pub norm: View<'a>,
+    /// The [`GlobalNorm`].
+    #[input([], dtype = f32, Any)]
+    norm: View<'a>,
     /// The largest norm that is left alone.
-    pub max_norm: f32,
+    #[option(Rule(|norm| norm >= 0.0, "a number that is not negative"))]
+    max_norm: f32,
 }
 
 /// [`Clip`] with the tensors to scale.
@@ -87,18 +88,16 @@ impl<'a> GlobalNorm<'a> {
 
 impl GlobalNormForward<'_> {
     /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, check) = (StandIns::default(), Check("global_norm"));
-        let mut call = self;
-        call.op.tensors.iter().try_for_each(|tensor| check.float("tensors", tensor))?;
-        check.exactly("norm", &call.norm, DType::F32, &[])?;
-        let stream = &call.begin(check.0, stream)?;
-        call.op.tensors.retain(|tensor| !tensor.is_empty());
-        if call.op.tensors.is_empty() {
-            return write_empty_sum(stream, Some(call.norm), Write::Set);
+    pub fn run(mut self, stream: &Stream) -> Result<()> {
+        let check = Check("global_norm");
+        self.op.tensors.iter().try_for_each(|&tensor| check.float("tensors", tensor))?;
+        check.exactly("norm", self.norm.view(), DType::F32, &[])?;
+        let stream = &self.enter(check.0, stream)?;
+        self.op.tensors.retain(|tensor| !tensor.is_empty());
+        if self.op.tensors.is_empty() {
+            return Fill::new(self.norm, 0.0).run(stream);
         }
-        let kernels = stream.kernels(Backend::clip)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.global_norm(stream, call))
+        self.dispatch(stream, &StandIns::default(), |call| stream.kernels(Backend::clip)?.global_norm(stream, call))
     }
 }
 
@@ -106,49 +105,38 @@ impl<'a> Clip<'a> {
     /// Added to the norm before dividing by it.
     pub const EPS: f32 = 1e-6;
 
-    /// Limits tensors whose norm is `norm` to `max_norm`.
-    pub fn new(norm: View<'a>, max_norm: f32) -> Self {
-        Self { norm, max_norm }
-    }
-
     /// Scales `tensors` in place.
     pub fn apply(self, tensors: impl IntoIterator<Item = ViewMut<'a>>) -> ClipApply<'a> {
         ClipApply { op: self, tensors: tensors.into_iter().collect() }
-    }
-
-    pub(crate) fn validate(&self, check: Check) -> Result<()> {
-        check.exactly("norm", self.norm, DType::F32, &[])?;
-        check.value("max_norm", self.max_norm, self.max_norm >= 0.0, "a number that is not negative")
     }
 }
 
 impl ClipApply<'_> {
     /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let (stand_ins, check) = (StandIns::default(), Check("clip"));
-        let mut call = self;
-        call.op.validate(check)?;
-        call.tensors.iter().try_for_each(|tensor| check.float("tensors", tensor))?;
-        let stream = &call.begin(check.0, stream)?;
-        call.tensors.retain(|tensor| !tensor.is_empty());
-        if call.tensors.is_empty() {
+    pub fn run(mut self, stream: &Stream) -> Result<()> {
+        let check = self.op.sizes()?.check();
+        self.tensors.iter().try_for_each(|tensor| check.float("tensors", tensor.view()))?;
+        let stream = &self.enter(check.0, stream)?;
+        self.tensors.retain(|tensor| !tensor.is_empty());
+        if self.tensors.is_empty() {
             return Ok(());
         }
-        let kernels = stream.kernels(Backend::clip)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.apply(stream, call))
+        self.dispatch(stream, &StandIns::default(), |call| stream.kernels(Backend::clip)?.apply(stream, call))
     }
 }
 
-impl<'a> Call<'a> for GlobalNormForward<'a> {
+impl<'a> Operands<'a> for GlobalNormForward<'a> {
     fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        self.op.tensors.iter_mut().try_for_each(|tensor| visit.input("tensors", tensor, Need::Contiguous))?;
-        visit.output("norm", &mut self.norm, Need::Any)
+        const TENSORS: Field = Field::undeclared("tensors", Role::Input, Need::Contiguous);
+        self.op.tensors.iter_mut().try_for_each(|tensor| visit.input(&TENSORS, tensor))?;
+        visit.output(&Field::undeclared("norm", Role::Output, Need::Any), &mut self.norm, Write::Set)
     }
 }
 
-impl<'a> Call<'a> for ClipApply<'a> {
+impl<'a> Operands<'a> for ClipApply<'a> {
     fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        visit.input("norm", &mut self.op.norm, Need::Any)?;
-        self.tensors.iter_mut().try_for_each(|tensor| visit.written("tensors", tensor, Need::Contiguous, Write::Add))
+        const TENSORS: Field = Field::undeclared("tensors", Role::Updated, Need::Contiguous);
+        self.op.operands(visit)?;
+        self.tensors.iter_mut().try_for_each(|tensor| visit.output(&TENSORS, tensor, Write::Set))
     }
 }

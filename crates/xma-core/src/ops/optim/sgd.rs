@@ -1,8 +1,6 @@
 use crate::ops::Clip;
 use crate::ops::prelude::*;
 
-const CHECK: Check = Check("sgd");
-
 /// One step of stochastic gradient descent, as `torch.optim.SGD` takes it and with its defaults.
 ///
 /// ```text
@@ -20,39 +18,45 @@ const CHECK: Check = Check("sgd");
 /// assert_eq!(weight.to_f32_vec()?, [-1.0, 2.0]);
 /// # Ok::<(), xma::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op("sgd", rules)]
 pub struct Sgd<'a> {
     /// The learning rate.
-    pub lr: f64,
-    /// The decay rate of the velocity. With 0 there is none.
-    pub momentum: f64,
+    #[option(NOT_NEGATIVE)]
+    lr: f64,
+    /// The decay rate of the velocity. With 0, the default, there is none.
+    #[option(default = 0.0, NOT_NEGATIVE)]
+    momentum: f64,
     /// The share of each gradient that the velocity leaves out.
-    pub dampening: f64,
-    /// Whether to look ahead, which needs momentum and no dampening.
-    pub nesterov: bool,
+    #[option(default = 0.0, Rule(|share| (share as f32).is_finite(), "a finite number"))]
+    dampening: f64,
+    /// Looks ahead, which needs momentum and no dampening.
+    #[option(default = false)]
+    nesterov: bool,
     /// The L2 penalty.
-    pub weight_decay: f64,
-    /// Whether to negate the gradients.
-    pub maximize: bool,
-    /// Scales the gradients as they are read.
-    pub clip: Option<Clip<'a>>,
+    #[option(default = 0.0, NOT_NEGATIVE)]
+    weight_decay: f64,
+    /// Negates the gradients, to climb in place of descending.
+    #[option(default = false)]
+    maximize: bool,
+    /// Clips the gradients as they are read, leaving their buffers as they are.
+    #[opaque]
+    clip: Option<Clip<'a>>,
 }
 
 /// One parameter's tensors, all of one shape and each of any float dtype.
-#[derive(Debug)]
-#[non_exhaustive]
-#[must_use]
+#[op]
 pub struct SgdParameter<'a> {
-    /// The weight. Small steps are lost unless it is f32.
-    pub weight: ViewMut<'a>,
-    /// The gradient.
-    pub gradient: View<'a>,
-    /// Given exactly when there is momentum. Step 1 does not read it.
-    pub velocity: Option<ViewMut<'a>>,
-    /// Set to the new weight, rounded to its own dtype.
-    pub working_copy: Option<ViewMut<'a>>,
+    /// Small steps are lost unless it is f32.
+    #[updated([..], Contiguous)]
+    weight: ViewMut<'a>,
+    #[input([..], Contiguous)]
+    gradient: View<'a>,
+    /// There is one exactly when there is momentum. Step 1 does not read it.
+    #[updated([..], Contiguous)]
+    velocity: Option<ViewMut<'a>>,
+    /// The 16-bit copy that the model computes with. It is set to the new weight, rounded.
+    #[output([..], Contiguous)]
+    working_copy: Option<ViewMut<'a>>,
 }
 
 /// [`Sgd`] with the parameters to update.
@@ -75,24 +79,10 @@ pub trait SgdKernels {
 }
 
 impl<'a> Sgd<'a> {
-    /// Plain descent.
-    pub fn new(lr: f64) -> Self {
-        Self { lr, momentum: 0.0, dampening: 0.0, nesterov: false, weight_decay: 0.0, maximize: false, clip: None }
-    }
-
-    setters! {
-        /// Keeps a velocity that decays at this rate.
-        momentum: f64;
-        /// Leaves this share of each gradient out of the velocity.
-        dampening: f64;
-        /// Uses Nesterov's form.
-        nesterov: bool;
-        /// Adds an L2 penalty.
-        weight_decay: f64;
-        /// Climbs in place of descending.
-        maximize: bool;
-        /// Clips the gradients as they are read, leaving their buffers as they are.
-        clip: Some(Clip<'a>);
+    fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
+        let is_possible = !self.nesterov || (self.momentum > 0.0 && self.dampening == 0.0);
+        sizes.check().value("nesterov", true, is_possible, "false unless there is momentum and no dampening")?;
+        self.clip.iter().try_for_each(|clip| clip.sizes_for(Self::NAME).map(drop))
     }
 
     /// Takes step number `step`, counted from 1.
@@ -101,75 +91,29 @@ impl<'a> Sgd<'a> {
     }
 }
 
-impl<'a> SgdParameter<'a> {
-    /// A parameter without momentum.
-    pub fn new(weight: ViewMut<'a>, gradient: View<'a>) -> Self {
-        Self { weight, gradient, velocity: None, working_copy: None }
-    }
-
-    setters! {
-        /// Gives momentum its buffer.
-        velocity: Some(ViewMut<'a>);
-        /// Also writes the new weight to the 16-bit copy that the model computes with.
-        working_copy: Some(ViewMut<'a>);
-    }
-}
-
 impl SgdStep<'_> {
-    fn validate(&self) -> Result<()> {
-        let Sgd { lr, momentum, dampening, nesterov, weight_decay, clip, .. } = self.op;
-        CHECK.not_negative("lr", lr)?;
-        CHECK.not_negative("momentum", momentum)?;
-        CHECK.not_negative("weight_decay", weight_decay)?;
-        CHECK.finite("dampening", dampening as f32)?;
-        CHECK.value(
-            "nesterov",
-            nesterov,
-            !nesterov || (momentum > 0.0 && dampening == 0.0),
-            "false unless there is momentum and no dampening",
-        )?;
-        CHECK.value("step", self.step, self.step > 0, "a step counted from 1")?;
-        clip.map_or(Ok(()), |clip| clip.validate(CHECK))?;
-        self.parameters.iter().try_for_each(|parameter| {
-            let (shape, has_velocity) = (parameter.weight.shape(), parameter.velocity.is_some());
-            CHECK.float("weight", &parameter.weight)?;
-            CHECK.floats("gradient", parameter.gradient, shape)?;
-            CHECK.value(
-                "velocity",
-                if has_velocity { "Some" } else { "None" },
-                has_velocity == (momentum > 0.0),
-                "a buffer exactly when there is momentum",
-            )?;
-            CHECK.floats("velocity", &parameter.velocity, shape)?;
-            CHECK.floats("working_copy", &parameter.working_copy, shape)
-        })
-    }
-
     /// Validates the arguments and queues the work.
-    pub fn run(self, stream: &Stream) -> Result<()> {
-        let stand_ins = StandIns::default();
-        let mut call = self;
-        call.validate()?;
-        let stream = &call.begin(CHECK.0, stream)?;
-        call.parameters.retain(|parameter| !parameter.weight.is_empty());
-        if call.parameters.is_empty() {
+    pub fn run(mut self, stream: &Stream) -> Result<()> {
+        let check = self.op.sizes()?.check();
+        check.value("step", self.step, self.step > 0, "a step counted from 1")?;
+        for parameter in &self.parameters {
+            parameter.sizes_for(Sgd::NAME)?;
+            let given = if parameter.velocity.is_some() { "Some" } else { "None" };
+            let agrees = parameter.velocity.is_some() == (self.op.momentum > 0.0);
+            check.value("velocity", given, agrees, "a buffer exactly when there is momentum")?;
+        }
+        let stream = &self.enter(check.0, stream)?;
+        self.parameters.retain(|parameter| !parameter.weight.is_empty());
+        if self.parameters.is_empty() {
             return Ok(());
         }
-        let kernels = stream.kernels(Backend::sgd)?;
-        call.dispatch(stream, &stand_ins, |call| kernels.step(stream, call))
+        self.dispatch(stream, &StandIns::default(), |call| stream.kernels(Backend::sgd)?.step(stream, call))
     }
 }
 
-impl<'a> Call<'a> for SgdStep<'a> {
+impl<'a> Operands<'a> for SgdStep<'a> {
     fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
-        if let Some(clip) = &mut self.op.clip {
-            visit.input("norm", &mut clip.norm, Need::Any)?;
-        }
-        self.parameters.iter_mut().try_for_each(|parameter| {
-            visit.written("weight", &mut parameter.weight, Need::Contiguous, Write::Add)?;
-            visit.input("gradient", &mut parameter.gradient, Need::Contiguous)?;
-            visit.written("velocity", &mut parameter.velocity, Need::Contiguous, Write::Add)?;
-            visit.output("working_copy", &mut parameter.working_copy, Need::Contiguous)
-        })
+        self.op.clip.operands(visit)?;
+        self.parameters.iter_mut().try_for_each(|parameter| parameter.operands(visit))
     }
 }

@@ -57,7 +57,7 @@ impl Cell<3> for Gated {
 
 impl Cpu {
     fn gru_problem<'a>(&self, stream: &Stream, op: Gru<'a>) -> Result<Problem<'a, 3>> {
-        let gates = [[op.x, op.weight], [op.forget_x, op.forget_weight], [op.reset_x, op.reset_weight]];
+        let gates = op.gates().map(|(x, weight)| [x, weight]);
         let shape = op.shape()?;
         Ok(Problem::new(shape, self.sequences(stream, op.cu_seqlens, shape.sequences, shape.tokens), gates, op.state))
     }

@@ -50,7 +50,7 @@ impl<'a> Scan<'a, 1> {
 
 impl<'a> Scan<'a, 3> {
     fn gru(op: &Gru<'a>) -> Result<Self> {
-        let gates = [(op.x, op.weight), (op.forget_x, op.forget_weight), (op.reset_x, op.reset_weight)];
+        let gates = op.gates();
         Ok(Self { shape: op.shape()?, gates, state: op.state, cu_seqlens: op.cu_seqlens, limit: op.gradient_clipping })
     }
 }

@@ -3,8 +3,10 @@
 from torch import Tensor, nn
 
 from .._arguments import autocast, check_backend, check_count
-from .._ops import recurrences as _recurrences
+from .._op import Op
 from ..accelerator import KernelBackend
+
+_causal_conv1d = Op("causal_conv1d")
 
 __all__ = ["DepthwiseCausalConvolution", "causal_conv1d"]
 
@@ -35,9 +37,9 @@ def causal_conv1d(
     first. The final one is returned if `output_state` asks for it.
     """
     (input,) = autocast(input)
-    options = _activation("causal_conv1d", activation), input.dtype if output_state else None, False
-    y, state, _ = _recurrences.causal_conv1d(input, weight, bias, input_state, cu_seqlens, *options)
-    return y, state if output_state else None
+    function, also = _activation("causal_conv1d", activation), ("final_state",) if output_state else ()
+    out = _causal_conv1d(input, weight, bias, input_state, cu_seqlens, function, also=also, dtype=input.dtype)
+    return out["y"], out["final_state"]
 
 
 class DepthwiseCausalConvolution(nn.Conv1d):

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import autocast, check_backend
-from .._ops import recurrences as _recurrences
+from .._op import Op
 from ..accelerator import KernelBackend
 from ._mixer import Mixer, reset_state_weights
+
+_gru = Op("gru")
 
 __all__ = ["GRU", "gru"]
 
@@ -37,10 +39,8 @@ def gru(
     check_backend("gru", kernel_backend)
     input, forget_input, reset_input = autocast(input, forget_input, reset_input)
     inputs = input, weight, forget_input, forget_weight, reset_input, reset_weight, input_state, cu_seqlens
-    y, state, _ = _recurrences.gru(
-        *inputs, gradient_clipping, input.dtype if state_dtype is None else state_dtype, False
-    )
-    return y, state
+    out = _gru(*inputs, gradient_clipping, also=("final_state",), dtype=state_dtype or input.dtype)
+    return out["y"], out["final_state"]
 
 
 class GRU(Mixer):

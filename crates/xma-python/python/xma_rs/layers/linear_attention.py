@@ -1,12 +1,13 @@
 """Causal attention without a softmax."""
 
-import torch
 from torch import Tensor, nn
 
 from .._arguments import autocast, check_backend
-from .._ops import recurrences as _recurrences
+from .._op import Op
 from ..accelerator import KernelBackend
 from ._mixer import Mixer
+
+_linear_attention = Op("linear_attention")
 
 __all__ = ["LinearAttention", "linear_attention"]
 
@@ -31,9 +32,9 @@ def linear_attention(
     The multiplier is `K ** -0.5` by default. The rest is as in `m2rnn`.
     """
     check_backend("linear_attention", kernel_backend)
-    options = attention_multiplier, torch.float32 if output_state else None, False
-    y, state, _ = _recurrences.linear_attention(*autocast(query, key, value), input_state, cu_seqlens, *options)
-    return y, state if output_state else None
+    also = ("final_state",) if output_state else ()
+    out = _linear_attention(*autocast(query, key, value), input_state, cu_seqlens, attention_multiplier, also=also)
+    return out["y"], out["final_state"]
 
 
 class LinearAttention(Mixer):

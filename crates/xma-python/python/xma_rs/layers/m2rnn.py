@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from .._arguments import autocast, check_backend, needs_gradients
-from .._ops import recurrences as _recurrences
+from .._arguments import autocast, check_backend
+from .._op import Op
 from ..accelerator import KernelBackend
 from ._mixer import Mixer, reset_state_weights
+
+_m2rnn = Op("m2rnn")
 
 __all__ = ["M2RNN", "m2rnn"]
 
@@ -40,9 +42,8 @@ def m2rnn(
     check_backend("m2rnn", kernel_backend)
     query, key, value = autocast(query, key, value)
     inputs = query, key, value, weight, forget_input, input_state
-    state_dtype = key.dtype if state_dtype is None else state_dtype
-    y, state, _ = _recurrences.m2rnn(*inputs, cu_seqlens, gradient_clipping, state_dtype, needs_gradients(*inputs))
-    return y, state
+    out = _m2rnn(*inputs, cu_seqlens, gradient_clipping, also=("final_state",), dtype=state_dtype or key.dtype)
+    return out["y"], out["final_state"]
 
 
 @torch.no_grad()

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments import autocast, check_backend, check_count, needs_gradients
-from .._ops import experts as _experts
-from .._ops import router as _router
-from .._ops._define import check_rank
+from .._arguments import autocast, check_backend, check_count, check_rank, may_train
+from .._op import Op
+from .._special_ops import up_projection as _up_projection
 from ..accelerator import KernelBackend
 
 __all__ = [
@@ -32,6 +31,11 @@ _FUSED: dict[str, tuple[str, str | None]] = {
     **{name: (name, None) for name in ("silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "identity")},
 }
 
+_route = Op("route")
+_router_loss = Op("router_loss")
+_sort_by_expert = Op("sort_by_expert")
+_down_projection = Op("down_projection")
+
 
 def _fused(op: str, name: str) -> tuple[str, str | None]:
     if name not in _FUSED:
@@ -45,8 +49,8 @@ def route(router_logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     The weights are a softmax over the chosen logits. Ties go to the lower index.
     """
     check_count("route", "top_k", top_k, 1)
-    weights, experts = _router.route(router_logits, top_k)
-    return weights, experts
+    out = _route(router_logits, top_k)
+    return out["weights"], out["experts"]
 
 
 def router_losses(router_logits: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,7 +60,7 @@ def router_losses(router_logits: Tensor, experts: Tensor) -> tuple[Tensor, Tenso
     An expert out of range, such as -1 for a dropped choice, is not counted. A token with no expert in range, such as
     padding, is left out of both means, and its gradient is 0 whatever its logits are.
     """
-    balance, z = _router.router_loss(router_logits, experts).unbind()
+    balance, z = _router_loss(router_logits, experts)["losses"].unbind()
     return balance, z
 
 
@@ -78,16 +82,29 @@ def run_experts(
     "reglu", whose gate and up are interleaved, or are two halves if the name ends in "_halves".
     """
     check_rank("run_experts", "up", up, ["experts", "outputs", "inputs"])
+    check_rank("run_experts", "experts", experts, ["tokens", "top_k"])
     fused = _fused("run_experts", activation) if isinstance(activation, str) else (None, None)
     x, up, down = autocast(x, up, down)
-    choices = _router.sort_by_expert(experts, up.shape[0])
-    keeps_hidden = not isinstance(activation, str) or needs_gradients(x, router_weights, up, down, up_bias, down_bias)
-    hidden, activated = _experts.up_projection(x, up, up_bias, *choices, *fused, keeps_hidden)
+    choices = _sort_by_expert(experts, up.shape[0] + 1).values()
     if not isinstance(activation, str):
-        (hidden,), activated = autocast(activation(hidden)), None
-    elif not keeps_hidden:
-        hidden, activated, fused = activated, None, (None, None)
-    y: Tensor = _experts.down_projection(hidden, down, down_bias, router_weights, *choices, activated, *fused)[0]
+        (hidden,) = autocast(activation(_up_projection(x, up, up_bias, *choices, also=("hidden",))["hidden"]))
+        return _project_down(hidden, down, down_bias, router_weights, *choices)
+    if not may_train(x, router_weights, up, down, up_bias, down_bias):
+        activated = _up_projection(x, up, up_bias, *choices, *fused, also=("activated",))["activated"]
+        return _project_down(activated, down, down_bias, router_weights, *choices)
+    hidden, activated = _up_projection(x, up, up_bias, *choices, *fused, also=("hidden", "activated")).values()
+    is_fused = fused[1] is not None and down_bias is None and _has_fused_gradient(hidden)
+    return _project_down(hidden, down, down_bias, router_weights, *choices, *fused, activated, is_fused=is_fused)
+
+
+def _has_fused_gradient(x: Tensor) -> bool:
+    """Hopper's fused backward pass does without the experts' outputs. A wrong guess costs time or memory only."""
+    is_nvidia = x.is_cuda and not torch.version.hip
+    return is_nvidia and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device) == (9, 0)
+
+
+def _project_down(*arguments: object, is_fused: bool = False) -> Tensor:
+    y: Tensor = _down_projection(*arguments, without=("outputs",) if is_fused else ())["y"]
     return y
 
 
@@ -120,7 +137,7 @@ def up_projection_experts(
     `expert_offsets` is where each expert's choices end.
     """
     choices = _choices("up_projection_experts", expert_weights, sorted_scattered_idxs, expert_offsets, k)
-    y: Tensor = _experts.up_projection(*autocast(x, expert_weights.mT), bias, *choices, None, None, True)[0]
+    y: Tensor = _up_projection(*autocast(x, expert_weights.mT), bias, *choices, also=("hidden",))["hidden"]
     return y
 
 
@@ -142,8 +159,7 @@ def down_projection_experts(
     check_rank(op, "router_weights", router_weights, ["tokens", "top_k"])
     choices = _choices(op, expert_weights, sorted_scattered_idxs, expert_offsets, router_weights.shape[1])
     x, weight = autocast(x, expert_weights.mT)
-    y: Tensor = _experts.down_projection(x, weight, bias, router_weights, *choices, None, None, None)[0]
-    return y
+    return _project_down(x, weight, bias, router_weights, *choices)
 
 
 class Experts(nn.Module):

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import autocast, check_backend
-from .._ops import recurrences as _recurrences
+from .._op import Op
 from ..accelerator import KernelBackend
 from ._mixer import Mixer, reset_state_weights
+
+_rnn = Op("rnn")
 
 __all__ = ["RNN", "rnn"]
 
@@ -30,9 +32,9 @@ def rnn(
     """
     check_backend("rnn", kernel_backend)
     (input,) = autocast(input)
-    options = gradient_clipping, input.dtype if state_dtype is None else state_dtype, False
-    y, state, _ = _recurrences.rnn(input, weight, input_state, cu_seqlens, *options)
-    return y, state
+    inputs = input, weight, input_state, cu_seqlens
+    out = _rnn(*inputs, gradient_clipping, also=("final_state",), dtype=state_dtype or input.dtype)
+    return out["y"], out["final_state"]
 
 
 class RNN(Mixer):

@@ -37,10 +37,6 @@ pub(crate) fn cache<'a>(call: &Call<'a>) -> ops::KvCacheMut<'a> {
     cache.k_scale(call.optional("k_scale")).v_scale(call.optional("v_scale"))
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    ops::AppendKv::new(call.input("k"), call.input("v"), call.input("slots")).forward(cache(call)).run(call.stream)
-}
-
 /// Caches, and a different slot for each token.
 pub(crate) fn with_cache(case: Case, tokens: usize, cache: [usize; 4]) -> Case {
     let slots: Vec<_> = (0..tokens).map(|token| ((token * 7919 + 5) % (cache[0] * cache[1])) as f64).collect();

@@ -65,21 +65,6 @@ pub fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", y), ("lse", lse), ("dq", q.gradient), ("dk", k.gradient), ("dv", v.gradient)])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let (case, q) = (call.case, call.input("q"));
-    let op = ops::Attention::new(q, call.input("k"), call.input("v")).causal(case.enabled("causal"));
-    let op = op.cu_seqlens_q(call.optional("cu_seqlens_q")).cu_seqlens_k(call.optional("cu_seqlens_k"));
-    let op = op.window(case.number("window").map(|window| window as usize)).position_offsets(position_offsets(case));
-    let op = call.option(op.alibi_slopes(call.optional("alibi_slopes")), "scale", |op, scale| op.scale(scale));
-    let op = call.option(op, "softcap", |op, softcap| op.softcap(softcap));
-    let (mut y, mut saved) = (call.output("y"), call.saved(crate::ops::leading(q.shape()))?);
-    let mut lse = call.wanted("lse").or(call.optional("dy").map(|_| saved.view_mut()));
-    op.forward(y.reborrow()).lse(lse.as_mut().map(|lse| lse.reborrow())).run(call.stream)?;
-    let Some((dy, lse)) = call.backward_from("dy").zip(lse) else { return Ok(()) };
-    let backward = op.backward(dy, y.view(), lse.view(), call.output("dq"), call.output("dk"), call.output("dv"));
-    backward.dlse(call.optional("dlse")).run(call.stream)
-}
-
 /// A query that sees one key has no gradient, but only because two terms cancel.
 fn allowing_lone_keys(case: Case) -> Case {
     case.cancelling("dq dk", 0.01)

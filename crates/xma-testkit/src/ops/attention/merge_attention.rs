@@ -18,11 +18,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", y), ("lse", lse)])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let (part_y, part_lse) = (call.input("part_y"), call.input("part_lse"));
-    ops::MergeAttention::new(part_y, part_lse, call.output("y"), call.output("lse")).run(call.stream)
-}
-
 fn over(dtype: DType, shape: &[usize]) -> Case {
     let queries = crate::ops::leading(shape);
     (Case::new("merge_attention", dtype, Accuracy::OfResult).input("part_y", shape).input("part_lse", queries))

@@ -52,19 +52,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", y)])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let [q, k, v, table, lengths] =
-        ["q", "k_cache", "v_cache", "block_table", "kv_lengths"].map(|name| call.input(name));
-    let op = ops::PagedAttention::new(q, k, v, table, lengths)
-        .cu_seqlens_q(call.optional("cu_seqlens_q"))
-        .k_scale(call.optional("k_scale"))
-        .v_scale(call.optional("v_scale"))
-        .alibi_slopes(call.optional("alibi_slopes"))
-        .window(call.case.number("window").map(|window| window as usize));
-    let op = call.option(op, "scale", ops::PagedAttention::scale);
-    call.option(op, "softcap", ops::PagedAttention::softcap).forward(call.output("y")).run(call.stream)
-}
-
 fn empty(dtype: DType) -> Case {
     Case::new("paged_attention", dtype, Accuracy::OfInputs)
 }

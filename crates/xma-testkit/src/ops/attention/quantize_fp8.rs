@@ -23,11 +23,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("values", values), ("scales", scales.into_iter().map(f64::from).collect())])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::QuantizeFp8::new(call.input("x")).transposed(call.case.enabled("transposed"));
-    op.forward(call.output("values"), call.output("scales")).run(call.stream)
-}
-
 fn over(dtype: DType, shape @ [batch, length, heads, size]: [usize; 4], transposed: bool) -> Case {
     let values = if transposed { [batch, heads, size, length.next_multiple_of(BLOCK)] } else { shape };
     (Case::new("quantize_fp8", dtype, Accuracy::Exact).input("x", &shape))

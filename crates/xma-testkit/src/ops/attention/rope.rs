@@ -35,13 +35,6 @@ pub(crate) fn rotary<'a>(call: &Call<'a>) -> ops::Rotary<'a> {
     call.case.number("theta").map_or(rotary, |theta| rotary.theta(theta))
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::Rope::new(call.input("x"), rotary(call));
-    op.forward(call.output("y")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    op.backward(dy, call.output("dx")).run(call.stream)
-}
-
 fn empty(dtype: DType) -> Case {
     Case::new("rope", dtype, Accuracy::OfResult)
 }

@@ -7,10 +7,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", given.get("a").iter().zip(given.get("b")).map(|(a, b)| a + b).collect())])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    ops::Add::new(call.input("a"), call.input("b")).forward(call.output("y")).run(call.stream)
-}
-
 fn case(dtype: DType, shape: &[usize]) -> Case {
     Case::new("add", dtype, Accuracy::Exact).input("a b", shape).output("y", shape)
 }

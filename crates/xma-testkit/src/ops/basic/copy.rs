@@ -11,11 +11,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", given.get("x").iter().map(|x| x * scale).collect())])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::CopyInto::new(call.input("x"), call.output("y")).scale_by(call.optional("scale_by"));
-    call.option(op, "scale", ops::CopyInto::scale).write(call.case.write("y")).run(call.stream)
-}
-
 fn case(dtype: DType, shape: &[usize]) -> Case {
     Case::new("copy", dtype, Accuracy::Exact).input("x", shape).output("y", shape)
 }

@@ -17,13 +17,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", y), ("dtable", dtable)])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::Embedding::new(call.input("table"), call.input("ids"));
-    op.forward(call.output("y")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    op.backward(dy, call.output("dtable"), call.case.write("dtable")).run(call.stream)
-}
-
 fn empty(dtype: DType) -> Case {
     Case::new("embedding", dtype, Accuracy::OfResult)
 }

@@ -12,7 +12,7 @@ fn reference(given: &Given<'_>) -> Arrays {
 }
 
 fn run(call: &Call<'_>) -> Result<()> {
-    ops::Fill::new(call.output("y"), value(call.case)).run(call.stream)
+    Passes::of(call).or("value", value(call.case)).run()
 }
 
 fn case(dtype: DType, shape: &[usize]) -> Case {

@@ -32,17 +32,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     results
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::Linear::new(call.input("x"), call.input("weight")).bias(call.optional("bias"));
-    let op = op.allow_tf32(call.case.enabled("allow_tf32"));
-    op.forward(call.output("y")).write(call.case.write("y")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    (op.backward(dy).dx(call.wanted("dx"), call.case.write("dx")))
-        .dweight(call.wanted("dweight"), call.case.write("dweight"))
-        .dbias(call.wanted("dbias"), call.case.write("dbias"))
-        .run(call.stream)
-}
-
 fn case(dtype: DType, x: &[usize], outputs: usize) -> Case {
     (Case::new("linear", dtype, Accuracy::OfInputs).variable("x", x))
         .variable("weight", &[outputs, x[x.len() - 1]])

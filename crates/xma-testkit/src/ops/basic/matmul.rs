@@ -43,17 +43,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", y), ("da", da), ("db", db), ("dbias", sum_rows(&all_dy, n))])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::Matmul::new(call.input("a"), call.input("b")).bias(call.optional("bias"));
-    let op = call.option(op, "scale", ops::Matmul::scale).allow_tf32(call.case.enabled("allow_tf32"));
-    op.forward(call.output("y")).write(call.case.write("y")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    (op.backward(dy).da(call.wanted("da"), call.case.write("da")))
-        .db(call.wanted("db"), call.case.write("db"))
-        .dbias(call.wanted("dbias"), call.case.write("dbias"))
-        .run(call.stream)
-}
-
 /// `a` is `[m, k]` or `[batch, m, k]`.
 fn case(dtype: DType, a: &[usize], n: usize) -> Case {
     let b = [&a[..a.len() - 2], &[a[a.len() - 1], n]].concat();

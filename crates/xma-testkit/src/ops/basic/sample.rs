@@ -40,15 +40,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("tokens", tokens.collect())])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::Sample::new(call.input("logits"))
-        .draws(call.optional("draws"))
-        .top_k(call.case.number("top_k").map(|top_k| top_k as usize))
-        .seed(call.case.number("seed").unwrap_or(0.0) as u64);
-    let op = call.option(call.option(op, "temperature", ops::Sample::temperature), "top_p", ops::Sample::top_p);
-    op.forward(call.output("tokens")).run(call.stream)
-}
-
 fn greedy(dtype: DType, shape: &[usize]) -> Case {
     let case =
         Case::new("sample", dtype, Accuracy::Exact).input("logits", shape).drawn("logits", Values::Bell(0.0, 2.0));

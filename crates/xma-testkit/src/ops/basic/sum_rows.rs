@@ -13,10 +13,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", sum_rows(given.get("x"), given.case.width("x")))])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    ops::SumRows::new(call.input("x")).forward(call.output("y")).write(call.case.write("y")).run(call.stream)
-}
-
 fn case(dtype: DType, shape: &[usize]) -> Case {
     Case::new("sum_rows", dtype, Accuracy::OfResult).input("x", shape).output("y", &shape[shape.len() - 1..])
 }

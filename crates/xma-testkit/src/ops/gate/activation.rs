@@ -39,10 +39,7 @@ fn reference(given: &Given<'_>) -> Arrays {
 }
 
 fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::Activate::new(call.input("x"), call.case.choice("activation").unwrap_or("silu").parse()?);
-    op.forward(call.output("y")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    op.backward(dy, call.output("dx")).run(call.stream)
+    Passes::of(call).or("activation", ops::Activation::Silu as usize as f64).run()
 }
 
 /// Every activation on ordinary, saturating and overflowing values of `input`. `others` are the other inputs.

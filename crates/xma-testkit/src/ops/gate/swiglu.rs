@@ -23,16 +23,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", column(0)), ("dgate", column(1)), ("dup", column(2))])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let mut op = ops::Swiglu::new(call.input("gate"), call.input("up"));
-    if let Some(name) = call.case.choice("activation") {
-        op = op.activation(name.parse()?);
-    }
-    op.forward(call.output("y")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    op.backward(dy, call.output("dgate"), call.output("dup")).run(call.stream)
-}
-
 fn empty(dtype: DType) -> Case {
     Case::new("swiglu", dtype, Accuracy::OfInputs)
 }

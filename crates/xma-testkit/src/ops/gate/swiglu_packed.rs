@@ -19,19 +19,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", y), ("dx", dx)])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let mut op = ops::SwigluPacked::new(call.input("x"));
-    if let Some(name) = call.case.choice("activation") {
-        op = op.activation(name.parse()?);
-    }
-    if let Some(name) = call.case.choice("layout") {
-        op = op.layout(name.parse()?);
-    }
-    op.forward(call.output("y")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    op.backward(dy, call.output("dx")).run(call.stream)
-}
-
 fn empty(dtype: DType) -> Case {
     Case::new("swiglu_packed", dtype, Accuracy::OfInputs)
 }

@@ -64,14 +64,6 @@ pub fn options(case: &Case) -> Result<LossOptions> {
     Ok(options)
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::CrossEntropy::new(call.input("x"), call.input("labels")).options(options(call.case)?);
-    let mut saved = call.saved(&[op.saved_len()])?;
-    op.forward(call.output("loss")).saved(call.optional("dloss").map(|_| saved.view_mut())).run(call.stream)?;
-    let Some(dloss) = call.backward_from("dloss") else { return Ok(()) };
-    op.backward(dloss, saved.view(), call.output("dx")).run(call.stream)
-}
-
 /// Adds labels, of which the second and some others are ignored, and a loss under `reduction`.
 pub fn with_loss(case: Case, rows: &[usize], classes: usize, reduction: &str) -> Case {
     let labels = Values::Integers(0, classes as i64);

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use xma_core::{Stream, Tensor};
 
-use super::cross_entropy::{cross_entropy, every_option, loss_cases, options, with_loss};
+use super::cross_entropy::{cross_entropy, every_option, loss_cases, with_loss};
 use crate::Failure;
 use crate::ops::basic::linear::{projected, projection_gradients};
 use crate::ops::prelude::*;
@@ -19,21 +19,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     let mut results = projection_gradients(given, &dlogits);
     results.insert("loss".into(), loss);
     results
-}
-
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::FusedLinearCrossEntropy::new(call.input("x"), call.input("weight"), call.input("labels"));
-    let op = op.options(options(call.case)?).allow_tf32(call.case.enabled("allow_tf32"));
-    let op = call.option(op, "scratch_budget", |op, bytes| op.scratch_budget(bytes as usize));
-    let op = op.frozen_x(call.case.enabled("frozen_x")).frozen_weight(call.case.enabled("frozen_weight"));
-    let saves = call.optional("dloss").is_some() && !call.case.enabled("nothing_saved");
-    let mut saved = saves.then(|| call.saved(&[op.saved_len()])).transpose()?;
-    op.forward(call.output("loss")).saved(saved.as_mut().map(|saved| saved.view_mut())).run(call.stream)?;
-    let Some(dloss) = call.backward_from("dloss") else { return Ok(()) };
-    (op.backward(dloss).saved(saved.as_ref().map(|saved| saved.view())))
-        .dx(call.wanted("dx"), call.case.write("dx"))
-        .dweight(call.wanted("dweight"), call.case.write("dweight"))
-        .run(call.stream)
 }
 
 fn empty(dtype: DType) -> Case {

@@ -44,16 +44,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", combined(given, x)), ("dx", dispatched(given, &dy)), ("dweights", dweights)])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::CombineTokens::new(call.input("x"), call.input("places")).weights(call.optional("weights"));
-    if let Some(y) = call.wanted("y") {
-        op.forward(y).run(call.stream)?;
-        call.end_pass();
-    }
-    let Some(dy) = call.optional("dy") else { return Ok(()) };
-    op.backward(dy, call.input("order"), call.output("dx")).dweights(call.wanted("dweights")).run(call.stream)
-}
-
 /// Adds an `order` drawn at random, and its inverse.
 pub fn with_permutation(case: Case, tokens: usize, top_k: usize) -> Case {
     let random = &mut Random::new(0, "order");

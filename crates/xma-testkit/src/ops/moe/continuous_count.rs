@@ -16,10 +16,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("counts", counts(given.get("x"), given.case.width("counts")))])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    ops::ContinuousCount::new(call.input("x")).forward(call.output("counts")).run(call.stream)
-}
-
 fn empty(dtype: DType) -> Case {
     Case::new("continuous_count", dtype, Accuracy::Exact)
 }

@@ -10,14 +10,7 @@ fn reference(given: &Given<'_>) -> Arrays {
 }
 
 fn run(call: &Call<'_>) -> Result<()> {
-    let top_k = call.case.number("top_k").map_or(call.case.width("places"), |top_k| top_k as usize);
-    let op = ops::DispatchTokens::new(call.input("x"), call.input("order"), top_k);
-    if let Some(y) = call.wanted("y") {
-        op.forward(y).run(call.stream)?;
-        call.end_pass();
-    }
-    let Some(dy) = call.optional("dy") else { return Ok(()) };
-    op.backward(dy, call.input("places"), call.output("dx")).run(call.stream)
+    Passes::of(call).or("top_k", call.case.width("places") as f64).run()
 }
 
 fn case(dtype: DType, tokens: usize, top_k: usize, width: usize) -> Case {

@@ -57,16 +57,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", y), ("dx", dx), ("dweight", experts.dweight), ("dbias", experts.dbias)])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::GroupedLinear::new(call.input("x"), call.input("weight"), call.input("offsets"));
-    let op = op.bias(call.optional("bias"));
-    op.forward(call.output("y")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    (op.backward(dy).dx(call.wanted("dx"), call.case.write("dx")).dbias(call.wanted("dbias"), call.case.write("dbias")))
-        .dweight(call.wanted("dweight"), call.case.write("dweight"))
-        .run(call.stream)
-}
-
 fn with_offsets(dtype: DType, rows: usize, offsets: &[f64], [inputs, outputs]: [usize; 2]) -> Case {
     (Case::new("grouped_linear", dtype, Accuracy::OfInputs).variable("x", &[rows, inputs]))
         .variable("weight", &[offsets.len() - 1, outputs, inputs])

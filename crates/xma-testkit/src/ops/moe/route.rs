@@ -34,15 +34,7 @@ fn reference(given: &Given<'_>) -> Arrays {
 }
 
 fn run(call: &Call<'_>) -> Result<()> {
-    let top_k = call.case.number("top_k").map_or(call.case.width("experts"), |top_k| top_k as usize);
-    let op = ops::Route::new(call.input("logits"), top_k);
-    if let Some(experts) = call.optional("experts") {
-        return op.backward(call.input("dweights"), experts, call.output("dlogits")).run(call.stream);
-    }
-    let mut experts = call.output("experts");
-    op.forward(experts.reborrow(), call.output("weights")).run(call.stream)?;
-    let Some(dweights) = call.backward_from("dweights") else { return Ok(()) };
-    op.backward(dweights, experts.view(), call.output("dlogits")).run(call.stream)
+    Passes::of(call).or("top_k", call.case.width("experts") as f64).run()
 }
 
 /// The logits are not centred, which keeps them out of the test by differences: in 16 bits many are tied.

@@ -31,13 +31,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("losses", losses), ("dlogits", dlogits)])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::RouterLoss::new(call.input("logits"), call.input("experts"));
-    op.forward(call.output("losses")).run(call.stream)?;
-    let Some(dlosses) = call.backward_from("dlosses") else { return Ok(()) };
-    op.backward(dlosses, call.output("dlogits")).run(call.stream)
-}
-
 fn case(dtype: DType, shape: &[usize]) -> Case {
     (Case::new("router_loss", dtype, Accuracy::OfResult).variable("logits", shape))
         .indices("experts", &with_width(shape, 2), Values::Integers(0, shape[shape.len() - 1] as i64))

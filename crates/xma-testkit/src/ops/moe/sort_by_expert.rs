@@ -22,11 +22,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("order", order), ("places", places), ("offsets", offsets)])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::SortByExpert::new(call.input("experts"));
-    op.forward(call.output("order"), call.output("places"), call.output("offsets")).run(call.stream)
-}
-
 fn case(dtype: DType, shape: &[usize], experts: usize) -> Case {
     (Case::new("sort_by_expert", dtype, Accuracy::Exact).input("experts", shape))
         .drawn("experts", Values::Integers(0, experts as i64))

@@ -25,11 +25,7 @@ fn reference(given: &Given<'_>) -> Arrays {
 }
 
 fn run(call: &Call<'_>) -> Result<()> {
-    let op =
-        call.option(ops::PNorm::new(call.input("x"), p_of(call.case) as f32), "multiplier", ops::PNorm::multiplier);
-    op.forward(call.output("y")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    op.backward(dy, call.output("dx")).run(call.stream)
+    Passes::of(call).or("p", p_of(call.case)).run()
 }
 
 fn empty(dtype: DType) -> Case {

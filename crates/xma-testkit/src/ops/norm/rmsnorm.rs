@@ -29,32 +29,12 @@ fn reference(given: &Given<'_>) -> Arrays {
 }
 
 fn run(call: &Call<'_>) -> Result<()> {
-    let build = |x| {
-        let op = ops::RmsNorm::new(x, call.case.number("eps").unwrap_or(0.0) as f32).weight(call.optional("weight"));
-        call.option(
-            call.option(op, "multiplier", ops::RmsNorm::multiplier),
-            "weight_offset",
-            ops::RmsNorm::weight_offset,
-        )
+    let from_sum: &[_] = if call.case.enabled("x_is_sum") && call.case.operand("sum").is_some() {
+        &[("x", "sum"), ("residual", "nothing")]
+    } else {
+        &[]
     };
-    let op = build(call.input("x")).residual(call.optional("residual"));
-    let (mut saved, mut sum) = (call.saved(leading(op.x.shape()))?, call.wanted("sum"));
-    let mut rstd = call.wanted("rstd").or_else(|| call.optional("dy").map(|_| saved.view_mut()));
-    let forward = op.forward(call.output("y")).rstd(rstd.as_mut().map(|rstd| rstd.reborrow()));
-    forward.sum(sum.as_mut().map(|sum| sum.reborrow())).run(call.stream)?;
-    let (Some(dy), Some(rstd)) = (call.backward_from("dy"), rstd) else { return Ok(()) };
-    let from_sum = sum.as_ref().filter(|_| call.case.enabled("x_is_sum"));
-    let op = from_sum.map_or(op, |sum| {
-        ops::RmsNorm::new(sum.view(), op.eps)
-            .weight(op.weight)
-            .multiplier(op.multiplier)
-            .weight_offset(op.weight_offset)
-    });
-    (op.backward(dy, rstd.view(), call.output("dx")).x_is_sum(call.case.enabled("x_is_sum")))
-        .dsum(call.optional("dsum"))
-        .dresidual(call.wanted("dresidual"))
-        .dweight(call.wanted("dweight"), call.case.write("dweight"))
-        .run(call.stream)
+    Passes::named(call, "rmsnorm").or("eps", 0.0).with_stand_ins(from_sum).run()
 }
 
 fn plain(dtype: DType, shape: &[usize]) -> Case {

@@ -31,14 +31,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", y), ("dx", dx)])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = call.option(ops::Softmax::new(call.input("x")), "multiplier", ops::Softmax::multiplier);
-    let mut y = call.output("y");
-    op.forward(y.reborrow()).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    op.backward(dy, y.view(), call.output("dx")).run(call.stream)
-}
-
 fn empty(dtype: DType) -> Case {
     Case::new("softmax", dtype, Accuracy::OfInputs)
 }

@@ -39,20 +39,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     arrays([("y", y), ("final_state", state), ("dx", dx), ("dweight", dweight), ("dbias", dbias), ("dstate", dstate)])
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let mut op = ops::CausalConv1d::new(call.input("x"), call.input("weight")).bias(call.optional("bias"));
-    if let Some(name) = call.case.choice("activation") {
-        op = op.activation(name.parse()?);
-    }
-    let op = op.state(call.optional("state")).cu_seqlens(call.optional("cu_seqlens"));
-    op.forward(call.output("y")).final_state(call.wanted("final_state")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    (op.backward(dy, call.output("dx")).dstate(call.wanted("dstate")).dfinal_state(call.optional("dfinal_state")))
-        .dweight(call.wanted("dweight"), call.case.write("dweight"))
-        .dbias(call.wanted("dbias"), call.case.write("dbias"))
-        .run(call.stream)
-}
-
 fn empty(dtype: DType) -> Case {
     Case::new("causal_conv1d", dtype, Accuracy::OfInputs)
 }

@@ -36,23 +36,6 @@ fn step_back(gates: &mut [Gate<'_>], place: Place, state: &[f64], dnext: &[f64])
     dstate
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let [x, weight, forget_x, forget_weight, reset_x, reset_weight] =
-        ["x", "weight", "forget_x", "forget_weight", "reset_x", "reset_weight"].map(|name| call.input(name));
-    let op = ops::Gru::new(x, weight, forget_x, forget_weight, reset_x, reset_weight).state(call.optional("state"));
-    let op = call.option(op, "gradient_clipping", |op, limit| op.gradient_clipping(limit));
-    let (op, mut y) = (op.cu_seqlens(call.optional("cu_seqlens")), call.output("y"));
-    op.forward(y.reborrow()).final_state(call.wanted("final_state")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    (op.backward(dy, y.view(), call.output("dx"), call.output("dforget_x"), call.output("dreset_x")))
-        .dfinal_state(call.optional("dfinal_state"))
-        .dweight(call.wanted("dweight"), call.case.write("dweight"))
-        .dforget_weight(call.wanted("dforget_weight"), call.case.write("dforget_weight"))
-        .dreset_weight(call.wanted("dreset_weight"), call.case.write("dreset_weight"))
-        .dstate(call.wanted("dstate"))
-        .run(call.stream)
-}
-
 fn empty(dtype: DType) -> Case {
     Case::new("gru", dtype, Accuracy::OfInputs)
 }

@@ -43,16 +43,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     results
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::LinearAttention::new(call.input("q"), call.input("k"), call.input("v"));
-    let op = op.state(call.optional("state")).cu_seqlens(call.optional("cu_seqlens"));
-    let op = call.option(op, "scale", |op, scale| op.scale(scale));
-    op.forward(call.output("y")).final_state(call.wanted("final_state")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    let backward = op.backward(dy, call.output("dq"), call.output("dk"), call.output("dv"));
-    backward.dfinal_state(call.optional("dfinal_state")).dstate(call.wanted("dstate")).run(call.stream)
-}
-
 fn empty(dtype: DType) -> Case {
     Case::new("linear_attention", dtype, Accuracy::OfInputs)
 }

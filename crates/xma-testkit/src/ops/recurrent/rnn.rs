@@ -164,18 +164,6 @@ fn reference(given: &Given<'_>) -> Arrays {
     CELL.reference(given)
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let op = ops::Rnn::new(call.input("x"), call.input("weight"));
-    let op = op.state(call.optional("state")).cu_seqlens(call.optional("cu_seqlens"));
-    let (op, mut y) = (call.option(op, "gradient_clipping", |op, limit| op.gradient_clipping(limit)), call.output("y"));
-    op.forward(y.reborrow()).final_state(call.wanted("final_state")).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    (op.backward(dy, y.view(), call.output("dx")).dfinal_state(call.optional("dfinal_state")))
-        .dweight(call.wanted("dweight"), call.case.write("dweight"))
-        .dstate(call.wanted("dstate"))
-        .run(call.stream)
-}
-
 fn empty(dtype: DType) -> Case {
     Case::new("rnn", dtype, Accuracy::OfInputs)
 }

@@ -35,8 +35,7 @@ impl<'a> Cell<'a> {
     }
 
     fn of_gru(op: &Gru<'a>) -> Result<Self> {
-        let (inputs, weights) =
-            (vec![op.x, op.forget_x, op.reset_x], vec![op.weight, op.forget_weight, op.reset_weight]);
+        let (inputs, weights) = op.gates().into_iter().unzip();
         Ok(Self {
             shape: op.shape()?,
             inputs,

@@ -8,24 +8,6 @@ use crate::random::Random;
 
 pub const OP: Op = Op { reference: reference::reference, run: |call| pieces::run(call, run), cases };
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let [q, k, v, weight, forget] = ["q", "k", "v", "weight", "forget"].map(|name| call.input(name));
-    let op =
-        ops::M2Rnn::new(q, k, v, weight, forget).state(call.optional("state")).cu_seqlens(call.optional("cu_seqlens"));
-    let op = call.option(op, "gradient_clipping", |op, limit| op.gradient_clipping(limit));
-    let saves = call.optional("dy").is_some() && !call.case.enabled("no_checkpoints");
-    let mut checkpoints = saves.then(|| call.saved(&op.shape()?.checkpoints())).transpose()?;
-    let forward = op.forward(call.output("y")).final_state(call.wanted("final_state"));
-    forward.checkpoints(checkpoints.as_mut().map(|saved| saved.view_mut())).run(call.stream)?;
-    let Some(dy) = call.backward_from("dy") else { return Ok(()) };
-    (op.backward(dy, call.output("dq"), call.output("dk"), call.output("dv"), call.output("dforget")))
-        .checkpoints(checkpoints.as_ref().map(|saved| saved.view()))
-        .dfinal_state(call.optional("dfinal_state"))
-        .dweight(call.wanted("dweight"), call.case.write("dweight"))
-        .dstate(call.wanted("dstate"))
-        .run(call.stream)
-}
-
 /// The heads of q, k, v, the weight and the forget gate.
 type Heads = [usize; 5];
 
@@ -102,7 +84,7 @@ fn option_cases(cases: &mut Cases, sizes: [usize; 2]) {
     cases.small(named("only a final state"), usual(BF16).without("state dfinal_state"));
     cases.small(named("a frozen weight"), usual(BF16).without("dweight dstate"));
     cases.small(named("forward alone"), usual(BF16).without("dy dq dk dv dforget dweight dstate dfinal_state"));
-    cases.small(named("no checkpoints"), dense(BF16, 1, 34, shared(1), sizes).enable("no_checkpoints"));
+    cases.small(named("no checkpoints"), dense(BF16, 1, 34, shared(1), sizes).enable("nothing_saved"));
     cases.in_each_dtype(named("adding to dweight"), |dtype| usual(dtype).adding_to("dweight"));
     cases.in_each_dtype(named("f32 beside the tokens"), |dtype| {
         usual(dtype)
@@ -207,5 +189,5 @@ fn random_case(random: &mut Random, dtype: DType) -> Case {
     let case = sequences::random_case(random, dtype, &|dtype, tokens, count| over(dtype, tokens, count, heads, sizes));
     case.when(random.coin(), clipped)
         .when(random.coin(), |case| case.adding_to("dweight"))
-        .when(random.coin(), |case| case.enable("no_checkpoints"))
+        .when(random.coin(), |case| case.enable("nothing_saved"))
 }
