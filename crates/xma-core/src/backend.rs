@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 pub use crate::buffer::Allocation;
 use crate::distributed::{Communicator, Launch};
-use crate::internal::{Fusions, Graphs};
+use crate::internal::{FusedProductKernels, Graphs};
 pub use crate::layout::{MAX_RANK, Rows};
 pub use crate::ops::kernels::*;
 use crate::{Error, Result, Stream};
@@ -81,7 +81,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// Steps of composite ops that the backend can take whole.
     #[doc(hidden)]
-    fn fusions(&self) -> Option<&dyn Fusions> {
+    fn fused_products(&self) -> Option<&dyn FusedProductKernels> {
         None
     }
 

@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use xma_core::backend::*;
-use xma_core::internal::{Fusions, Graphs};
+use xma_core::internal::{FusedProductKernels, Graphs};
 use xma_core::{Result, Stream, distributed};
 
 use crate::arguments::Extent;
@@ -134,7 +134,7 @@ unsafe impl Backend for Gpu {
         Some(self.pool.peak_bytes())
     }
 
-    fn fusions(&self) -> Option<&dyn Fusions> {
+    fn fused_products(&self) -> Option<&dyn FusedProductKernels> {
         self.overridden(Overrides::fused_products)
     }
 

@@ -1,7 +1,7 @@
 //! How a backend puts kernels of its own before the shared ones, and the parts of launch plans that it may reuse.
 
 use xma_core::backend::{AttentionFp8Kernels, Fault, LinearAttentionKernels};
-use xma_core::internal::Fusions;
+use xma_core::internal::FusedProductKernels;
 use xma_core::ops::{AttentionBackward, LinearAttention};
 use xma_core::{Result, Stream, View, Write};
 
@@ -44,7 +44,7 @@ pub trait Overrides: Send + Sync {
     }
 
     /// With no kernels for these, xma-core makes them from other ops.
-    fn fused_products(&self) -> Option<&dyn Fusions> {
+    fn fused_products(&self) -> Option<&dyn FusedProductKernels> {
         None
     }
 

@@ -86,7 +86,7 @@ pub(crate) mod optim {
 }
 
 #[allow(missing_docs, reason = "internal")]
-pub(crate) mod fusions;
+pub(crate) mod fused_products;
 
 pub use attention::append_kv::{AppendKv, AppendKvForward, KvCacheMut};
 pub use attention::attention::{Attention, AttentionBackward, AttentionForward, AttentionShape};

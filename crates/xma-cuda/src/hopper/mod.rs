@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 
 use include_dir::include_dir;
 use xma_core::backend::{AttentionFp8Kernels, Checked};
-use xma_core::internal::{Fusions, Gate, GateGradient, LinearLoss, RoutedSum};
+use xma_core::internal::{FusedProductKernels, Gate, GateGradient, LinearLoss, RoutedSum};
 use xma_core::ops::{AttentionBackward, LossOptions};
 use xma_core::{Result, Stream, View};
 use xma_gpu::overrides::{self, AttentionProblem, Gpu, Overrides, Product};
@@ -63,7 +63,7 @@ impl Overrides for Hopper {
         attention::backward(self, problem, call, normalisers)
     }
 
-    fn fused_products(&self) -> Option<&dyn Fusions> {
+    fn fused_products(&self) -> Option<&dyn FusedProductKernels> {
         Some(self)
     }
 
@@ -72,7 +72,7 @@ impl Overrides for Hopper {
     }
 }
 
-impl Fusions for Hopper {
+impl FusedProductKernels for Hopper {
     fn gate(&self, stream: &Stream, call: Checked<&Gate<'_>>) -> Result<bool> {
         gate::forward(self, stream, &call)
     }

@@ -1,5 +1,5 @@
 use crate::ops::basic::linear::{flat, flat_mut};
-use crate::ops::fusions::{Gate, GateGradient, fusions_for, offer};
+use crate::ops::fused_products::{Gate, GateGradient, fused_kernels, offer};
 use crate::ops::prelude::*;
 use crate::ops::{Activation, CopyInto, GateLayout, Linear, SumRows, SwigluPacked};
 
@@ -122,7 +122,7 @@ impl SwigluMlp<'_> {
         let (weights, biases) = ([of_one_expert(self.w1)?, of_one_expert(self.w2)?], [b1?, b2?]);
         let (activation, layout) = (self.activation, GateLayout::Halves);
         let call = Gate { x, weights, biases, choices: None, activation, layout, hidden, y };
-        if offer(fusions_for(stream, &[x, self.w1]), &call, |fusions, call| fusions.gate(stream, call))? {
+        if offer(fused_kernels(stream, &[x, self.w1]), &call, |kernels, call| kernels.gate(stream, call))? {
             return Ok(());
         }
         let mut scratch = None;
@@ -179,7 +179,7 @@ impl SwigluMlpBackward<'_> {
             drouter_weights: None,
             dbias: sums.as_mut().map(Tensor::view_mut),
         };
-        if !offer(fusions_for(stream, &[dy, op.w3]), &call, |fusions, call| fusions.gate_gradient(stream, call))? {
+        if !offer(fused_kernels(stream, &[dy, op.w3]), &call, |kernels, call| kernels.gate_gradient(stream, call))? {
             // The gradient of the gated values borrows their room.
             op.linear(dy, op.w3.transpose(0, 1)?).forward(call.activated.reborrow()).run(stream)?;
             op.gated(hidden).backward(call.activated.view(), call.dhidden.reborrow()).run(stream)?;

@@ -1,6 +1,6 @@
 use super::cross_entropy::{LossGradient, LossRows, loss_setters, per_row, reduced};
 use crate::ops::basic::linear::{flat, flat_mut};
-use crate::ops::fusions::{LinearLoss, fusions_for};
+use crate::ops::fused_products::{LinearLoss, fused_kernels};
 use crate::ops::prelude::*;
 use crate::ops::{CopyInto, CrossEntropy, Fill, LossOptions, Matmul, Reduction};
 
@@ -152,8 +152,8 @@ impl FusedLinearCrossEntropy<'_> {
         // Rows of an odd vocabulary are padded so that each starts on a vector boundary.
         let (x, padded) = (flat(self.x)?, classes.next_multiple_of(8));
         let gradient_size = if gradients.is_some() { x.dtype().size() } else { 0 };
-        let fused = fusions_for(stream, &[x])
-            .and_then(|fusions| Some((fusions, fusions.linear_loss_row_bytes(&x, &self.weight, &self.options)?)));
+        let fused = fused_kernels(stream, &[x])
+            .and_then(|kernels| Some((kernels, kernels.linear_loss_row_bytes(&x, &self.weight, &self.options)?)));
         let row_bytes = fused.map_or(padded * DType::F32.size(), |(_, bytes)| bytes);
         let chunk = self.chunk_rows(rows, row_bytes + padded * gradient_size);
         let mut logits = Tensor::empty(stream, DType::F32, &[if fused.is_some() { 0 } else { chunk }, padded])?;
@@ -174,7 +174,7 @@ impl FusedLinearCrossEntropy<'_> {
                 },
             };
             match fused {
-                Some((fusions, _)) => fusions.linear_loss(stream, Checked(call))?,
+                Some((kernels, _)) => kernels.linear_loss(stream, Checked(call))?,
                 None => self.through_logits(stream, call, logits.strided_mut(0, &shape, &strides)?)?,
             }
 

@@ -1,7 +1,7 @@
 //! The second half of the experts' MLP. What it multiplies is made again in backward, not kept.
 
 use super::up_projection::{Choices, Nonlinearity};
-use crate::ops::fusions::{GateGradient, RoutedSum, fusions_for, offer};
+use crate::ops::fused_products::{GateGradient, RoutedSum, fused_kernels, offer};
 use crate::ops::prelude::*;
 use crate::ops::{CombineTokens, GroupedLinear};
 
@@ -75,7 +75,7 @@ impl DownProjection<'_> {
 
     /// Whether backward is likely to need the experts' outputs.
     pub(super) fn needs_outputs(&self, stream: &Stream) -> bool {
-        !self.suits_fused_gradient() || stream.backend().fusions().is_none()
+        !self.suits_fused_gradient() || stream.backend().fused_products().is_none()
     }
 
     /// A bias would add a term of its own to the router's gradient. And the fused pass rounds the activations times the
@@ -133,8 +133,8 @@ impl DownProjectionBackward<'_> {
     /// Whether the backend took the whole pass.
     fn fused(&mut self, stream: &Stream) -> Result<bool> {
         let (op, dy, mut unwanted) = (self.op, self.dy, None);
-        let fusions = fusions_for(stream, &[dy]).filter(|_| op.suits_fused_gradient() && self.dbias.is_none());
-        let (Some(_), Some(activation), Some(layout)) = (fusions, op.nonlinearity.activation, op.nonlinearity.glu)
+        let kernels = fused_kernels(stream, &[dy]).filter(|_| op.suits_fused_gradient() && self.dbias.is_none());
+        let (Some(_), Some(activation), Some(layout)) = (kernels, op.nonlinearity.activation, op.nonlinearity.glu)
         else {
             return Ok(false);
         };
@@ -154,13 +154,13 @@ impl DownProjectionBackward<'_> {
             drouter_weights: self.drouter_weights.as_mut().map(ViewMut::reborrow),
             dbias: None,
         };
-        if !offer(fusions, &call, |fusions, call| fusions.gate_gradient(stream, call))? {
+        if !offer(kernels, &call, |kernels, call| kernels.gate_gradient(stream, call))? {
             return Ok(false);
         }
         let Some(dweight) = &mut self.dweight else { return Ok(true) };
         let (sorted, y) = (activated.view(), dweight.reborrow());
         let call = RoutedSum { tokens: dy, sorted, choices: op.choices, y, write: self.dweight_write };
-        if !offer(fusions, &call, |fusions, call| fusions.routed_sum(stream, call))? {
+        if !offer(kernels, &call, |kernels, call| kernels.routed_sum(stream, call))? {
             let doutputs = op.choices.gathered(stream, dy)?;
             op.linear(sorted).backward(doutputs.view()).dweight(call.y, call.write).run(stream)?;
         }

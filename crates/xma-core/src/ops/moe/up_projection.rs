@@ -1,7 +1,7 @@
 //! The first half of the experts' MLP. The halves are apart so that an autograd engine can route by itself, and free
 //! what the first half made before the last gradients are allocated.
 
-use crate::ops::fusions::{Gate, RoutedSum, fusions_for, offer};
+use crate::ops::fused_products::{Gate, RoutedSum, fused_kernels, offer};
 use crate::ops::prelude::*;
 use crate::ops::{Activate, Activation, DispatchTokens, GateLayout, GroupedLinear, SwigluPacked};
 
@@ -127,7 +127,7 @@ impl UpProjectionForward<'_> {
                 hidden: hidden.as_mut().map(ViewMut::reborrow),
                 y: y.reborrow(),
             };
-            if offer(fusions_for(stream, &[x]), &call, |fusions, call| fusions.gate(stream, call))? {
+            if offer(fused_kernels(stream, &[x]), &call, |kernels, call| kernels.gate(stream, call))? {
                 return Ok(());
             }
         }
@@ -153,7 +153,7 @@ impl UpProjectionBackward<'_> {
         if let Some(dweight) = &mut self.dweight {
             let y = dweight.reborrow().transpose(1, 2)?;
             let call = RoutedSum { tokens: x, sorted: dhidden, choices, y, write: self.dweight_write };
-            if !offer(fusions_for(stream, &[x]), &call, |fusions, call| fusions.routed_sum(stream, call))? {
+            if !offer(fused_kernels(stream, &[x]), &call, |kernels, call| kernels.routed_sum(stream, call))? {
                 let rows = choices.gathered(stream, x)?;
                 let sums = GroupedLinear::new(rows.view(), weight, choices.offsets).backward(dhidden);
                 return sums.dweight(self.dweight, self.dweight_write).dbias(self.dbias, self.dbias_write).run(stream);

@@ -1,4 +1,4 @@
-//! Steps that composite ops offer to a backend whole, before they make them from other ops.
+//! The kernel trait of the steps that composite ops can run whole. Without it, they make them from other ops.
 
 use super::moe::up_projection::Choices;
 use super::prelude::*;
@@ -7,7 +7,7 @@ use super::{Activation, GateLayout, LossOptions};
 /// Matrix products with the passes around them. Each returns `false`, having written nothing, for what it does not take.
 ///
 /// Sizes agree and are not 0, and matrices share a dtype unless a field says otherwise. Any strides may come.
-pub trait Fusions {
+pub trait FusedProductKernels {
     fn gate(&self, stream: &Stream, call: Checked<&Gate<'_>>) -> Result<bool>;
 
     fn gate_gradient(&self, stream: &Stream, call: Checked<&GateGradient<'_>>) -> Result<bool>;
@@ -85,16 +85,16 @@ pub struct LinearLoss<'a> {
     pub gradients: Option<(View<'a>, ViewMut<'a>)>,
 }
 
-/// The backend's fusions, if it has any and no operand is empty.
-pub(super) fn fusions_for<'s>(stream: &'s Stream, operands: &[View<'_>]) -> Option<&'s dyn Fusions> {
-    stream.backend().fusions().filter(|_| operands.iter().all(|operand| !operand.is_empty()))
+/// The backend's fused kernels, if it has any and no operand is empty.
+pub(super) fn fused_kernels<'s>(stream: &'s Stream, operands: &[View<'_>]) -> Option<&'s dyn FusedProductKernels> {
+    stream.backend().fused_products().filter(|_| operands.iter().all(|operand| !operand.is_empty()))
 }
 
-/// Asks `fusions` to take a step.
+/// Asks `kernels` to take a step.
 pub(super) fn offer<T>(
-    fusions: Option<&dyn Fusions>,
+    kernels: Option<&dyn FusedProductKernels>,
     call: &T,
-    take: impl FnOnce(&dyn Fusions, Checked<&T>) -> Result<bool>,
+    take: impl FnOnce(&dyn FusedProductKernels, Checked<&T>) -> Result<bool>,
 ) -> Result<bool> {
-    fusions.map_or(Ok(false), |fusions| take(fusions, Checked(call)))
+    kernels.map_or(Ok(false), |kernels| take(kernels, Checked(call)))
 }
