@@ -18,8 +18,8 @@ use crate::{NAME, lock};
 /// The threads of a workgroup, unless a launch sets another number.
 pub(crate) const THREADS: usize = 256;
 
-/// The turns of loops that a plan gives a thread in one dispatch. It keeps a dispatch far shorter than a watchdog
-/// allows, and under the 65535 turns after which lavapipe leaves every loop.
+/// The loop iterations that a plan gives a thread in one dispatch. It keeps a dispatch far shorter than a watchdog
+/// allows, and under the 65535 after which lavapipe leaves every loop.
 pub(crate) const LOOP_BUDGET: usize = 30_000;
 
 /// WebGPU's default limit. Keeping to it everywhere gives a kernel the same source under any limits.

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use include_dir::{Dir, File, include_dir};
 
+use crate::generators;
 use crate::unroll::unroll;
 
 const PRELUDE: &[&str] = &[
@@ -22,6 +23,7 @@ const PRELUDE: &[&str] = &[
     include_str!("../shaders/prelude/packs.wgsl"),
     include_str!("../shaders/prelude/products.wgsl"),
     include_str!("../shaders/prelude/quotient.wgsl"),
+    include_str!("../shaders/prelude/rows.wgsl"),
     include_str!("../shaders/prelude/sequences.wgsl"),
 ];
 const REDUCE_IN_SUBGROUPS: &str = include_str!("../shaders/prelude/reduce_in_subgroups.wgsl");
@@ -88,7 +90,9 @@ impl Variant {
         let mut kept = BTreeMap::new();
         keep("kernel", &known, &mut kept);
         keep(if kept.contains_key("subgroup") { "main_with_subgroups" } else { "main" }, &known, &mut kept);
-        let linked = unroll(&kept.into_values().collect::<Vec<_>>().join("\n"), &self.constants);
+        let (loops, code): (Vec<_>, Vec<_>) =
+            kept.into_values().partition(|text| text.starts_with(generators::KEYWORD));
+        let linked = unroll(&generators::expand(&code.join("\n"), &loops), &self.constants);
         // The size of a cooperative matrix is part of its type's name.
         match self.matrix_edge() {
             Some(edge) => COOPERATIVE.to_owned() + &linked.replace("MATRIXxMATRIX", &format!("{edge}x{edge}")),
@@ -129,7 +133,7 @@ impl Variant {
         for &Form { name, size, is_bf16, is_wide, buffer } in self.tensors.iter().chain([&flags]) {
             let tensor = ([TENSOR, if is_wide { TENSOR_WIDE } else { TENSOR_NARROW }].concat().replace("NAME", name))
                 .replace("SIZE", &size.map_or(format!("size_of(args.{name})"), |size| format!("{size}u")))
-                .replace("BRAIN", &is_bf16.map_or(format!("is_bf16(args.{name})"), |is_bf16| is_bf16.to_string()))
+                .replace("IS_BF16", &is_bf16.map_or(format!("is_bf16(args.{name})"), |is_bf16| is_bf16.to_string()))
                 .replace("BUFFER", &buffer.map_or("absent".into(), prefix));
             parts.push(tensor.replace("GIVEN", &buffer.is_some().to_string()));
         }
@@ -137,7 +141,7 @@ impl Variant {
     }
 }
 
-fn is_in_name(character: char) -> bool {
+pub(crate) fn is_in_name(character: char) -> bool {
     character.is_ascii_alphanumeric() || character == '_'
 }
 
@@ -146,8 +150,9 @@ fn declarations(source: &str) -> Vec<(&str, &str)> {
     let (mut starts, mut start) = (Vec::new(), 0);
     for line in source.split_inclusive('\n') {
         if line.starts_with(|first: char| first.is_ascii_alphabetic() || first == '@' || first == '/') {
-            let before_name =
-                ["//", "fn ", "const ", "struct ", "alias ", "> "].iter().find_map(|mark| line.split_once(mark));
+            let before_name = ["//", generators::KEYWORD, "fn ", "const ", "struct ", "alias ", "> "]
+                .iter()
+                .find_map(|mark| line.split_once(mark));
             let name = before_name
                 .filter(|_| !line.starts_with('/'))
                 .and_then(|(_, rest)| rest.split(|c| !is_in_name(c)).next());
@@ -169,7 +174,8 @@ fn keep<'a>(name: &'a str, known: &HashMap<&'a str, &'a str>, kept: &mut BTreeMa
         for word in code.split_inclusive(|c| !is_in_name(c)) {
             let used = word.trim_end_matches(|c| !is_in_name(c));
             // A variable or a field may have the name of a function.
-            if known.get(used).is_some_and(|text| !text.starts_with("fn ") || word.ends_with('(')) {
+            let is_called = |text: &str| text.starts_with("fn ") || text.starts_with(generators::KEYWORD);
+            if known.get(used).is_some_and(|text| !is_called(text) || word.ends_with('(')) {
                 keep(used, known, kept);
             }
         }

@@ -1,7 +1,7 @@
 // y = softmax(scale · q kᵀ) v. With p = exp(scores − lse) and ds = p · (dy vᵀ − mean), backward sets
 //   dq = scale · ds k;  dk = scale · dsᵀ q;  dv = pᵀ dy
-// each in a pass of its own, as `y`. BY_KEYS, the pass owns k and v, and q and dy stream past; otherwise the other way
-// round.
+// each in a pass of its own, as `y`. With BY_KEYS, k and v are resident, and q and dy are streamed; otherwise the
+// other way round.
 
 // A workgroup's rows, and the places of the streamed sequence that they can see.
 struct Job { resident: Sequence, streamed: Sequence, head: u32, top: u32, level: i32, begin: u32, end: u32 }
@@ -30,14 +30,14 @@ fn find_job(group: u32) -> bool {
     return job.top < job.resident.length;
 }
 
-fn has_row() -> bool { return job.top + my_row() < job.resident.length; }
-fn my_token() -> u32 { return job.resident.start + job.top + my_row(); }
+fn has_row() -> bool { return job.top + tile_row() < job.resident.length; }
+fn row_token() -> u32 { return job.resident.start + job.top + tile_row(); }
 fn chunk_count() -> u32 { return (job.end - job.begin + EDGE - 1u) / EDGE; }
 
 fn resident_values(tensor: u32, column: u32, left: u32) -> vec4f {
     if !has_row() { return vec4f(); }
-    if tensor == 0u { return resident0_get4(resident0_token(my_token(), job.head) + column, left); }
-    return resident1_get4(resident1_token(my_token(), job.head) + column, left);
+    if tensor == 0u { return resident0_get4(resident0_token(row_token(), job.head) + column, left); }
+    return resident1_get4(resident1_token(row_token(), job.head) + column, left);
 }
 
 fn streamed_values(tensor: u32, place: u32, column: u32, left: u32) -> vec4f {
@@ -48,30 +48,28 @@ fn streamed_values(tensor: u32, place: u32, column: u32, left: u32) -> vec4f {
     return streamed1_get4(streamed1_token(job.streamed.start + place, streamed_head) + column, left);
 }
 
-fn masked_scores(squashed_dots: vec4f, first: u32) -> vec4f {
-    let leads = vec4i(my_places(first)) - i32(job.top + my_row()) - job.level;
+fn masked_scores(capped_dots: vec4f, first: u32) -> vec4f {
+    let leads = vec4i(score_places(first)) - i32(job.top + tile_row()) - job.level;
     let is_visible = (leads >= vec4i(bitcast<i32>(args.least))) & (leads <= vec4i(bitcast<i32>(args.most)))
-        & (my_places(first) < vec4u(job.end));
-    return scores_of(squashed_dots, slopes_get(streamed_head), vec4f(leads) - args.placed_level, is_visible);
+        & (score_places(first) < vec4u(job.end));
+    return scores_of(capped_dots, slopes_get(streamed_head), vec4f(leads) - args.placed_level, is_visible);
 }
 
 fn forward(group: u32) {
     if !find_job(group) { return; }
     streamed_head = job.head;
     resume(group);
-    for (var turn = args.first_turn; turn < min(args.end_turn, chunk_count()); turn++) {
-        let first = job.begin + turn * EDGE;
-        attend(masked_scores(squashed(products(0u, first, args.key)), first), first, args.value);
+    for (var chunk = args.first_chunk; chunk < min(args.end_chunk, chunk_count()); chunk++) {
+        let first = job.begin + chunk * EDGE;
+        attend(masked_scores(capped(products(0u, first, args.key)), first), first, args.value);
     }
     if suspends(group) { return; }
-    let total = over_row(running_softmax.y, true);
+    let total = reduce_tile_row(running_softmax.y, true);
     if !has_row() { return; }
-    store_weighed(y_token(my_token(), job.head), args.value, share_of(total));
-    if my_share() == 0u {
-        lse_set(
-            lse_token(my_token(), job.head),
-            keeping_nan(total, select(running_softmax.x + log(total), minus_infinity(), total == 0.0)),
-        );
+    store_accumulator(y_token(row_token(), job.head), args.value, share_of(total));
+    if tile_quad() == 0u {
+        let lse = select(running_softmax.x + log(total), minus_infinity(), total == 0.0);
+        lse_set(lse_token(row_token(), job.head), keeping_nan(total, lse));
     }
 }
 
@@ -81,10 +79,8 @@ fn normalisers(group: u32) {
     if row >= args.items { return; }
     var mean = -dlse_get(dlse_row(row));
     for (var column = 0u; column < args.value; column += 4u) {
-        mean += dot(
-            y_get4(y_row(row) + column, args.value - column),
-            dy_get4(dy_row(row) + column, args.value - column),
-        );
+        let left = args.value - column;
+        mean += dot(y_get4(y_row(row) + column, left), dy_get4(dy_row(row) + column, left));
     }
     let given = lse_get(lse_row(row));
     normalisers_set2(2u * row, 2u, vec2f(select(given, LARGEST, is_masked(given)), mean));
@@ -92,8 +88,8 @@ fn normalisers(group: u32) {
 
 // The lse, or with `part` 1 the mean, of the queries of this thread's scores.
 fn normalisers_of(first: u32, part: u32) -> vec4f {
-    var tokens = vec4u(job.resident.start + min(job.top + my_row(), job.resident.length - 1u));
-    if BY_KEYS != 0u { tokens = job.streamed.start + min(my_places(first), vec4u(job.end - 1u)); }
+    var tokens = vec4u(job.resident.start + min(job.top + tile_row(), job.resident.length - 1u));
+    if BY_KEYS != 0u { tokens = job.streamed.start + min(score_places(first), vec4u(job.end - 1u)); }
     let at = 2u * (tokens * args.heads + streamed_head) + part;
     return vec4f(normalisers_get(at.x), normalisers_get(at.y), normalisers_get(at.z), normalisers_get(at.w));
 }
@@ -101,32 +97,23 @@ fn normalisers_of(first: u32, part: u32) -> vec4f {
 // SCORED, it makes dq or dk, and otherwise dv.
 fn backward(group: u32) {
     if !find_job(group) { return; }
+    let width = select(args.value, args.key, SCORED != 0u);
     resume(group);
-    for (var turn = args.first_turn; turn < min(args.end_turn, chunk_count() * args.members); turn++) {
-        let first = job.begin + turn % chunk_count() * EDGE;
-        streamed_head = job.head * args.members + turn / chunk_count();
-        let squashed_dots = squashed(products(0u, first, args.key));
-        let scores = masked_scores(squashed_dots, first);
+    for (var chunk = args.first_chunk; chunk < min(args.end_chunk, chunk_count() * args.members); chunk++) {
+        let first = job.begin + chunk % chunk_count() * EDGE;
+        streamed_head = job.head * args.members + chunk / chunk_count();
+        let capped_dots = capped(products(0u, first, args.key));
+        let scores = masked_scores(capped_dots, first);
         var weights = exponentials(scores - normalisers_of(first, 0u));
         if SCORED != 0u {
             weights *= products(1u, first, args.value) - normalisers_of(first, 1u);
-            if args.softcap != 0.0 { weights *= 1.0 - squashed_dots * squashed_dots; }
+            if args.softcap != 0.0 { weights *= 1.0 - capped_dots * capped_dots; }
         }
         let is_hidden = bitcast<vec4u>(scores) == vec4u(0xff800000u);
-        add_weighed(
-            1.0,
-            select(weights, vec4f(), is_hidden),
-            1u - SCORED,
-            first,
-            select(args.value, args.key, SCORED != 0u),
-        );
+        accumulate(1.0, select(weights, vec4f(), is_hidden), 1u - SCORED, first, width);
     }
     if suspends(group) || !has_row() { return; }
-    store_weighed(
-        y_token(my_token(), job.head),
-        select(args.value, args.key, SCORED != 0u),
-        select(1.0, args.scale, SCORED != 0u),
-    );
+    store_accumulator(y_token(row_token(), job.head), width, select(1.0, args.scale, SCORED != 0u));
 }
 
 // lse' = ln(exp(lse) + exp(part_lse)), and y' is the mean of y and part_y under those weights. It replaces both.
@@ -136,12 +123,12 @@ fn merge(group: u32) {
     let weights = vec2f(exponential(both.x - largest), exponential(both.y - largest));
     let total = weights.x + weights.y;
     storageBarrier();
-    if lane == 0u { lse_set(group, keeping_nan(total, select(largest + log(total), minus_infinity(), total == 0.0))); }
-    for (var i = 2u * lane; i < args.width; i += 2u * THREADS) {
-        let mixed = mat2x2f(
-            y_get2(y_row(group) + i, args.width - i),
-            part_y_get2(part_y_row(group) + i, args.width - i),
-        ) * (weights * share_of(total));
-        y_set2(y_row(group) + i, args.width - i, mixed);
+    if thread == 0u {
+        lse_set(group, keeping_nan(total, select(largest + log(total), minus_infinity(), total == 0.0)));
+    }
+    for (var i = 2u * thread; i < args.width; i += 2u * THREADS) {
+        let left = args.width - i;
+        let parts = mat2x2f(y_get2(y_row(group) + i, left), part_y_get2(part_y_row(group) + i, left));
+        y_set2(y_row(group) + i, left, parts * (weights * share_of(total)));
     }
 }

@@ -14,21 +14,20 @@ fn check_lengths(group: u32) {
 struct Job { queries: Sequence, kv_head: u32, top: u32, level: i32, begin: u32, end: u32 }
 var<private> job: Job;
 
-fn my_query() -> u32 { return (job.top + my_row()) / args.members; }
-fn my_head() -> u32 { return job.kv_head * args.members + (job.top + my_row()) % args.members; }
+fn row_query() -> u32 { return (job.top + tile_row()) / args.members; }
+fn row_head() -> u32 { return job.kv_head * args.members + (job.top + tile_row()) % args.members; }
 
 fn resident_values(tensor: u32, column: u32, left: u32) -> vec4f {
-    if my_query() >= job.queries.length { return vec4f(); }
-    return q_get4(q_token(job.queries.start + my_query(), my_head()) + column, left)
+    if row_query() >= job.queries.length { return vec4f(); }
+    return q_get4(q_token(job.queries.start + row_query(), row_head()) + column, left)
         * select(1.0, k_scale_get(job.kv_head), k_scale_given);
 }
 
 // A bad block has keys of NaN and values of 0, so that it spoils only the queries that see it.
 fn streamed_values(tensor: u32, place: u32, column: u32, left: u32) -> vec4f {
     if place >= job.end || left == 0u { return vec4f(); }
-    let block = table_index(
-        job.queries.index * args.table.middle_stride + place / args.block_size * args.table.inner_stride
-    );
+    let table_row = job.queries.index * args.table.middle_stride;
+    let block = table_index(table_row + place / args.block_size * args.table.inner_stride);
     if block >= args.blocks {
         raise();
         return vec4f(select(0.0, not_a_number(), tensor == 0u));
@@ -56,24 +55,20 @@ fn forward(group: u32) {
     job.end = max(job.begin, u32(clamp(job.level + i32((job.top + EDGE - 1u) / args.members) + 1, 0, i32(length))));
 
     resume(group);
-    for (var turn = args.first_turn; turn < min(args.end_turn, (job.end - job.begin + EDGE - 1u) / EDGE); turn++) {
-        let first = job.begin + turn * EDGE;
-        let ages = job.level + i32(my_query()) - vec4i(my_places(first));
+    let chunks = (job.end - job.begin + EDGE - 1u) / EDGE;
+    for (var chunk = args.first_chunk; chunk < min(args.end_chunk, chunks); chunk++) {
+        let first = job.begin + chunk * EDGE;
+        let ages = job.level + i32(row_query()) - vec4i(score_places(first));
         let is_visible = (ages >= vec4i()) & (ages <= vec4i(i32(args.oldest)));
-        attend(
-            scores_of(squashed(products(0u, first, args.dim)), slopes_get(my_head()), vec4f(ages), is_visible),
-            first,
-            args.dim,
-        );
+        let dots = capped(products(0u, first, args.dim));
+        attend(scores_of(dots, slopes_get(row_head()), vec4f(ages), is_visible), first, args.dim);
     }
     if suspends(group) { return; }
-    let factor = share_of(over_row(running_softmax.y, true)) * select(1.0, v_scale_get(job.kv_head), v_scale_given);
-    if my_query() >= job.queries.length { return; }
-    store_weighed(
-        y_token(job.queries.start + my_query(), my_head()),
-        args.dim,
-        select(factor, not_a_number(), given == OUT_OF_RANGE),
-    );
+    let total = reduce_tile_row(running_softmax.y, true);
+    let factor = share_of(total) * select(1.0, v_scale_get(job.kv_head), v_scale_given);
+    if row_query() >= job.queries.length { return; }
+    let y_at = y_token(job.queries.start + row_query(), row_head());
+    store_accumulator(y_at, args.dim, select(factor, not_a_number(), given == OUT_OF_RANGE));
 }
 
 // cache[slot] = x / scale

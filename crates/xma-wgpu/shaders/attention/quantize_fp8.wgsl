@@ -6,21 +6,19 @@ fn quantize(group: u32) {
     let start = group / args.blocks / args.heads * args.length + first;
     let count = min(BLOCK, args.length - first);
     var largest = 0.0;
-    for (var i = lane; i < count * args.size; i += THREADS) {
+    for i in strided(count * args.size) {
         largest = larger(largest, abs(x_get(x_token(start + i / args.size, head) + i % args.size)));
     }
-    let scale = max(exact_quotient(max_over(largest), LARGEST_F8), 0x1p-126f);
+    let scale = max(exact_quotient(reduce_max(largest), LARGEST_F8), 0x1p-126f);
     let inverse = exact_quotient(1.0, scale);
-    if lane == 0u { scales_set(group, scale); }
-    for (var i = lane; i < select(count, BLOCK, args.transposed != 0u) * args.size; i += THREADS) {
+    if thread == 0u { scales_set(group, scale); }
+    for i in strided(select(count, BLOCK, args.transposed != 0u) * args.size) {
         let token = i / args.size;
         let column = i % args.size;
         var value = 0.0;
         if token < count { value = x_get(x_token(start + token, head) + column) * inverse; }
         let across = (group / args.blocks * args.size + column) * args.blocks * BLOCK + first + token;
-        values_set_bits(
-            select(((start + token) * args.heads + head) * args.size + column, across, args.transposed != 0u),
-            narrow_f8(value),
-        );
+        let along = ((start + token) * args.heads + head) * args.size + column;
+        values_set_bits(select(along, across, args.transposed != 0u), narrow_f8(value));
     }
 }

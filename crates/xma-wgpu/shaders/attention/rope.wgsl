@@ -1,14 +1,14 @@
-// Turns each pair of a head by position · frequency. There is no f64, so frequencies are fractions of a turn in 64
-// bits, whose product with a position drops the whole turns.
+// Rotates each pair of a head by position · frequency. There is no f64, so frequencies are fractions of a revolution in
+// 64 bits, whose product with a position drops the whole revolutions.
 
 // 1 / 2π
-const TURNS_IN_A_RADIAN = vec2u(0x9391054au, 0x28be60dbu);
+const REVOLUTIONS_PER_RADIAN = vec2u(0x9391054au, 0x28be60dbu);
 
 // Sets `rates` to each pair's frequency: the given one, or the pair's power of args.low and args.high.
 fn find_rates(group: u32) {
     let pair = item_of(group);
     if pair >= args.items { return; }
-    var rate = TURNS_IN_A_RADIAN;
+    var rate = REVOLUTIONS_PER_RADIAN;
     if frequencies_given {
         let bits = frequencies_bits(pair);
         let exponent = i32((bits >> 23u) & 0xffu);
@@ -25,8 +25,8 @@ fn find_rates(group: u32) {
     rates_set_bits(2u * pair + 1u, rate.y);
 }
 
-// The cosine and sine of a fraction of 2³² of a turn. The built-in ones are good to only 11 bits.
-fn turn_by(fraction: u32) -> vec2f {
+// The cosine and sine of a fraction of 2³² of a revolution. The built-in ones are good to only 11 bits.
+fn cos_sin(fraction: u32) -> vec2f {
     let quarters = (fraction + 0x20000000u) >> 30u;
     let x = f32(bitcast<i32>(fraction - (quarters << 30u))) * (1.5707963268 / 0x1p30);
     let q = x * x;
@@ -34,30 +34,25 @@ fn turn_by(fraction: u32) -> vec2f {
         1.0 - q / 2.0 * (1.0 - q / 12.0 * (1.0 - q / 30.0 * (1.0 - q / 56.0))),
         x * (1.0 - q / 6.0 * (1.0 - q / 20.0 * (1.0 - q / 42.0 * (1.0 - q / 72.0)))),
     );
-    let turned = select(near, vec2f(-near.y, near.x), quarters % 2u == 1u);
-    return select(turned, -turned, quarters >= 2u);
+    let rotated = select(near, vec2f(-near.y, near.x), quarters % 2u == 1u);
+    return select(rotated, -rotated, quarters >= 2u);
 }
 
-fn turned_element(row: u32, column: u32) -> f32 {
+fn rotated_element(row: u32, column: u32) -> f32 {
     let x = x_row(row);
     if column >= 2u * args.pairs { return x_get(x + column); }
     let pair = select(column % args.pairs, column / 2u, args.interleaved != 0u);
     let places = select(vec2u(pair, pair + args.pairs), vec2u(2u * pair, 2u * pair + 1u), args.interleaved != 0u);
     let rate = vec2u(rates_bits(2u * pair), rates_bits(2u * pair + 1u));
-    let turn = turn_by(long_product(positions_long(row / args.heads), rate).y) * vec2f(1.0, args.direction);
-    let turned = dot(
-        vec2f(x_get(x + places.x), x_get(x + places.y)),
-        select(turn.yx, vec2f(turn.x, -turn.y), column == places.x),
-    );
-    return select(not_a_number(), turned, is_finite(frequencies_get(pair)));
+    let angle = cos_sin(long_product(positions_long(row / args.heads), rate).y) * vec2f(1.0, args.direction);
+    let inputs = vec2f(x_get(x + places.x), x_get(x + places.y));
+    let rotated = dot(inputs, select(angle.yx, vec2f(angle.x, -angle.y), column == places.x));
+    return select(not_a_number(), rotated, is_finite(frequencies_get(pair)));
 }
 
 fn rotate(group: u32) {
     let p = pair_of(group);
     if p.left == 0u { return; }
-    y_set2(
-        y_row(p.row) + p.column,
-        p.left,
-        vec2f(turned_element(p.row, p.column), turned_element(p.row, beside(p.column))),
-    );
+    let rotated = vec2f(rotated_element(p.row, p.column), rotated_element(p.row, beside(p.column)));
+    y_set2(y_row(p.row) + p.column, p.left, rotated);
 }

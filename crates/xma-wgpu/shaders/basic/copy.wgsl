@@ -44,5 +44,5 @@ fn convert(group: u32) {
 }
 
 fn set_bytes(group: u32) {
-    if lane < args.items { y_set_bits(lane, args.bytes >> (8u * lane)); }
+    if thread < args.items { y_set_bits(thread, args.bytes >> (8u * thread)); }
 }

@@ -6,21 +6,16 @@ const QUADS = TILE / 4u;
 // For a and then b, each term's lines in fours.
 var<workgroup> slices: array<vec4f, 2u * DEPTH * QUADS>;
 
-// A thread brings four terms of four lines of one operand. Eight neighbours have different lines, and so store to
+// A thread loads four terms of four lines of one operand. Eight neighbours have different lines, and so store to
 // different banks. `along` is whether a load runs along the terms.
 struct Share { is_b: bool, source: Source, along: bool, quad: u32, term: u32 }
 
-fn own_share() -> Share {
-    let is_b = lane >= TILE;
+fn thread_share() -> Share {
+    let is_b = thread >= TILE;
     var source = tile.a;
     if is_b { source = tile.b; }
-    return Share(
-        is_b,
-        source,
-        select(args.a_along, args.b_along, is_b) != 0u,
-        lane % 8u + lane % TILE / 32u * 8u,
-        lane / 8u % 4u * 4u,
-    );
+    let along = select(args.a_along, args.b_along, is_b) != 0u;
+    return Share(is_b, source, along, thread % 8u + thread % TILE / 32u * 8u, thread / 8u % 4u * 4u);
 }
 
 fn first_place(share: Share, first: u32) -> vec2u {
@@ -33,11 +28,8 @@ fn fetch(share: Share, first: u32) {
     let run = select(vec2u(1u, 0u), vec2u(0u, 1u), share.along);
     let stride = dot(run, share.source.strides);
     for i in 0..4 {
-        let place = load_place(
-            share.source,
-            first_place(share, first) + i * run.yx,
-            1u + run * select(0u, 3u, IS_WIDE),
-        );
+        let extent = 1u + run * select(0u, 3u, IS_WIDE);
+        let place = load_place(share.source, first_place(share, first) + i * run.yx, extent);
         let index = load_index(share.source, place);
         let left = dot(run, share.source.ends - place);
         if share.is_b {
@@ -48,7 +40,7 @@ fn fetch(share: Share, first: u32) {
     }
 }
 
-fn stash(share: Share, first: u32) {
+fn store_slice(share: Share, first: u32) {
     let place = first_place(share, first);
     let column = select(place.x, place.y, share.along);
     var block: mat4x4f;
@@ -66,15 +58,15 @@ struct Blocks { first: mat4x4f, right: mat4x4f, below: mat4x4f, last: mat4x4f }
 
 fn multiply(group: u32) {
     if !find_tile(group) { return; }
-    let share = own_share();
+    let share = thread_share();
     // Each four threads are a square. Their reads of the slices then come in equal pairs, which a GPU serves as one.
-    let down = lane % 2u + lane / 16u % 2u * 2u + lane / 64u * 4u;
-    let across = lane / 2u % 8u + lane / 32u % 2u * 8u;
+    let down = thread % 2u + thread / 16u % 2u * 2u + thread / 64u * 4u;
+    let across = thread / 2u % 8u + thread / 32u % 2u * 8u;
     let is_inside = tile.a.first_line + 4u * down < tile.a.ends.x && tile.b.first_line + 4u * across < args.columns;
     var sums: Blocks;
     for (var next = tile.first_term; next < tile.a.ends.y + DEPTH; next += DEPTH) {
-        let brings = next < tile.a.ends.y && lane < 2u * TILE;
-        if brings { fetch(share, next); }
+        let loads = next < tile.a.ends.y && thread < 2u * TILE;
+        if loads { fetch(share, next); }
         if next > tile.first_term && is_inside {
             for (var term = 0u; term < DEPTH; term++) {
                 let at = vec2u(term * QUADS + down, (DEPTH + term) * QUADS + across);
@@ -91,10 +83,10 @@ fn multiply(group: u32) {
             }
         }
         workgroupBarrier();
-        if brings { stash(share, next); }
+        if loads { store_slice(share, next); }
         workgroupBarrier();
     }
-    // The sums move up in turn, since an index would take them out of registers.
+    // The sums move up one by one, since an index would take them out of registers.
     for (var block = 0u; block < TILE * TILE / 4096u; block++) {
         var rows = sums.first;
         sums = Blocks(sums.right, sums.below, sums.last, mat4x4f());

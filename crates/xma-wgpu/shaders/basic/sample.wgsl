@@ -6,20 +6,20 @@ fn logit_key(x: f32) -> u32 { return select(key_of(select(x, 0.0, x == 0.0)), 0x
 
 fn largest_key(row: u32) -> u32 {
     var largest = 0u;
-    for (var i = lane; i < args.width; i += THREADS) { largest = max(largest, logit_key(logits_get(row + i))); }
-    return max_key_over(largest);
+    for i in strided(args.width) { largest = max(largest, logit_key(logits_get(row + i))); }
+    return reduce_max_key(largest);
 }
 
 // The number of the logits from a key up, or with `by_mass` the sum of their exponentials.
 fn weight_from(row: u32, key: u32, largest: f32) -> f32 {
     var total = 0.0;
-    for (var i = lane; i < args.width; i += THREADS) {
+    for i in strided(args.width) {
         let x = logits_get(row + i);
         if logit_key(x) >= key {
             total += select(1.0, exponential(divided(x - largest, args.temperature)), args.by_mass != 0u);
         }
     }
-    return sum_over(total);
+    return reduce_sum(total);
 }
 
 // Raises `least` to the largest key from which the logits weigh enough, a bit at a time.
@@ -33,7 +33,7 @@ fn narrow_choice(group: u32) {
         key |= select(0u, bit, weight_from(row, max(key | bit, floor), largest) >= wanted);
     }
     storageBarrier();
-    if lane == 0u { least_set_bits(group, max(key, floor)); }
+    if thread == 0u { least_set_bits(group, max(key, floor)); }
 }
 
 // As `Sample::uniform` in xma-core.
@@ -51,7 +51,7 @@ fn choose(group: u32) {
     let state = split_mix(split_mix(vec2u(args.low, args.high), vec2u()), draws_long(group));
     // The key of the best lead so far, and its token.
     var best = vec2u();
-    for (var i = lane; i < args.width; i += THREADS) {
+    for i in strided(args.width) {
         let x = logits_get(row + i);
         var lead = x;
         if args.temperature > 0.0 {
@@ -60,9 +60,10 @@ fn choose(group: u32) {
         }
         if logit_key(x) >= least_bits(group) && logit_key(lead) > best.x { best = vec2u(logit_key(lead), i); }
     }
-    let winner = max_key_over(best.x);
-    let token = ~max_key_over(select(0u, ~best.y, best.x == winner));
-    if lane >= args.words { return; }
+    let winner = reduce_max_key(best.x);
+    let token = ~reduce_max_key(select(0u, ~best.y, best.x == winner));
+    if thread >= args.words { return; }
     if !is_finite(largest) { raise(); }
-    tokens_set_bits(group * args.words + lane, select(0xffffffffu, select(token, 0u, lane > 0u), is_finite(largest)));
+    let word = select(token, 0u, thread > 0u);
+    tokens_set_bits(group * args.words + thread, select(0xffffffffu, word, is_finite(largest)));
 }

@@ -13,23 +13,25 @@ fn label_of(row: Row) -> Label {
     let index = labels_index(row.index);
     let is_live = !is_ignored(row.index);
     let is_valid = is_live && index < args.width;
-    if is_live && !is_valid && leads(row) { raise(); }
+    if is_live && !is_valid && is_leader(row) { raise(); }
     let logit = x_get(x_start(row.index) + select(0u, index, is_valid));
     return Label(index, is_live, is_valid, logit, unscaled_logit(logit));
 }
 
 fn invalid_result(label: Label) -> f32 { return select(0.0, not_a_number(), label.is_live); }
 
-fn held_mean(x: Logits, turn: u32) -> f32 {
+fn held_mean(x: Logits, chunk: u32) -> f32 {
     var mean = 0.0;
-    for i in 0..HELD {
-        let column = column_in(x, turn, i);
-        for e in 0..PACK { mean += select(0.0, settled(held_logits[i][e] / f32(args.width)), column + e < args.width); }
+    for slot in 0..HELD {
+        let column = column_in(x, chunk, slot);
+        for e in 0..PACK {
+            mean += select(0.0, opaque(held_logits[slot][e] / f32(args.width)), column + e < args.width);
+        }
     }
     return mean;
 }
 
-// Fetches the first round of the loss, which need not wait for the label.
+// Fetches the first chunk of the loss, which need not wait for the label.
 fn start_loss(row: Row) -> Logits {
     let x = logits_of(row, x_is_in_word(x_start(row.index)));
     fetch_logits(x, 0u);
@@ -37,34 +39,28 @@ fn start_loss(row: Row) -> Logits {
 }
 
 // This thread's share of the mean logit, where there is smoothing.
-var<private> own_mean: f32;
+var<private> partial_mean: f32;
 
 // This thread's share. The total lacks the label's term.
-fn own_statistics(x: Logits, label: Label) -> Statistics {
+fn partial_statistics(x: Logits, label: Label) -> Statistics {
     var found = Statistics(-LARGEST, 0.0);
-    for (var turn = 0u; turn < select(0u, args.rounds, label.is_valid); turn++) {
-        hold_logits(x, turn + 1u);
-        found = with_held_logits(found, x, turn, label.index);
-        if args.smoothing > 0.0 { own_mean += held_mean(x, turn); }
+    for chunk in sweep(select(0u, args.chunks, label.is_valid), COLD, hold_logits(x, chunk + 1u)) {
+        found = with_held_logits(found, x, chunk, label.index);
+        if args.smoothing > 0.0 { partial_mean += held_mean(x, chunk); }
     }
     return found;
 }
 
-fn set_loss(row: Row, label: Label, own: Statistics) -> Statistics {
-    let found = statistics_over(own);
+fn set_loss(row: Row, label: Label, partial: Statistics) -> Statistics {
+    let found = reduce_statistics(partial);
     let largest = found.largest;
-    let log_sum = log_one_plus(
-        found.total + select(
-            logit_term(label.chosen, largest) - 1.0,
-            0.0,
-            is_finite(largest) && label.chosen == largest,
-        )
-    );
+    let term_less_one = logit_term(label.chosen, largest) - 1.0;
+    let log_sum = log_one_plus(found.total + select(term_less_one, 0.0, is_finite(largest) && label.chosen == largest));
     let lse = largest * args.scale + log_sum;
     var loss = log_sum + (1.0 - args.smoothing) * args.scale * (largest - label.chosen);
-    if args.smoothing > 0.0 { loss += args.smoothing * args.scale * (largest - sum_over(own_mean)); }
+    if args.smoothing > 0.0 { loss += args.smoothing * args.scale * (largest - reduce_sum(partial_mean)); }
     if args.z_loss != 0.0 { loss += args.z_loss * lse * lse; }
-    if leads(row) { losses_set(row.index, select(invalid_result(label), loss, label.is_valid)); }
+    if is_leader(row) { losses_set(row.index, select(invalid_result(label), loss, label.is_valid)); }
     return found;
 }
 
@@ -78,10 +74,10 @@ fn gradient_at(logit: f32, is_label: bool, s: Slope) -> f32 {
     return select(inner * s.outer, 0.0, is_masked(logit));
 }
 
-// Fetches the first round of the gradient, which is the row's last.
+// Fetches the first chunk of the gradient, which is the row's last.
 fn start_gradient(row: Row) -> Logits {
     let x = logits_of(row, dx_is_in_word(dx_start(row.index)));
-    fetch_logits(x, args.rounds - 1u);
+    fetch_logits(x, args.chunks - 1u);
     return x;
 }
 
@@ -92,33 +88,29 @@ fn set_gradient(row: Row, x: Logits, label: Label, found: Statistics, dloss: f32
     let spread = args.smoothing / f32(args.width) * total;
     let s = Slope(found.largest, pull, outer, spread, args.smoothing * total - found.total - spread);
     let at_label = select(invalid_result(label), gradient_at(label.logit, true, s), label.is_valid);
-    let start = dx_start(row.index);
-    for (var left = args.rounds; left > 0u; left--) {
-        hold_raw_logits(x, left - 2u);
-        for i in 0..HELD {
-            let column = column_in(x, left - 1u, i);
-            if row.width > 0u && has_pack(x, column) {
-                var dx: Pack;
-                for e in 0..PACK { dx[e] = gradient_at(held_logits[i][e], false, s); }
-                if !label.is_valid || label.index - column < PACK {
-                    for e in 0..PACK { dx[e] = select(dx[e], at_label, !label.is_valid || label.index - column == e); }
-                }
-                dx_set_early_pack(start, column, dx);
+    let dx_at = dx_start(row.index);
+    for chunk in sweep_back(args.chunks, COLD, hold_raw_logits(x, chunk - 1u)) {
+        for (slot, column) in logit_packs_within(row, x, chunk) {
+            var dx: Pack;
+            for e in 0..PACK { dx[e] = gradient_at(held_logits[slot][e], false, s); }
+            if !label.is_valid || label.index - column < PACK {
+                for e in 0..PACK { dx[e] = select(dx[e], at_label, !label.is_valid || label.index - column == e); }
             }
+            dx_set_early_pack(dx_at, column, dx);
         }
     }
 }
 
 fn losses(group: u32) {
-    let row = row_at(row_group_of(group));
+    let row = row_at(row_index(group));
     let x = start_loss(row);
     let label = label_of(row);
-    let found = set_loss(row, label, own_statistics(x, label));
-    if leads(row) { statistics_set2(2u * row.index, 2u, vec2f(found.largest, found.total)); }
+    let found = set_loss(row, label, partial_statistics(x, label));
+    if is_leader(row) { statistics_set2(2u * row.index, 2u, vec2f(found.largest, found.total)); }
 }
 
 fn gradient(group: u32) {
-    let row = row_at(row_group_of(group));
+    let row = row_at(row_index(group));
     let x = start_gradient(row);
     let found = statistics_get2(2u * row.index, 2u);
     set_gradient(row, x, label_of(row), Statistics(found.x, found.y), dloss_get(row.index * args.dloss.inner_stride));
@@ -126,12 +118,12 @@ fn gradient(group: u32) {
 
 // dx may be x itself: after the barrier, each thread uses only what it then writes.
 fn one_pass(group: u32) {
-    let row = row_at(row_group_of(group));
+    let row = row_at(row_index(group));
     let x = start_loss(row);
     let label = label_of(row);
-    let own = own_statistics(x, label);
+    let partial = partial_statistics(x, label);
     let again = start_gradient(row);
-    let found = set_loss(row, label, own);
+    let found = set_loss(row, label, partial);
     storageBarrier();
     set_gradient(row, again, label, found, args.gradient_scale);
 }
@@ -140,13 +132,13 @@ fn one_pass(group: u32) {
 fn reduce(group: u32) {
     var total = 0.0;
     var counted = 0.0;
-    for (var row = lane; row < args.rows; row += THREADS) {
+    for row in strided(args.rows) {
         total += losses_get(row);
         counted += f32(!is_ignored(row));
     }
-    total = sum_over(total);
-    let weight = select(1.0, 1.0 / max(sum_over(counted), 1.0), args.is_mean != 0u);
-    if lane == 0u {
+    total = reduce_sum(total);
+    let weight = select(1.0, 1.0 / max(reduce_sum(counted), 1.0), args.is_mean != 0u);
+    if thread == 0u {
         loss_set(0u, total * weight);
         weight_set(0u, weight);
     }

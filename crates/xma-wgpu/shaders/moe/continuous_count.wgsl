@@ -13,10 +13,10 @@ fn bins_at(index: u32) -> vec4u {
 
 fn count(group: u32) {
     let tallied = min(args.bins, TALLIES);
-    for (var bin = lane; bin < tallied; bin += THREADS) { atomicStore(&tallies[bin], 0u); }
+    for bin in strided(tallied) { atomicStore(&tallies[bin], 0u); }
     workgroupBarrier();
     let end = min(args.length, (group + 1u) * args.piece);
-    for (var first = group * args.piece + lane * STEP; first < end; first += 4u * THREADS * STEP) {
+    for (var first = group * args.piece + thread * STEP; first < end; first += 4u * THREADS * STEP) {
         // Loaded first, so that they are in flight together.
         var bins: array<vec4u, 4>;
         for i in 0..4 { bins[i] = bins_at(min(first + i * THREADS * STEP, end - STEP)); }
@@ -34,7 +34,7 @@ fn count(group: u32) {
         }
     }
     workgroupBarrier();
-    for (var bin = lane; bin < tallied; bin += THREADS) {
+    for bin in strided(tallied) {
         let tally = atomicLoad(&tallies[bin]);
         if tally != 0u { counts_increase(bin, tally); }
     }

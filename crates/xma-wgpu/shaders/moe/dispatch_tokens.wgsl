@@ -38,7 +38,7 @@ fn weight_gradient(group: u32) {
     let place = entry_at(group);
     let at = vec2u(x_row(place.index), dy_row(group / args.top_k));
     var along = 0.0;
-    for (var i = lane; i < args.width; i += THREADS) { along += x_get(at.x + i) * dy_get(at.y + i); }
-    along = sum_over(along);
-    if lane == 0u { dweights_set(group, along * place.factor); }
+    for i in strided(args.width) { along += x_get(at.x + i) * dy_get(at.y + i); }
+    along = reduce_sum(along);
+    if thread == 0u { dweights_set(group, along * place.factor); }
 }

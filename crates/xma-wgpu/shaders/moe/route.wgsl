@@ -13,11 +13,11 @@ fn chosen_logit(token: u32, j: u32) -> f32 {
 // The largest of a token's first `count` chosen logits, and the sum of their terms.
 fn chosen_softmax(token: u32, count: u32) -> vec2f {
     var largest = -LARGEST;
-    for (var j = lane; j < count; j += THREADS) { largest = larger(largest, chosen_logit(token, j)); }
-    largest = max_over(largest);
+    for j in strided(count) { largest = larger(largest, chosen_logit(token, j)); }
+    largest = reduce_max(largest);
     var total = 0.0;
-    for (var j = lane; j < count; j += THREADS) { total += exponential(chosen_logit(token, j) - largest); }
-    return vec2f(largest, sum_over(total));
+    for j in strided(count) { total += exponential(chosen_logit(token, j) - largest); }
+    return vec2f(largest, reduce_sum(total));
 }
 
 fn chosen_weight(token: u32, j: u32, softmax: vec2f) -> f32 {
@@ -31,17 +31,17 @@ fn forward(group: u32) {
     var last = vec2u(0xffffffffu, 0u);
     for (var j = 0u; j < args.top_k; j++) {
         var best = vec2u();
-        for (var expert = lane; expert < args.width; expert += THREADS) {
+        for expert in strided(args.width) {
             let rank = rank_of(logits_get(logits + expert));
             if rank > best.x && (rank < last.x || (rank == last.x && expert > last.y)) { best = vec2u(rank, expert); }
         }
-        last.x = max_key_over(best.x);
-        last.y = ~max_key_over(select(0u, ~best.y, best.x == last.x));
+        last.x = reduce_max_key(best.x);
+        last.y = ~reduce_max_key(select(0u, ~best.y, best.x == last.x));
         // The thread that writes a choice is the one that reads it below.
-        if lane == j % THREADS { experts_set_bits(group * args.top_k + j, last.y); }
+        if thread == j % THREADS { experts_set_bits(group * args.top_k + j, last.y); }
     }
     let softmax = chosen_softmax(group, args.top_k);
-    for (var j = lane; j < args.top_k; j += THREADS) {
+    for j in strided(args.top_k) {
         weights_set(group * args.top_k + j, chosen_weight(group, j, softmax));
     }
 }
@@ -50,14 +50,14 @@ fn forward(group: u32) {
 fn backward(group: u32) {
     let first = group * args.top_k;
     var bad = 0u;
-    for (var j = lane; j < args.top_k; j += THREADS) { bad |= u32(experts_bits(first + j) >= args.width); }
+    for j in strided(args.top_k) { bad |= u32(experts_bits(first + j) >= args.width); }
     if bad != 0u { raise(); }
-    let count = select(args.top_k, 0u, max_key_over(bad) != 0u);
+    let count = select(args.top_k, 0u, reduce_max_key(bad) != 0u);
     let softmax = chosen_softmax(group, count);
     var along = 0.0;
-    for (var j = lane; j < count; j += THREADS) { along += chosen_weight(group, j, softmax) * dweights_get(first + j); }
-    along = sum_over(along);
-    for (var expert = lane; expert < args.width; expert += THREADS) {
+    for j in strided(count) { along += chosen_weight(group, j, softmax) * dweights_get(first + j); }
+    along = reduce_sum(along);
+    for expert in strided(args.width) {
         var d = select(0.0, not_a_number(), count == 0u);
         for (var j = 0u; j < count; j++) {
             if experts_bits(first + j) == expert {
@@ -81,29 +81,29 @@ fn mark_routed(group: u32) {
 fn router_loss(group: u32) {
     let logits = logits_row(group);
     var largest = -LARGEST;
-    for (var expert = lane; expert < args.width; expert += THREADS) {
+    for expert in strided(args.width) {
         largest = larger(largest, logits_get(logits + expert));
     }
-    largest = max_over(largest);
+    largest = reduce_max(largest);
     var sums = vec3f();
-    for (var expert = lane; expert < args.width; expert += THREADS) {
+    for expert in strided(args.width) {
         let term = exponential(logits_get(logits + expert) - largest);
         let count = f32(counts_index(expert));
         sums += vec3f(term, term * count, count);
     }
-    let total = sum_over(sums.x);
-    let load = sum_over(sums.y) / total;
+    let total = reduce_sum(sums.x);
+    let load = reduce_sum(sums.y) / total;
     let lse = largest + log_one_plus(total - 1.0);
     let z_scale = 1.0 / f32(routed_index(0u));
-    let balance_scale = z_scale * f32(args.width) / sum_over(sums.z);
+    let balance_scale = z_scale * f32(args.width) / reduce_sum(sums.z);
     // Other tokens come this far too, since WGSL allows the sums' barriers only under uniform conditions.
     let is_counted = is_routed_bits(group) != 0u;
     if !dlosses_given {
         let terms = vec2f(balance_scale * load, z_scale * lse * lse);
-        if lane == 0u { out_set2(2u * group, 2u, select(vec2f(), terms, is_counted)); }
+        if thread == 0u { out_set2(2u * group, 2u, select(vec2f(), terms, is_counted)); }
         return;
     }
-    for (var expert = lane; expert < args.width; expert += THREADS) {
+    for expert in strided(args.width) {
         let pull = dlosses_get(0u) * balance_scale * (f32(counts_index(expert)) - load)
             + dlosses_get(1u) * z_scale * 2.0 * lse;
         let gradient = exponential(logits_get(logits + expert) - largest) / total * pull;

@@ -7,7 +7,7 @@ fn expert_of(choice: u32) -> u32 { return min(choices_index(choice), args.expert
 fn cursor_of(run: u32, expert: u32) -> u32 { return run * (args.experts + 1u) + expert; }
 
 fn count_runs(run: u32) {
-    for (var choice = run * args.run_length + lane; choice < run_end(run); choice += THREADS) {
+    for choice in strided_from(run * args.run_length, run_end(run)) {
         let expert = expert_of(choice);
         if expert == args.experts { raise(); }
         cursors_increase(cursor_of(run, expert), 1u);
@@ -42,14 +42,14 @@ var<workgroup> posted: array<u32, THREADS>;
 // One workgroup. Scans the experts' totals.
 fn scan_experts(group: u32) {
     let each = args.experts / THREADS + 1u;
-    let first = min(args.experts + 1u, lane * each);
+    let first = min(args.experts + 1u, thread * each);
     let count = min(args.experts + 1u - first, each);
     var total = 0u;
     for (var expert = first; expert < first + count; expert++) { total += counts_bits(expert); }
-    posted[lane] = total;
+    posted[thread] = total;
     workgroupBarrier();
     total = 0u;
-    for (var before = 0u; before < lane; before++) { total += posted[before]; }
+    for (var before = 0u; before < thread; before++) { total += posted[before]; }
     scan_counts(first, 1u, count, total);
 }
 
@@ -57,10 +57,10 @@ fn scan_experts(group: u32) {
 fn place_runs(run: u32) {
     let end = run_end(run);
     for (var first = run * args.run_length; first < end; first += THREADS) {
-        let choice = first + lane;
+        let choice = first + thread;
         let expert = expert_of(min(choice, end - 1u));
         let cursor = cursors_bits(cursor_of(run, expert));
-        posted[lane] = select(OUT_OF_RANGE, expert, choice < end);
+        posted[thread] = select(OUT_OF_RANGE, expert, choice < end);
         workgroupBarrier();
         var before = 0u;
         var alike = 0u;
@@ -68,7 +68,7 @@ fn place_runs(run: u32) {
             for i in 0..8 {
                 let is_alike = posted[other + i] == expert;
                 alike += u32(is_alike);
-                before += u32(is_alike && other + i < lane);
+                before += u32(is_alike && other + i < thread);
             }
         }
         storageBarrier();

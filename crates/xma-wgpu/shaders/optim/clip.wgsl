@@ -1,18 +1,18 @@
 // The norm of many tensors, as the norm of their pieces' norms, and their scaling in place.
 
 fn piece_norms(group: u32) {
-    let first = group * args.piece + lane;
+    let first = group * args.piece;
     let end = min(args.length, (group + 1u) * args.piece);
     var largest = 0.0;
-    for (var i = first; i < end; i += THREADS) { largest = larger(largest, abs(x_get(i))); }
-    let unit = unit_near(max_over(largest));
+    for i in strided_from(first, end) { largest = larger(largest, abs(x_get(i))); }
+    let unit = unit_near(reduce_max(largest));
     var squares = 0.0;
-    for (var i = first; i < end; i += THREADS) {
-        let ratio = settled(x_get(i) / unit);
+    for i in strided_from(first, end) {
+        let ratio = opaque(x_get(i) / unit);
         squares += ratio * ratio;
     }
-    squares = sum_over(squares);
-    if lane == 0u { norms_set(group, unit * sqrt(squares)); }
+    squares = reduce_sum(squares);
+    if thread == 0u { norms_set(group, unit * sqrt(squares)); }
 }
 
 fn scale(group: u32) {

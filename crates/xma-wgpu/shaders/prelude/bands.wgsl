@@ -1,4 +1,4 @@
-// Rows of a recurrent state times square weights. Mirrors src/ops/bands.rs.
+// Rows of a recurrent state times square weights. Mirrors src/ops/recurrent/bands.rs.
 //
 // A workgroup has a band of ROWS rows, and a thread four columns of one. A head's MATRICES weights are each padded with
 // zeros to SIDE · SIDE, and followed by their transpose.
@@ -11,8 +11,8 @@ var<workgroup> band_copies: array<array<vec4f, THREADS>, 2>;
 var<workgroup> cached_weights: array<vec4f, select(1u, WEIGHT_QUADS, CACHED != 0u)>;
 var<private> first_weight: u32;
 
-fn own_row() -> u32 { return lane / QUADS; }
-fn own_column() -> u32 { return lane % QUADS * 4u; }
+fn thread_row() -> u32 { return thread / QUADS; }
+fn thread_column() -> u32 { return thread % QUADS * 4u; }
 
 fn stored_weights(quad: u32) -> vec4f { return weights_get4(first_weight + 4u * quad, 4u); }
 
@@ -20,7 +20,7 @@ fn stored_weights(quad: u32) -> vec4f { return weights_get4(first_weight + 4u * 
 fn choose_weights(head: u32) {
     first_weight = head * WEIGHT_QUADS * 4u;
     if CACHED != 0u {
-        for (var quad = lane; quad < WEIGHT_QUADS; quad += THREADS) { cached_weights[quad] = stored_weights(quad); }
+        for quad in strided(WEIGHT_QUADS) { cached_weights[quad] = stored_weights(quad); }
     }
 }
 
@@ -31,16 +31,16 @@ fn weights_at(quad: u32) -> vec4f {
 
 fn publish(copy: u32, values: vec4f) {
     workgroupBarrier();
-    band_copies[copy][lane] = values;
+    band_copies[copy][thread] = values;
     workgroupBarrier();
 }
 
 // This thread's columns of a published band times a weight, or with `transposed` of 1 its transpose.
 fn times(copy: u32, matrix: u32, transposed: u32) -> vec4f {
-    var at = (2u * matrix + transposed) * SIDE * QUADS + lane % QUADS;
+    var at = (2u * matrix + transposed) * SIDE * QUADS + thread % QUADS;
     var sums = vec4f();
     for (var quad = 0u; quad < QUADS; quad++) {
-        let h = band_copies[copy][own_row() * QUADS + quad];
+        let h = band_copies[copy][thread_row() * QUADS + quad];
         sums += h.x * weights_at(at) + h.y * weights_at(at + QUADS) + h.z * weights_at(at + 2u * QUADS)
             + h.w * weights_at(at + 3u * QUADS);
         at += 4u * QUADS;

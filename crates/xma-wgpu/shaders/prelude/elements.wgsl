@@ -20,29 +20,29 @@ fn row_start(place: Place, row: u32) -> u32 {
 }
 
 // Of the low 16 bits.
-fn widen(bits: u32, brain_float: bool) -> f32 {
-    return select(unpack2x16float(bits).x, bitcast<f32>(bits << 16u), brain_float);
+fn widen(bits: u32, is_bfloat: bool) -> f32 {
+    return select(unpack2x16float(bits).x, bitcast<f32>(bits << 16u), is_bfloat);
 }
 
 // To nearest, ties to even. pack2x16float promises neither that nor infinities.
-fn narrow(value: f32, brain_float: bool) -> u32 {
+fn narrow(value: f32, is_bfloat: bool) -> u32 {
     let bits = bitcast<u32>(value);
     let size = bits & 0x7fffffffu;
     let normal = min((size - 0x38000000u + 0xfffu + ((size >> 13u) & 1u)) >> 13u, 0x7c00u);
     let subnormal = bitcast<u32>(bitcast<f32>(size) + 0.5) - 0x3f000000u;
     let as_f16 = select(normal, subnormal, size < 0x38800000u);
     let as_bf16 = (size + 0x7fffu + ((size >> 16u) & 1u)) >> 16u;
-    return select(select(as_f16, as_bf16, brain_float), 0x7fffu, is_nan(value)) | ((bits >> 16u) & 0x8000u);
+    return select(select(as_f16, as_bf16, is_bfloat), 0x7fffu, is_nan(value)) | ((bits >> 16u) & 0x8000u);
 }
 
-fn widen4(words: vec2u, brain_float: bool) -> vec4f {
-    if brain_float { return bitcast<vec4f>(vec4u(words << vec2u(16u), words & vec2u(0xffff0000u)).xzyw); }
+fn widen4(words: vec2u, is_bfloat: bool) -> vec4f {
+    if is_bfloat { return bitcast<vec4f>(vec4u(words << vec2u(16u), words & vec2u(0xffff0000u)).xzyw); }
     return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
 }
 
 // As `narrow`, and in fewer steps for bf16.
-fn narrow4(values: vec4f, brain_float: bool) -> vec2u {
-    if brain_float {
+fn narrow4(values: vec4f, is_bfloat: bool) -> vec2u {
+    if is_bfloat {
         let bits = bitcast<vec4u>(values);
         let nearest = bits + 0x7fffu + ((bits >> vec4u(16u)) & vec4u(1u));
         let rounded = select(nearest, vec4u(0x7fff0000u), bits + bits > vec4u(0xff000000u));
@@ -79,9 +79,6 @@ fn narrow_f8(value: f32) -> u32 {
     let size = min(bitcast<u32>(value) & 0x7fffffffu, bitcast<u32>(f32(LARGEST_F8)));
     let normal = ((size + 0x7ffffu + ((size >> 20u) & 1u)) >> 20u) - (120u << 3u);
     let subnormal = u32(round(bitcast<f32>(size) * 512.0));
-    return select(
-        select(normal, subnormal, size < 0x3c800000u) | ((bitcast<u32>(value) >> 24u) & 0x80u),
-        0x7fu,
-        is_nan(value),
-    );
+    let minus = (bitcast<u32>(value) >> 24u) & 0x80u;
+    return select(select(normal, subnormal, size < 0x3c800000u) | minus, 0x7fu, is_nan(value));
 }

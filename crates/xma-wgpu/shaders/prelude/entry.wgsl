@@ -3,23 +3,23 @@
 @group(0) @binding(0) var<uniform> args: Arguments;
 
 // This thread's place in its workgroup.
-var<private> lane: u32;
+var<private> thread: u32;
 
 @compute @workgroup_size(THREADS) fn main(
-    @builtin(local_invocation_index) thread: u32,
+    @builtin(local_invocation_index) index: u32,
     @builtin(workgroup_id) id: vec3u,
     @builtin(num_workgroups) grid: vec3u,
 ) {
-    enter(thread, id.y * grid.x + id.x);
+    enter(index, id.y * grid.x + id.x);
 }
 
 // A long launch is cut into several dispatches, each with a range of the workgroups.
-fn enter(thread: u32, group_in_dispatch: u32) {
-    lane = thread;
+fn enter(index: u32, group_in_dispatch: u32) {
+    thread = index;
     let group = args.first_group + group_in_dispatch;
     if group >= args.end_group { return; }
     kernel(group);
-    // After 65535 turns in all, lavapipe leaves every loop at its first turn. No compiler can foresee this one's.
+    // After 65535 iterations in all, lavapipe leaves every loop at its first. No compiler can foresee this one's.
     if flags_given {
         var left = args.end_group | 4u;
         while left != 0u { left >>= 1u; }
@@ -29,10 +29,7 @@ fn enter(thread: u32, group_in_dispatch: u32) {
 
 fn raise() { flags_raise(0u, args.fault); }
 
-fn item_of(group: u32) -> u32 { return group * THREADS + lane; }
-
-// This thread's place in its row group, whose size is a power of two.
-fn member() -> u32 { return lane & (args.row_threads - 1u); }
+fn item_of(group: u32) -> u32 { return group * THREADS + thread; }
 
 // Two neighbours in a row, so that 16-bit results are stored a word at a time. `left` elements of the row remain, and 0
 // means that this thread has no work.

@@ -21,69 +21,76 @@ struct Logits { start: u32, lead: u32 }
 fn logits_of(row: Row, starts_in_word: bool) -> Logits {
     return Logits(x_start(row.index), u32(starts_in_word) & args.width);
 }
-fn column_in(x: Logits, turn: u32, pack: u32) -> u32 { return column_at(turn, pack) - x.lead; }
-fn has_pack(x: Logits, column: u32) -> bool { return column + x.lead < args.width; }
-fn round_width() -> u32 { return HELD * PACK * args.row_threads; }
 
-// Whether a round has nothing outside the row, and so needs no test for each element.
-fn is_inner(x: Logits, turn: u32) -> bool { return turn >= x.lead && (turn + 1u) * round_width() <= args.width; }
+fn column_in(x: Logits, chunk: u32, slot: u32) -> u32 { return column_at(chunk, slot) - x.lead; }
+fn has_pack(x: Logits, column: u32) -> bool { return column + x.lead < args.width; }
+
+// As `packs_within`, for packs that may start early.
+generator logit_packs_within(ROW, LOGITS, CHUNK) {
+    for slot in 0..HELD {
+        let column = column_in(LOGITS, CHUNK, slot);
+        if ROW.width > 0u && has_pack(LOGITS, column) {
+            yield slot, column;
+        }
+    }
+}
+
+// Whether a chunk has nothing outside the row, and so needs no test for each element.
+fn is_inner(x: Logits, chunk: u32) -> bool { return chunk >= x.lead && (chunk + 1u) * chunk_width() <= args.width; }
 
 var<private> fetched_logits: array<Fetched, HELD>;
 
 // Those outside the row repeat others.
 var<private> held_logits: array<Pack, HELD>;
 
-fn fetch_logits(x: Logits, turn: u32) {
-    if turn >= args.rounds { return; }
-    if !IS_WIDE && is_inner(x, turn) && !x_is_in_word(x.start - x.lead) {
-        for i in 0..HELD { fetched_logits[i] = x_fetch_pack(x.start + column_in(x, turn, i)); }
+fn fetch_logits(x: Logits, chunk: u32) {
+    if chunk >= args.chunks { return; }
+    if !IS_WIDE && is_inner(x, chunk) && !x_is_in_word(x.start - x.lead) {
+        for slot in 0..HELD { fetched_logits[slot] = x_fetch_pack(x.start + column_in(x, chunk, slot)); }
     } else {
-        for i in 0..HELD { fetched_logits[i] = x_fetch_nearest(x.start, column_in(x, turn, i)); }
+        for slot in 0..HELD { fetched_logits[slot] = x_fetch_nearest(x.start, column_in(x, chunk, slot)); }
     }
 }
 
-// Holds the round that was fetched, and fetches round `next` if the row has one.
+// Holds the chunk that was fetched, and fetches chunk `next` if the row has one.
 fn hold_raw_logits(x: Logits, next: u32) {
-    for i in 0..HELD { held_logits[i] = x_opened(fetched_logits[i]); }
+    for slot in 0..HELD { held_logits[slot] = x_unpacked(fetched_logits[slot]); }
     if IS_LONG != 0u { fetch_logits(x, next); }
 }
 
 fn hold_logits(x: Logits, next: u32) {
     hold_raw_logits(x, next);
-    for i in 0..HELD {
-        for e in 0..PACK { held_logits[i][e] = unscaled_logit(held_logits[i][e]); }
+    for slot in 0..HELD {
+        for e in 0..PACK { held_logits[slot][e] = unscaled_logit(held_logits[slot][e]); }
     }
 }
 
-// Takes in the held logits, but for the term of the column `apart`.
-fn with_held_logits(so_far: Statistics, x: Logits, turn: u32, apart: u32) -> Statistics {
+// Takes in the held logits, but for the term of the column `left_out`.
+fn with_held_logits(so_far: Statistics, x: Logits, chunk: u32, left_out: u32) -> Statistics {
     var largest = so_far.largest;
-    for i in 0..HELD {
-        for e in 0..PACK { largest = max(largest, held_logits[i][e]); }
+    for slot in 0..HELD {
+        for e in 0..PACK { largest = max(largest, held_logits[slot][e]); }
     }
     var total = so_far.total * logit_term(so_far.largest, largest);
-    if is_inner(x, turn) && apart + x.lead - turn * round_width() >= round_width() {
-        for i in 0..HELD {
-            for e in 0..PACK { total += logit_term(held_logits[i][e], largest); }
+    if is_inner(x, chunk) && left_out + x.lead - chunk * chunk_width() >= chunk_width() {
+        for slot in 0..HELD {
+            for e in 0..PACK { total += logit_term(held_logits[slot][e], largest); }
         }
         return Statistics(largest, total);
     }
-    for i in 0..HELD {
-        let column = column_in(x, turn, i);
+    for slot in 0..HELD {
+        let column = column_in(x, chunk, slot);
         if has_pack(x, column) {
             for e in 0..PACK {
-                total += select(
-                    0.0,
-                    logit_term(held_logits[i][e], largest),
-                    is_within(column, e) && apart - column != e,
-                );
+                let term = logit_term(held_logits[slot][e], largest);
+                total += select(0.0, term, is_within(column, e) && left_out - column != e);
             }
         }
     }
     return Statistics(largest, total);
 }
 
-fn statistics_over(own: Statistics) -> Statistics {
-    let largest = max_over(own.largest);
-    return Statistics(largest, sum_over(own.total * logit_term(own.largest, largest)));
+fn reduce_statistics(partial: Statistics) -> Statistics {
+    let largest = reduce_max(partial.largest);
+    return Statistics(largest, reduce_sum(partial.total * logit_term(partial.largest, largest)));
 }

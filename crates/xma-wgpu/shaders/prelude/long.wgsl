@@ -10,11 +10,9 @@ fn long_shifted(a: vec2u, count: i32) -> vec2u {
     if bits == 0u { return a; }
     if bits >= 64u { return vec2u(); }
     if bits >= 32u { return select(vec2u(a.y >> (bits - 32u), 0u), vec2u(0u, a.x << (bits - 32u)), count > 0); }
-    return select(
-        vec2u((a.x >> bits) | (a.y << (32u - bits)), a.y >> bits),
-        vec2u(a.x << bits, (a.y << bits) | (a.x >> (32u - bits))),
-        count > 0,
-    );
+    let right = vec2u((a.x >> bits) | (a.y << (32u - bits)), a.y >> bits);
+    let left = vec2u(a.x << bits, (a.y << bits) | (a.x >> (32u - bits)));
+    return select(right, left, count > 0);
 }
 
 fn whole_product(a: u32, b: u32) -> vec2u {
@@ -29,8 +27,6 @@ fn long_product(a: vec2u, b: vec2u) -> vec2u { return whole_product(a.x, b.x) + 
 
 // The high half, less up to 2: the product of two fractions of 2⁶⁴.
 fn fraction_product(a: vec2u, b: vec2u) -> vec2u {
-    return long_sum(
-        long_sum(whole_product(a.y, b.y), vec2u(whole_product(a.x, b.y).y, 0u)),
-        vec2u(whole_product(a.y, b.x).y, 0u),
-    );
+    let most = long_sum(whole_product(a.y, b.y), vec2u(whole_product(a.x, b.y).y, 0u));
+    return long_sum(most, vec2u(whole_product(a.y, b.x).y, 0u));
 }

@@ -11,12 +11,12 @@ fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) < 0x7f8000
 fn is_masked(x: f32) -> bool { return bitcast<u32>(x) == 0xff800000u; }
 
 // Compilers regroup products, so that (0 · huge) · huge becomes NaN. They cannot see through this.
-fn settled(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) | args.zero); }
+fn opaque(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) | args.zero); }
 
 // A GPU multiplies by the reciprocal, which it flushes to zero if the divisor is past 2¹²⁶.
 fn divided(a: f32, b: f32) -> f32 {
     let shrink = select(1.0, 0.25, abs(b) > 0x1p126f);
-    return settled(a * shrink) / settled(b * shrink);
+    return opaque(a * shrink) / opaque(b * shrink);
 }
 
 // `result`, unless `x` is NaN.
@@ -50,9 +50,8 @@ fn log_one_plus(x: f32) -> f32 {
 // The built-in one overflows to NaN on Metal, and loses small arguments elsewhere.
 fn hyperbolic_tangent(x: f32) -> f32 {
     let q = x * x;
-    let series = x + x * q * (
-        -1.0 / 3.0 + q * (2.0 / 15.0 + q * (-17.0 / 315.0 + q * (62.0 / 2835.0 - q * (1382.0 / 155925.0))))
-    );
+    let tail = 2.0 / 15.0 + q * (-17.0 / 315.0 + q * (62.0 / 2835.0 - q * (1382.0 / 155925.0)));
+    let series = x + x * q * (-1.0 / 3.0 + q * tail);
     let small = exponential(-2.0 * abs(x));
     let size = (1.0 - small) / (1.0 + small);
     return keeping_nan(x, select(select(size, -size, x < 0.0), series, abs(x) < 0.35));
@@ -68,14 +67,6 @@ fn key_of(x: f32) -> u32 {
 }
 
 fn float_of(key: u32) -> f32 { return bitcast<f32>(select(~key, key & 0x7fffffffu, key >= 0x80000000u)); }
-
-// Over the row group, which is the workgroup unless the launch divides it.
-fn sum_over(x: f32) -> f32 { return bitcast<f32>(reduce_bits(bitcast<u32>(x), true)); }
-fn max_key_over(key: u32) -> u32 { return reduce_bits(key, false); }
-fn max_over(x: f32) -> f32 { return float_of(max_key_over(key_of(x))); }
-fn combined(a: u32, b: u32, is_sum: bool) -> u32 {
-    return select(max(a, b), bitcast<u32>(bitcast<f32>(a) + bitcast<f32>(b)), is_sum);
-}
 
 // What gradients are scaled by to keep their norm within args.max_norm.
 fn clip_factor() -> f32 {

@@ -27,18 +27,10 @@ fn find_tile(group: u32) -> bool {
         let expert = sequence_at(batch);
         terms = vec2u(max(terms.x, expert.start), min(terms.y, expert.start + expert.length));
     }
-    let a = Source(
-        batch * args.a.outer_stride,
-        rows.x,
-        vec2u(rows.y, terms.y),
-        vec2u(args.a.middle_stride, args.a.inner_stride),
-    );
-    let b = Source(
-        b_entry * args.b.outer_stride,
-        group % across * TILE,
-        vec2u(args.columns, terms.y),
-        vec2u(args.b.inner_stride, args.b.middle_stride),
-    );
+    let a_strides = vec2u(args.a.middle_stride, args.a.inner_stride);
+    let a = Source(batch * args.a.outer_stride, rows.x, vec2u(rows.y, terms.y), a_strides);
+    let b_strides = vec2u(args.b.inner_stride, args.b.middle_stride);
+    let b = Source(b_entry * args.b.outer_stride, group % across * TILE, vec2u(args.columns, terms.y), b_strides);
     tile = Tile(batch, terms.x, select(0u, b_entry * args.columns, GROUPING == GROUPED_ROWS), a, b);
     return rows.x < rows.y;
 }

@@ -1,20 +1,19 @@
-// Reductions over a row group without subgroups, in two rounds. Every thread must call them, and a row group gets one
-// result.
+// Reductions over the threads of a row, in two stages through workgroup memory. They all get the result.
 
 var<workgroup> reduced: array<u32, THREADS>;
 
 fn reduce_bits(bits: u32, is_sum: bool) -> u32 {
     let gatherers = min(args.row_threads, 16u);
-    let first = lane - member();
+    let first = thread - thread_in_row();
     workgroupBarrier();
-    reduced[lane] = bits;
+    reduced[thread] = bits;
     workgroupBarrier();
-    if member() < gatherers {
+    if thread_in_row() < gatherers {
         var part = bits;
-        for (var i = lane + gatherers; i < first + args.row_threads; i += gatherers) {
+        for (var i = thread + gatherers; i < first + args.row_threads; i += gatherers) {
             part = combined(part, reduced[i], is_sum);
         }
-        reduced[lane] = part;
+        reduced[thread] = part;
     }
     workgroupBarrier();
     var whole = reduced[first];

@@ -1,4 +1,4 @@
-// The sequences of a batch. Mirrors src/sequences.rs.
+// The sequences of a batch. Mirrors src/ops/recurrent/sequences.rs.
 
 // `start` counts tokens from the start of the whole batch.
 struct Sequence { index: u32, start: u32, length: u32 }

@@ -1,7 +1,7 @@
 // What a kernel can do with the tensor NAME, whose elements have SIZE bytes and lie in BUFFER. An index counts elements
 // from the tensor's first, and `left` is how many of its row remain from there.
 
-// SIZE, and BRAIN for whether it is bf16, are constants where the launch is tuned for it. Otherwise only the SIZE of
+// SIZE, and IS_BF16 for whether it is bf16, are constants where the launch is tuned for it. Otherwise only the SIZE of
 // what is written is, so that one kernel reads every dtype.
 
 const NAME_given = GIVEN;
@@ -32,14 +32,14 @@ fn NAME_set_bits(index: u32, bits: u32) {
 
 fn NAME_value_in(word: u32, index: u32) -> f32 {
     let bits = NAME_bits_in(word, index);
-    return select(bitcast<f32>(bits), widen(bits, BRAIN), SIZE == 2u);
+    return select(bitcast<f32>(bits), widen(bits, IS_BF16), SIZE == 2u);
 }
 
 fn NAME_get(index: u32) -> f32 { return NAME_value_in(NAME_word(index), index); }
 
 fn NAME_set(index: u32, value: f32) {
     if SIZE == 2u {
-        NAME_set_bits(index, narrow(value, BRAIN));
+        NAME_set_bits(index, narrow(value, IS_BF16));
     } else {
         NAME_set_bits(index, bitcast<u32>(value));
     }
@@ -56,7 +56,7 @@ fn NAME_set_halves(index: u32, count: u32, words: vec2u) {
 fn NAME_set2(index: u32, left: u32, values: vec2f) {
     let at = args.NAME.offset + index;
     if SIZE == 2u {
-        let word = narrow(values.x, BRAIN) | (narrow(values.y, BRAIN) << 16u);
+        let word = narrow(values.x, IS_BF16) | (narrow(values.y, IS_BF16) << 16u);
         if left > 1u && at % 2u == 0u {
             BUFFER_store(at / 2u, word);
         } else {
@@ -90,7 +90,7 @@ fn NAME_set4(index: u32, left: u32, values: vec4f) {
         }
         return;
     }
-    let words = narrow4(values, BRAIN);
+    let words = narrow4(values, IS_BF16);
     if left < 4u || at % 2u == 1u {
         NAME_set_halves(index, min(left, 4u), words);
         return;
@@ -103,15 +103,8 @@ fn NAME_set4(index: u32, left: u32, values: vec4f) {
 fn NAME_stored4(index: u32, left: u32) -> vec4f {
     if SIZE != 1u { return NAME_get4(index, left); }
     let at = index + min(vec3u(1u, 2u, 3u), vec3u(left - 1u));
-    return first_of(
-        vec4f(
-            widen_f8(NAME_bits(index)),
-            widen_f8(NAME_bits(at.x)),
-            widen_f8(NAME_bits(at.y)),
-            widen_f8(NAME_bits(at.z)),
-        ),
-        left,
-    );
+    let bits = vec4u(NAME_bits(index), NAME_bits(at.x), NAME_bits(at.y), NAME_bits(at.z));
+    return first_of(vec4f(widen_f8(bits.x), widen_f8(bits.y), widen_f8(bits.z), widen_f8(bits.w)), left);
 }
 
 fn NAME_store2(index: u32, left: u32, values: vec2f) {

@@ -44,15 +44,16 @@ fn NAME_fetch_nearest(start: u32, column: u32) -> Fetched {
     return Fetched(vec4u(select(bits.x, (bits.x & 0xffffu) | (bits.y << 16u), SIZE == 2u), bits.y, 0u, 0u), vec4u());
 }
 
-fn NAME_opened(bits: Fetched) -> Pack {
-    let values = select(bitcast<vec2f>(bits.low.xy), widen4(bits.low.xy, BRAIN).xy, SIZE == 2u);
+fn NAME_unpacked(bits: Fetched) -> Pack {
+    let values = select(bitcast<vec2f>(bits.low.xy), widen4(bits.low.xy, IS_BF16).xy, SIZE == 2u);
     return Pack(values.x, values.y);
 }
 
 // `column` may be −1.
 fn NAME_set_early_pack(start: u32, column: u32, values: Pack) {
     if SIZE == 2u && column < args.width - 1u && !NAME_is_in_word(start + column) {
-        BUFFER_store((args.NAME.offset + start + column) / 2u, narrow4(vec4f(values[0], values[1], 0.0, 0.0), BRAIN).x);
+        let word = narrow4(vec4f(values[0], values[1], 0.0, 0.0), IS_BF16).x;
+        BUFFER_store((args.NAME.offset + start + column) / 2u, word);
         return;
     }
     let is_early = column >= args.width;

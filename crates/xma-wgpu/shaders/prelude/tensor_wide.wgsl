@@ -19,14 +19,14 @@ fn NAME_fetch_pack(index: u32) -> Fetched {
 
 fn NAME_fetch_nearest(start: u32, column: u32) -> Fetched { return NAME_fetch_pack(start + readable(column)); }
 
-fn NAME_opened(bits: Fetched) -> Pack {
+fn NAME_unpacked(bits: Fetched) -> Pack {
     let low = NAME_quad(bits.low, 0u);
     var high = NAME_quad(bits.low, 4u);
     if SIZE == 4u { high = NAME_quad(bits.high, 4u); }
     return Pack(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w);
 }
 
-fn NAME_whole_pack(index: u32) -> Pack { return NAME_opened(NAME_fetch_pack(index)); }
+fn NAME_whole_pack(index: u32) -> Pack { return NAME_unpacked(NAME_fetch_pack(index)); }
 
 fn NAME_set_whole_pack(index: u32, values: Pack) {
     let low = vec4f(values[0], values[1], values[2], values[3]);
@@ -35,7 +35,7 @@ fn NAME_set_whole_pack(index: u32, values: Pack) {
         NAME_set_unit(index, bitcast<vec4u>(low));
         NAME_set_unit(index + 4u, bitcast<vec4u>(high));
     } else {
-        NAME_set_unit(index, vec4u(narrow4(low, BRAIN), narrow4(high, BRAIN)));
+        NAME_set_unit(index, vec4u(narrow4(low, IS_BF16), narrow4(high, IS_BF16)));
     }
 }
 
@@ -48,7 +48,7 @@ fn NAME_fetch(index: u32, stride: u32, left: u32) -> vec4u { return NAME_unit(in
 // `place` is the first one's column.
 fn NAME_quad(fetched: vec4u, place: u32) -> vec4f {
     if SIZE == 4u { return bitcast<vec4f>(fetched); }
-    return widen4(select(fetched.xy, fetched.zw, place % 8u == 4u), BRAIN);
+    return widen4(select(fetched.xy, fetched.zw, place % 8u == 4u), IS_BF16);
 }
 
 // No row starts within a word, so no pack starts before its row.

@@ -42,11 +42,8 @@ fn convolve(group: u32) {
     var sums = bias_get2(p.column, p.left);
     for (var j = 0u; j <= args.history; j++) { sums += tap(j, p) * input_at(s, p.row - s.start + j, p); }
     let activated = activate2(sums);
-    y_set2(
-        y_row(p.row) + p.column,
-        p.left,
-        select(activated[0], activated[1] * dy_get2(dy_row(p.row) + p.column, p.left), dy_given),
-    );
+    let slopes = activated[1] * dy_get2(dy_row(p.row) + p.column, p.left);
+    y_set2(y_row(p.row) + p.column, p.left, select(activated[0], slopes, dy_given));
 }
 
 fn input_gradient(group: u32) {

@@ -9,7 +9,7 @@ const SLICES = THREADS / STRIP;
 const CHUNK = 8u;
 var<workgroup> shares: array<array<f32, THREADS>, CHUNK>;
 
-fn step_at(s: Sequence, turn: u32) -> u32 { return select(turn, s.length - 1u - turn, args.reverse != 0u); }
+fn step_at(s: Sequence, done: u32) -> u32 { return select(done, s.length - 1u - done, args.reverse != 0u); }
 
 fn scan(group: u32) {
     let strips = (args.width + STRIP - 1u) / STRIP;
@@ -18,8 +18,8 @@ fn scan(group: u32) {
     let s = sequence_at(item / args.heads);
     let end = segment_end(s);
     if args.first_step >= end { return; }
-    let column = group % strips * STRIP + lane % STRIP;
-    let slice = lane / STRIP;
+    let column = group % strips * STRIP + thread % STRIP;
+    let slice = thread / STRIP;
     let rows = select(0u, args.depth, column < args.width);
     let carried = item * args.depth * args.width + column * args.column_stride;
     let starts = vec4u(
@@ -49,12 +49,12 @@ fn scan(group: u32) {
                     }
                 }
             }
-            shares[t][lane] = share;
+            shares[t][thread] = share;
         }
         workgroupBarrier();
         if slice < count && rows > 0u {
             var total = 0.0;
-            for (var other = lane % STRIP; other < THREADS; other += STRIP) { total += shares[slice][other]; }
+            for (var other = thread % STRIP; other < THREADS; other += STRIP) { total += shares[slice][other]; }
             y_set(starts.w + step_at(s, first + slice) * strides.w, total * args.out_scale);
         }
         workgroupBarrier();

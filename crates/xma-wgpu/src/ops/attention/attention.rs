@@ -9,7 +9,7 @@ const WIDEST_HEAD: usize = 256;
 pub(crate) const FARTHEST: usize = 1 << 29;
 
 /// How the chunks that pass a workgroup are cut into dispatches.
-pub(crate) struct Turns {
+pub(crate) struct Chunks {
     count: usize,
     each: usize,
     /// A thread's iterations for one chunk.
@@ -18,7 +18,7 @@ pub(crate) struct Turns {
     groups: usize,
 }
 
-impl Turns {
+impl Chunks {
     /// `sizes` are those of the heads, and `width` that of the result.
     pub fn new(stream: &Stream, count: usize, groups: usize, sizes: [usize; 2], width: usize) -> Result<Self> {
         let widest = sizes[0].max(sizes[1]);
@@ -35,10 +35,10 @@ impl Turns {
     }
 
     pub fn run<'a>(&self, launch: Launch<'a>, carry: View<'a>) -> Result<()> {
-        let launch = launch.constant("SLICES", self.slices).writes("carry", carry).count("turns", self.count);
+        let launch = launch.constant("SLICES", self.slices).writes("carry", carry).count("chunks", self.count);
         (0..self.count.max(1)).step_by(self.each).try_for_each(|first| {
             let launch = launch.clone().iterations(self.each.min(self.count - first) * self.iterations);
-            launch.count("first_turn", first).count("end_turn", first + self.each).run(self.groups)
+            launch.count("first_chunk", first).count("end_chunk", first + self.each).run(self.groups)
         })
     }
 }
@@ -88,10 +88,10 @@ impl<'a> Problem<'a> {
         (lines, if by_keys { self.shape.heads / self.shape.kv_heads } else { 1 })
     }
 
-    fn turns(&self, by_keys: bool, y: View<'_>) -> Result<Turns> {
+    fn chunks(&self, by_keys: bool, y: View<'_>) -> Result<Chunks> {
         let (lines, members) = self.lines_and_members(by_keys);
         let count = self.sides(by_keys)[1].longest.div_ceil(EDGE) * members;
-        Turns::new(self.stream, count, lines * y.shape()[2], [self.shape.key, self.shape.value], y.shape()[3])
+        Chunks::new(self.stream, count, lines * y.shape()[2], [self.shape.key, self.shape.value], y.shape()[3])
     }
 
     /// A pass that sets `y`.
@@ -141,9 +141,9 @@ fn strided(view: Option<View<'_>>) -> Operand<'_> {
 impl AttentionKernels for Wgpu {
     fn forward(&self, stream: &Stream, call: Checked<AttentionForward<'_>>) -> Result<()> {
         let (problem, y, lse) = (Problem::new(self, stream, call.op)?, call.y.view(), view_of(&call.lse));
-        let turns = problem.turns(false, y)?;
-        let carry = Tensor::empty(stream, DType::F32, &[turns.carried()])?;
-        turns.run(problem.launch("forward", false, None, y).writes("lse", strided(lse)), carry.view())?;
+        let chunks = problem.chunks(false, y)?;
+        let carry = Tensor::empty(stream, DType::F32, &[chunks.carried()])?;
+        chunks.run(problem.launch("forward", false, None, y).writes("lse", strided(lse)), carry.view())?;
         problem.sequences[0].fill_tail(self, y)?;
         lse.map_or(Ok(()), |lse| problem.sequences[0].fill_tail_with(self, lse, f32::NEG_INFINITY))
     }
@@ -151,8 +151,8 @@ impl AttentionKernels for Wgpu {
     fn backward(&self, stream: &Stream, call: Checked<AttentionBackward<'_>>) -> Result<()> {
         let problem = Problem::new(self, stream, call.op)?;
         let passes = [(false, true, call.dq.view()), (true, true, call.dk.view()), (true, false, call.dv.view())];
-        let turns = passes.iter().map(|&(by_keys, _, y)| problem.turns(by_keys, y)).collect::<Result<Vec<_>>>()?;
-        let carried = turns.iter().map(Turns::carried).max().unwrap_or(0);
+        let chunks = passes.iter().map(|&(by_keys, _, y)| problem.chunks(by_keys, y)).collect::<Result<Vec<_>>>()?;
+        let carried = chunks.iter().map(Chunks::carried).max().unwrap_or(0);
         let scratch = Scratch::new(stream, [&[call.lse.len(), 2], &[carried]])?;
         let [normalisers, carry] = scratch.views()?;
         (self.kernel("attention/attention", "normalisers").reads("y", Operand::strided(call.y)))
@@ -162,9 +162,9 @@ impl AttentionKernels for Wgpu {
             .writes("normalisers", normalisers)
             .count("value", problem.shape.value)
             .run_items(call.lse.len())?;
-        for ((by_keys, is_scored, y), turns) in passes.into_iter().zip(turns) {
+        for ((by_keys, is_scored, y), chunks) in passes.into_iter().zip(chunks) {
             let launch = problem.launch("backward", by_keys, Some(call.dy), y).reads("normalisers", normalisers);
-            turns.run(launch.constant("BY_KEYS", by_keys.into()).constant("SCORED", is_scored.into()), carry)?;
+            chunks.run(launch.constant("BY_KEYS", by_keys.into()).constant("SCORED", is_scored.into()), carry)?;
             problem.sides(by_keys)[0].fill_tail(self, y)?;
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! `paged_attention` and `append_kv`.
 
-use super::attention::{EDGE, FARTHEST, Turns, check_length};
+use super::attention::{Chunks, EDGE, FARTHEST, check_length};
 use crate::ops::prelude::*;
 
 impl PagedAttentionKernels for Wgpu {
@@ -19,12 +19,12 @@ impl PagedAttentionKernels for Wgpu {
             Some(offsets) => Sequences::checked(self, stream, offsets, tokens, tokens, faults.offsets)?,
             None => Sequences::new(self, stream, q, None)?,
         };
-        let turns = Turns::new(stream, longest.div_ceil(EDGE), kv_heads * lines * each, [dim; 2], dim)?;
+        let chunks = Chunks::new(stream, longest.div_ceil(EDGE), kv_heads * lines * each, [dim; 2], dim)?;
 
         // The small tensors are copied into one buffer, since a kernel has only eight bindings.
         let small = [op.k_scale, op.v_scale, op.alibi_slopes];
         let [k_scales, v_scales, slopes] = small.map(|view| view.map_or(0, |view| view.len()));
-        let scratch = Scratch::new(stream, [&[k_scales], &[v_scales], &[slopes], &[sequences], &[turns.carried()]])?;
+        let scratch = Scratch::new(stream, [&[k_scales], &[v_scales], &[slopes], &[sequences], &[chunks.carried()]])?;
         let [k_scale, v_scale, slopes, lengths, carry] = scratch.views()?;
         small.into_iter().zip([k_scale, v_scale, slopes]).try_for_each(|(given, copy)| self.assign(given, copy))?;
         let check = self
@@ -52,7 +52,7 @@ impl PagedAttentionKernels for Wgpu {
                 .count("oldest", op.window.map_or(FARTHEST, |window| (window - 1).min(FARTHEST)))
                 .float("scale", op.score_scale())
                 .float("softcap", op.softcap.unwrap_or(0.0));
-        turns.run(launch.fault(faults.block), carry)?;
+        chunks.run(launch.fault(faults.block), carry)?;
         queries.fill_tail(self, y)
     }
 }

@@ -2,7 +2,7 @@ use super::matmul::Product;
 use crate::ops::prelude::*;
 
 /// The threads that take each output.
-const SHARERS: usize = 16;
+const OUTPUT_THREADS: usize = 16;
 /// More rows than this fill enough of the matrix product's tile.
 const FEW_ROWS: usize = 4;
 
@@ -21,7 +21,7 @@ impl ProjectKernels for Wgpu {
             return Err(stream.unsupported("this output in one kernel"));
         };
         let ((rows, inputs), outputs) = (rows_and_width(x), weight.shape()[0]);
-        if rows > FEW_ROWS || inputs > 4 * SHARERS * LOOP_BUDGET {
+        if rows > FEW_ROWS || inputs > 4 * OUTPUT_THREADS * LOOP_BUDGET {
             return Product { bias, write: *write, ..Product::new(x, weight.transpose(0, 1)?, y.view()) }
                 .run(self, stream);
         }
@@ -35,6 +35,6 @@ impl ProjectKernels for Wgpu {
         .count("inputs", inputs)
         .count("outputs", outputs)
         .adds(*write)
-        .run(rows * outputs.div_ceil(THREADS / SHARERS))
+        .run(rows * outputs.div_ceil(THREADS / OUTPUT_THREADS))
     }
 }

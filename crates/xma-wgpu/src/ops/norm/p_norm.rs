@@ -5,7 +5,7 @@ fn run(gpu: &Wgpu, op: &PNorm<'_>, [y, dy, dx]: [Option<View<'_>>; 3]) -> Result
     let launch =
         gpu.kernel("norm/p_norm", "norm").constant("KIND", kind).float("p", op.p).float("gain", op.multiplier.abs());
     let launch = launch.reads("x", op.x).reads("dy", dy).writes("y", y).writes("dx", dx);
-    launch.in_packs(&["x", "dx"]).run_row_groups_of(op.x)
+    launch.in_packs(&["x", "dx"]).sweep_rows_of(op.x)
 }
 
 impl PNormKernels for Wgpu {

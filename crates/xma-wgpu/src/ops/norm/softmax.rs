@@ -1,8 +1,8 @@
 use crate::ops::prelude::*;
-use crate::packs::Teams;
+use crate::rows::RowSweep;
 
-/// What a thread fetches of a tensor in one round.
-const ROUND_BYTES: usize = 64;
+/// What a thread fetches of a tensor in one chunk.
+const CHUNK_BYTES: usize = 64;
 
 /// Declares what `unscaled_logit` and `logit_term` read.
 pub(crate) fn with_logits<'a>(launch: Launch<'a>, x: View<'a>, multiplier: f32, softcap: Option<f32>) -> Launch<'a> {
@@ -14,20 +14,20 @@ pub(crate) fn with_logits<'a>(launch: Launch<'a>, x: View<'a>, multiplier: f32, 
     launch.constant("CAPPED", softcap.is_some().into()).constant("GAINED", (softcap.is_some() || gain != 1.0).into())
 }
 
-fn run_rounds(launch: Launch<'_>, x: View<'_>, most_threads: usize) -> Result<()> {
-    Teams::new(&launch, x, ROUND_BYTES / (launch.pack() * x.dtype().size()), most_threads).run(launch, 1)
+fn run_sweep(launch: Launch<'_>, x: View<'_>, most_threads: usize) -> Result<()> {
+    RowSweep::new(&launch, x, CHUNK_BYTES / (launch.pack() * x.dtype().size()), most_threads).run(launch, 1)
 }
 
 /// Small workgroups share a processor, so that one loads while another sums.
 pub(crate) fn read_once(launch: Launch<'_>, x: View<'_>) -> Result<()> {
-    run_rounds(launch, x, THREADS)
+    run_sweep(launch, x, THREADS)
 }
 
 /// Large workgroups keep the rows that are under way few enough to stay cached. Narrow packs need more registers than
 /// their threads have.
 pub(crate) fn read_twice(launch: Launch<'_>, x: View<'_>) -> Result<()> {
     let most_threads = if launch.is_wide() { 1024 } else { THREADS };
-    run_rounds(launch, x, most_threads)
+    run_sweep(launch, x, most_threads)
 }
 
 impl SoftmaxKernels for Wgpu {
@@ -40,8 +40,8 @@ impl SoftmaxKernels for Wgpu {
         let launch =
             self.kernel("norm/softmax", "backward").reads("y", call.y).reads("dy", call.dy).writes("dx", &call.dx);
         let launch = launch.float("multiplier", call.op.multiplier).in_packs(&["y", "dy", "dx"]);
-        // A thread has three rounds of two tensors in registers.
+        // A thread has three chunks of two tensors in registers.
         let size = call.y.dtype().size().max(call.dy.dtype().size());
-        Teams::new(&launch, call.y, 8 / size, 512).run(launch, 1)
+        RowSweep::new(&launch, call.y, 8 / size, 512).run(launch, 1)
     }
 }

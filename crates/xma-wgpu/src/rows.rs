@@ -1,4 +1,4 @@
-//! Launches that take rows a pack of neighbouring elements at a time. Mirrors prelude/packs.wgsl.
+//! Launches that take rows a pack of neighbouring elements at a time. Mirrors prelude/rows.wgsl.
 
 use xma_core::{Result, View};
 
@@ -9,18 +9,18 @@ const FEW_PACKS: usize = 1 << 15;
 /// The packs that a thread has registers for, of all the tensors that it holds.
 pub(crate) const HELD: usize = 4;
 
-/// How a row group of threads takes a row: in rounds, of which each gives every thread `held` packs.
+/// How `row_threads` threads take a row: in chunks, of which each gives every thread `held` packs.
 #[derive(Clone, Copy)]
-pub(crate) struct Teams {
+pub(crate) struct RowSweep {
     rows: usize,
     width: usize,
     held: usize,
     threads: usize,
     row_threads: usize,
-    rounds: usize,
+    chunks: usize,
 }
 
-impl Teams {
+impl RowSweep {
     /// A workgroup grows up to `most_threads`, so that a wide row is held whole, or is still cached when read again.
     pub fn new(launch: &Launch<'_>, shaped: View<'_>, held: usize, most_threads: usize) -> Self {
         let (rows, width) = rows_and_width(shaped);
@@ -29,22 +29,22 @@ impl Teams {
         let wanted = packs.div_ceil(held);
         let threads = if wanted > THREADS { most_threads.min(launch.device().most_threads) } else { THREADS };
         let row_threads = wanted.next_power_of_two().min(threads);
-        Self { rows, width, held, threads, row_threads, rounds: wanted.div_ceil(row_threads) }
+        Self { rows, width, held, threads, row_threads, chunks: wanted.div_ceil(row_threads) }
     }
 
-    pub fn rounds(&self) -> usize {
-        self.rounds
+    pub fn chunks(&self) -> usize {
+        self.chunks
     }
 
-    /// The workgroups, if each row group takes `run_length` rows.
+    /// The workgroups, if the threads of a row take a run of `run_length` rows.
     pub fn groups(&self, run_length: usize) -> usize {
         self.rows.div_ceil(run_length).div_ceil(self.threads / self.row_threads)
     }
 
     pub fn run(&self, launch: Launch<'_>, run_length: usize) -> Result<()> {
         let launch = launch.threads(self.threads).row_threads(self.row_threads);
-        let launch = launch.constant("HELD", self.held).constant("IS_LONG", (self.rounds > 1).into());
-        let launch = launch.count("rows", self.rows).count("width", self.width).count("rounds", self.rounds);
+        let launch = launch.constant("HELD", self.held).constant("IS_LONG", (self.chunks > 1).into());
+        let launch = launch.count("rows", self.rows).count("width", self.width).count("chunks", self.chunks);
         launch.run(self.groups(run_length))
     }
 }
@@ -61,8 +61,8 @@ impl Launch<'_> {
         self.run_packs(rows, width)
     }
 
-    /// Gives a row group to each row. Small workgroups share a processor, so that one loads while another sums.
-    pub fn run_row_groups_of(self, shaped: View<'_>) -> Result<()> {
-        Teams::new(&self, shaped, HELD, THREADS).run(self, 1)
+    /// Sweeps each row. Small workgroups share a processor, so that one loads while another sums.
+    pub fn sweep_rows_of(self, shaped: View<'_>) -> Result<()> {
+        RowSweep::new(&self, shaped, HELD, THREADS).run(self, 1)
     }
 }
