@@ -53,6 +53,9 @@ pub struct Call<'t> {
     /// Whether any input needs a gradient.
     pub training: bool,
     device: &'t Device,
+    #[cfg(feature = "cuda")]
+    _fence: Option<crate::fence::Fence>,
+    /// After the fence, which must be dropped while their locks still keep writers out.
     borrowed: Vec<Borrowed<'t>>,
 }
 
@@ -67,11 +70,18 @@ impl<'t> Call<'t> {
             let storage = lock.read_recursive();
             let (address, bytes) = device::extent(&storage)?;
             // SAFETY: the lock keeps writers out while work is queued, and later writes and frees follow that work in
-            // the order of the stream.
+            // the order of the stream, or by the fence.
             let buffer = unsafe { Buffer::from_raw(stream, address, bytes) };
             borrowed.push(Borrowed { id: tensor.id(), buffer, storage });
         }
-        Ok(Self { stream, training, device, borrowed })
+        Ok(Self {
+            stream,
+            training,
+            device,
+            #[cfg(feature = "cuda")]
+            _fence: crate::fence::Fence::new(device)?,
+            borrowed,
+        })
     }
 
     pub fn view(&self, tensor: &Tensor) -> Result<View<'_>> {

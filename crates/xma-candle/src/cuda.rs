@@ -15,8 +15,8 @@ use crate::device::unsupported_dtype;
 /// Borrowing is cheap, since compiled kernels belong to the device.
 pub fn stream(device: &CudaDevice) -> Result<Stream> {
     let theirs = device.cuda_stream();
-    // SAFETY: candle's streams are of the primary context, and the allocator keeps this one alive. Across threads, the
-    // per-thread stream leaves the order to the user, as it does for candle's own kernels.
+    // SAFETY: candle's streams are of the primary context, and the allocator keeps this one alive. If it is the
+    // per-thread stream, each call's `Fence` orders its work among that of other threads.
     let stream = unsafe { xma::cuda::borrow_stream(theirs.context().ordinal(), theirs.cu_stream() as u64)? };
     Ok(stream.with_allocator(Arc::new(CandleAllocator(theirs))))
 }
@@ -80,7 +80,8 @@ struct Scratch {
     _slice: CudaSlice<u8>,
 }
 
-// SAFETY: the driver aligns to 256 bytes, and cudarc frees in the order of the stream, which is the backend's.
+// SAFETY: the driver aligns to 256 bytes, and cudarc frees in the order of the stream, which is the backend's. What is
+// saved for backward may be freed by another thread, after the `Fence` of each call that used it.
 unsafe impl Allocator for CandleAllocator {
     fn allocate(&self, _: &dyn Backend, bytes: usize) -> Result<Arc<dyn backend::Storage>> {
         let mut slice = uninitialised(&self.0, bytes)?;

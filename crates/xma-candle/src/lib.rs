@@ -32,6 +32,8 @@ mod call;
 mod cuda;
 mod declared;
 mod device;
+#[cfg(feature = "cuda")]
+mod fence;
 mod functional;
 mod moe;
 mod output;

@@ -50,7 +50,7 @@ pub fn driver(index: usize) -> Result<Arc<dyn xma_gpu::Driver>> {
 /// # Safety
 /// `raw` is a stream of the primary context of device `index`, or 0 for its default stream, and outlives the result
 /// and every tensor made on it. `CU_STREAM_PER_THREAD` names another stream on each thread, so with it one thread's
-/// work on a tensor must be finished before another thread uses or drops that tensor.
+/// work on a tensor must be ordered before another thread uses or drops that tensor.
 pub unsafe fn borrow_stream(index: usize, raw: u64) -> Result<Stream> {
     Ok(CudaStream::borrow(Device::get(index)?, raw as _)?.open())
 }

@@ -129,8 +129,7 @@ fn two_threads_may_cross_a_graph_at_once() -> Result<()> {
     let out = m2rnn(&t, 0, 70, None)?;
     let expected = values(&gradients(&interrupted(&out, || Ok(()))?, &t)?)?;
     let y = out.y.clone();
-    // On CUDA each thread has its own stream, whose work must end before this thread frees the graph.
-    let pass = move || y.backward().map(drop).and_then(|()| y.device().synchronize());
+    let pass = move || y.backward().map(drop);
     let on_another_thread = move || std::thread::scope(|scope| scope.spawn(&pass).join().unwrap());
     assert_eq!(values(&gradients(&interrupted(&out, on_another_thread)?, &t)?)?, expected);
     Ok(())

@@ -11,3 +11,5 @@ mod plain;
 mod recurrences;
 mod rows;
 mod support;
+#[cfg(feature = "cuda")]
+mod threads;

@@ -23,12 +23,14 @@ fn open() -> Result<Device> {
 }
 
 pub fn device() -> Result<Held<RwLockReadGuard<'static, ()>>> {
-    Ok(Held(open()?, REPORT.read().unwrap_or_else(PoisonError::into_inner)))
+    let guard = REPORT.read().unwrap_or_else(PoisonError::into_inner);
+    Ok(Held(open()?, guard))
 }
 
-/// For tests that pass bad labels or offsets.
+/// For tests that pass bad labels or offsets, or that other tests' work would disturb.
 pub fn device_alone() -> Result<Held<RwLockWriteGuard<'static, ()>>> {
-    Ok(Held(open()?, REPORT.write().unwrap_or_else(PoisonError::into_inner)))
+    let guard = REPORT.write().unwrap_or_else(PoisonError::into_inner);
+    Ok(Held(open()?, guard))
 }
 
 /// f32 values from -1 to 1. candle cannot seed its generator on the CPU.
