@@ -67,4 +67,4 @@ jobs:
         with:
           init-shell: none
       - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
-      - run: cargo xtask semver ${{ github.event.pull_request.base.sha || github.event.before }}
+      - run: cargo xtask semver

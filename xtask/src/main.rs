@@ -41,8 +41,8 @@ enum Task {
     Wheel(wheel::Arguments),
     /// Installs the last commit outside the checkout, with cargo and pip in each way, and runs it
     Installs,
-    /// Fails if the Rust interface breaks programs that were written against an earlier commit
-    Semver(semver::Arguments),
+    /// Builds and runs the last release's documented programs against today's code
+    Semver,
     /// Prints the path of an optional tool, which is fetched if need be
     Tool { tool: tools::Tool },
 }
@@ -57,7 +57,7 @@ fn main() -> ExitCode {
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Wheel(arguments) => wheel::run(&arguments),
         Task::Installs => installs::run(),
-        Task::Semver(arguments) => semver::run(&arguments),
+        Task::Semver => semver::run(),
         Task::Tool { tool } => tool.path().map(|path| println!("{}", path.display())),
     };
     outcome.map_or_else(

@@ -175,7 +175,7 @@ fn conformance(suite: &mut Command, backend: &str) -> Outcome {
     on_device(suite.args(["--backend", backend, "--require-support"]))
 }
 
-fn on_device(check: &mut Command) -> Outcome {
+pub fn on_device(check: &mut Command) -> Outcome {
     let output = match check.stdout(Stdio::inherit()).output() {
         Ok(output) => output,
         Err(error) => return Outcome::Failed(error.to_string()),
@@ -200,25 +200,30 @@ fn transformers_step(steps: &mut Steps, xma: &Path) {
     );
 }
 
+/// Where `install_wheel` puts the package, for `PYTHONPATH`.
+pub fn installed_wheel() -> PathBuf {
+    target().join("wheel-test/installed")
+}
+
+pub fn install_wheel(python: &Path, maturin: &Path) -> Result {
+    // The wheel's features make cargo compile the kernels again, and its tests are small.
+    let options = ["--profile", "dev", "--config", "profile.dev.package.xma-cpu.opt-level=1"];
+    let wheel = wheel::build(maturin, &target().join("wheel-test"), &options)?;
+    tools::pip_install(python).args(["--no-deps", "--upgrade", "--target"]).args([installed_wheel(), wheel]).run()
+}
+
 /// The wheel is tested as installed, not from its sources. Tests on the GPU have the mark `cuda`.
 fn python_steps(steps: &mut Steps) {
-    let installed = target().join("wheel-test/installed");
     let pytest = |python: &Path, marks: &str| {
         let mut pytest = command(python);
-        pytest.args(["-m", "pytest", "-q", "-m", marks]).env("PYTHONPATH", &installed).current_dir(root()).run()
+        pytest.args(["-m", "pytest", "-q", "-m", marks]).env("PYTHONPATH", installed_wheel()).current_dir(root()).run()
     };
     let mut ready: Option<PathBuf> = None;
     steps.with_tool(
         "PyTorch package, cpu",
         || Ok((tools::python()?, tools::maturin()?)),
         |(python, maturin)| {
-            // The wheel's features make cargo compile the kernels again, and its tests are small.
-            let options = ["--profile", "dev", "--config", "profile.dev.package.xma-cpu.opt-level=1"];
-            let wheel = wheel::build(&maturin, &target().join("wheel-test"), &options)?;
-            tools::pip_install(&python)
-                .args(["--no-deps", "--upgrade", "--target"])
-                .args([&installed, &wheel])
-                .run()?;
+            install_wheel(&python, &maturin)?;
             pytest(ready.insert(python), "not cuda")
         },
     );

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use crate::Result;
-use crate::shell::{Run, cargo, command, target};
+use crate::shell::{Run, command, target};
 
 const PYTHON_TOOLS: &[&str] = &["pytest>=8", "mypy==2.5.*", "ruff==0.17.*", "safetensors"];
 
@@ -140,13 +140,6 @@ pub fn transformers(python: &Path) -> Result<PathBuf> {
     let version = command(python).arg("--version").read()?;
     let install = |folder: &Path| pip_install(python).arg("--target").arg(folder).args(PACKAGES).run();
     fetched("transformers", &[PACKAGES, &[&version]].concat(), install)
-}
-
-/// Built from source, which takes minutes.
-pub fn semver_checks() -> Result<PathBuf> {
-    const PACKAGE: &str = "cargo-semver-checks@0.51.0";
-    let install = |folder: &Path| cargo(&["install", "--locked", "--debug", PACKAGE, "--root"]).arg(folder).run();
-    Ok(fetched("semver-checks", &[PACKAGE], install)?.join("bin/cargo-semver-checks"))
 }
 
 /// `XMA_PYTHON`, or else an environment of our own with PyTorch and the Python tools.
