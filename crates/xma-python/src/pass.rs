@@ -3,13 +3,13 @@
 use pyo3::exceptions::{PyKeyError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyInt, PyTuple};
+use pyo3::types::{PyInt, PyTuple};
 use xma::internal::{self, Argument, DTypeRule, Declaration, Field, Given, Kind, Operator, Role, Size, Sizes, Value};
 use xma::{DType, Error};
 
 use crate::queue::{Queue, raised};
 use crate::symbol::Symbolic;
-use crate::tensor::{TorchTensor, dtype_of, element_of, torch_dtype};
+use crate::tensor::{TorchTensor, dtype_of, element_of, new_empty, sizes_in, torch_dtype};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -92,13 +92,11 @@ impl Pass {
     }
 
     /// The outputs alone, for tensors whose sizes may be symbols.
-    #[pyo3(signature = (*arguments))]
     fn allocate<'py>(&self, arguments: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
         let slots = self.read::<Symbolic>(arguments, true)?;
         self.returned(arguments.py(), &self.place(arguments, &slots)?)
     }
 
-    #[pyo3(signature = (queue, *arguments))]
     fn run<'py>(&self, queue: &Queue, arguments: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
         let slots = self.read::<usize>(arguments, false)?;
         let (placed, op) = (self.place(arguments, &slots)?, self.pass.name.usual);
@@ -151,7 +149,7 @@ impl Pass {
                     [DTypeRule::Any] => element_of(&value)?,
                     _ => dtype_of(&value, op, field.name)?,
                 };
-                let shape = value.getattr(intern!(value.py(), "shape"))?.extract()?;
+                let shape = sizes_in(&value.getattr(intern!(value.py(), "shape"))?)?;
                 return Ok(Slot::Tensor(value, dtype, shape));
             };
             let setting = || match kind {
@@ -176,7 +174,9 @@ impl Pass {
                 }
             })
         };
-        self.fields.iter().map(|field| read(field)).collect()
+        let mut slots = Vec::with_capacity(self.fields.len());
+        self.fields.iter().try_for_each(|field| read(field).map(|slot| slots.push(slot)))?;
+        Ok(slots)
     }
 
     /// Validates the arguments. Returns the new outputs and the opaque inputs, each with how the op is to see it.
@@ -215,17 +215,16 @@ impl Pass {
                 }
                 _ if is_wanted => {
                     let (shape, mut dtype) = (sizes.shape(field).to_vec(), sizes.dtype(field));
-                    let (options, mut stored) = (PyDict::new(py), shape.clone());
-                    if is_opaque {
-                        stored =
-                            vec![shape.iter().fold(S::constant(1), |len, size| len.apply(Operator::Multiply, size))];
-                        options.set_item(intern!(py, "dtype"), torch_dtype(py, DType::I32)?)?;
+                    let tensor = if is_opaque {
+                        let len = shape.iter().fold(S::constant(1), |len, size| len.apply(Operator::Multiply, size));
+                        new_empty(first, &[len], torch_dtype(py, DType::I32)?)?
                     } else if field.has_chosen_dtype && !chosen.is_none() {
-                        options.set_item(intern!(py, "dtype"), &chosen)?;
+                        new_empty(first, &shape, Some(chosen.as_unbound()))?
                     } else if dtype != *first_dtype || matches!(self.fields[0].dtypes, [DTypeRule::Index]) {
-                        options.set_item(intern!(py, "dtype"), torch_dtype(py, dtype)?)?;
-                    }
-                    let tensor = first.call_method(intern!(py, "new_empty"), (stored,), Some(&options))?;
+                        new_empty(first, &shape, torch_dtype(py, dtype)?)?
+                    } else {
+                        new_empty(first, &shape, None)?
+                    };
                     if field.has_chosen_dtype {
                         dtype = dtype_of(&tensor, sizes.op(), field.name)?;
                     }

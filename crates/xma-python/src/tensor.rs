@@ -4,6 +4,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyTuple};
 use xma::{Buffer, DType, Error, Result, View, ViewMut};
 
 use crate::queue::{Queue, raised};
@@ -55,6 +56,25 @@ pub fn element_of(tensor: &Bound<'_, PyAny>) -> PyResult<DType> {
     dtype.ok_or_else(|| PyTypeError::new_err(format!("elements of {size} bytes cannot be moved")))
 }
 
+/// A tensor's shape or strides. Read as any sequence, they would take longer than the rest of the tensor.
+pub fn sizes_in<'py, S: FromPyObjectOwned<'py>>(tuple: &Bound<'py, PyAny>) -> PyResult<Vec<S>> {
+    tuple.cast::<PyTuple>()?.iter_borrowed().map(|size| size.extract().map_err(Into::into)).collect()
+}
+
+/// On the device of `like`, and by default in its dtype.
+pub fn new_empty<'py, S: Clone + IntoPyObject<'py>>(
+    like: &Bound<'py, PyAny>,
+    shape: &[S],
+    dtype: Option<&Py<PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = like.py();
+    let options = dtype.map(|dtype| [(intern!(py, "dtype"), dtype)].into_py_dict(py)).transpose()?;
+    // PyTorch parses sizes quickest as separate arguments.
+    let sizes = PyTuple::new(py, shape.iter().cloned())?;
+    let arguments = if shape.is_empty() { PyTuple::new(py, [sizes])? } else { sizes };
+    like.call_method(intern!(py, "new_empty"), arguments, options.as_ref())
+}
+
 /// What an op needs of a `torch.Tensor`, read while the GIL is held.
 pub struct TorchTensor {
     buffer: Buffer,
@@ -70,7 +90,7 @@ fn contiguous_strides(shape: &[usize]) -> Vec<usize> {
 impl TorchTensor {
     pub fn read(tensor: &Bound<'_, PyAny>, queue: &Queue, op: &'static str, name: &'static str) -> PyResult<Self> {
         let dtype = dtype_of(tensor, op, name)?;
-        Self::with_shape(tensor, queue, op, name, dtype, tensor.getattr(intern!(tensor.py(), "shape"))?.extract()?)
+        Self::with_shape(tensor, queue, op, name, dtype, sizes_in(&tensor.getattr(intern!(tensor.py(), "shape"))?)?)
     }
 
     /// For a tensor whose dtype and shape have been read already.
@@ -98,7 +118,7 @@ impl TorchTensor {
                 &format!("{place}, as the first tensor has"),
             );
         }
-        let strides = tensor.call_method0(intern!(py, "stride"))?.extract()?;
+        let strides = sizes_in(&tensor.call_method0(intern!(py, "stride"))?)?;
         match Self::borrow(tensor, queue, dtype, shape, strides)? {
             Some(borrowed) => Ok(borrowed),
             None => refuse("no memory".into(), "a plain tensor whose storage has not been freed"),

@@ -206,13 +206,13 @@ def test_the_gil_is_released_for_cpu_work():
 
     # With so long an interval, the other thread runs only when this one gives the GIL up.
     interval, thread = sys.getswitchinterval(), threading.Thread(target=tick)
-    _queues.launch("swiglu", swiglu.run, x, x, "gelu", 1, None)
+    _queues.launch("swiglu", swiglu.run, x, (x, x, "gelu", 1, None))
     sys.setswitchinterval(100)
     try:
         thread.start()
         before = len(ticks)
         for _ in range(50):
-            _queues.launch("swiglu", swiglu.run, x, x, "gelu", 1, None)
+            _queues.launch("swiglu", swiglu.run, x, (x, x, "gelu", 1, None))
         assert len(ticks) > before
     finally:
         done.set()

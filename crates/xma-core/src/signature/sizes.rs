@@ -202,10 +202,10 @@ impl<'s, S: Size> Sizes<'s, S> {
                     let why = if self.is_packed() { ", since it is packed" } else { "" };
                     self.bind_group(name, sizes).map_err(|tokens| wrong(&(text.replacen("...", &tokens, 1) + why)))?;
                 }
-                Axis::Named { name, may_be_empty: false } | Axis::Shared(name) if sizes[0].known() == Some(0) => {
-                    if self.find(name).is_none() || matches!(axis, Axis::Shared(_)) {
-                        return Err(wrong(&format!("{text} with `{name}` at least 1")));
-                    }
+                Axis::Named { name, may_be_empty: false } | Axis::Shared(name)
+                    if sizes[0].known() == Some(0) && (self.find(name).is_none() || matches!(axis, Axis::Shared(_))) =>
+                {
+                    return Err(wrong(&format!("{text} with `{name}` at least 1")));
                 }
                 Axis::Named { name, .. } if self.find(name).is_none() => self.set(name, sizes[0].clone()),
                 Axis::Shared(name) => match self.sizes.iter_mut().find(|(known, _)| *known == name) {

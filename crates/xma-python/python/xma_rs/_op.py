@@ -1,7 +1,11 @@
-"""Any op that xma-core declares, with its schema, its fake kernel and its gradients made from that declaration."""
+"""Any op that xma-core declares, with its schema, its fake kernel and its gradients made from that declaration.
+
+A small call takes a few microseconds, so whatever follows from the declaration alone is worked out once.
+"""
 
 import functools
-from collections.abc import Collection, Mapping
+import operator
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +13,7 @@ from torch import Tensor
 
 from . import _native
 from ._arguments import may_train, needs_gradients
-from ._custom_op import Context, CustomOp, Outputs
+from ._custom_op import Context, CustomOp, Outputs, saved_tensors
 from ._queues import launch
 
 # Tensors and options, by the names of their fields. The gradient of `x` is `dx`.
@@ -21,34 +25,26 @@ class Pass:
 
     def __init__(self, name: str, native: _native.Pass) -> None:
         self.types = dict(native.arguments)
-        self.blank: Values = dict.fromkeys(self.types)
         self.bits = {output: 1 << place for place, (output, _) in enumerate(native.outputs)}
         self.required = sum(self.bits[output] for output, is_required in native.outputs if is_required)
-        self.updated = [place for place, kind in enumerate(self.types.values()) if "!" in kind]
+        updated = [place for place, kind in enumerate(self.types.values()) if "!" in kind]
         schema = ", ".join([*(f"{kind} {field}" for field, kind in native.arguments), "int wanted, ScalarType? dtype"])
-        run = functools.partial(launch, name, native.run)
+        kernel = native.run
 
-        def run_in_place(*arguments: Any) -> Outputs:
-            outputs: Outputs = run(*arguments)
-            torch.autograd.graph.increment_version(
-                [t for t in map(arguments.__getitem__, self.updated) if t is not None]
-            )
+        def run(arguments: tuple[Any, ...]) -> Outputs:
+            outputs: Outputs = launch(name, kernel, arguments[0], arguments)
+            if updated:
+                torch.autograd.graph.increment_version([arguments[i] for i in updated if arguments[i] is not None])
             return outputs
 
-        self.op = CustomOp(name, schema, len(self.bits), run_in_place if self.updated else run, native.allocate)
+        self.op = CustomOp(name, schema, len(self.bits), run, native.allocate)
 
     def __call__(self, values: Values, wanted: Collection[str] = (), dtype: torch.dtype | None = None) -> Values:
         """Returns every output, with None for an optional one that is not `wanted`."""
-        arguments = {**self.blank, **values}
-        if len(arguments) != len(self.blank):
-            raise TypeError(f"{self.op.name}: it has no argument {sorted(values.keys() - self.blank.keys())}")
         bits = self.required
         for output in wanted:
             bits |= self.bits[output]
-        return self.named(self.op(*arguments.values(), bits, dtype), bits)
-
-    def named(self, outputs: Outputs, bits: int) -> Values:
-        return {name: output if bits & bit else None for (name, bit), output in zip(self.bits.items(), outputs)}
+        return dict(zip(self.bits, self.op.call((*map(values.get, self.types), bits, dtype))))
 
 
 class Op:
@@ -60,15 +56,25 @@ class Op:
     def __init__(self, name: str, *, has_own_gradients: bool = False) -> None:
         forward, backward = _native.passes(name)
         self.name, self.forward = name, Pass(name, forward)
+        self.places = {field: place for place, field in enumerate(self.forward.types)}
+        self.blanks = [(None,) * (len(self.places) - given) for given in range(len(self.places) + 1)]
         self.saved: list[str] = []
+        self.constant_outputs: list[str] = []
+        self.unread: dict[str, str | None] = {}
         self.is_differentiable = has_own_gradients or backward is not None
         if backward is not None:
             self.backward, self.unread = Pass(f"{name}_backward", backward), dict(backward.unread)
             self.saved = [output for output in self.forward.bits if output in self.backward.types]
-            self.kept = [field for field in [*self.forward.types, *self.saved] if field not in self.unread]
+            self.constant_outputs = [output for output in self.forward.bits if f"d{output}" not in self.backward.types]
             self.backward.op.differentiate(self.save_for_second_gradients, self.second_gradients)
         if self.is_differentiable:
             self.forward.op.differentiate(self._save, self._backward)
+        types = self.forward.types | dict.fromkeys(self.saved, "Tensor")
+        tensors = [field for field, kind in types.items() if "Tensor" in kind and field not in self.unread]
+        settings = [field for field, kind in types.items() if "Tensor" not in kind]
+        self.tensors_of, self.settings_of = _picker(tensors), _picker(settings)
+        self.forward_names = [*self.forward.types, "wanted", "dtype", *self.forward.bits]
+        self.backward_names = [*tensors, *settings, *(f"d{output}" for output in self.forward.bits)]
 
     def __call__(
         self,
@@ -79,32 +85,36 @@ class Op:
         **rest: Any,
     ) -> Values:
         """Makes the optional outputs in `also`, and those that backward may read, unless they are in `without`."""
-        values = dict(zip(self.forward.types, first), **rest)
-        if not self.is_differentiable and needs_gradients(*values.values()):
+        forward, arguments = self.forward, [*first, *self.blanks[len(first)]]
+        for field in rest:
+            arguments[self.places[field]] = rest[field]
+        if not self.is_differentiable and needs_gradients(*arguments):
             raise RuntimeError(f"{self.name}: there is no backward pass; call it under torch.no_grad()")
-        if self.saved and may_train(*values.values()):
-            also = [*also, *(output for output in self.saved if output not in without)]
-        return self.forward(values, also, dtype)
+        bits = forward.required
+        for output in also:
+            bits |= forward.bits[output]
+        for output in self.saved:
+            if not bits & forward.bits[output] and output not in without and may_train(*arguments):
+                bits |= forward.bits[output]
+        return dict(zip(forward.bits, forward.op.call((*arguments, bits, dtype))))
 
-    def has_gradient(self, output: str, outputs: Values) -> bool:
-        return f"d{output}" in self.backward.types
+    def constants(self, values: Values) -> list[str]:
+        """The outputs that have no gradient."""
+        return self.constant_outputs
 
-    def keep(self, values: Values) -> Values:
-        """What `gradients` gets, of forward's arguments and outputs."""
-        return {field: values[field] for field in self.kept}
+    def keep(self, values: Values) -> Any:
+        """May change forward's arguments and outputs before they are kept. What it returns goes to `gradients`."""
 
-    def gradients(self, values: Values, needs: list[str]) -> Mapping[str, Tensor | None]:
+    def gradients(self, values: Values, needs: list[str], note: Any) -> Mapping[str, Tensor | None]:
         """Makes those in `needs`, from what was kept and the incoming gradients."""
-        lacking = [
-            output for output in self.saved if values[output] is None and self.backward.types[output] == "Tensor"
-        ]
-        if lacking:
-            # Forward was traced where nothing needed a gradient.
-            again = self.forward({field: values.get(field) for field in self.forward.types}, lacking)
-            values |= {output: again[output] for output in lacking}
+        for output in self.saved:
+            if values[output] is None and self.backward.types[output] == "Tensor":
+                # Forward was traced where nothing needed a gradient.
+                again = self.forward(values, self.saved)
+                values |= {output: again[output] for output in self.saved if values[output] is None}
         for field, stand_in in self.unread.items():
-            values[field] = None if stand_in is None else values[stand_in]
-        return self.backward(values, [gradient for gradient in needs if gradient in self.backward.bits])
+            values[field] = stand_in and values[stand_in]
+        return self.backward(values, needs)
 
     def save_for_second_gradients(self, ctx: Context, inputs: tuple[Any, ...], outputs: Outputs) -> None:
         pass
@@ -113,33 +123,39 @@ class Op:
         raise RuntimeError(f"{self.name}: gradients of gradients are not supported")
 
     def _save(self, ctx: Context, inputs: tuple[Any, ...], outputs: Outputs) -> None:
-        named = self.forward.named(outputs, inputs[-2])
-        save_by_name(ctx, self.keep(dict(zip(self.forward.types, inputs), **named)))
-        ctx.differentiable = [output is not None and self.has_gradient(name, named) for name, output in named.items()]
-        ctx.first_output = outputs[0] is not None and (outputs[0].shape, outputs[0].dtype)
-        constants = [t for t, has_gradient in zip(outputs, ctx.differentiable) if t is not None and not has_gradient]
-        ctx.mark_non_differentiable(*constants)
-        ctx.set_materialize_grads(False)
+        values = dict(zip(self.forward_names, inputs + outputs))
+        constants, first, like_first = self.constants(values), outputs[0], None
+        if constants:
+            ctx.mark_non_differentiable(*[values[output] for output in constants if values[output] is not None])
+        if len(outputs) - len(constants) > 1:
+            # An unused output's gradient is left out. Only the first's must then be made, of zeros.
+            like_first = first is not None and (first.shape, first.dtype)
+        if len(outputs) > 1:
+            ctx.set_materialize_grads(False)
+        ctx.kept = self.keep(values), self.settings_of(values), constants, like_first
+        ctx.save_for_backward(*self.tensors_of(values))
 
     def _backward(self, ctx: Context, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        values, needs = saved_by_name(ctx), ctx.needs_input_grad
-        used = zip(self.forward.bits, incoming, ctx.differentiable)
-        given = {f"d{output}": gradient for output, gradient, counts in used if counts and gradient is not None}
-        if not given:
-            return (None,) * len(needs)
-        if incoming[0] is None and ctx.differentiable[0]:
-            shape, dtype = ctx.first_output
-            given[f"d{next(iter(self.forward.bits))}"] = next(iter(given.values())).new_zeros(shape, dtype=dtype)
-        names = [f"d{field}" if is_needed else "" for field, is_needed in zip([*self.forward.types, "", ""], needs)]
-        found = self.gradients(values | given, [name for name in names if name])
-        return tuple(found.get(name) for name in names)
+        note, settings, constants, like_first = ctx.kept
+        names, needs = _gradient_names(self, ctx.needs_input_grad)
+        values = dict(zip(self.backward_names, saved_tensors(ctx) + settings + incoming))
+        for output in constants:
+            values["d" + output] = None
+        if incoming[0] is None:
+            given = [dy for output in self.forward.bits if (dy := values[f"d{output}"]) is not None]
+            if not given:
+                return (None,) * len(names)
+            if like_first:
+                values[f"d{next(iter(self.forward.bits))}"] = given[0].new_zeros(like_first[0], dtype=like_first[1])
+        return tuple(map(self.gradients(values, needs, note).get, names))
 
 
-def save_by_name(ctx: Context, values: Values) -> None:
-    ctx.names = [name for name, value in values.items() if isinstance(value, Tensor)]
-    ctx.save_for_backward(*map(values.pop, ctx.names))
-    ctx.others = values
+def _picker(names: list[str]) -> Callable[[Values], tuple[Any, ...]]:
+    return operator.itemgetter(*names) if len(names) > 1 else lambda values: (values[names[0]],) if names else ()
 
 
-def saved_by_name(ctx: Context) -> Values:
-    return dict(zip(ctx.names, ctx.saved_tensors), **ctx.others)
+@functools.cache
+def _gradient_names(op: Op, are_needed: tuple[bool, ...]) -> tuple[list[str], list[str]]:
+    """A name for each input, empty if its gradient is not needed; and those that the backward pass can make."""
+    names = [f"d{field}" if is_needed else "" for field, is_needed in zip(op.forward_names, are_needed)]
+    return names, [name for name in names if name in op.backward.bits] if hasattr(op, "backward") else []

@@ -47,24 +47,23 @@ def _open(index: int, raw_stream: int) -> _native.Queue:
     return _gpu_queues.setdefault((index, raw_stream), queue)
 
 
-def launch(op: str, kernel: Callable[..., Any], first: Any, *rest: Any) -> Any:
-    """The first argument is a tensor, or a list of them."""
-    leader = first[0] if type(first) is list else first
+def launch(op: str, kernel: Callable[..., Any], leader: torch.Tensor, arguments: tuple[Any, ...]) -> Any:
+    """Calls `kernel` with the queue of `leader`'s device, and the arguments."""
     if leader.is_cuda:
         index = leader.get_device()
         if index != torch._C._cuda_getDevice():
             with torch.cuda.device(index):
-                return launch(op, kernel, first, *rest)
+                return launch(op, kernel, leader, arguments)
         # `torch.cuda.current_stream` builds an object, which takes longer than a launch.
         key = index, torch._C._cuda_getCurrentRawStream(index)
-        return kernel(_gpu_queues.get(key) or _open(*key), first, *rest)
+        return kernel(_gpu_queues.get(key) or _open(*key), arguments)
     if not leader.is_cpu:
         raise ValueError(f"{op}: the tensors have device {leader.device}; expected cpu or cuda")
     if _this_thread.queue is None:
         # OpenMP keeps a count for each thread. This makes PyTorch hand a new one that of `torch.set_num_threads`.
         torch.get_num_threads()
         _this_thread.queue = _native.Queue("cpu", 0, 0, _allocator(torch.device("cpu")))
-    return kernel(_this_thread.queue, first, *rest)
+    return kernel(_this_thread.queue, arguments)
 
 
 def check() -> None:

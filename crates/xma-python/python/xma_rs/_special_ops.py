@@ -7,38 +7,43 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._custom_op import Context, CustomOp, Outputs
-from ._op import Op, Values, save_by_name, saved_by_name
+from ._custom_op import Context, CustomOp, Outputs, saved_tensors
+from ._op import Op, Values
 from ._queues import launch
 
 
 class _RmsNorm(Op):
     """The sum is kept in place of x and the residual: the next block holds it anyway."""
 
-    def keep(self, values: Values) -> Values:
-        kept, residual = super().keep(values), values["residual"]
-        if residual is not None:
-            kept |= {"x": values["sum"], "residual": None, "x_is_sum": True, "residual_dtype": residual.dtype}
-        return kept
+    def keep(self, values: Values) -> torch.dtype | None:
+        residual: Tensor | None = values["residual"]
+        if residual is None:
+            return None
+        values["x"], values["residual"] = values["sum"], None
+        return residual.dtype
 
-    def gradients(self, values: Values, needs: list[str]) -> Mapping[str, Tensor | None]:
-        dtype = values.pop("residual_dtype", None)
-        if dtype is None:
-            return super().gradients(values, needs)
-        if values["multiplier"] in (None, 1) and values["dy"].dtype == dtype:
+    def gradients(self, values: Values, needs: list[str], note: Any) -> Mapping[str, Tensor | None]:
+        if note is None:
+            return super().gradients(values, needs, note)
+        values["x_is_sum"] = True
+        if values["multiplier"] in (None, 1) and values["dy"].dtype == note:
             found = self.backward(values, [gradient for gradient in needs if gradient != "dresidual"])
-            return found | {"dresidual": found["dx"]}
-        return self.backward(values, needs, dtype)
+            found["dresidual"] = found["dx"]
+            return found
+        return self.backward(values, needs, note)
 
 
 class _Rope(Op):
     """It is linear, so the gradient of its backward pass is its forward pass."""
 
     def save_for_second_gradients(self, ctx: Context, inputs: tuple[Any, ...], outputs: Outputs) -> None:
-        save_by_name(ctx, {field: value for field, value in zip(self.forward.types, inputs) if field != "x"})
+        values = dict(zip(self.forward.types, inputs))
+        ctx.save_for_backward(*self.tensors_of(values))
+        ctx.settings = self.settings_of(values)
 
     def second_gradients(self, ctx: Context, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        turned = self(x=incoming[0], **saved_by_name(ctx))["y"]
+        values = dict(zip(self.backward_names, saved_tensors(ctx) + ctx.settings), x=incoming[0])
+        turned = self.forward(values)["y"]
         fields = [*self.backward.types, "", ""][: len(ctx.needs_input_grad)]
         return tuple(turned if field == "dy" else None for field in fields)
 
@@ -51,26 +56,26 @@ class _Move(Op):
         super().__init__(name, has_own_gradients=True)
         self.axes = axes
 
-    def has_gradient(self, output: str, outputs: Values) -> bool:
-        return bool(outputs[output].is_floating_point())
+    def constants(self, values: Values) -> list[str]:
+        return [] if values["y"].is_floating_point() else ["y"]
 
     def keep(self, values: Values) -> Values:
-        sizes = dict(zip(self.axes, values["x"].shape))
-        return sizes | {"cu_seqlens": values["cu_seqlens"], "padding_side": values["padding_side"]}
+        sizes, values["x"] = values["x"].shape, None
+        return dict(zip(self.axes, sizes))
 
-    def gradients(self, values: Values, needs: list[str]) -> Mapping[str, Tensor | None]:
+    def gradients(self, values: Values, needs: list[str], note: Any) -> Mapping[str, Tensor | None]:
         reverse = unpack_sequence if self is pack_sequence else pack_sequence
-        return {"dx": reverse(values.pop("dy"), **values)["y"]}
+        return {"dx": reverse.forward(values | note | {"x": values["dy"]})["y"]}
 
 
 class _UpProjection(Op):
     """The gradient of `activated` is never stored: the second half sends it straight to `hidden`."""
 
-    def has_gradient(self, output: str, outputs: Values) -> bool:
-        return output == "hidden" or outputs["hidden"] is None
+    def constants(self, values: Values) -> list[str]:
+        return [] if values["hidden"] is None else [output for output in self.forward.bits if output != "hidden"]
 
-    def gradients(self, values: Values, needs: list[str]) -> Mapping[str, Tensor | None]:
-        if "dactivated" in values:
+    def gradients(self, values: Values, needs: list[str], note: Any) -> Mapping[str, Tensor | None]:
+        if values["dactivated"] is not None:
             raise RuntimeError("up_projection: it was traced where no input needed a gradient; trace it again")
         # The gradient of `x` comes first, so that its scratch is free again before the weight's is allocated.
         dx = self.backward(values, ["dx"])["dx"] if "dx" in needs else None
@@ -78,9 +83,13 @@ class _UpProjection(Op):
         return (self.backward(values, others) if others else {}) | {"dx": dx}
 
 
-def _sgd(weights: list[Tensor], gradients: list[Tensor], velocities: list[Tensor], *rest: Any) -> Outputs:
-    is_first_step, *settings = rest
-    launch("sgd", _native.sgd, weights, gradients, velocities, is_first_step, tuple(settings))
+def _sgd(arguments: tuple[Any, ...]) -> Outputs:
+    weights, gradients, velocities, is_first_step = arguments[:4]
+
+    def step(queue: _native.Queue, settings: Any) -> None:
+        _native.sgd(queue, weights, gradients, velocities, is_first_step, settings)
+
+    launch("sgd", step, weights[0], arguments[4:])
     torch.autograd.graph.increment_version([*weights, *velocities])
     return ()
 
@@ -96,5 +105,5 @@ sgd = CustomOp(
     "float weight_decay, float momentum, float dampening, bool nesterov, bool maximize",
     0,
     _sgd,
-    lambda *arguments: (),
-)
+    lambda arguments: (),
+).call

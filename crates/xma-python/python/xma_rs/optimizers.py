@@ -56,7 +56,7 @@ def sgd(
         for column, part in zip(by_device[parts[0].device], _local_parts(parts)):
             column.append(part)
     for columns in by_device.values():
-        _special_ops.sgd(*columns, step == 1, lr, weight_decay, momentum, dampening, nesterov, maximize)
+        _special_ops.sgd((*columns, step == 1, lr, weight_decay, momentum, dampening, nesterov, maximize))
 
 
 @dataclass

@@ -98,8 +98,7 @@ fn option_cases(cases: &mut Cases, sizes: [usize; 2]) {
     );
     cases.small(named("gates of 0, 1 and beyond"), usual(BF16).holding("forget", &[0.0, 1.0, 1.25, -0.25, 0.5]));
     for dtype in FLOATS {
-        let saturated =
-            usual(dtype).holding("k v", &[300.0, -300.0, 300.0]).without("dy dq dk dv dforget dweight dstate");
+        let saturated = usual(dtype).holding("k v", &[300.0, -300.0, 300.0]).forward_alone();
         cases.medium(named("k times v past f16"), saturated);
     }
     // Each step moves the state by less than bf16 can show.
