@@ -227,3 +227,11 @@ def test_another_thread(device):
     thread.start()
     thread.join()
     assert_same_bits(tuple(found), results(call, inputs))
+
+
+def test_swiglu_mlp_makes_both_first_gradients_in_one_buffer(device):
+    """Neighbours in memory go through one matrix product."""
+    call = CALLS["swiglu_mlp"]
+    inputs = call.inputs(device)
+    _, dw1, _, dw2, *_ = gradients(call(*inputs), inputs)
+    assert dw2.data_ptr() == dw1.data_ptr() + dw1.nbytes

@@ -68,6 +68,18 @@ class _Move(Op):
         return {"dx": reverse.forward(values | note | {"x": values["dy"]})["y"]}
 
 
+class _SwigluMlp(Op):
+    """The gradients of `w1` and `w2` are the halves of one output, so that one product makes both."""
+
+    def gradients(self, values: Values, needs: list[str], note: Any) -> Mapping[str, Tensor | None]:
+        if "dw1" not in needs or "dw2" not in needs:
+            return super().gradients(values, needs, note)
+        others = [gradient for gradient in needs if gradient not in ("dw1", "dw2")]
+        found: Values = dict(super().gradients(values, [*others, "dw12"], note))
+        found["dw1"], found["dw2"] = found["dw12"].chunk(2)
+        return found
+
+
 class _UpProjection(Op):
     """The gradient of `activated` is never stored: the second half sends it straight to `hidden`."""
 
@@ -98,6 +110,7 @@ rmsnorm = _RmsNorm("rmsnorm")
 rope = _Rope("rope")
 pack_sequence = _Move("pack_sequence", "batch", "length")
 unpack_sequence = _Move("unpack_sequence", "tokens")
+swiglu_mlp = _SwigluMlp("swiglu_mlp")
 up_projection = _UpProjection("up_projection")
 sgd = CustomOp(
     "sgd",

@@ -49,7 +49,6 @@ _paged_attention = Op("paged_attention")
 _quantize_fp8 = Op("quantize_fp8")
 _softmax = Op("softmax")
 _swiglu = Op("swiglu")
-_swiglu_mlp = Op("swiglu_mlp")
 _swiglu_packed = Op("swiglu_packed")
 
 
@@ -175,7 +174,7 @@ def swiglu_mlp(
     With `w2=None`, `w1` and `b1` are packed: their first half makes the gate, and their second the gated values.
     """
     if w2 is not None:
-        out = _swiglu_mlp(*autocast(x, w1, w2, w3), b1, b2, b3, activation, allow_tf32)
+        out = _special_ops.swiglu_mlp(*autocast(x, w1, w2, w3), b1, b2, b3, activation, allow_tf32)
     elif b2 is None:
         out = _packed_swiglu_mlp(*autocast(x, w1, w3), b1, b3, activation, allow_tf32)
     else:

@@ -78,6 +78,9 @@ pub struct SwigluMlpBackward<'a> {
     db2: Option<ViewMut<'a>>,
     #[gradient(adds)]
     db3: Option<ViewMut<'a>>,
+    /// `dw1` and then `dw2`, by one matrix product, for an autograd engine whose outputs may not share a buffer.
+    #[output([2 * inner, width?], dtype = x | f32, Any)]
+    dw12: Option<ViewMut<'a>>,
 }
 
 /// Both as one view, if `second` goes on where the first axis of `first` ends.
@@ -207,10 +210,11 @@ impl SwigluMlpBackward<'_> {
                 op.linear(x, op.w2).backward(dup).dx(dx, Write::Add).run(stream)?;
             }
         }
-        let Self { dw1, dw2, dw1_write: write1, dw2_write: write2, .. } = self;
+        let Self { dw1, dw2, dw12, dw1_write: write1, dw2_write: write2, .. } = self;
         let sum = |d: View<'_>, dweight: ViewMut<'_>, write| {
             op.linear(d.transpose(0, 1)?, x.transpose(0, 1)?).forward(dweight).write(write).run(stream)
         };
+        dw12.map_or(Ok(()), |dw12| sum(dhidden, dw12, Write::Set))?;
         let both = dw1.as_ref().zip(dw2.as_ref()).and_then(|(first, second)| joined(first.alias(), second.alias()));
         match both.filter(|_| write1 == write2) {
             Some(both) => sum(dhidden, ViewMut::trusted(both), write1),
