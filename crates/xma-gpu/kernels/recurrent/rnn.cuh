@@ -20,6 +20,7 @@ struct Gate {
     AnyFloats weight;
     i64 weight_readers;
     // The two operands of that GEMM, or [head, block, size, size]. Null if not wanted.
+    // Every gate's operands have the same strides.
     Tokens inputs, slopes;
     float* dweight_parts;
 };

@@ -22,6 +22,9 @@ constexpr int SEQUENCES = 8;
 constexpr int WIDE = WARPS;
 constexpr int COLUMNS = WIDE * TILE;
 
+// A place in a sequence. Here REGULAR also promises that 32 bits hold it, which saves registers and shortens the chain.
+using Step = Choice<REGULAR, int, i64>::Type;
+
 // A chunk of one per-token tensor. Row `8 t + s` holds step t of sequence s.
 template <class T, int STEPS> struct StepTiles {
     Swizzled<T, STEPS * SEQUENCES, COLUMNS> rows;
@@ -48,10 +51,10 @@ template <class T, int STEPS> struct BlockWork {
     i64 head;
     // The block's entry in `dweight_parts`.
     i64 part;
-    i64 longest = 0;
+    Step longest = 0;
     // Of the sequence in this lane's accumulators.
     i64 state_index;
-    i64 length;
+    Step length;
     bool exists;
     // The sequence that this thread loads and writes.
     Sequence loaded;
@@ -65,7 +68,7 @@ template <class T, int STEPS> struct BlockWork {
         head = item - group * a.heads;
         part = head * ceil_div<i64>(a.sequences.count, SEQUENCES) + group;
         for (int row = 0; row < SEQUENCES; row++) {
-            longest = greater(longest, sequence(first + row).length);
+            longest = greater<Step>(longest, sequence(first + row).length);
         }
         exists = index < a.sequences.count;
         length = sequence(index).length;
@@ -100,23 +103,23 @@ template <class T, int STEPS> struct BlockWork {
     }
 
     // How many of the STEPS from `start` on a sequence of this length has.
-    static DEVICE int steps_within(i64 length, i64 start) {
-        return lesser<i64>(greater<i64>(length - start, 0), STEPS);
+    static DEVICE int steps_within(Step length, Step start) {
+        return lesser<Step>(greater<Step>(length - start, 0), STEPS);
     }
 
     // The index of this thread's first piece of a tensor, in the first chunk.
     DEVICE i64 piece_of(const Tokens& tokens) const {
-        return tokens.index(loaded, head) + loader.offset(tokens.token_stride);
+        return tokens.index(loaded, head) + loader.offset(tokens.step());
     }
 
     // Starts fetching the chunk from step `start` on. With a `lag` of 1, each step gets the row of the one before it.
-    DEVICE void fetch(StepTiles<T, STEPS>& to, const Tokens& from, i64 piece, i64 start, int lag = 0) const {
-        const T* source = (const T*)from.data.address + piece + (start - lag) * from.token_stride;
+    DEVICE void fetch(StepTiles<T, STEPS>& to, const Tokens& from, i64 piece, Step start, int lag = 0) const {
+        const T* source = (const T*)from.data.address + piece + (i64)(start - lag) * from.step();
         loader.fetch(to.rows, source, from.step(), steps_within(loaded.length, start), a.size, lag > 0 && start == 0);
     }
 
-    DEVICE void write(const StepTiles<T, STEPS>& from, const Tokens& to, i64 piece, i64 start) const {
-        loader.write(from.rows, to.data, piece + start * to.token_stride, to.step(), steps_within(loaded.length, start),
+    DEVICE void write(const StepTiles<T, STEPS>& from, const Tokens& to, i64 piece, Step start) const {
+        loader.write(from.rows, to.data, piece + (i64)start * to.step(), to.step(), steps_within(loaded.length, start),
                      a.size);
     }
 };

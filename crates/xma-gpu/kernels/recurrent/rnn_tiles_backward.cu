@@ -37,7 +37,7 @@ template <int GATES, int STEPS, bool GEMM_DWEIGHT, class T> struct BackwardShare
     SharedWeight<T, WIDE> weights[HELD ? 1 : GATES];
     Accumulator parked[PARKS ? GATES * WIDE : 1][PARKS ? THREADS : 1];
     // Each thread's first piece of each tensor, which it needs once in a chunk.
-    i64 indices[2 * GATES + 2][THREADS];
+    i64 indices[2 * GATES + 2 + GEMM_DWEIGHT][THREADS];
 };
 
 // GEMM_DWEIGHT is for heads whose weights' gradients do not fit in registers. The kernel then writes out their
@@ -48,8 +48,8 @@ template <int GATES, int STEPS, bool GEMM_DWEIGHT, class T> struct Backward {
     static constexpr bool HELD = Shared::HELD;
     static constexpr bool PARKS = Shared::PARKS;
     static constexpr int PAIRS_AT_ONCE = lesser(STEPS / 2, (GATES == 1 ? 2 : 1) * (WIDE == 1 ? 2 : 1));
-    // The rows of `shared.indices`.
-    enum { X = 0, DX = GATES, Y = 2 * GATES, DY };
+    // The rows of `shared.indices`. The GEMM's operands all have the same strides, so they share a row.
+    enum { X = 0, DX = GATES, Y = 2 * GATES, DY, OPERANDS };
 
     const RnnArguments& a;
     Shared& shared;
@@ -69,6 +69,10 @@ template <int GATES, int STEPS, bool GEMM_DWEIGHT, class T> struct Backward {
         for (int gate = 0; gate < GATES; gate++) {
             shared.indices[X + gate][thread()] = work.piece_of(a.gates[gate].x);
             shared.indices[DX + gate][thread()] = work.piece_of(a.gates[gate].dx);
+            if constexpr (GEMM_DWEIGHT) {
+                const Tokens& slopes = a.gates[gate].slopes;
+                if (slopes.data.address) shared.indices[OPERANDS][thread()] = work.piece_of(slopes);
+            }
             const SharedWeight<T, WIDE>& weight = work.fetch_weight(shared.weights[HELD ? 0 : gate], gate);
             weights[gate].take(weight);
             back[gate].take(weight);
@@ -83,7 +87,7 @@ template <int GATES, int STEPS, bool GEMM_DWEIGHT, class T> struct Backward {
 
     DEVICE i64 piece(int which) const { return shared.indices[which][fresh_thread()]; }
 
-    DEVICE void fetch(Chunk& chunk, i64 start) const {
+    DEVICE void fetch(Chunk& chunk, Step start) const {
         UNROLL
         for (int gate = 0; gate < GATES; gate++) {
             work.fetch(chunk.x[gate], a.gates[gate].x, piece(X + gate), start);
@@ -92,13 +96,13 @@ template <int GATES, int STEPS, bool GEMM_DWEIGHT, class T> struct Backward {
         work.fetch(chunk.before, a.y, piece(Y), start, 1);
     }
 
-    DEVICE void write(Chunk& chunk, i64 start) const {
+    DEVICE void write(Chunk& chunk, Step start) const {
         UNROLL
         for (int gate = 0; gate < GATES; gate++) {
             work.write(chunk.x[gate], a.gates[gate].dx, piece(DX + gate), start);
             if (!GEMM_DWEIGHT || !a.gates[gate].slopes.data.address) continue;
-            work.write(chunk.x[gate], a.gates[gate].slopes, work.piece_of(a.gates[gate].slopes), start);
-            work.write(chunk.input_of(gate), a.gates[gate].inputs, work.piece_of(a.gates[gate].inputs), start);
+            work.write(chunk.x[gate], a.gates[gate].slopes, piece(OPERANDS), start);
+            work.write(chunk.input_of(gate), a.gates[gate].inputs, piece(OPERANDS), start);
         }
     }
 
@@ -215,7 +219,7 @@ template <int GATES, int STEPS, bool GEMM_DWEIGHT, class T> struct Backward {
     }
 
     // Takes g back over the chunk that begins at step `start`.
-    DEVICE void walk(Chunk& chunk, i64 start) {
+    DEVICE void walk(Chunk& chunk, Step start) {
         const int count = work.steps_within(work.longest, start);
         const int lane_steps = work.steps_within(work.length, start);
         NO_UNROLL
@@ -262,9 +266,9 @@ template <int GATES, int STEPS, bool GEMM_DWEIGHT, class T> struct Backward {
 
     DEVICE void run() {
         // The first iteration only fetches, and the last only writes and flushes.
-        const i64 end = ceil_div<i64>(work.longest, STEPS) * STEPS;
+        const Step end = ceil_div<Step>(work.longest, STEPS) * STEPS;
         int buffer = 0;
-        for (i64 start = end; start >= -STEPS; start -= STEPS, buffer ^= 1) {
+        for (Step start = end; start >= -STEPS; start -= STEPS, buffer ^= 1) {
             Chunk& chunk = shared.chunks[buffer];
             Chunk& other = shared.chunks[buffer ^ 1];
             await_copies<0>();

@@ -38,7 +38,7 @@ KERNEL void rnn_tiles_forward(const RnnArguments& a, ForwardShared<GATES, STEPS,
 
         // The first iteration only fetches, and the last only writes.
         int buffer = 1;
-        for (i64 start = -STEPS; start < work.longest + STEPS; start += STEPS, buffer ^= 1) {
+        for (Step start = -STEPS; start < work.longest + STEPS; start += STEPS, buffer ^= 1) {
             await_copies<0>();
             sync_block();
             if (start > 0) work.write(shared.x[buffer ^ 1][CANDIDATE], a.y, y_piece, start - STEPS);

@@ -42,11 +42,15 @@ template <int WIDE> struct WeightGradient {
         const auto each = [&](auto body) {
             UNROLL
             for (int i = 0; i < WIDE; i++) {
+                // Rows count from the tile's corner. Otherwise the compiler keeps each one's number in a register
+                // across the caller's loop.
+                float* corner = part + i * TILE * size;
+                const int rows = size - i * TILE;
                 UNROLL
                 for (int e = 0; e < PER_LANE; e++) {
-                    const int row = i * TILE + tile_column(e);
+                    const int row = tile_column(e);
                     const int column = j * TILE + tile_row(e);
-                    if (row < size && column < size) body(tiles[i].v[e], part[row * size + column]);
+                    if (row < rows && column < size) body(tiles[i].v[e], corner[row * size + column]);
                 }
             }
         };

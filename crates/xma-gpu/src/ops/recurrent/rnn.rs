@@ -85,7 +85,7 @@ impl<const GATES: usize> Scan<'_, GATES> {
             let chunk = steps * SEQUENCES * wide * TILE * 2;
             let weights = wide * TILE * (wide * TILE + 8) * 2 * if backward && gemm_dweight { GATES } else { 1 };
             let parked = if !gemm_dweight && GATES * wide > 6 { GATES * (wide * TILE).pow(2) * 4 } else { 32 };
-            let indices = (2 * GATES + 2) * wide * gpu.warp() * 8;
+            let indices = (2 * GATES + 2 + usize::from(gemm_dweight)) * wide * gpu.warp() * 8;
             weights + if backward { 2 * chunk * (GATES + 2) + parked + indices } else { 2 * chunk * GATES }
         };
         // Long chunks hide the fetches, but no block should have to wait for another's shared memory.
@@ -97,7 +97,9 @@ impl<const GATES: usize> Scan<'_, GATES> {
             true => kernel!("recurrent/rnn_tiles_backward.cu", "rnn_tiles_backward", GATES, steps, gemm_dweight, dtype),
             false => kernel!("recurrent/rnn_tiles_forward.cu", "rnn_tiles_forward", GATES, steps, dtype),
         };
-        let regular = are_regular(self.gates.iter().map(|(x, _)| *x).chain(others.iter().copied()), self.shape.heads);
+        let tensors = self.gates.iter().map(|(x, _)| *x).chain(others.iter().copied());
+        // A regular kernel counts steps in 32 bits.
+        let regular = are_regular(tensors, self.shape.heads) && others[0].shape()[1] <= 1 << 30;
         let kernel =
             kernel.with_threads(wide * gpu.warp()).with_planned_shared_bytes(shared_bytes(steps)).with_regular(regular);
         Some(Plan { kernel, groups, backward, is_plain: false, gemm_dweight })
