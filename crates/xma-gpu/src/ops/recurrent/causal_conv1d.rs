@@ -1,14 +1,18 @@
 use crate::ops::basic::sum_rows::sum_rows;
 use crate::ops::gate::activation::activation_code;
 use crate::ops::prelude::*;
-use crate::ops::recurrent::sequences::{CheckedSequences, Sequences, Tokens};
+use crate::ops::recurrent::sequences::{CheckedSequences, Sequences, Tokens, are_regular};
 
-use_kernel!("recurrent/causal_conv1d.cu": ConvolutionArguments);
+use_kernel!("recurrent/causal_conv1d.cuh": ConvolutionArguments);
 
-const FILE: &str = "recurrent/causal_conv1d.cu";
+const ANY_WIDTH: &str = "recurrent/causal_conv1d.cu";
+const WINDOW: &str = "recurrent/causal_conv1d_window.cu";
 
-/// Tokens that one thread adds up for the weight's gradient.
-const RUN_LENGTH: usize = 128;
+/// The widest window that a thread keeps in registers.
+const MOST_WINDOW: usize = 8;
+
+/// The most tokens that one thread takes.
+const LONGEST_RUN: usize = 128;
 
 /// `[batch, length, channels]` as the recurrences have it, with one head.
 fn with_head(view: View<'_>) -> Result<View<'_>> {
@@ -16,89 +20,126 @@ fn with_head(view: View<'_>) -> Result<View<'_>> {
 }
 
 /// What both passes set up.
-struct Setup {
+struct Setup<'a> {
+    gpu: &'a Gpu,
+    op: &'a CausalConv1d<'a>,
     arguments: ConvolutionArguments,
     sequences: CheckedSequences,
-    dtype: DType,
+    activation: usize,
+    /// Channels for each thread.
     pack: usize,
-    _weight: Tensor,
+    is_windowed: bool,
+    is_regular: bool,
+    _weight: Option<Tensor>,
 }
 
-impl Setup {
-    /// `y` is dy in backward.
-    fn new(gpu: &Gpu, stream: &Stream, op: &CausalConv1d<'_>, y: View<'_>, new_state: &dyn Operand) -> Result<Self> {
+impl<'a> Setup<'a> {
+    /// `y` is dy in backward, where there is a `dx`.
+    fn new(
+        gpu: &'a Gpu,
+        stream: &Stream,
+        op: &'a CausalConv1d<'a>,
+        (y, dx): (View<'_>, Option<View<'_>>),
+        new_state: &dyn Operand,
+    ) -> Result<Self> {
         let CausalConv1dShape { sequences, tokens, channels, width, .. } = op.shape()?;
         let sequences = CheckedSequences::new(gpu, stream, sequences, op.x.shape()[1], op.cu_seqlens)?;
-        let mut weight = Tensor::empty(stream, DType::F32, &[width, channels])?;
-        CopyInto::new(op.weight.transpose(0, 1)?, weight.view_mut()).run(stream)?;
+        let (is_windowed, is_backward) = (width <= MOST_WINDOW, dx.is_some());
+        let transposed_weight = || {
+            let mut weight = Tensor::empty(stream, DType::F32, &[width, channels])?;
+            CopyInto::new(op.weight.transpose(0, 1)?, weight.view_mut()).run(stream).map(|()| weight)
+        };
+        let is_read = !is_windowed || (is_backward && new_state.get().is_some());
+        let weight = is_read.then(transposed_weight).transpose()?;
+        let pack = if is_windowed && is_backward { 4 } else { pack_of(&[&y]) };
+        // A run reads its window's start again, so runs are only as short as filling the device needs.
+        let filling = tokens * channels.div_ceil(pack) / (2048 * gpu.limits.processors);
+        let per_token = [with_head(op.x)?, with_head(y)?, with_head(dx.unwrap_or(y))?];
+        let [x, y, dx] = per_token.each_ref().map(|view| Tokens::of(view, 1));
         let arguments = ConvolutionArguments {
             sequences: sequences.argument(),
-            x: Tokens::of(&with_head(op.x)?, 1),
-            y: Tokens::of(&with_head(y)?, 1),
-            weight: weight.view().address(),
+            x,
+            y,
+            dx,
+            given_weight: AnyFloats::of(&op.weight),
+            weight: weight.as_ref().map(Tensor::view).pointer(),
             bias: AnyFloats::of(&op.bias),
             state: AnyFloats::of(&op.state),
             new_state: AnyFloats::of(new_state),
             tokens,
             channels,
             history: width - 1,
-            run_length: RUN_LENGTH,
+            run_length: if is_windowed { filling.next_power_of_two().clamp(16, LONGEST_RUN) } else { LONGEST_RUN },
+            is_backward: is_backward.into(),
             ..ConvolutionArguments::default()
         };
-        Ok(Self { arguments, sequences, dtype: y.dtype(), pack: pack_of(&[&y]), _weight: weight })
+        let weights_are_aligned = (op.weight.address() | op.bias.pointer()).is_multiple_of(16);
+        let is_regular = weights_are_aligned && are_regular(per_token, 1);
+        let activation = activation_code(stream, op.activation)?;
+        Ok(Self { gpu, op, arguments, sequences, activation, pack, is_windowed, is_regular, _weight: weight })
     }
 
-    fn launch(&self, gpu: &Gpu, kernel: Kernel, rows: usize) -> Result<()> {
-        gpu.launch_packs(kernel, Extent { rows, width: self.arguments.channels }, self.pack, &self.arguments)
+    fn runs(&self) -> usize {
+        self.arguments.tokens.div_ceil(self.arguments.run_length)
     }
 
-    /// Sets y or the slopes, and then the final state or its gradient.
-    fn convolve(&self, gpu: &Gpu, stream: &Stream, activation: Activation, new_state: &dyn Operand) -> Result<()> {
-        self.launch(
-            gpu,
-            kernel!(FILE, "convolution", self.pack, activation_code(stream, activation)?, self.dtype),
-            self.arguments.tokens,
-        )?;
-        match new_state.get().map_or(0, |state| state.len()) {
-            0 => Ok(()),
-            len => gpu.launch(
-                kernel!(FILE, "convolution_state", self.dtype),
-                len.div_ceil(Kernel::THREADS),
-                &self.arguments,
-            ),
+    fn launch(&self, kernel: Kernel, rows: usize) -> Result<()> {
+        self.gpu.launch_packs(kernel, Extent { rows, width: self.arguments.channels }, self.pack, &self.arguments)
+    }
+
+    /// Sets y, or in backward dx and the parts.
+    fn convolve(&self) -> Result<()> {
+        let (&Self { pack, activation, arguments, .. }, dtype) = (self, self.op.x.dtype());
+        if self.is_windowed {
+            let name = if arguments.is_backward != 0 { "convolution_window_backward" } else { "convolution_window" };
+            let kernel = kernel!(WINDOW, name, pack, arguments.history + 1, activation, dtype).with_threads(128);
+            let kernel = kernel.with_resident_blocks(if arguments.history < 4 { 4 } else { 2 });
+            return self.launch(kernel.with_regular(self.is_regular), self.runs());
         }
+        self.launch(kernel!(ANY_WIDTH, "convolution", pack, activation, dtype), arguments.tokens)?;
+        if arguments.is_backward != 0 {
+            self.launch(kernel!(ANY_WIDTH, "convolution_input_gradient", pack, dtype), arguments.tokens)?;
+        }
+        if arguments.parts == 0 {
+            return Ok(());
+        }
+        self.launch(kernel!(ANY_WIDTH, "convolution_weight_parts", pack, dtype), self.runs() * (arguments.history + 2))
+    }
+
+    /// Sets the final state or its gradient, and the result's tokens that are in no sequence.
+    fn finish(&self, new_state: &dyn Operand, result: View<'_>) -> Result<()> {
+        if let Some(state) = new_state.get().filter(|state| !state.is_empty()) {
+            let kernel = kernel!(ANY_WIDTH, "convolution_state", self.activation, self.op.x.dtype());
+            self.gpu.launch(kernel, state.len().div_ceil(Kernel::THREADS), &self.arguments)?;
+        }
+        self.sequences.fill_tail(self.gpu, &with_head(result)?)
     }
 }
 
 impl CausalConv1dKernels for Gpu {
     fn forward(&self, stream: &Stream, call: Checked<CausalConv1dForward<'_>>) -> Result<()> {
-        let setup = Setup::new(self, stream, &call.op, call.y.view(), &call.final_state)?;
-        setup.convolve(self, stream, call.op.activation, &call.final_state)?;
-        setup.sequences.fill_tail(self, &with_head(call.y.view())?)
+        let setup = Setup::new(self, stream, &call.op, (call.y.view(), None), &call.final_state)?;
+        setup.convolve()?;
+        setup.finish(&call.final_state, call.y.view())
     }
 
     fn backward(&self, stream: &Stream, call: Checked<CausalConv1dBackward<'_>>) -> Result<()> {
         let call = call.into_inner();
-        let (mut setup, dx) = (Setup::new(self, stream, &call.op, call.dy, &call.dstate)?, with_head(call.dx.view())?);
+        let mut setup = Setup::new(self, stream, &call.op, (call.dy, Some(call.dx.view())), &call.dstate)?;
         let ConvolutionArguments { tokens, channels, history, .. } = setup.arguments;
-        let slopes = Tensor::empty(stream, DType::F32, &[tokens, channels])?;
-        setup.arguments.slopes = slopes.view().address();
-        setup.arguments.dx = Tokens::of(&dx, 1);
+        let scratch_if = |is_used: bool, shape| is_used.then(|| Tensor::empty(stream, DType::F32, shape)).transpose();
+        let (taps, slopes_shape) = (history + 2, [tokens, channels]);
+        let parts_shape = [setup.runs(), taps * channels];
+        let slopes = scratch_if(!setup.is_windowed, &slopes_shape)?;
+        let parts = scratch_if(call.dweight.is_some() || call.dbias.is_some(), &parts_shape)?;
+        setup.arguments.slopes = slopes.as_ref().map(Tensor::view).pointer();
+        setup.arguments.parts = parts.as_ref().map(Tensor::view).pointer();
         setup.arguments.dfinal_state = AnyFloats::of(&call.dfinal_state);
-        setup.convolve(self, stream, call.op.activation, &call.dstate)?;
-        setup.launch(self, kernel!(FILE, "convolution_input_gradient", setup.pack, setup.dtype), tokens)?;
-        setup.sequences.fill_tail(self, &dx)?;
-        if call.dweight.is_none() && call.dbias.is_none() {
-            return Ok(());
-        }
+        setup.convolve()?;
+        setup.finish(&call.dstate, call.dx.view())?;
 
-        let (runs, taps) = (tokens.div_ceil(RUN_LENGTH), history + 2);
-        let (parts, sums) = (
-            Tensor::empty(stream, DType::F32, &[runs, taps * channels])?,
-            Tensor::empty(stream, DType::F32, &[taps, channels])?,
-        );
-        setup.arguments.parts = parts.view().address();
-        setup.launch(self, kernel!(FILE, "convolution_weight_parts", setup.pack, setup.dtype), runs * taps)?;
+        let Some(parts) = parts else { return Ok(()) };
+        let sums = Tensor::empty(stream, DType::F32, &[taps, channels])?;
         sum_rows(self, stream, parts.view(), sums.view(), Write::Set)?;
         let (dweight, dbias) = sums.view().split(0, taps - 1)?;
         let results = [
