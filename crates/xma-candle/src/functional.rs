@@ -22,6 +22,7 @@ pub mod ops {
     xma_core::fields_of_LossOptions!(setters CrossEntropy);
     xma_core::fields_of_FusedLinearCrossEntropy!(builder FusedLinearCrossEntropy for fused_linear_cross_entropy);
     xma_core::fields_of_LossOptions!(setters FusedLinearCrossEntropy);
+    xma_core::fields_of_GatedScan!(builder GatedScan for gated_scan);
     xma_core::fields_of_Gru!(builder Gru for gru);
     xma_core::fields_of_LinearAttention!(builder LinearAttention for linear_attention);
     xma_core::fields_of_M2Rnn!(builder M2Rnn for m2rnn);
@@ -190,6 +191,11 @@ pub fn m2rnn(op: M2Rnn) -> Result<RecurrentOutput> {
 
 /// `state += k vᵀ`, then `y = scale · qᵀ state`, for each head. `y` is `[..., heads, value]`.
 pub fn linear_attention(op: LinearAttention) -> Result<RecurrentOutput> {
+    run(op).map(|[y, final_state]| RecurrentOutput { y, final_state })
+}
+
+/// The gated delta rule, KDA, GLA and Mamba-2. [`xma::ops::GatedScan`] has the formula. `y` is `[..., heads, value]`.
+pub fn gated_scan(op: GatedScan) -> Result<RecurrentOutput> {
     run(op).map(|[y, final_state]| RecurrentOutput { y, final_state })
 }
 

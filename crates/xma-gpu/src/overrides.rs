@@ -43,6 +43,11 @@ pub trait Overrides: Send + Sync {
         None
     }
 
+    /// Stand-ins for the gated scans' two kernels on the matrix cores.
+    fn gated_kernels(&self) -> Option<GatedKernels> {
+        None
+    }
+
     /// With no kernels for these, xma-core makes them from other ops.
     fn fused_products(&self) -> Option<&dyn FusedProductKernels> {
         None
@@ -52,6 +57,16 @@ pub trait Overrides: Send + Sync {
     fn attention_fp8(&self) -> Option<&dyn AttentionFp8Kernels> {
         None
     }
+}
+
+/// Where to find kernels with the arguments and the template arguments of those in kernels/gated/tiles.cu.
+#[derive(Clone, Copy)]
+pub struct GatedKernels {
+    pub file: &'static str,
+    pub scan: &'static str,
+    pub span: &'static str,
+    /// Warps that make a product together. Every width is then that many tiles, times a power of two.
+    pub group: usize,
 }
 
 /// Queues a kernel on at most `blocks` blocks, or clusters if it has them.

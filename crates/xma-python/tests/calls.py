@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import gated_reference
 import reference
 import torch
+from torch.nn.functional import softplus
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xma_rs import functional, layers
@@ -62,6 +64,10 @@ class OurOps(TorchDispatchMode):
                 assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
         finally:
             torch.use_deterministic_algorithms(False)
+
+
+def _gated_tokens(length):
+    return torch.randn(2, length, 2, 8), torch.randn(2, length, 2, 8), torch.randn(2, length, 4, 6)
 
 
 def seeds_for(outputs):
@@ -266,6 +272,42 @@ CALLS = {
         lambda x, positions: functional.rope(x, positions, 500.0, rotary_dim=16, interleaved=True),
         lambda x, positions: reference.rope(x, positions, 500.0, 16, True),
         is_its_own_backward=True,
+    ),
+    "gated_scan": Call(
+        lambda n: (
+            *_gated_tokens(n),
+            torch.randn(2, n, 4),
+            torch.randn(2, n, 4),
+            torch.randn(2, 4, 8, 6),
+            *torch.rand(2, 4),
+        ),
+        lambda q, k, v, a, b, state, a_log, bias: layers.gated_scan(
+            q, k, v, a, b, state, normalize_qk=True, output_state=True, a_log=a_log, dt_bias=bias, beta_sigmoid=2.0
+        ),
+        lambda q, k, v, a, b, state, a_log, bias: dict(
+            enumerate(
+                gated_reference.gated_scan(
+                    q, k, v, -a_log.exp() * softplus(a + bias), 2 * b.sigmoid(), state, None, True
+                )
+            )
+        ),
+        follows_autocast=True,
+    ),
+    "gated_scan_per_channel": Call(
+        lambda n: (*(t[:1] for t in _gated_tokens(n)), -torch.rand(1, n, 4, 8), _offsets(0, 1, 1, n)),
+        lambda q, k, v, g, offsets: layers.gated_scan(q, k, v, g, scale=0.5, cu_seqlens=offsets)[0],
+        lambda q, k, v, g, offsets: {"y": gated_reference.gated_scan(q, k, v, g, scale=0.5, cu_seqlens=offsets)[0]},
+        follows_autocast=True,
+    ),
+    "mamba2": Call(
+        lambda n: (*_gated_tokens(n), torch.randn(2, n, 4), *-torch.rand(3, 4), torch.randn(2, 4, 6, 8)),
+        lambda c, b, x, dt, a, d, bias, state: layers.mamba2(
+            x, dt, a, b, c, d, None, bias, state, dt_softplus=True, output_state=True
+        ),
+        lambda c, b, x, dt, a, d, bias, state: dict(
+            enumerate(gated_reference.mamba2(x, dt, a, b, c, d, None, bias, state, True))
+        ),
+        follows_autocast=True,
     ),
     "p_norm": Call(
         lambda n: (torch.randn(2, n, 77),),

@@ -53,7 +53,7 @@ impl<'c, 'a> Passes<'c, 'a> {
         }
         let number = case.number(field.name).or(self.fallbacks.get(field.name).copied());
         Ok(match kind {
-            Kind::Flag => case.enabled(field.name).then_some(true.to_value()),
+            Kind::Flag => case.enabled(field.name).then(|| (number != Some(0.0)).to_value()),
             Kind::Number => number.map(Value::Number),
             Kind::Pair => number.map(|first| Value::Pair([first, case.number("key_offset").unwrap_or(0.0)])),
             _ => number.map(|integer| Value::Integer(integer as i128)),

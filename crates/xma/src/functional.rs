@@ -146,6 +146,13 @@ pub fn linear_attention(stream: &Stream, op: LinearAttention<'_>) -> Result<Recu
     Ok(RecurrentOutput { y, final_state })
 }
 
+/// Runs [`GatedScan`].
+pub fn gated_scan(stream: &Stream, op: GatedScan<'_>) -> Result<RecurrentOutput> {
+    let [mut y, mut final_state] = op.allocate(stream)?;
+    op.forward(y.view_mut()).final_state(final_state.view_mut()).run(stream)?;
+    Ok(RecurrentOutput { y, final_state })
+}
+
 /// Runs [`CausalConv1d`].
 pub fn causal_conv1d(stream: &Stream, op: CausalConv1d<'_>) -> Result<RecurrentOutput> {
     let [mut y, mut final_state] = op.allocate(stream)?;

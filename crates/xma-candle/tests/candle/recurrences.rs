@@ -1,6 +1,6 @@
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Result, Shape, Tensor};
 use xma_candle::RecurrentOutput;
-use xma_candle::ops::{Gru, LinearAttention, M2Rnn, Rnn};
+use xma_candle::ops::{GatedScan, Gru, LinearAttention, M2Rnn, Rnn};
 
 use crate::compare::compare;
 use crate::plain::{sigmoid, to_heads};
@@ -156,6 +156,34 @@ fn m2rnn() -> Result<()> {
                 let z = (state.matmul(&t[3])? + outer(&token.of(&t[1])?, &token.of(&t[2])?)?)?.tanh()?;
                 let state = form.clipped(blend(&token.of(&t[4])?.abs()?.reshape((HEADS, 1, 1))?, state, &z)?)?;
                 Ok([times(&token.of(&t[0])?, &state)?, state])
+            },
+        )
+    })
+}
+
+#[test]
+fn gated_scan() -> Result<()> {
+    [Form::Batch, Form::Packed].into_iter().try_for_each(|form| {
+        form.compare(
+            &[
+                &form.tokens(&[2, 4]),
+                &form.tokens(&[2, 4]),
+                &form.tokens(&[4, 5]),
+                &form.tokens(&[4]),
+                &form.tokens(&[4]),
+            ],
+            &[4, 4, 5],
+            |t, state, offsets| {
+                let op = GatedScan::new(&t[0], &t[1], &t[2]).decay(&t[3]).beta(&t[4]);
+                xma_candle::gated_scan(op.state(state).cu_seqlens(offsets).max_step(0.0).beta_sigmoid(0.25))
+            },
+            |t, token, state| {
+                let of_heads = |gate: &Tensor| token.of(&gate.unsqueeze(gate.rank())?);
+                let state = state.broadcast_mul(&of_heads(&t[3])?.minimum(0.0)?.exp()?.unsqueeze(2)?)?;
+                let (k, beta) = (token.of(&t[1])?, ((of_heads(&t[4])?.neg()?.exp()? + 1.0)?.recip()? * 0.25)?);
+                let written = (token.of(&t[2])? - times(&k, &state)?)?.broadcast_mul(&beta)?;
+                let state = (state + outer(&k, &written)?)?;
+                Ok([(times(&token.of(&t[0])?, &state)? * 0.5)?, state])
             },
         )
     })

@@ -49,6 +49,9 @@ pub(crate) mod loss {
 
 pub(crate) mod recurrent {
     pub(crate) mod causal_conv1d;
+    pub(crate) mod gated_kernels;
+    pub(crate) mod gated_scan;
+    pub(crate) mod gates;
     pub(crate) mod gru;
     pub(crate) mod linear_attention;
     pub(crate) mod m2rnn;
@@ -129,6 +132,7 @@ pub use optim::adamw::{AdamW, AdamWParameter, AdamWStep};
 pub use optim::clip::{Clip, ClipApply, GlobalNorm, GlobalNormForward};
 pub use optim::sgd::{Sgd, SgdParameter, SgdStep};
 pub use recurrent::causal_conv1d::{CausalConv1d, CausalConv1dBackward, CausalConv1dForward, CausalConv1dShape};
+pub use recurrent::gated_scan::{GatedScan, GatedScanBackward, GatedScanForward, GatedStep, GatedStepForward};
 pub use recurrent::gru::{Gru, GruBackward, GruForward};
 pub use recurrent::linear_attention::{
     LinearAttention, LinearAttentionBackward, LinearAttentionForward, LinearAttentionShape,
@@ -172,6 +176,10 @@ pub(crate) mod kernels {
     pub use super::optim::clip::ClipKernels;
     pub use super::optim::sgd::SgdKernels;
     pub use super::recurrent::causal_conv1d::CausalConv1dKernels;
+    pub use super::recurrent::gated_kernels::{
+        GatedScanKernels, Gates, GatesBackward, GatesForward, Pool, QK_NORM_EPS, Scan, ScanBackward, ScanForward,
+        ScanShape,
+    };
     pub use super::recurrent::gru::GruKernels;
     pub use super::recurrent::linear_attention::LinearAttentionKernels;
     pub use super::recurrent::m2rnn::M2RnnKernels;
@@ -188,7 +196,7 @@ macro_rules! with_kernel_traits {
         attention: AttentionKernels, causal_conv1d: CausalConv1dKernels, clip: ClipKernels,
         combine_tokens: CombineTokensKernels, continuous_count: ContinuousCountKernels, copy: CopyKernels,
         cross_entropy: CrossEntropyKernels, dispatch_tokens: DispatchTokensKernels, embedding: EmbeddingKernels,
-        fill: FillKernels, grouped_linear: GroupedLinearKernels, gru: GruKernels,
+        fill: FillKernels, gated_scan: GatedScanKernels, grouped_linear: GroupedLinearKernels, gru: GruKernels,
         linear_attention: LinearAttentionKernels, m2rnn: M2RnnKernels, matmul: MatmulKernels,
         merge_attention: MergeAttentionKernels, p_norm: PNormKernels, pack_sequence: PackSequenceKernels,
         paged_attention: PagedAttentionKernels, project: ProjectKernels, quantize_fp8: QuantizeFp8Kernels,
@@ -217,6 +225,8 @@ declarations! {
     embedding: EmbeddingForward, EmbeddingBackward;
     fill: Fill;
     fused_linear_cross_entropy: FusedLinearCrossEntropyForward, FusedLinearCrossEntropyBackward;
+    gated_scan: GatedScanForward, GatedScanBackward;
+    gated_step: GatedStepForward;
     grouped_linear: GroupedLinearForward, GroupedLinearBackward;
     gru: GruForward, GruBackward;
     linear: LinearForward, LinearBackward;

@@ -203,7 +203,8 @@ impl<'s, S: Size> Sizes<'s, S> {
                     self.bind_group(name, sizes).map_err(|tokens| wrong(&(text.replacen("...", &tokens, 1) + why)))?;
                 }
                 Axis::Named { name, may_be_empty: false } | Axis::Shared(name)
-                    if sizes[0].known() == Some(0) && (self.find(name).is_none() || matches!(axis, Axis::Shared(_))) =>
+                    if sizes[0].known() == Some(0)
+                        && (self.find(name).is_none() || matches!(axis, Axis::Shared(_))) =>
                 {
                     return Err(wrong(&format!("{text} with `{name}` at least 1")));
                 }

@@ -25,6 +25,8 @@ template <bool K_MAJOR> struct SharedDescriptor {
     DEVICE SharedDescriptor slice(int n) const { return *this + n * (K_MAJOR ? 32 : 16 * LINE_BYTES); }
 };
 
+#define REGISTERS_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define REGISTERS_16 REGISTERS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define REGISTERS_32                                                         \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -41,6 +43,7 @@ template <bool K_MAJOR> struct SharedDescriptor {
 #define ACCUMULATOR_8(i)                                                                                        \
     "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), \
         "+f"(c[i + 7])
+#define ACCUMULATOR_16(i) ACCUMULATOR_8(i), ACCUMULATOR_8(i + 8)
 #define ACCUMULATOR_32(i) ACCUMULATOR_8(i), ACCUMULATOR_8(i + 8), ACCUMULATOR_8(i + 16), ACCUMULATOR_8(i + 24)
 #define ACCUMULATOR_64(i) ACCUMULATOR_32(i), ACCUMULATOR_32(i + 32)
 #define ACCUMULATOR_128(i) ACCUMULATOR_64(i), ACCUMULATOR_64(i + 64)
@@ -65,6 +68,8 @@ template <bool K_MAJOR> struct SharedDescriptor {
                      : "r"((int)add), "r"(b.descriptor), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"((int)!B)); \
     }
 #define WGMMA_WIDTHS(T, REST, ONLY_16_BITS)                                                           \
+    WGMMA_FORMS(T, "m64n16" REST, ONLY_16_BITS, 8, "%8", "%9", "%10", "%11", "%12", "%13", "%14")     \
+    WGMMA_FORMS(T, "m64n32" REST, ONLY_16_BITS, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")  \
     WGMMA_FORMS(T, "m64n64" REST, ONLY_16_BITS, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")  \
     WGMMA_FORMS(T, "m64n128" REST, ONLY_16_BITS, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70") \
     WGMMA_FORMS(T, "m64n256" REST, ONLY_16_BITS, 128, "%128", "%129", "%130", "%131", "%132", "%133", "%134")

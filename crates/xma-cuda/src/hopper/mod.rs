@@ -14,7 +14,7 @@ use xma_core::backend::{AttentionFp8Kernels, Checked};
 use xma_core::internal::{FusedProductKernels, Gate, GateGradient, LinearLoss, RoutedSum};
 use xma_core::ops::{AttentionBackward, LossOptions};
 use xma_core::{Result, Stream, View};
-use xma_gpu::overrides::{self, AttentionProblem, Gpu, Overrides, Product};
+use xma_gpu::overrides::{self, AttentionProblem, GatedKernels, Gpu, Overrides, Product};
 use xma_gpu::{Kernel, KernelStruct, Sources, sources_in};
 
 use crate::device::Device;
@@ -61,6 +61,10 @@ impl Overrides for Hopper {
         normalisers: View<'_>,
     ) -> Result<bool> {
         attention::backward(self, problem, call, normalisers)
+    }
+
+    fn gated_kernels(&self) -> Option<GatedKernels> {
+        Some(GatedKernels { file: "recurrent/gated.cu", scan: "gated_scan_wgmma", span: "gated_span_wgmma", group: 4 })
     }
 
     fn fused_products(&self) -> Option<&dyn FusedProductKernels> {

@@ -147,13 +147,4 @@ template <int CHUNK, int COLUMNS> struct Resident<float, 1, CHUNK, COLUMNS> {
     }
 };
 
-// Combines the values of the lanes that share a row of a tile.
-template <class Combine> DEVICE float over_row(float value, Combine combine) {
-    UNROLL
-    for (int mask = 1; mask < WARP; mask *= 2) {
-        if (mask & ROW_MATES) value = combine(value, shuffle_xor(value, mask));
-    }
-    return value;
-}
-
 }  // namespace xma

@@ -185,6 +185,10 @@ template <class Tile, class T> DEVICE void store_fragment(const Tile& tile, cons
     }
 }
 
+template <class Tile, class T> DEVICE void store_fragment_anywhere(const Tile& tile, const Fragment<T>& a) {
+    store_fragment(tile, a);
+}
+
 template <class Tile> DEVICE Fragment<typename Tile::Element> load_half(const Tile& tile) {
     return load_row(tile, lane() % 8);
 }

@@ -126,14 +126,18 @@ template <class Tile> DEVICE void store_quarter(const Tile& tile, int quarter, u
     *(u32*)(tile.piece(tile_row(2 * quarter), quarter / 2) + tile_column(0)).get() = pair;
 }
 
-template <class Tile, class T> DEVICE void store_fragment(const Tile& tile, const Fragment<T>& a) {
-#if __CUDA_ARCH__ >= 900
-    ptx::stmatrix_x4(tile.piece(lane() % 16, lane() / 16), a.r);
-#else
+template <class Tile, class T> DEVICE void store_fragment_anywhere(const Tile& tile, const Fragment<T>& a) {
     UNROLL
     for (int j = 0; j < 4; j++) {
         store_quarter(tile, j, a.r[j]);
     }
+}
+
+template <class Tile, class T> DEVICE void store_fragment(const Tile& tile, const Fragment<T>& a) {
+#if __CUDA_ARCH__ >= 900
+    ptx::stmatrix_x4(tile.piece(lane() % 16, lane() / 16), a.r);
+#else
+    store_fragment_anywhere(tile, a);
 #endif
 }
 

@@ -15,12 +15,13 @@
 
 namespace xma {
 
-template <class T, int STEPS, int COLUMNS, int SEQUENCES = 1> struct ChunkLoader {
+// LOADERS threads share the work: the block's, or one warp's.
+template <class T, int STEPS, int COLUMNS, int SEQUENCES = 1, int LOADERS = THREADS> struct ChunkLoader {
     static constexpr int N = 16 / sizeof(T);
     static constexpr int PIECES = COLUMNS / N;
-    static constexpr int ROWS_AT_ONCE = lesser(THREADS / PIECES, STEPS* SEQUENCES);
+    static constexpr int ROWS_AT_ONCE = lesser(LOADERS / PIECES, STEPS* SEQUENCES);
     static constexpr int STEPS_AT_ONCE = ROWS_AT_ONCE / SEQUENCES;
-    static_assert(THREADS % (PIECES * SEQUENCES) == 0, "a thread keeps its sequence and its column");
+    static_assert(LOADERS % (PIECES * SEQUENCES) == 0, "a thread keeps its sequence and its column");
 
     // Of this thread's first piece.
     int row, column;
@@ -40,7 +41,7 @@ template <class T, int STEPS, int COLUMNS, int SEQUENCES = 1> struct ChunkLoader
     template <class Matrix, class Stride>
     DEVICE const T* fetch(Matrix& to, const T* piece, Stride stride, int steps, int columns,
                           bool skips_first = false) const {
-        if (THREADS / PIECES > ROWS_AT_ONCE && row >= ROWS_AT_ONCE) return piece;
+        if (LOADERS / PIECES > ROWS_AT_ONCE && row >= ROWS_AT_ONCE) return piece;
         const int elements = columns - column;
         const int steps_left = elements > 0 ? steps - step() : 0;
         const i64 leap = stride * (i64)(STEPS_AT_ONCE * sizeof(T));

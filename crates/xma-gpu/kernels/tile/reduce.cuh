@@ -49,4 +49,13 @@ template <int LANES, class T, class Scratch = none> DEVICE T max_over(T value, S
     return reduce<LANES>(value, [](T a, T b) { return greater(a, b); }, scratch);
 }
 
+// Combines the values of the lanes that share a row of a tile.
+template <class Combine> DEVICE float over_row(float value, Combine combine) {
+    UNROLL
+    for (int mask = 1; mask < WARP; mask *= 2) {
+        if (mask & ROW_MATES) value = combine(value, shuffle_xor(value, mask));
+    }
+    return value;
+}
+
 }  // namespace xma

@@ -15,6 +15,7 @@ pub fn run(stream: &Stream) -> Result<()> {
 
     other_rows(stream)?;
     experts(stream)?;
+    gated_scans(stream)?;
     decoding(stream)?;
     quantize(stream)?;
     [(BF16, 64), (BF16, 128), (F16, 256), (F32, 64)]
@@ -176,6 +177,22 @@ fn recurrences(stream: &Stream, dtype: DType, size: usize) -> Result<()> {
     let (x, dx) = (x.reshape(&[8, 1024, 4 * size])?, a.view_mut().reshape(&[8, 1024, 4 * size])?);
     let op = CausalConv1d::new(x, taps.view()).activation(Activation::Silu);
     op.backward(x, dx).dweight(dtaps.view_mut(), Write::Set).dstate(dstate.view_mut()).run(stream)
+}
+
+/// Qwen3.5's gated delta rule, and Nemotron-H's Mamba-2.
+fn gated_scans(stream: &Stream) -> Result<()> {
+    for (key_heads, heads, value) in [(16, 32, 128), (8, 64, 64)] {
+        let [q, mut dq, mut dk] = tensors(stream, BF16, &[4, 1024, key_heads, 128])?;
+        let [v, mut y] = tensors(stream, BF16, &[4, 1024, heads, value])?;
+        let ([gate], [rate]) = (tensors(stream, F32, &[4, 1024, heads])?, tensors(stream, F32, &[heads])?);
+        let op = match value {
+            128 => GatedScan::new(q.view(), q.view(), v.view()).decay(gate.view()).beta(gate.view()).normalize_qk(true),
+            _ => GatedScan::mamba2(v.view(), gate.view(), rate.view(), q.view(), q.view()),
+        };
+        op.forward(y.view_mut()).run(stream)?;
+        op.backward(v.view(), dq.view_mut(), dk.view_mut(), y.view_mut()).run(stream)?;
+    }
+    Ok(())
 }
 
 fn decoding(stream: &Stream) -> Result<()> {

@@ -75,6 +75,22 @@ fn shared_positions(stream: &Stream, tokens: usize) -> Result<()> {
     Rope::new(x.view(), rotary).forward(y.view_mut()).run(stream)
 }
 
+fn gated(stream: &Stream, tokens: usize) -> Result<()> {
+    let ([q, mut dq, mut dk], [v, mut y]) =
+        (tensors(stream, [&[1, tokens, 2, 64]; 3]), tensors(stream, [&[1, tokens, 4, 64]; 2]));
+    let [gate, rate] = tensors(stream, [&[1, tokens, 4], &[4]]);
+    let delta = GatedScan::new(q.view(), q.view(), v.view()).decay(gate.view()).beta(gate.view());
+    [delta, GatedScan::mamba2(v.view(), gate.view(), rate.view(), q.view(), q.view())].into_iter().try_for_each(|op| {
+        op.forward(y.view_mut()).run(stream)?;
+        op.backward(v.view(), dq.view_mut(), dk.view_mut(), y.view_mut()).run(stream)
+    })
+}
+
+/// A long first call must have compiled what short ones need, too.
+fn gated_from_long(stream: &Stream, tokens: usize) -> Result<()> {
+    gated(stream, if tokens == 40 { 100_000 } else { tokens })
+}
+
 #[test]
 fn a_new_length_compiles_nothing() {
     let limits = Limits {
@@ -87,7 +103,15 @@ fn a_new_length_compiles_nothing() {
     let mut new = Vec::new();
     for overrides in [None, Some(xma_cuda::hopper::plans_only as fn(_) -> _)] {
         // A weight's gradient from one token multiplies a lone column, which has no stride to tell its layout by.
-        let works: [(Work, _); 5] = [(experts, 2), (mlp, 2), (loss, 2), (attention, 1), (shared_positions, 1)];
+        let works: [(Work, _); 7] = [
+            (experts, 2),
+            (mlp, 2),
+            (loss, 2),
+            (attention, 1),
+            (shared_positions, 1),
+            (gated, 1),
+            (gated_from_long, 1),
+        ];
         for (work, fewest) in works {
             let kernels = |tokens| -> HashSet<_> {
                 Simulator::kernels_of(limits, overrides, |stream| work(stream, tokens)).unwrap().into_iter().collect()

@@ -36,6 +36,7 @@ pub(crate) mod loss {
 
 pub(crate) mod recurrent {
     pub(crate) mod causal_conv1d;
+    pub(crate) mod gated_scan;
     pub(crate) mod gru;
     pub(crate) mod linear_attention;
     pub(crate) mod m2rnn;
@@ -104,6 +105,8 @@ const ALL: &[Op] = &[
     attention::merge_attention::OP,
     recurrent::gru::OP,
     recurrent::rnn::OP,
+    recurrent::gated_scan::OP,
+    recurrent::gated_scan::STEP,
     recurrent::linear_attention::OP,
     recurrent::causal_conv1d::OP,
     moe::moe::OP,

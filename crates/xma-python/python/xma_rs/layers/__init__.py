@@ -1,6 +1,7 @@
 """Sequence mixers and the mixture of experts, as functions and as modules."""
 
 from .depthwise_causal_convolution import DepthwiseCausalConvolution, causal_conv1d
+from .gated import gated_scan, gated_step, mamba2, mamba2_step
 from .gru import GRU, gru
 from .linear_attention import LinearAttention, linear_attention
 from .m2rnn import M2RNN, m2rnn
@@ -15,8 +16,12 @@ __all__ = [
     "LinearAttention",
     "MoE",
     "causal_conv1d",
+    "gated_scan",
+    "gated_step",
     "gru",
     "linear_attention",
     "m2rnn",
+    "mamba2",
+    "mamba2_step",
     "rnn",
 ]

@@ -84,7 +84,7 @@ impl<'a> Shared<'a> {
 pub type Build<'a> = &'a dyn Fn(DType, &[usize], usize) -> Case;
 
 pub fn is_weight(operand: &Operand) -> bool {
-    operand.name.ends_with("weight") || operand.name.ends_with("bias")
+    ["weight", "bias", "rate", "skip"].iter().any(|ending| operand.name.ends_with(ending))
 }
 
 pub fn is_per_token(operand: &Operand) -> bool {

@@ -1,0 +1,139 @@
+//! The gated recurrences. A task scans one head of one sequence, a chunk of tokens at a time.
+
+mod backward;
+mod chunk;
+mod gates;
+
+use std::collections::HashSet;
+
+use chunk::{CHUNK, Chunk, Inputs, forward, stride};
+
+use super::sequences::{PerToken, PerTokenMut};
+use crate::ops::prelude::*;
+
+/// Moves states between a tensor and a task's scratch, where they are `[key, stride(value)]`.
+struct States<'a>(&'a Scan<'a>);
+
+impl States<'_> {
+    /// For a state, or its transpose.
+    fn room(&self) -> usize {
+        stride(self.0.shape.key) * stride(self.0.shape.value)
+    }
+
+    fn rows<'s>(state: &'s [f32], rows: usize, width: usize) -> Block<'s> {
+        Block::dense(state, rows, stride(width)).part(0..rows, 0..width)
+    }
+
+    fn transpose(&self, state: &[f32], turned: &mut [f32]) {
+        let ScanShape { key, value, .. } = self.0.shape;
+        Self::rows(state, key, value).transpose(turned, stride(key));
+    }
+
+    /// An absent tensor is zero.
+    fn load(&self, tensor: Option<Row<'_>>, index: usize, state: &mut [f32]) {
+        let ScanShape { key, value, .. } = self.0.shape;
+        match tensor.map(|tensor| tensor.slice(piece(index, key * value, tensor.len()))) {
+            Some(stored) if self.0.value_major => Block::of_row(stored, key).transpose(state, stride(value)),
+            Some(stored) => BlockMut::dense(state, key, stride(value)).assign(Block::of_row(stored, value), Write::Set),
+            None => state.fill(0.0),
+        }
+    }
+
+    /// # Safety
+    /// No other task may use that state of the tensor.
+    unsafe fn store(&self, tensor: Option<&RowsMut<'_>>, index: usize, state: &[f32], turned: &mut [f32]) {
+        let (Some(tensor), ScanShape { key, value, .. }) = (tensor, self.0.shape) else { return };
+        if self.0.value_major {
+            self.transpose(state, turned);
+        }
+        let rows = if self.0.value_major { Self::rows(turned, value, key) } else { Self::rows(state, key, value) };
+        for row in 0..rows.rows() {
+            let start = index * key * value + row * rows.width();
+            // SAFETY: the caller's promise.
+            unsafe { tensor.part(start..start + rows.width()) }.assign(rows.row(row), Write::Set);
+        }
+    }
+}
+
+/// One number for each of a head's values, or none.
+fn skip_of(scan: &Scan<'_>, head: usize) -> Vec<f32> {
+    let Some(skip) = scan.skip else { return Vec::new() };
+    let (width, value) = (skip.shape()[1], scan.shape.value);
+    (0..value).map(|column| Row::of(skip).get(head * width + column / (value / width))).collect()
+}
+
+impl Cpu {
+    /// Each entry's slot, unless it is padding or bad. No two are the same.
+    fn slots(&self, stream: &Stream, pool: &Pool<'_>) -> Vec<Option<usize>> {
+        let (given, mut taken) = (Row::of(pool.slots), HashSet::new());
+        let slot = |entry| {
+            let slot = given.index_below(entry, pool.states.shape()[0]).filter(|&slot| taken.insert(slot));
+            if slot.is_none() && given.index(entry) >= 0 {
+                self.raise(GatedStep::fault(stream));
+            }
+            slot
+        };
+        (0..given.len()).map(slot).collect()
+    }
+}
+
+impl GatedScanKernels for Cpu {
+    fn forward(&self, stream: &Stream, call: Checked<ScanForward<'_>>) -> Result<()> {
+        let ScanForward { scan, y, final_state, pool, .. } = call.into_inner();
+        let ScanShape { sequences: count, tokens, heads, key, value, .. } = scan.shape;
+        let (sequences, y) = (self.sequences(stream, scan.cu_seqlens, count, tokens), PerTokenMut::new(y));
+        let (inputs, states, v) = (Inputs::new(&scan), States(&scan), PerToken::new(scan.v, heads));
+        let slots = pool.as_ref().map(|pool| self.slots(stream, pool));
+        let is_new = pool.as_ref().and_then(|pool| pool.is_new).map(Row::of);
+        let last = pool.map(|pool| pool.states).or(final_state).filter(|last| !last.is_empty()).map(RowsMut::flat);
+
+        let values = CHUNK * padded(value);
+        let lengths = [Chunk::room(&scan), states.room(), states.room(), values, values];
+        parallel::tasks_with_scratch(stream, count * heads, lengths.iter().sum(), |task, scratch| {
+            let ([chunk, state, turned, x, out], sequence, head) =
+                (split(scratch, lengths), task / heads, task % heads);
+            // SAFETY: sequences do not overlap, so each task has its own rows.
+            let rows_of_y = |tokens| unsafe { y.block(tokens, head) };
+            let Some(slot) = slots.as_ref().map_or(Some(sequence), |slots| slots[sequence]) else {
+                let tokens = sequences.range(sequence);
+                return (0..tokens.len()).for_each(|t| rows_of_y(tokens.clone()).row(t).fill(0.0));
+            };
+            let index = slot * heads + head;
+            match last.as_ref().filter(|_| slots.is_some()) {
+                Some(_) if is_new.is_some_and(|is_new| is_new.index(sequence) != 0) => states.load(None, 0, state),
+                Some(pool) => {
+                    // SAFETY: no two entries have the same slot.
+                    let own = unsafe { pool.part(index * key * value..(index + 1) * key * value) };
+                    states.load(Some(own.as_row()), 0, state);
+                }
+                None => states.load(scan.state.map(Row::of), index, state),
+            }
+            let (mut chunk, skip) = (Chunk::new(&scan, chunk), skip_of(&scan, head));
+            for tokens in sequences.chunks(sequence, CHUNK) {
+                chunk.load(&inputs, tokens.clone(), head);
+                v.gather(tokens.clone(), head, x, padded(value));
+                vectorized!(forward(&chunk, state, x, Some(out)));
+                for (out, x) in out.chunks_mut(padded(value)).zip(x.chunks(padded(value))).take(tokens.len()) {
+                    out.iter_mut().zip(x).zip(&skip).for_each(|((out, x), skip)| *out += skip * x);
+                }
+                rows_of_y(tokens.clone()).assign(Block::dense(out, tokens.len(), padded(value)), Write::Set);
+            }
+            // SAFETY: each task has its own state.
+            unsafe { states.store(last.as_ref(), index, state, turned) };
+        })?;
+        y.fill(sequences.unused());
+        Ok(())
+    }
+
+    fn backward(&self, stream: &Stream, call: Checked<ScanBackward<'_>>) -> Result<()> {
+        backward::run(self, stream, call.into_inner())
+    }
+
+    fn gates(&self, stream: &Stream, call: Checked<GatesForward<'_>>) -> Result<()> {
+        gates::forward(stream, call.into_inner())
+    }
+
+    fn gates_backward(&self, stream: &Stream, call: Checked<GatesBackward<'_>>) -> Result<()> {
+        gates::backward(stream, call.into_inner())
+    }
+}

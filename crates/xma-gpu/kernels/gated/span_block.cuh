@@ -1,0 +1,334 @@
+// dq, dk and dg of one span of tokens, on the matrix cores. The scans have left the state before the span, the gradient
+// of the state after it, z and dv. With G the running sum of g in the span, and D[i][j] = exp(G[i] − G[j]):
+//
+//   dq[i]  = exp(G[i]) · state dy[i]          + Σ P[i][j] k[j]     P[i][j] =  D[i][j] beta[j] dy[i]·z[j], for j ≤ i
+//   dk[i]  = −exp(G[i]) · state dv[i]         + Σ A[i][j] k[j]     A[i][j] = −D[i][j] beta[j] dv[i]·z[j], for j < i
+//   dk[j] += D[last][j] beta[j] dstate z[j]   + Σ P[i][j] q[i] + A[i][j] k[i]
+//
+// The first two lines are what queries and the delta rule's keys read, and the third is what keys write. dg[t] is the
+// sum of all that is written before t and read from t on. That is a difference of sums over the rows and the columns
+// of P and A. Both come from the same rounded matrices, so the difference loses only f32's last bits.
+//
+// A block takes CHANNELS channels of one key head, for each of the heads that share it in turn, and a warp takes 16
+// tokens. A pass streams the values' axis through STAGES buffers. The delta rule has a pass for A before the one for P.
+#pragma once
+#include "gated/span_loader.cuh"
+
+namespace xma {
+
+// A number for each of a lane's rows of a tile.
+struct RowNumbers {
+    float v[LANE_ROWS];
+};
+
+DEVICE Fragment<T> by_rows(const Fragment<T>& fragment, const RowNumbers& factors) {
+    Accumulator tile = to_accumulator(fragment);
+    UNROLL
+    for (int e = 0; e < PER_LANE; e++) {
+        tile.v[e] *= factors.v[which_row(e)];
+    }
+    return to_fragment<T>(tile);
+}
+
+// The gradients of a warp's queries or keys, summed over the heads so far.
+template <int CHANNELS> struct RowGradients {
+    static constexpr int DEEP = CHANNELS / TILE;
+
+    Accumulator tiles[DEEP] = {};
+
+    // Takes each row's product with its own query or key, and adds how far that has moved to `sums`.
+    template <class Rows>
+    DEVICE void add_change(float* sums, float sign, float* dots, const Rows& rows, int top) const {
+        RowNumbers shares = {};
+        UNROLL
+        for (int d = 0; d < DEEP; d++) {
+            const Accumulator x = to_accumulator(load_fragment<LEFT, false>(rows.tile(top, d * TILE)));
+            UNROLL
+            for (int e = 0; e < PER_LANE; e++) {
+                shares.v[which_row(e)] = fmaf(x.v[e], tiles[d].v[e], shares.v[which_row(e)]);
+            }
+        }
+        UNROLL
+        for (int r = 0; r < LANE_ROWS; r++) {
+            const float dot = sum_along_row(shares.v[r]);
+            if (lane() & ROW_MATES) continue;
+            sums[top + lane_row(r)] += sign * (dot - dots[top + lane_row(r)]);
+            dots[top + lane_row(r)] = dot;
+        }
+    }
+
+    // A row of unit length cannot move along itself. `factors` are `scale` over the rows' norms.
+    template <class Rows>
+    DEVICE void through_norms(const float* dots, const float* factors, float scale, const Rows& rows, int top) {
+        RowNumbers along;
+        UNROLL
+        for (int r = 0; r < LANE_ROWS; r++) {
+            const float inverse_norm = scale == 0 ? 0 : factors[top + lane_row(r)] / scale;
+            along.v[r] = dots[top + lane_row(r)] * inverse_norm * inverse_norm;
+        }
+        UNROLL
+        for (int d = 0; d < DEEP; d++) {
+            const Accumulator x = to_accumulator(load_fragment<LEFT, false>(rows.tile(top, d * TILE)));
+            UNROLL
+            for (int e = 0; e < PER_LANE; e++) {
+                tiles[d].v[e] = fmaf(-along.v[which_row(e)], x.v[e], tiles[d].v[e]);
+            }
+        }
+    }
+};
+
+template <class Plan, class Products> struct SpanJob {
+    using Stage = typename Plan::Stage;
+    static constexpr int SPAN = Plan::SPAN;
+    static constexpr int CHANNELS = Plan::CHANNELS;
+    static constexpr int STEP = Plan::STEP;
+    static constexpr int BLOCKS = Plan::BLOCKS;
+    static constexpr int DEEP = CHANNELS / TILE;
+    static constexpr int GROUP = Products::GROUP;
+    static constexpr bool DELTA = Plan::DELTA;
+
+    const GatedArguments& a;
+    typename Plan::Shared& shared;
+    SpanLoader<Plan, Products> loader = {a, shared};
+    // Row i has i + 1 tiles of scores. Warps that are four apart share a scheduler, so they get a short and a long row.
+    int block = Products::uniform(warp()) < 4 ? Products::uniform(warp()) : BLOCKS + 3 - Products::uniform(warp());
+    RowGradients<CHANNELS> dq, dk;
+
+    DEVICE int top() const { return block * TILE; }
+
+    // Fills in this warp's tokens of the head's tables.
+    DEVICE void begin_head(const Stage& stage) {
+        float before = 0;
+        UNROLL
+        for (int first = 0; first < SPAN; first += WARP) {
+            const float g = stage.factors[first + lane()].log2_decay;
+            before += first + lane() < top() ? g : 0;
+        }
+        const int t = top() + lane() % TILE;
+        const TokenFactors token = stage.factors[t];
+        const float sum = sum_over<WARP>(before) + prefix_sum<TILE>(token.log2_decay).inclusive;
+        if (lane() < TILE) {
+            shared.sums[t] = sum;
+            shared.writer[t] = token.key * token.strength;
+            shared.query[t] = token.query;
+            shared.reader[t] = -token.key;
+            shared.within[t] = 0;
+            shared.beyond[t] = 0;
+        }
+        sync_block();
+    }
+
+    // This thread's share of state · dstate in one stage.
+    static DEVICE float overlap(const Stage& stage) {
+        constexpr int PIECES = STEP * CHANNELS / 8;
+        float sum = 0;
+        UNROLL
+        for (int first = 0; first < PIECES; first += THREADS) {
+            const u32 piece = first + own_thread();
+            if (PIECES % THREADS && piece >= PIECES) break;
+            // Panels may have columns to spare, which hold nothing.
+            const int place = stage.state.at(piece / (CHANNELS / 8), piece % (CHANNELS / 8) * 8).index;
+            const Floats<8> x = load_floats<8, true>(stage.state.panels[0].v + place, 8);
+            const Floats<8> y = load_floats<8, true>(stage.dstate.panels[0].v + place, 8);
+            UNROLL
+            for (int i = 0; i < 8; i++) {
+                sum = fmaf(x.v[i], y.v[i], sum);
+            }
+        }
+        return sum;
+    }
+
+    // The pass for P, which also takes what the keys write past the span; or without QUERIES, the pass for A.
+    template <bool QUERIES> DEVICE void pass() {
+        RowGradients<CHANNELS>& readers = QUERIES ? dq : dk;
+        const float* reader_factors = QUERIES ? shared.query : shared.reader;
+        Accumulator scores[BLOCKS] = {};
+        float through = 0;
+        NO_UNROLL
+        for (int step = 0; step < loader.steps(); step++) {
+            const Stage& stage = loader.next_stage();
+            if (QUERIES != DELTA && step == 0) begin_head(stage);
+            RowNumbers from_start, to_end;
+            UNROLL
+            for (int r = 0; r < LANE_ROWS; r++) {
+                const int t = top() + lane_row(r);
+                from_start.v[r] = reader_factors[t] * fast_exp2(shared.sums[t]);
+                to_end.v[r] = shared.writer[t] * fast_exp2(shared.sums[SPAN - 1] - shared.sums[t]);
+            }
+            // A tile of x as it is and as it reads the state, and one of z as it writes to the next.
+            using Operands = Fragment<T>[2 + QUERIES];
+            Operands operands[2];
+            const auto load = [&](Operands& to, int left) {
+                to[0] = load_fragment<LEFT, false>(stage.x.tile(top(), left));
+                if constexpr (QUERIES) to[2] = by_rows(load_fragment<LEFT, false>(stage.z.tile(top(), left)), to_end);
+                to[1] = by_rows(to[0], from_start);
+            };
+            load(operands[0], 0);
+            UNROLL
+            for (int part = 0; part < STEP / TILE; part++) {
+                Operands& x = operands[part % 2];
+                Products::begin(x, scores, dq.tiles, dk.tiles);
+                Products::times_rows(scores, x[0], stage.z, part * TILE, block + 1);
+                Products::times_columns(readers.tiles, x[1], stage.state, part * TILE);
+                if constexpr (QUERIES) Products::times_columns(dk.tiles, x[2], stage.dstate, part * TILE);
+                Products::commit();
+                if (part + 1 < STEP / TILE) {
+                    load(operands[1 - part % 2], (part + 1) * TILE);
+                } else if (QUERIES) {
+                    through += overlap(stage);
+                }
+                Products::await(x, scores, dq.tiles, dk.tiles);
+            }
+        }
+
+        store_scores<QUERIES>(scores, reader_factors);
+        if (QUERIES) {
+            dk.add_change(shared.beyond, 1, shared.key_dots, shared.k, top());
+            through = sum_over<WARP>(through);
+            if (lane() == 0) shared.through[block] = through;
+        }
+        sync_block();
+
+        const auto& rows = QUERIES ? shared.q : shared.k;
+        const int group_start = block / GROUP * GROUP;
+        add_scores<false>(readers, shared.k, 0, group_start + GROUP);
+        readers.add_change(shared.within, 1, QUERIES ? shared.query_dots : shared.key_dots, rows, top());
+        add_scores<true>(dk, rows, group_start, BLOCKS);
+        dk.add_change(shared.within, -1, shared.key_dots, shared.k, top());
+    }
+
+    // Weighs and masks this warp's row of scores. Several tiles go at once, so that their loads overlap.
+    template <bool HAS_DIAGONAL> DEVICE void store_scores(Accumulator (&scores)[BLOCKS], const float* reader_factors) {
+        constexpr int AT_ONCE = 4;
+        RowNumbers sums, factors;
+        UNROLL
+        for (int r = 0; r < LANE_ROWS; r++) {
+            sums.v[r] = shared.sums[top() + lane_row(r)];
+            factors.v[r] = reader_factors[top() + lane_row(r)];
+        }
+        UNROLL
+        for (int first = 0; first < BLOCKS; first += AT_ONCE) {
+            if (first > block) break;
+            UNROLL
+            for (int j = first; j < first + AT_ONCE; j++) {
+                UNROLL
+                for (int e = 0; e < PER_LANE; e++) {
+                    const int column = j * TILE + tile_column(e);
+                    const float decay = fast_exp2(sums.v[which_row(e)] - shared.sums[column]);
+                    const float weighed = scores[j].v[e] * (decay * shared.writer[column] * factors.v[which_row(e)]);
+                    scores[j].v[e] = column < top() + tile_row(e) + HAS_DIAGONAL ? weighed : 0;
+                }
+            }
+            UNROLL
+            for (int j = first; j < first + AT_ONCE; j++) {
+                if (j <= block) store_fragment(shared.score(block, j), to_fragment<T>(scores[j]));
+            }
+        }
+    }
+
+    // Adds this warp's row of scores, or its column, times some blocks of `rows`.
+    template <bool IS_COLUMN>
+    DEVICE void add_scores(RowGradients<CHANNELS>& gradients, const typename Plan::Keys& rows, int first, int end) {
+        NO_UNROLL
+        for (; first < end; first += GROUP) {
+            Fragment<T> scores[GROUP] = {};
+            UNROLL
+            for (int i = 0; i < GROUP; i++) {
+                const int row = IS_COLUMN ? first + i : block;
+                const int column = IS_COLUMN ? block : first + i;
+                if (GROUP == 1 || column <= row) scores[i] = load_fragment<LEFT, IS_COLUMN>(shared.score(row, column));
+            }
+            Products::begin(gradients.tiles, scores);
+            UNROLL
+            for (int i = 0; i < GROUP; i++) {
+                Products::times_columns(gradients.tiles, scores[i], rows, (first + i) * TILE);
+            }
+            Products::commit();
+            Products::await(gradients.tiles, scores);
+        }
+    }
+
+    // dg[t] = Σ within[i] for i ≥ t, + Σ beyond[j] for j < t, + what passes through the whole span.
+    DEVICE void write_decay_gradients(int head) {
+        const SpanWork& work = shared.work;
+        float others = lane() < BLOCKS ? shared.through[lane()] * fast_exp2(shared.sums[SPAN - 1]) : 0;
+        UNROLL
+        for (int first = 0; first < SPAN; first += WARP) {
+            others += first + lane() < top() ? shared.beyond[first + lane()] : shared.within[first + lane()];
+        }
+        const int t = top() + lane() % TILE;
+        const float passed = lane() % TILE == 0 ? 0 : shared.beyond[t - 1] - shared.within[t - 1];
+        const float dg = sum_over<WARP>(others) + prefix_sum<TILE>(passed).inclusive;
+        if (lane() >= TILE || t >= work.tokens) return;
+        work.dlog_decay[t * a.dlog_decay.token_stride + head * Plan::KEY_PARTS] = t == 0 && work.starts_empty ? 0 : dg;
+    }
+
+    DEVICE void write_parts(const RowGradients<CHANNELS>& gradients, float* to, i64 stride) const {
+        UNROLL
+        for (int r = 0; r < LANE_ROWS; r++) {
+            const int row = top() + lane_row(r);
+            const int columns = row < shared.work.tokens ? loader.channels() : 0;
+            UNROLL
+            for (int d = 0; d < DEEP; d++) {
+                UNROLL
+                for (int e = 0; e < PER_LANE; e++) {
+                    const int column = d * TILE + tile_column(e);
+                    if (which_row(e) == r && column < columns) to[row * stride + column] = gradients.tiles[d].v[e];
+                }
+            }
+        }
+    }
+
+    // Whole gradients go out through the places of the queries and keys.
+    DEVICE void write() {
+        const SpanWork& work = shared.work;
+        if (work.dq.dtype == AnyFloats::F32) {
+            write_parts(dq, (float*)work.dq.address, a.dq.token_stride);
+            write_parts(dk, (float*)work.dk.address, a.dk.token_stride);
+            return;
+        }
+        if (a.normalize_qk) {
+            dq.through_norms(shared.query_dots, shared.query, a.scale, shared.q, top());
+            dk.through_norms(shared.key_dots, shared.reader, -1, shared.k, top());
+        }
+        sync_warp();
+        UNROLL
+        for (int d = 0; d < DEEP; d++) {
+            store_fragment(shared.q.tile(top(), d * TILE), to_fragment<T>(dq.tiles[d]));
+            store_fragment(shared.k.tile(top(), d * TILE), to_fragment<T>(dk.tiles[d]));
+        }
+        sync_block();
+        const auto write_rows = [&](const typename Plan::Keys& rows, const AnyFloats& to, const Tokens& tensor) {
+            rows.template write<SPAN, THREADS>(own_thread(), (T*)to.address, tensor.step(), work.tokens,
+                                               loader.channels());
+        };
+        write_rows(shared.q, work.dq, a.dq);
+        write_rows(shared.k, work.dk, a.dk);
+    }
+
+    DEVICE void run() {
+        loader.start();
+        if (const int t = own_thread(); t < SPAN) {
+            shared.query_dots[t] = 0;
+            shared.key_dots[t] = 0;
+        }
+        for (int head = 0; head < Products::uniform(shared.work.heads); head++) {
+            if constexpr (DELTA) pass<false>();
+            pass<true>();
+            sync_block();
+            if (shared.work.dlog_decay) write_decay_gradients(head);
+        }
+        write();
+    }
+};
+
+template <class Plan, class Products> DEVICE void span_block(const GatedArguments& a, typename Plan::Shared& shared) {
+    FOR_EACH_BLOCK(index, a.span_jobs) {
+        if (thread() == 0) shared.work = span_work<Plan>(a, index);
+        sync_block();
+        if (Products::uniform(shared.work.tokens) > 0) SpanJob<Plan, Products>{a, shared}.run();
+        sync_block();
+    }
+}
+
+}  // namespace xma

@@ -1,0 +1,178 @@
+// What the plain gated kernels share: a warp's strip of a state, and its way through the tokens.
+#pragma once
+#include "gated/scan.cuh"
+
+namespace xma {
+
+// Four neighbours, of which `left` exist.
+template <class T> DEVICE Pack<T, 4> fetch_quad(const T* at, int left) {
+    return left > 0 ? load<4>(at, left) : Pack<T, 4>{};
+}
+
+template <class T> DEVICE void store_quad(T* at, const Floats<4>& x, int left) {
+    if (left > 0) store_floats(at, x, left);
+}
+
+template <int N, class Body> DEVICE Floats<N> each(Body body) {
+    Floats<N> x;
+    UNROLL
+    for (int i = 0; i < N; i++) {
+        x.v[i] = body(i);
+    }
+    return x;
+}
+
+// A warp's strip of a matrix of up to DEPTH rows. A thread holds four columns, of runs of four rows that alternate with
+// those of its SLICES − 1 neighbours. So it moves 16 bytes at a time, whichever way the matrix is stored.
+template <int DEPTH> struct Strip {
+    static constexpr int SLICES = lesser(DEPTH / 4, greater(8, DEPTH / 16));
+    static constexpr int HELD = DEPTH / SLICES;
+    static constexpr int COLUMNS = 4 * WARP / SLICES;
+    using Column = Floats<HELD>;
+
+    int depth, width, column;
+    Floats<4> rows[HELD] = {};
+
+    DEVICE Strip(int depth, int width, int strip)
+        : depth(depth), width(width), column(strip * COLUMNS + lane() / SLICES * 4) {}
+
+    static DEVICE int row_of_run(int first) { return first * SLICES + lane() % SLICES * 4; }
+    // Whether this thread writes the results of its columns.
+    static DEVICE bool leads() { return lane() % SLICES == 0; }
+    DEVICE int left() const { return width - column; }
+
+    DEVICE void load(const AnyFloats& matrix, bool is_transposed) {
+        matrix.with([&](auto* data) {
+            UNROLL
+            for (int i = 0; i < HELD; i++) {
+                const int row = row_of_run(i / 4 * 4);
+                const int at = is_transposed ? (column + i % 4) * depth + row : (row + i % 4) * width + column;
+                const bool exists = i % 4 < (is_transposed ? left() : depth - row);
+                rows[i] = widen(fetch_quad(data + at, !exists ? 0 : is_transposed ? depth - row : left()));
+            }
+        });
+        if (is_transposed) transpose_runs();
+    }
+
+    DEVICE void store(const AnyFloats& matrix, bool is_transposed) const {
+        Strip stored = *this;
+        if (is_transposed) stored.transpose_runs();
+        matrix.with([&](auto* data) {
+            UNROLL
+            for (int i = 0; i < HELD; i++) {
+                const int row = row_of_run(i / 4 * 4);
+                const int at = is_transposed ? (column + i % 4) * depth + row : (row + i % 4) * width + column;
+                const bool exists = i % 4 < (is_transposed ? left() : depth - row);
+                store_quad(data + at, stored.rows[i], !exists ? 0 : is_transposed ? depth - row : left());
+            }
+        });
+    }
+
+    DEVICE void transpose_runs() {
+        const Strip before = *this;
+        UNROLL
+        for (int i = 0; i < HELD; i++) {
+            rows[i] = each<4>([&](int c) { return before.rows[i / 4 * 4 + c].v[i % 4]; });
+        }
+    }
+
+    // This thread's rows of a vector that goes down the matrix, as they are stored.
+    template <class T> struct StoredColumn {
+        Pack<T, 4> runs[HELD / 4];
+
+        DEVICE Column widened() const {
+            return each<HELD>([&](int i) { return widen(runs[i / 4]).v[i % 4]; });
+        }
+    };
+
+    template <class T> DEVICE StoredColumn<T> down(const T* vector) const {
+        StoredColumn<T> x;
+        UNROLL
+        for (int first = 0; first < HELD; first += 4) {
+            x.runs[first / 4] = fetch_quad(vector + row_of_run(first), depth - row_of_run(first));
+        }
+        return x;
+    }
+
+    // This thread's columns of a vector that goes across it.
+    template <class T> DEVICE Pack<T, 4> across(const T* vector) const { return fetch_quad(vector + column, left()); }
+
+    template <class T> DEVICE void set_across(T* vector, const Floats<4>& x) const {
+        if (leads()) store_quad(vector + column, x, left());
+    }
+
+    static DEVICE float dot(const Column& x, const Column& y) {
+        float sum = 0;
+        UNROLL
+        for (int i = 0; i < HELD; i++) {
+            sum = fmaf(x.v[i], y.v[i], sum);
+        }
+        return sum_over<SLICES>(sum);
+    }
+
+    // xᵀ matrix
+    DEVICE Floats<4> read(const Column& x) const {
+        return each<4>([&](int c) { return dot(x, each<HELD>([&](int i) { return rows[i].v[c]; })); });
+    }
+
+    // Sets each element to body(row, column, element).
+    template <class Body> DEVICE void update(Body body) {
+        UNROLL
+        for (int i = 0; i < HELD; i++) {
+            rows[i] = each<4>([&](int c) { return body(i, c, rows[i].v[c]); });
+        }
+    }
+
+    DEVICE void add(const Column& x, const Floats<4>& y, float factor) {
+        update([&](int i, int c, float element) { return fmaf(x.v[i], factor * y.v[c], element); });
+    }
+};
+
+// One head's rows of one sequence.
+template <class T> struct TokenRun {
+    T* first;
+    i64 stride;
+
+    DEVICE T* operator[](i64 t) const { return first + t * stride; }
+};
+
+// The same for a gate, which may be absent.
+struct GateRun {
+    AnyFloats first;
+    i64 stride;
+
+    DEVICE u32 bits(i64 t) const { return first.address ? first.bits(t * stride) : 0; }
+    DEVICE float value(u32 bits, float otherwise) const { return first.address ? first.value(bits) : otherwise; }
+};
+
+// One strip of one head of one sequence.
+struct WarpJob {
+    i64 sequence, head;
+    int strip;
+    Sequence s;
+
+    DEVICE WarpJob(const GatedArguments& a, i64 index, int strips) {
+        const i64 state = divide(index, strips);
+        strip = index - state * strips;
+        sequence = divide(state, a.heads);
+        head = state - sequence * a.heads;
+        s = a.sequences[sequence];
+    }
+
+    template <class T> DEVICE TokenRun<T> run(const Tokens& tensor) const {
+        return {tensor.data.address ? tensor.first<T>(s, head) : nullptr, tensor.token_stride};
+    }
+    DEVICE GateRun gate(const Tokens& tensor) const {
+        return {tensor.data.address ? tensor.data + tensor.index(s, head) : tensor.data, tensor.token_stride};
+    }
+    DEVICE AnyFloats own(const GatedArguments& a, const AnyFloats& states, i64 slot) const {
+        return states + (slot * a.heads + head) * a.key * a.value;
+    }
+};
+
+// Near 1, the hardware's approximation would be a bias that a slow gate repeats thousands of times.
+DEVICE float decay_of(float g) {
+    return fabsf(g) < 0x1p-4f ? 1 + g * (1 + g * (0.5f + g * (1.0f / 6 + g * (1.0f / 24)))) : fast_exp2(g * LOG2_E);
+}
+
+}  // namespace xma

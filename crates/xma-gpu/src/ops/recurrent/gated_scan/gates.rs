@@ -1,0 +1,93 @@
+//! The small passes around a gated scan.
+
+use super::{Setup, tokens_of};
+use crate::ops::prelude::*;
+use crate::ops::recurrent::sequences::Tokens;
+
+use_kernel!("gated/gates.cu": GatesArguments, KeyGradientArguments, MOST_KEY);
+
+const FILE: &str = "gated/gates.cu";
+
+fn arguments_of(gates: &Gates<'_>) -> GatesArguments {
+    let shape = gates.decay.as_ref().or(gates.beta.as_ref()).expect("xma-core promises a gate").shape();
+    GatesArguments {
+        decay: tokens_of(&gates.decay, shape[2]),
+        beta: tokens_of(&gates.beta, shape[2]),
+        bias: AnyFloats::of(&gates.bias),
+        rate: AnyFloats::of(&gates.rate),
+        rows: shape[0] * shape[1] * shape[2],
+        length: shape[1],
+        heads: shape[2],
+        width: shape[3],
+        softplus: gates.softplus.into(),
+        log_rate: gates.log_rate.into(),
+        step_scales_v: gates.step_scales_v.into(),
+        has_sigmoid: gates.beta_sigmoid.is_some().into(),
+        min_step: gates.min_step,
+        max_step: gates.max_step,
+        beta_sigmoid: gates.beta_sigmoid.unwrap_or(1.0),
+        ..GatesArguments::default()
+    }
+}
+
+fn launch(gpu: &Gpu, is_backward: bool, arguments: &GatesArguments) -> Result<()> {
+    let extent = Extent { rows: arguments.rows, width: arguments.width };
+    gpu.launch_packs(kernel!(FILE, "scan_gates", is_backward), extent, 1, arguments)
+}
+
+pub(super) fn forward(gpu: &Gpu, call: &GatesForward<'_>) -> Result<()> {
+    let (log_decay, strength) = (call.log_decay.pointer(), call.strength.pointer());
+    launch(gpu, false, &GatesArguments { log_decay, strength, ..arguments_of(&call.gates) })
+}
+
+pub(super) fn backward(gpu: &Gpu, call: &GatesBackward<'_>) -> Result<()> {
+    let inputs = arguments_of(&call.gates);
+    let arguments = GatesArguments {
+        ddecay: tokens_of(&call.ddecay, inputs.heads),
+        dbeta: tokens_of(&call.dbeta, inputs.heads),
+        log_decay: call.dlog_decay.pointer(),
+        strength: call.dstrength.pointer(),
+        bias_terms: call.bias_terms.pointer(),
+        rate_terms: call.rate_terms.pointer(),
+        ..inputs
+    };
+    launch(gpu, true, &arguments)
+}
+
+/// dq and dk as f32 parts, with several for each key head.
+pub(super) struct KeyParts([Tensor; 2]);
+
+impl KeyParts {
+    pub fn new(setup: &Setup<'_>, count: usize) -> Result<Self> {
+        let ScanShape { key_heads, key, .. } = setup.scan.shape;
+        let room = || setup.per_token(DType::F32, key_heads * count, key);
+        Ok(Self([room()?, room()?]))
+    }
+
+    pub fn arguments(&self) -> [Tokens; 2] {
+        self.0.each_ref().map(|parts| Tokens::of(&parts.view(), parts.shape()[2]))
+    }
+
+    /// With no work, this only makes sure that a shorter sequence, which would have parts, compiles nothing.
+    pub fn compile(gpu: &Gpu) -> Result<()> {
+        gpu.launch(kernel!(FILE, "gated_key_gradients"), 1, &KeyGradientArguments::default())
+    }
+
+    /// Adds up the parts, and takes them through the normalisation.
+    pub fn finish(self, setup: &Setup<'_>, call: &ScanBackward<'_>) -> Result<()> {
+        let Scan { shape: ScanShape { tokens, key_heads, key, .. }, q, k, normalize_qk, .. } = call.scan;
+        let arguments = KeyGradientArguments {
+            inputs: [q, k].map(|input| Tokens::of(&input, key_heads)),
+            gradients: [&call.dq, &call.dk].map(|gradient| tokens_of(gradient, key_heads)),
+            parts: self.0.each_ref().map(|parts| parts.view().address()),
+            rows: tokens * key_heads,
+            length: q.shape()[1],
+            key_heads,
+            key,
+            count: self.0[0].shape()[2] / key_heads,
+            normalize_qk: normalize_qk.into(),
+            eps: QK_NORM_EPS,
+        };
+        setup.gpu.launch_warps(kernel!(FILE, "gated_key_gradients"), 2 * arguments.rows, &arguments)
+    }
+}

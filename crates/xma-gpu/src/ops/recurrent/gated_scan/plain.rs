@@ -1,0 +1,89 @@
+//! The gated scans a token at a time.
+
+use super::gates::KeyParts;
+use super::{GatedArguments, OUTPUTS, PLAIN_SPAN, RESIDUALS, REVERSE, Setup, in_parts, tokens_of};
+use crate::ops::prelude::*;
+use crate::ops::recurrent::sequences::{Summed, Tokens};
+
+const FILE: &str = "gated/scan_plain.cu";
+
+fn channel_decays<'a>(scan: &Scan<'a>) -> Option<View<'a>> {
+    scan.log_decay.filter(|_| scan.is_per_channel())
+}
+
+/// How the kernels' `Strip` cuts a matrix.
+struct Strips {
+    depth: usize,
+    count: usize,
+}
+
+impl Strips {
+    fn new(gpu: &Gpu, depth: usize, width: usize) -> Self {
+        let depth = depth.next_power_of_two().max(16);
+        let slices = (depth / 4).min((depth / 16).max(8));
+        Self { depth, count: width.div_ceil(4 * gpu.warp() / slices) }
+    }
+
+    /// `others` are the per-token tensors that are neither inputs nor scratch.
+    fn launch(&self, setup: &Setup<'_>, kernel: Kernel, others: &[View<'_>], a: &GatedArguments) -> Result<()> {
+        let scan = setup.scan;
+        let states = [a.state, a.final_state, a.dfinal_state, a.dstate];
+        let is_regular = setup.is_regular(others.iter().copied().chain(channel_decays(scan)))
+            && states.iter().all(|states| states.address.is_multiple_of(16));
+        let warps = scan.shape.sequences * scan.shape.heads * self.count;
+        setup.gpu.launch_warps(kernel.with_threads(128).with_regular(is_regular), warps, a)
+    }
+
+    fn scan(&self, setup: &Setup<'_>, kind: usize, others: &[View<'_>], arguments: &GatedArguments) -> Result<()> {
+        let kernel = kernel!(
+            FILE,
+            "gated_scan_plain",
+            kind,
+            self.depth,
+            channel_decays(setup.scan).element(),
+            others[0].dtype()
+        );
+        self.launch(setup, kernel, others, arguments)
+    }
+}
+
+pub(super) fn forward(setup: &Setup<'_>, y: View<'_>) -> Result<()> {
+    Strips::new(setup.gpu, setup.scan.shape.key, setup.scan.shape.value).scan(setup, OUTPUTS, &[y], &setup.arguments)
+}
+
+pub(super) fn backward(setup: &Setup<'_>, call: &ScanBackward<'_>) -> Result<()> {
+    let (&Setup { gpu, stream, scan, .. }, others) = (setup, [call.dy, call.dv.view()]);
+    let ScanShape { key_heads, heads, key, value, .. } = scan.shape;
+    let (by_values, by_keys) = (Strips::new(gpu, key, value), Strips::new(gpu, value, key));
+    let mut z = setup.per_token(DType::F32, heads, value)?;
+    let dw = scan.is_delta.then(|| setup.per_token(DType::F32, heads, value)).transpose()?;
+    let spans = if scan.log_decay.is_some() { setup.spans(PLAIN_SPAN) } else { 0 };
+    let checkpoints = Tensor::empty(stream, DType::F32, &[spans, heads, key, value])?;
+    let key_parts = KeyParts::new(setup, heads / key_heads)?;
+    // A head's decay gets a part from each channel.
+    let dlog_decay = in_parts(stream, &call.dlog_decay, if scan.is_per_channel() { 1 } else { key })?;
+    let dstrength = in_parts(stream, &call.dstrength, by_values.count)?;
+    let [dq, dk] = key_parts.arguments();
+    let arguments = GatedArguments {
+        z: Tokens::of(&z.view(), heads),
+        dw: tokens_of(&dw.as_ref().map(Tensor::view), heads),
+        dq,
+        dk,
+        dlog_decay: Tokens { head_stride: key, ..dlog_decay.as_ref().map(Summed::argument).unwrap_or_default() },
+        dstrength: dstrength.as_ref().map(Summed::argument).unwrap_or_default(),
+        checkpoints: checkpoints.view().address(),
+        ..setup.arguments
+    };
+
+    if scan.is_delta {
+        by_values.scan(setup, RESIDUALS, &others, &arguments)?;
+    } else {
+        CopyInto::new(scan.v, z.view_mut()).run(stream)?;
+    }
+    by_values.scan(setup, REVERSE, &others, &arguments)?;
+    let kernel = kernel!(FILE, "gated_keys_plain", by_keys.depth, channel_decays(scan).element(), scan.q.dtype());
+    by_keys.launch(setup, kernel, &others, &arguments)?;
+    key_parts.finish(setup, call)?;
+    setup.finish(dlog_decay)?;
+    setup.finish(dstrength)
+}

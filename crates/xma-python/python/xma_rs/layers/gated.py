@@ -1,0 +1,194 @@
+"""The gated recurrences: the gated delta rule, KDA, GLA and Mamba-2."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from .. import functional
+from .._arguments import autocast, check_rank
+from .._op import Op
+
+_gated_scan = Op("gated_scan")
+_gated_step = Op("gated_step")
+
+__all__ = ["gated_scan", "gated_step", "mamba2", "mamba2_step"]
+
+
+def _gated_fields(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor | None,
+    beta: Tensor | None,
+    a_log: Tensor | None,
+    dt_bias: Tensor | None,
+) -> dict[str, Any]:
+    if dt_bias is not None and a_log is None:
+        raise ValueError(f"{op}: `dt_bias` has a value; expected None without `a_log`")
+    q, k, v = autocast(q, k, v)
+    gates = {"decay": log_decay, "beta": beta, "decay_rate": a_log, "decay_bias": dt_bias}
+    is_per_channel = log_decay is not None and log_decay.ndim == v.ndim
+    options = {"per_channel": is_per_channel, "softplus": a_log is not None, "log_rate": a_log is not None}
+    return {"q": q, "k": k, "v": v, **gates, **options}
+
+
+def gated_scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    state: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    cu_seqlens: Tensor | None = None,
+    output_state: bool = False,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    beta_sigmoid: float | None = None,
+    value_major: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the outputs `[..., heads, V]`, and with `output_state` the float32 `[sequences, heads, K, V]`, of
+
+        state = exp(log_decay) * state
+        state = state + outer(k, beta * (v - k @ state))    # or without beta, outer(k, v)
+        y = scale * q @ state
+
+    `q` and `k` are `[..., key heads, K]`, and `beta` is `[..., heads]`. `log_decay` is `[..., heads]`, or for KDA and
+    GLA `[..., heads, K]`. The scale is `K ** -0.5` by default.
+
+    With `a_log`, `[heads]`, the decay's logarithm is `-exp(a_log) * softplus(log_decay + dt_bias)`. With
+    `beta_sigmoid`, the strength is `beta_sigmoid * sigmoid(beta)`. With `value_major`, states are `[..., V, K]`.
+    """
+    out = _gated_scan(
+        **_gated_fields("gated_scan", q, k, v, log_decay, beta, a_log, dt_bias),
+        state=state,
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        normalize_qk=normalize_qk,
+        beta_sigmoid=beta_sigmoid,
+        value_major=value_major,
+        also=("final_state",) if output_state else (),
+    )
+    return out["y"], out["final_state"]
+
+
+def gated_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor | None,
+    beta: Tensor | None,
+    states: Tensor,
+    slots: Tensor,
+    *,
+    is_new: Tensor | None = None,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    beta_sigmoid: float | None = None,
+    value_major: bool = False,
+) -> Tensor:
+    """`gated_scan` for decoding: updates `states[slots]` in place, and returns the outputs. It has no gradient.
+
+    The tokens are `[batch, length, ...]`. `slots` and `is_new` are integers, `[batch]`. A negative slot is padding, and
+    gets zeros. Where `is_new` is not 0, the state starts at zero.
+    """
+    y: Tensor = _gated_step(
+        **_gated_fields("gated_step", q, k, v, log_decay, beta, a_log, dt_bias),
+        states=states,
+        slots=slots,
+        is_new=is_new,
+        scale=scale,
+        normalize_qk=normalize_qk,
+        beta_sigmoid=beta_sigmoid,
+        value_major=value_major,
+    )["y"]
+    return y
+
+
+def _mamba2_fields(
+    op: str, x: Tensor, b: Tensor, c: Tensor, d: Tensor | None, dt_limit: tuple[float, float]
+) -> dict[str, Any]:
+    if d is not None and d.ndim != 2:
+        check_rank(op, "d", d, ["heads"])
+        d = d[:, None]
+    q, k, v = autocast(c, b, x)
+    options = {"scale": 1.0, "step_scales_v": True, "value_major": True}
+    return {"q": q, "k": k, "v": v, "skip": d, "min_step": dt_limit[0], "max_step": dt_limit[1], **options}
+
+
+def mamba2(
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    d: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    state: Tensor | None = None,
+    *,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    cu_seqlens: Tensor | None = None,
+    output_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the outputs `[..., heads, P]`, and with `output_state` the float32 `[sequences, heads, P, N]`, of
+
+        dt = clamp(softplus(dt + dt_bias), *dt_limit)
+        state = exp(dt * a) * state + outer(dt * x, b)
+        y = (state @ c + d * x) * silu(z)
+
+    `dt` is `[..., heads]`, and `b` and `c` are `[..., groups, N]`. `a` and `dt_bias` are `[heads]`, and `d` is
+    `[heads]` or `[heads, P]`.
+    """
+    out = _gated_scan(
+        **_mamba2_fields("mamba2", x, b, c, d, dt_limit),
+        decay=dt,
+        decay_rate=a,
+        decay_bias=dt_bias,
+        softplus=dt_softplus,
+        state=state,
+        cu_seqlens=cu_seqlens,
+        also=("final_state",) if output_state else (),
+    )
+    return _gated_by(z, out["y"]), out["final_state"]
+
+
+def mamba2_step(
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    states: Tensor,
+    slots: Tensor,
+    d: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    *,
+    is_new: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+) -> Tensor:
+    """`mamba2` for decoding, with the pool of `gated_step`."""
+    out = _gated_step(
+        **_mamba2_fields("mamba2_step", x, b, c, d, dt_limit),
+        decay=dt,
+        decay_rate=a,
+        decay_bias=dt_bias,
+        softplus=dt_softplus,
+        states=states,
+        slots=slots,
+        is_new=is_new,
+    )
+    return _gated_by(z, out["y"])
+
+
+def _gated_by(z: Tensor | None, y: Tensor) -> Tensor:
+    return y if z is None else functional.swiglu(z, y).to(y.dtype)
