@@ -22,6 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import gated_cases  # noqa: F401 (it adds to CASES)
 import torch
 from cases import CASES, Race
 from machine import SPIN_CYCLES, Step, card, device_ms, peak_mib, require_device

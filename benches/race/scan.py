@@ -70,3 +70,31 @@ def plain_linear_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return state + key.mT @ value, y.transpose(1, 2) * q.shape[-1] ** -0.5
 
     return in_spans(span, q.new_zeros(len(q), *q.shape[2:], v.shape[-1], dtype=torch.float32), (q, k, v))
+
+
+def plain_gated_scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor | None = None,
+    state: Tensor | None = None,
+    *,
+    normalize: bool = False,
+) -> Tensor:
+    """A token at a time. Training keeps every state, so at the race's sizes it can judge only a forward pass."""
+    dtype, heads, v = v.dtype, v.shape[2], v.float()
+    q, k = (t.float().repeat_interleave(heads // t.shape[2], 2) for t in (q, k))
+    if normalize:
+        q, k = (t * torch.rsqrt(t.square().sum(-1, keepdim=True) + 1e-6) for t in (q, k))
+    state, rows = v.new_zeros(len(v), heads, k.shape[3], v.shape[3]) if state is None else state, []
+    for t in range(v.shape[1]):
+        state = state * log_decay[:, t].exp().view(len(v), heads, -1, 1)
+        u = (
+            v[:, t, :, None]
+            if beta is None
+            else beta[:, t, :, None, None] * (v[:, t, :, None] - k[:, t, :, None] @ state)
+        )
+        state = state + k[:, t, :, :, None] * u
+        rows.append((q[:, t, :, None] @ state)[:, :, 0])
+    return torch.stack(rows, 1).mul(q.shape[3] ** -0.5).to(dtype)

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import cases
 import check
+import gated_cases
 import latency
 import model
 import publish
@@ -20,7 +21,7 @@ from verify import WrongResult, fresh, verify
 
 RECORDED = Path(__file__).with_name("h100-peers.jsonl")
 # The race has cases for ops that the package lacks.
-WITHOUT_US = ("copy", "gemm", "gated_delta_rule", "swiglu_mlp", "attention")
+WITHOUT_US = ("copy", "gemm", "swiglu_mlp", "attention")
 BUILDS = [(op, {}) for op in cases.TINY if op not in WITHOUT_US]
 BUILDS += [(op, {"packed": True}) for op in ("rnn", "gru", "m2rnn", "linear_attention")]
 
@@ -33,7 +34,7 @@ def on_the_cpu(monkeypatch):
 @pytest.mark.parametrize(("op", "options"), BUILDS, ids=str)
 def test_our_row_runs_and_agrees_with_a_peer(op, options):
     def build():
-        return getattr(cases, op)(*cases.TINY[op], **options)
+        return getattr(cases if hasattr(cases, op) else gated_cases, op)(*cases.TINY[op], **options)
 
     for which in build().passes:
         assert verify(build, which == "train", ["ours", "eager"])["agrees_with"] in ("eager", "plain")

@@ -1,0 +1,1 @@
+"""Other libraries' calls on our kernels, with their arguments, layouts and results."""
