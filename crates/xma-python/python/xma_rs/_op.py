@@ -1,11 +1,10 @@
 """Any op that xma-core declares, with its schema, its fake kernel and its gradients made from that declaration.
 
-A small call takes a few microseconds, so whatever follows from the declaration alone is worked out once.
+A small call takes a few microseconds, so tensors and options travel in tuples, whose places are worked out once.
 """
 
-import functools
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -16,8 +15,17 @@ from ._arguments import may_train, needs_gradients
 from ._custom_op import Context, CustomOp, Outputs, saved_tensors
 from ._queues import launch
 
-# Tensors and options, by the names of their fields. The gradient of `x` is `dx`.
-Values = dict[str, Any]
+Values = tuple[Any, ...]
+
+
+def _picker(places: Iterable[int]) -> Callable[[Values], Values]:
+    match list(places):
+        case []:
+            return lambda values: ()
+        case [place]:
+            return operator.itemgetter(slice(place, place + 1 or None))
+        case several:
+            return operator.itemgetter(*several)
 
 
 class Pass:
@@ -25,6 +33,8 @@ class Pass:
 
     def __init__(self, name: str, native: _native.Pass) -> None:
         self.types = dict(native.arguments)
+        self.places = {field: place for place, field in enumerate(self.types)}
+        self.outputs = [output for output, _ in native.outputs]
         self.bits = {output: 1 << place for place, (output, _) in enumerate(native.outputs)}
         self.required = sum(self.bits[output] for output, is_required in native.outputs if is_required)
         updated = [place for place, kind in enumerate(self.types.values()) if "!" in kind]
@@ -39,42 +49,48 @@ class Pass:
 
         self.op = CustomOp(name, schema, len(self.bits), run, native.allocate)
 
-    def __call__(self, values: Values, wanted: Collection[str] = (), dtype: torch.dtype | None = None) -> Values:
-        """Returns every output, with None for an optional one that is not `wanted`."""
-        bits = self.required
-        for output in wanted:
-            bits |= self.bits[output]
-        return dict(zip(self.bits, self.op.call((*map(values.get, self.types), bits, dtype))))
+    def changed(self, arguments: Values, **changes: Any) -> Values:
+        values = list(arguments)
+        for field, value in changes.items():
+            values[self.places[field]] = value
+        return tuple(values)
 
 
 class Op:
     """Is called with its fields, in order or by name, and returns its outputs by name.
 
-    A subclass may change what is kept for backward, and how the gradients are made of that.
+    The gradient of `x` is `dx`. A subclass may change what is saved, and how the gradients are made of that.
     """
 
-    def __init__(self, name: str, *, has_own_gradients: bool = False) -> None:
+    def __init__(self, name: str) -> None:
         forward, backward = _native.passes(name)
         self.name, self.forward = name, Pass(name, forward)
-        self.places = {field: place for place, field in enumerate(self.forward.types)}
+        self.places, outputs = self.forward.places, self.forward.outputs
         self.blanks = [(None,) * (len(self.places) - given) for given in range(len(self.places) + 1)]
         self.saved: list[str] = []
-        self.constant_outputs: list[str] = []
-        self.unread: dict[str, str | None] = {}
-        self.is_differentiable = has_own_gradients or backward is not None
-        if backward is not None:
-            self.backward, self.unread = Pass(f"{name}_backward", backward), dict(backward.unread)
-            self.saved = [output for output in self.forward.bits if output in self.backward.types]
-            self.constant_outputs = [output for output in self.forward.bits if f"d{output}" not in self.backward.types]
-            self.backward.op.differentiate(self.save_for_second_gradients, self.second_gradients)
-        if self.is_differentiable:
-            self.forward.op.differentiate(self._save, self._backward)
+        self.is_differentiable = backward is not None
+        if backward is None:
+            return
+        self.backward, unread = Pass(f"{name}_backward", backward), dict(backward.unread)
+        self.saved = [output for output in outputs if output in self.backward.types]
+        self.constant_outputs = [
+            place for place, output in enumerate(outputs) if f"d{output}" not in self.backward.types
+        ]
+        self.forward.op.differentiate(self.save, self.run_backward)
+        self.backward.op.differentiate(self.save_for_second_gradients, self.second_gradients)
+
+        # From forward's arguments and outputs to what is kept; and from that and the gradients to backward's arguments.
         types = self.forward.types | dict.fromkeys(self.saved, "Tensor")
-        tensors = [field for field, kind in types.items() if "Tensor" in kind and field not in self.unread]
+        tensors = [field for field, kind in types.items() if "Tensor" in kind and field not in unread]
         settings = [field for field, kind in types.items() if "Tensor" not in kind]
-        self.tensors_of, self.settings_of = _picker(tensors), _picker(settings)
-        self.forward_names = [*self.forward.types, "wanted", "dtype", *self.forward.bits]
-        self.backward_names = [*tensors, *settings, *(f"d{output}" for output in self.forward.bits)]
+        self.names = [*self.places, "wanted", "dtype", *outputs]
+        self.tensors_of, self.settings_of = (_picker(map(self.names.index, kept)) for kept in (tensors, settings))
+        self.kept = [*tensors, *settings, *(f"d{output}" for output in outputs)]
+        sources = (unread.get(field, field) for field in self.backward.types)
+        self.arranged = _picker(self.kept.index(source) if source in self.kept else -1 for source in sources)
+        self.needed = [self.kept.index(output) for output in self.saved if self.backward.types[output] == "Tensor"]
+        # For each choice of inputs that need gradients: the outputs that backward makes, and whose each is.
+        self.plans: dict[tuple[bool, ...], tuple[int, Callable[[Values], Values]]] = {}
 
     def __call__(
         self,
@@ -98,64 +114,61 @@ class Op:
                 bits |= forward.bits[output]
         return dict(zip(forward.bits, forward.op.call((*arguments, bits, dtype))))
 
-    def constants(self, values: Values) -> list[str]:
+    def constants(self, outputs: Outputs) -> list[int]:
         """The outputs that have no gradient."""
         return self.constant_outputs
 
-    def keep(self, values: Values) -> Any:
-        """May change forward's arguments and outputs before they are kept. What it returns goes to `gradients`."""
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
+        values = inputs + outputs
+        ctx.settings = self.settings_of(values)
+        ctx.save_for_backward(*self.tensors_of(values))
+        if len(outputs) > 1:
+            constants, first = self.constants(outputs), outputs[0]
+            ctx.others = constants, first is not None and 0 not in constants and (first.shape, first.dtype)
+            ctx.set_materialize_grads(False)
+            if constants:
+                ctx.mark_non_differentiable(*[outputs[place] for place in constants if outputs[place] is not None])
 
-    def gradients(self, values: Values, needs: list[str], note: Any) -> Mapping[str, Tensor | None]:
-        """Makes those in `needs`, from what was kept and the incoming gradients."""
-        for output in self.saved:
-            if values[output] is None and self.backward.types[output] == "Tensor":
-                # Forward was traced where nothing needed a gradient.
-                again = self.forward(values, self.saved)
-                values |= {output: again[output] for output in self.saved if values[output] is None}
-        for field, stand_in in self.unread.items():
-            values[field] = stand_in and values[stand_in]
-        return self.backward(values, needs)
+    def run_backward(self, ctx: Context, *incoming: Any) -> Values:
+        needs = ctx.needs_input_grad
+        if len(incoming) > 1:
+            constants, like_first = ctx.others
+            for place in constants:
+                if incoming[place] is not None:
+                    incoming = (*incoming[:place], None, *incoming[place + 1 :])
+            if incoming[0] is None:
+                given = [dy for dy in incoming if dy is not None]
+                if not given:
+                    return (None,) * len(needs)
+                # Only the first output's gradient is ever required.
+                if like_first:
+                    incoming = (given[0].new_zeros(like_first[0], dtype=like_first[1]), *incoming[1:])
+        kept = saved_tensors(ctx) + ctx.settings + incoming + (None,)
+        for place in self.needed:
+            if kept[place] is None:
+                kept = self._with_saved_outputs(kept)
+        bits, by_input = self.plans.get(needs) or self._plan(needs)
+        return by_input((*self.gradients(ctx, self.arranged(kept), bits), None))
 
-    def save_for_second_gradients(self, ctx: Context, inputs: tuple[Any, ...], outputs: Outputs) -> None:
+    def gradients(self, ctx: Context, arguments: Values, bits: int) -> Outputs:
+        """Backward's outputs, with at least those in `bits`."""
+        return self.backward.op.call((*arguments, bits, None))
+
+    def _plan(self, needs: tuple[bool, ...]) -> tuple[int, Callable[[Values], Values]]:
+        names = [f"d{field}" if is_needed else "" for field, is_needed in zip(self.names, needs)]
+        places = [self.backward.outputs.index(name) if name in self.backward.bits else -1 for name in names]
+        bits = self.backward.required | sum(1 << place for place in places if place >= 0)
+        return self.plans.setdefault(needs, (bits, _picker(places)))
+
+    def _with_saved_outputs(self, kept: Values) -> Values:
+        """Runs forward again, since it was traced where nothing needed a gradient."""
+        values = dict(zip(self.kept, kept))
+        again = self(**{field: values.get(field) for field in self.places}, also=self.saved)
+        values |= {output: again[output] for output in self.saved if values[output] is None}
+        return (*values.values(), None)
+
+    def save_for_second_gradients(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
         pass
 
-    def second_gradients(self, ctx: Context, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+    def second_gradients(self, ctx: Context, *incoming: Tensor) -> Values:
         raise RuntimeError(f"{self.name}: gradients of gradients are not supported")
-
-    def _save(self, ctx: Context, inputs: tuple[Any, ...], outputs: Outputs) -> None:
-        values = dict(zip(self.forward_names, inputs + outputs))
-        constants, first, like_first = self.constants(values), outputs[0], None
-        if constants:
-            ctx.mark_non_differentiable(*[values[output] for output in constants if values[output] is not None])
-        if len(outputs) - len(constants) > 1:
-            # An unused output's gradient is left out. Only the first's must then be made, of zeros.
-            like_first = first is not None and (first.shape, first.dtype)
-        if len(outputs) > 1:
-            ctx.set_materialize_grads(False)
-        ctx.kept = self.keep(values), self.settings_of(values), constants, like_first
-        ctx.save_for_backward(*self.tensors_of(values))
-
-    def _backward(self, ctx: Context, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        note, settings, constants, like_first = ctx.kept
-        names, needs = _gradient_names(self, ctx.needs_input_grad)
-        values = dict(zip(self.backward_names, saved_tensors(ctx) + settings + incoming))
-        for output in constants:
-            values["d" + output] = None
-        if incoming[0] is None:
-            given = [dy for output in self.forward.bits if (dy := values[f"d{output}"]) is not None]
-            if not given:
-                return (None,) * len(names)
-            if like_first:
-                values[f"d{next(iter(self.forward.bits))}"] = given[0].new_zeros(like_first[0], dtype=like_first[1])
-        return tuple(map(self.gradients(values, needs, note).get, names))
-
-
-def _picker(names: list[str]) -> Callable[[Values], tuple[Any, ...]]:
-    return operator.itemgetter(*names) if len(names) > 1 else lambda values: (values[names[0]],) if names else ()
-
-
-@functools.cache
-def _gradient_names(op: Op, are_needed: tuple[bool, ...]) -> tuple[list[str], list[str]]:
-    """A name for each input, empty if its gradient is not needed; and those that the backward pass can make."""
-    names = [f"d{field}" if is_needed else "" for field, is_needed in zip(op.forward_names, are_needed)]
-    return names, [name for name in names if name in op.backward.bits] if hasattr(op, "backward") else []

@@ -1,6 +1,5 @@
 """The ops whose way through PyTorch is not quite what their declarations give."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,35 +14,33 @@ from ._queues import launch
 class _RmsNorm(Op):
     """The sum is kept in place of x and the residual: the next block holds it anyway."""
 
-    def keep(self, values: Values) -> torch.dtype | None:
-        residual: Tensor | None = values["residual"]
-        if residual is None:
-            return None
-        values["x"], values["residual"] = values["sum"], None
-        return residual.dtype
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
+        residual = inputs[self.places["residual"]]
+        ctx.residual_dtype = None if residual is None else residual.dtype
+        if residual is not None:
+            inputs = self.forward.changed(inputs, x=outputs[self.forward.outputs.index("sum")], residual=None)
+        Op.save(self, ctx, inputs, outputs)
 
-    def gradients(self, values: Values, needs: list[str], note: Any) -> Mapping[str, Tensor | None]:
-        if note is None:
-            return super().gradients(values, needs, note)
-        values["x_is_sum"] = True
-        if values["multiplier"] in (None, 1) and values["dy"].dtype == note:
-            found = self.backward(values, [gradient for gradient in needs if gradient != "dresidual"])
-            found["dresidual"] = found["dx"]
-            return found
-        return self.backward(values, needs, note)
+    def gradients(self, ctx: Context, arguments: Values, bits: int) -> Outputs:
+        backward, dtype = self.backward, ctx.residual_dtype
+        if dtype is None:
+            return backward.op.call((*arguments, bits, None))
+        arguments = backward.changed(arguments, x_is_sum=True)
+        if arguments[backward.places["multiplier"]] in (None, 1) and arguments[backward.places["dy"]].dtype == dtype:
+            dx, _, *rest = backward.op.call((*arguments, bits & ~backward.bits["dresidual"], None))
+            return dx, dx, *rest
+        return backward.op.call((*arguments, bits, dtype))
 
 
 class _Rope(Op):
     """It is linear, so the gradient of its backward pass is its forward pass."""
 
-    def save_for_second_gradients(self, ctx: Context, inputs: tuple[Any, ...], outputs: Outputs) -> None:
-        values = dict(zip(self.forward.types, inputs))
-        ctx.save_for_backward(*self.tensors_of(values))
-        ctx.settings = self.settings_of(values)
+    def save_for_second_gradients(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
+        ctx.save_for_backward(*self.tensors_of(inputs))
+        ctx.settings = self.settings_of(inputs)
 
-    def second_gradients(self, ctx: Context, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        values = dict(zip(self.backward_names, saved_tensors(ctx) + ctx.settings), x=incoming[0])
-        turned = self.forward(values)["y"]
+    def second_gradients(self, ctx: Context, *incoming: Tensor) -> Values:
+        turned = self(**dict(zip(self.kept, saved_tensors(ctx) + ctx.settings), x=incoming[0]))["y"]
         fields = [*self.backward.types, "", ""][: len(ctx.needs_input_grad)]
         return tuple(turned if field == "dy" else None for field in fields)
 
@@ -53,46 +50,50 @@ class _Move(Op):
 
     def __init__(self, name: str, *axes: str) -> None:
         """`axes` names those of `x` before a token's own, as the reverse op does."""
-        super().__init__(name, has_own_gradients=True)
-        self.axes = axes
+        super().__init__(name)
+        self.axes, self.is_differentiable = axes, True
+        self.forward.op.differentiate(self.save, self.run_backward)
 
-    def constants(self, values: Values) -> list[str]:
-        return [] if values["y"].is_floating_point() else ["y"]
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
+        ctx.settings = dict(zip(self.axes, inputs[0].shape), padding_side=inputs[self.places["padding_side"]])
+        ctx.save_for_backward(inputs[self.places["cu_seqlens"]])
 
-    def keep(self, values: Values) -> Values:
-        sizes, values["x"] = values["x"].shape, None
-        return dict(zip(self.axes, sizes))
-
-    def gradients(self, values: Values, needs: list[str], note: Any) -> Mapping[str, Tensor | None]:
+    def run_backward(self, ctx: Context, *incoming: Any) -> Values:
         reverse = unpack_sequence if self is pack_sequence else pack_sequence
-        return {"dx": reverse.forward(values | note | {"x": values["dy"]})["y"]}
+        dx = reverse(incoming[0], cu_seqlens=saved_tensors(ctx)[0], **ctx.settings)["y"]
+        return dx, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 class _SwigluMlp(Op):
     """The gradients of `w1` and `w2` are the halves of one output, so that one product makes both."""
 
-    def gradients(self, values: Values, needs: list[str], note: Any) -> Mapping[str, Tensor | None]:
-        if "dw1" not in needs or "dw2" not in needs:
-            return super().gradients(values, needs, note)
-        others = [gradient for gradient in needs if gradient not in ("dw1", "dw2")]
-        found: Values = dict(super().gradients(values, [*others, "dw12"], note))
+    def gradients(self, ctx: Context, arguments: Values, bits: int) -> Outputs:
+        halves = self.backward.bits["dw1"] | self.backward.bits["dw2"]
+        if bits & halves != halves:
+            return super().gradients(ctx, arguments, bits)
+        outputs = super().gradients(ctx, arguments, bits & ~halves | self.backward.bits["dw12"])
+        found = dict(zip(self.backward.outputs, outputs))
         found["dw1"], found["dw2"] = found["dw12"].chunk(2)
-        return found
+        return tuple(found.values())
 
 
 class _UpProjection(Op):
     """The gradient of `activated` is never stored: the second half sends it straight to `hidden`."""
 
-    def constants(self, values: Values) -> list[str]:
-        return [] if values["hidden"] is None else [output for output in self.forward.bits if output != "hidden"]
+    def constants(self, outputs: Outputs) -> list[int]:
+        hidden = self.forward.outputs.index("hidden")
+        return [] if outputs[hidden] is None else [place for place in range(len(outputs)) if place != hidden]
 
-    def gradients(self, values: Values, needs: list[str], note: Any) -> Mapping[str, Tensor | None]:
-        if values["dactivated"] is not None:
+    def run_backward(self, ctx: Context, *incoming: Any) -> Values:
+        if not ctx.others[0]:
             raise RuntimeError("up_projection: it was traced where no input needed a gradient; trace it again")
+        return super().run_backward(ctx, *incoming)
+
+    def gradients(self, ctx: Context, arguments: Values, bits: int) -> Outputs:
         # The gradient of `x` comes first, so that its scratch is free again before the weight's is allocated.
-        dx = self.backward(values, ["dx"])["dx"] if "dx" in needs else None
-        others = [gradient for gradient in needs if gradient != "dx"]
-        return (self.backward(values, others) if others else {}) | {"dx": dx}
+        dx = self.backward.bits["dx"]
+        parts = [Op.gradients(self, ctx, arguments, wanted) for wanted in (bits & dx, bits & ~dx) if wanted]
+        return tuple(first if first is not None else last for first, last in zip(parts[0], parts[-1]))
 
 
 def _sgd(arguments: tuple[Any, ...]) -> Outputs:

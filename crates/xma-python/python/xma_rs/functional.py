@@ -1,6 +1,7 @@
 """Stateless ops. Tensors are float32, float16 or bfloat16, with any strides; arithmetic is in float32."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -402,14 +403,14 @@ def continuous_count(
     return counts
 
 
-def _move_each(op: Op, inputs: Sequence[Tensor], **arguments: object) -> list[Tensor]:
+def _move_each(op: Op, inputs: Sequence[Tensor], **arguments: Any) -> list[Tensor]:
     if isinstance(inputs, Tensor):
         raise ValueError(f"{op.name}: `inputs` is a tensor; expected a list of tensors")
 
     def move(x: Tensor) -> Tensor:
         if x.is_complex():
             return torch.view_as_complex(move(torch.view_as_real(x.resolve_conj())))
-        y: Tensor = op.forward({"x": x, **arguments})["y"]
+        y: Tensor = op(x, **arguments)["y"]
         return y
 
     return [move(x) for x in inputs]
