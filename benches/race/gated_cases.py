@@ -134,7 +134,7 @@ def causal_conv1d(batch: int, length: int, channels: int) -> Race:
     x, weight = rand(batch, length, channels), rand(channels, 4, std=0.5)
     contestants = {
         "ours": lambda: ours().causal_conv1d(x, weight, activation="silu")[0],
-        "fla": lambda: lib("fla.modules.convolution").causal_conv1d(x, weight, activation="silu")[0],
+        "fla": lambda: lib("fla.modules.causal_conv1d.ops").causal_conv1d(x, weight, activation="silu")[0],
         "eager": lambda: F.silu(F.conv1d(F.pad(x.mT, (3, 0)), weight[:, None], groups=channels)).mT,
     }
     return Race([x, weight], contestants, bytes=(2 * x.nbytes, 5 * x.nbytes))

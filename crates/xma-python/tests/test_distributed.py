@@ -11,7 +11,7 @@ from calls import assert_near
 EXAMPLE = Path(__file__).parents[3] / "examples/train_distributed.py"
 
 WITH_LAYERS = """
-import copy, torch
+import copy, os, torch
 from torch.distributed.fsdp import fully_shard
 from xma_rs import layers, optimizers
 
@@ -39,7 +39,9 @@ optimizer = optimizers.SGD([group])
 optimizer.step()
 optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
 assert group.momentum_buffers["bias"].full_tensor().tolist() == [0.25] * 21 + [0.75] * 21
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+# The threads of gloo can abort an interpreter that is shutting down.
+os._exit(0)
 """
 
 

@@ -92,7 +92,7 @@ def test_a_cuda_graph_reads_its_lengths_at_replay():
 def test_an_output_that_overlaps_another_operand_is_refused(device):
     k = torch.arange(4.0, device=device).view(1, 4, 1, 1)
     v, slots = k.clone(), torch.tensor([1, 2, 3], device=device)
-    with pytest.raises(ValueError, match="append_kv: `k_cache` has memory that overlaps `k`"):
+    with pytest.raises(ValueError, match=r"append_kv: `([kv])_cache` has memory that overlaps `\1`"):
         functional.append_kv(k[0, :3], v[0, :3], k, v, slots)
     with pytest.raises(ValueError, match=r"append_kv: `._cache` has memory that overlaps `._cache`"):
         functional.append_kv(v[0, :3], v[0, :3], k, k, slots)

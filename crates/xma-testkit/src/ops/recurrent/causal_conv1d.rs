@@ -75,7 +75,7 @@ fn cases(cases: &mut Cases) {
             cases.medium(name, usual(dtype).choose("activation", name));
         }
     }
-    for width in [1, 2, 7] {
+    for width in [1, 2, 7, 9] {
         cases.in_each_dtype(format!("width {width}"), |dtype| dense(dtype, 5, 32, width));
     }
     for width in [1, 2, 3, 5, 8, 16, 33, 130] {
