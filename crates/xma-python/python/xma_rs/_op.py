@@ -99,7 +99,7 @@ class Op:
         without: Collection[str] = (),
         dtype: torch.dtype | None = None,
         **rest: Any,
-    ) -> Values:
+    ) -> dict[str, Any]:
         """Makes the optional outputs in `also`, and those that backward may read, unless they are in `without`."""
         forward, arguments = self.forward, [*first, *self.blanks[len(first)]]
         for field in rest:
@@ -163,7 +163,7 @@ class Op:
     def _with_saved_outputs(self, kept: Values) -> Values:
         """Runs forward again, since it was traced where nothing needed a gradient."""
         values = dict(zip(self.kept, kept))
-        again = self(**{field: values.get(field) for field in self.places}, also=self.saved)
+        again = self(*map(values.get, self.places), also=self.saved)
         values |= {output: again[output] for output in self.saved if values[output] is None}
         return (*values.values(), None)
 

@@ -40,7 +40,8 @@ class _Rope(Op):
         ctx.settings = self.settings_of(inputs)
 
     def second_gradients(self, ctx: Context, *incoming: Tensor) -> Values:
-        turned = self(**dict(zip(self.kept, saved_tensors(ctx) + ctx.settings), x=incoming[0]))["y"]
+        kept: dict[str, Any] = dict(zip(self.kept, saved_tensors(ctx) + ctx.settings), x=incoming[0])
+        turned = self(**kept)["y"]
         fields = [*self.backward.types, "", ""][: len(ctx.needs_input_grad)]
         return tuple(turned if field == "dy" else None for field in fields)
 
