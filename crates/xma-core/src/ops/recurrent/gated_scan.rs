@@ -1,5 +1,5 @@
 use super::gated_kernels::{GatedScanKernels, Pool, ScanBackward, ScanForward};
-use super::gates::{PreparedGates, sum_terms};
+use super::gates::{PreparedGates, f32_like, sum_terms};
 use crate::backend::Fault;
 use crate::ops::prelude::*;
 
@@ -295,8 +295,8 @@ impl GatedScanBackward<'_> {
             let GatedScanBackward { op, dy, dfinal_state, dq, dk, dv, dstate, .. } = call;
             let gates = PreparedGates::new(stream, &op)?;
             let scan = gates.scan(&op);
-            let like = |gate: Option<View<'_>>| gate.map(|gate| Tensor::empty(stream, DType::F32, gate.shape()));
-            let [mut dlog_decay, mut dstrength] = [like(scan.log_decay).transpose()?, like(scan.strength).transpose()?];
+            let mut dlog_decay = f32_like(stream, scan.log_decay)?;
+            let mut dstrength = f32_like(stream, scan.strength)?;
             let skip_shape = [scan.shape.sequences, scan.shape.heads, scan.shape.value];
             let mut skip_terms =
                 call.dskip.as_ref().map(|_| Tensor::zeros(stream, DType::F32, &skip_shape)).transpose()?;

@@ -19,6 +19,11 @@ fn with_width(op: &GatedScan<'_>, len: usize) -> [usize; 4] {
     [batch, length, heads, len / (batch * length * heads)]
 }
 
+/// An f32 tensor of the gate's shape, if there is a gate.
+pub(super) fn f32_like(stream: &Stream, gate: Option<View<'_>>) -> Result<Option<Tensor>> {
+    gate.map(|gate| Tensor::empty(stream, DType::F32, gate.shape())).transpose()
+}
+
 impl<'a> PreparedGates<'a> {
     pub fn new(stream: &Stream, op: &GatedScan<'a>) -> Result<Self> {
         let [decay, beta] = [op.decay, op.beta].map(|gate| gate.map(|gate| gate.reshape(&with_width(op, gate.len()))));
@@ -39,9 +44,8 @@ impl<'a> PreparedGates<'a> {
         if !(has_numbers || op.softplus || op.decay_bias.or(op.decay_rate).is_some()) {
             return Ok(Self { gates, made: None });
         }
-        let like = |gate: Option<View<'_>>| gate.map(|gate| Tensor::empty(stream, DType::F32, gate.shape()));
-        let [log_decay, strength] = Self::inputs(&gates).map(like);
-        let mut made = [log_decay.transpose()?, strength.transpose()?];
+        let [log_decay, strength] = Self::inputs(&gates);
+        let mut made = [f32_like(stream, log_decay)?, f32_like(stream, strength)?];
         let [log_decay, strength] = made.each_mut().map(|gate| gate.as_mut().map(Tensor::view_mut));
         stream.kernels(Backend::gated_scan)?.gates(stream, Checked(GatesForward { gates, log_decay, strength }))?;
         Ok(Self { gates, made: Some(made) })
@@ -90,9 +94,7 @@ impl<'a> PreparedGates<'a> {
         if ddecay.is_none() && dbeta.is_none() && dbias.0.is_none() && drate.0.is_none() {
             return Ok(());
         }
-        let room_for = |(gradient, _): &WeightGradient<'_>| {
-            gradient.as_ref().and(gates.decay).map(|decay| Tensor::empty(stream, DType::F32, decay.shape())).transpose()
-        };
+        let room_for = |(gradient, _): &WeightGradient<'_>| f32_like(stream, gradient.as_ref().and(gates.decay));
         let (mut bias_terms, mut rate_terms) = (room_for(&dbias)?, room_for(&drate)?);
         let [dlog_decay, dstrength] = incoming.each_ref().map(|gradient| gradient.as_ref().map(Tensor::view));
         let call = GatesBackward {

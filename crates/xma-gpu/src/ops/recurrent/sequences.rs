@@ -4,7 +4,7 @@ use xma_core::backend::{Fault, offsets_fault};
 use xma_core::ops::CopyInto;
 use xma_core::{DType, Result, Stream, Tensor, View, Write};
 
-use crate::arguments::{AnyFloats, Extent, Indices};
+use crate::arguments::{AnyFloats, Extent, Indices, Operand};
 use crate::backend::Gpu;
 use crate::faults::FaultFlag;
 use crate::kernel::kernel;
@@ -51,10 +51,11 @@ pub(crate) fn are_regular<'a>(views: impl IntoIterator<Item = View<'a>>, entries
 }
 
 impl Tokens {
-    /// A tensor whose entries are shared out among `heads` readers.
-    pub fn of(view: &View<'_>, heads: usize) -> Self {
+    /// A tensor whose entries are shared out among `heads` readers. It is null if absent.
+    pub fn of(operand: &dyn Operand, heads: usize) -> Self {
+        let Some(view) = operand.get() else { return Self::default() };
         let [batch_stride, token_stride, head_stride] = [0, 1, 2].map(|axis| view.strides()[axis]);
-        Self { data: AnyFloats::of(view), batch_stride, token_stride, head_stride, readers: heads / view.shape()[2] }
+        Self { data: AnyFloats::of(&view), batch_stride, token_stride, head_stride, readers: heads / view.shape()[2] }
     }
 }
 

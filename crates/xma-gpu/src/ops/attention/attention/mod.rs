@@ -44,7 +44,7 @@ impl<'a> Problem<'a> {
     }
 
     pub fn tokens<'v>(&self, view: impl Into<Option<View<'v>>>) -> Tokens {
-        view.into().map_or_else(Tokens::default, |view| Tokens::of(&view, self.shape.heads))
+        Tokens::of(&view.into(), self.shape.heads)
     }
 
     fn argument(&self) -> AttentionInputs {

@@ -1,6 +1,6 @@
 //! The small passes around a gated scan.
 
-use super::{Setup, tokens_of};
+use super::Setup;
 use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::Tokens;
 
@@ -11,8 +11,8 @@ const FILE: &str = "gated/gates.cu";
 fn arguments_of(gates: &Gates<'_>) -> GatesArguments {
     let shape = gates.decay.as_ref().or(gates.beta.as_ref()).expect("xma-core promises a gate").shape();
     GatesArguments {
-        decay: tokens_of(&gates.decay, shape[2]),
-        beta: tokens_of(&gates.beta, shape[2]),
+        decay: Tokens::of(&gates.decay, shape[2]),
+        beta: Tokens::of(&gates.beta, shape[2]),
         bias: AnyFloats::of(&gates.bias),
         rate: AnyFloats::of(&gates.rate),
         rows: shape[0] * shape[1] * shape[2],
@@ -43,8 +43,8 @@ pub(super) fn forward(gpu: &Gpu, call: &GatesForward<'_>) -> Result<()> {
 pub(super) fn backward(gpu: &Gpu, call: &GatesBackward<'_>) -> Result<()> {
     let inputs = arguments_of(&call.gates);
     let arguments = GatesArguments {
-        ddecay: tokens_of(&call.ddecay, inputs.heads),
-        dbeta: tokens_of(&call.dbeta, inputs.heads),
+        ddecay: Tokens::of(&call.ddecay, inputs.heads),
+        dbeta: Tokens::of(&call.dbeta, inputs.heads),
         log_decay: call.dlog_decay.pointer(),
         strength: call.dstrength.pointer(),
         bias_terms: call.bias_terms.pointer(),
@@ -78,7 +78,7 @@ impl KeyParts {
         let Scan { shape: ScanShape { tokens, key_heads, key, .. }, q, k, normalize_qk, .. } = call.scan;
         let arguments = KeyGradientArguments {
             inputs: [q, k].map(|input| Tokens::of(&input, key_heads)),
-            gradients: [&call.dq, &call.dk].map(|gradient| tokens_of(gradient, key_heads)),
+            gradients: [&call.dq, &call.dk].map(|gradient| Tokens::of(gradient, key_heads)),
             parts: self.0.each_ref().map(|parts| parts.view().address()),
             rows: tokens * key_heads,
             length: q.shape()[1],

@@ -21,10 +21,6 @@ struct Setup<'a> {
     arguments: GatedArguments,
 }
 
-fn tokens_of(operand: &dyn Operand, heads: usize) -> Tokens {
-    operand.get().map_or_else(Tokens::default, |view| Tokens::of(&view, heads))
-}
-
 /// A gate's gradient, if there is one, as `parts` entries for each head.
 fn in_parts<'a>(stream: &Stream, gradient: &'a dyn Operand, parts: usize) -> Result<Option<Summed<'a>>> {
     gradient.get().map(|gradient| Summed::new(stream, gradient, gradient.shape()[2] * parts)).transpose()
@@ -45,8 +41,8 @@ impl<'a> Setup<'a> {
             k: Tokens::of(&scan.k, heads),
             v: Tokens::of(&scan.v, heads),
             y: Tokens::of(&y, heads),
-            log_decay: tokens_of(&scan.log_decay, heads),
-            strength: tokens_of(&scan.strength, heads),
+            log_decay: Tokens::of(&scan.log_decay, heads),
+            strength: Tokens::of(&scan.strength, heads),
             skip: AnyFloats::of(&scan.skip),
             state: AnyFloats::of(&scan.state),
             heads,

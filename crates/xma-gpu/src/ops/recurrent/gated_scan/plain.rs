@@ -1,7 +1,7 @@
 //! The gated scans a token at a time.
 
 use super::gates::KeyParts;
-use super::{GatedArguments, OUTPUTS, PLAIN_SPAN, RESIDUALS, REVERSE, Setup, in_parts, tokens_of};
+use super::{GatedArguments, OUTPUTS, PLAIN_SPAN, RESIDUALS, REVERSE, Setup, in_parts};
 use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::{Summed, Tokens};
 
@@ -66,7 +66,7 @@ pub(super) fn backward(setup: &Setup<'_>, call: &ScanBackward<'_>) -> Result<()>
     let [dq, dk] = key_parts.arguments();
     let arguments = GatedArguments {
         z: Tokens::of(&z.view(), heads),
-        dw: tokens_of(&dw.as_ref().map(Tensor::view), heads),
+        dw: Tokens::of(&dw.as_ref().map(Tensor::view), heads),
         dq,
         dk,
         dlog_decay: Tokens { head_stride: key, ..dlog_decay.as_ref().map(Summed::argument).unwrap_or_default() },

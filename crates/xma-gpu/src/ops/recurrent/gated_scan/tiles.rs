@@ -2,7 +2,7 @@
 
 use super::gates::KeyParts;
 use super::scan_tiles::ScanPlan;
-use super::{GatedArguments, OUTPUTS, RESIDUALS, REVERSE, Setup, in_parts, tokens_of};
+use super::{GatedArguments, OUTPUTS, RESIDUALS, REVERSE, Setup, in_parts};
 use crate::ops::basic::sum_rows::sum_rows;
 use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::{Summed, Tokens};
@@ -99,7 +99,7 @@ pub(super) fn backward(setup: &Setup<'_>, call: &ScanBackward<'_>) -> Result<()>
     let checkpoints = Tensor::empty(stream, DType::BF16, &[2, spans, heads, value.next_multiple_of(TILE), depth])?;
     let needs_parts = splits > 1 || (key_parts > 1 && scan.normalize_qk);
     let parts = needs_parts.then(|| KeyParts::new(setup, splits)).transpose()?;
-    let whole = [&call.dq, &call.dk].map(|gradient| tokens_of(gradient, key_heads));
+    let whole = [&call.dq, &call.dk].map(|gradient| Tokens::of(gradient, key_heads));
     let [dq, dk] = parts.as_ref().map_or(whole, KeyParts::arguments);
     let dlog_decay = in_parts(stream, &call.dlog_decay, key_parts)?;
     let dstrength = in_parts(stream, &call.dstrength, reverse.strips())?;
