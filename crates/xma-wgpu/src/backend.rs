@@ -1,23 +1,46 @@
 use std::sync::{Arc, Mutex};
 
 use xma_core::backend::*;
+use xma_core::internal::Graphs;
 use xma_core::{Error, Result};
 
 use crate::device::Device;
+use crate::graph::Capture;
 use crate::lock;
 use crate::memory::{Memory, Part, Pool};
 use crate::operand::Operand;
-use crate::queue::Queue;
+use crate::queue::{Dispatch, Queue};
 
 pub(crate) struct Wgpu {
     pub device: Arc<Device>,
     pub queue: Arc<Mutex<Queue>>,
-    pool: Arc<Pool>,
+    pub pool: Arc<Pool>,
+    pub capture: Mutex<Option<Capture>>,
 }
 
 impl Wgpu {
     pub fn new(device: Arc<Device>) -> Result<Self> {
-        Ok(Self { queue: Arc::new(Mutex::new(Queue::new(Arc::clone(&device))?)), device, pool: Arc::default() })
+        let queue = Arc::new(Mutex::new(Queue::new(Arc::clone(&device))?));
+        Ok(Self { queue, device, pool: Arc::default(), capture: Mutex::default() })
+    }
+
+    /// Queues a dispatch that binds `memory`, or records it if this thread is capturing a graph.
+    pub fn dispatch<'a>(&self, dispatch: Dispatch<'_>, memory: impl Iterator<Item = &'a Memory>) -> Result<()> {
+        if let Some(capture) = lock(&self.capture).as_mut().filter(|capture| capture.is_on_this_thread()) {
+            capture.record(dispatch, memory);
+            return Ok(());
+        }
+        lock(&self.queue).dispatch(dispatch)
+    }
+
+    fn allocate_from_pool(&self, bytes: usize) -> Result<Memory> {
+        match self.pool.allocate(&self.device, bytes) {
+            Err(Error::OutOfMemory { .. }) => {
+                self.pool.release();
+                self.synchronize().and_then(|()| self.pool.allocate(&self.device, bytes))
+            }
+            other => other,
+        }
     }
 }
 
@@ -29,14 +52,15 @@ unsafe impl Backend for Wgpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Storage>> {
-        let memory = match self.pool.allocate(&self.device, bytes) {
-            Err(Error::OutOfMemory { .. }) => {
-                self.pool.release();
-                self.synchronize().and_then(|()| self.pool.allocate(&self.device, bytes))
-            }
-            other => other,
+        let mut capture = lock(&self.capture);
+        let Some(capture) = capture.as_mut().filter(|capture| capture.is_on_this_thread()) else {
+            return Ok(Arc::new(self.allocate_from_pool(bytes)?));
         };
-        Ok(Arc::new(memory?))
+        let memory = match capture.reuse(bytes) {
+            Some(memory) => memory,
+            None => self.allocate_from_pool(bytes).inspect(|memory| capture.adopt(memory))?,
+        };
+        Ok(Arc::new(memory))
     }
 
     unsafe fn write(&self, storage: &dyn Storage, offset: usize, bytes: &[u8]) -> Result<()> {
@@ -67,6 +91,10 @@ unsafe impl Backend for Wgpu {
 
     fn take_fault(&self) -> Option<Fault> {
         lock(&self.queue).take_fault()
+    }
+
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        Some(self)
     }
 
     xma_core::with_kernel_traits!(xma_core::accessors_to_self);

@@ -13,7 +13,7 @@ use crate::link::Access;
 use crate::memory::Memory;
 use crate::operand::Operand;
 
-/// WebGPU's default limit. Keeping to it everywhere gives a kernel the same source under any limits.
+/// WebGPU's default limit, which every kernel keeps to unless its op can do without it.
 pub(crate) const MOST_BINDINGS: usize = 8;
 
 /// Indices are 32 bits wide, and a kernel may add two.
@@ -21,7 +21,7 @@ const MOST_ELEMENTS: usize = 1 << 31;
 
 /// The bytes of an allocation that a dispatch uses.
 pub(crate) struct Binding<'a> {
-    memory: &'a Memory,
+    pub memory: &'a Memory,
     pub bytes: Range<usize>,
     pub access: Access,
     /// What is bound in their place, if they lie across two buffers.
@@ -117,7 +117,7 @@ impl Wgpu {
             binding.access = binding.access.max(access);
             places.push(Some(place));
         }
-        if bindings.len() > MOST_BINDINGS {
+        if bindings.len() > self.device.most_bindings() {
             return refused(format!("tensors that need {} bindings", bindings.len()));
         }
         let count = bindings.len();

@@ -88,6 +88,11 @@ impl Device {
         self.limits.min_storage_buffer_offset_alignment.max(16) as usize
     }
 
+    pub fn most_bindings(&self) -> usize {
+        // Metal counts the arguments and the bindings' sizes among its buffers.
+        (self.limits.max_storage_buffers_per_shader_stage as usize).min(2 * MOST_BINDINGS)
+    }
+
     pub fn check(&self) -> Result<()> {
         self.lost.get().map_or(Ok(()), |why| Err(Error::device(NAME, format!("the device was lost: {}", why.trim()))))
     }

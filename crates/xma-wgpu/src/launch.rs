@@ -162,6 +162,12 @@ impl<'a> Launch<'a> {
         Self { iterations, ..self }
     }
 
+    /// Whether the device can bind all the tensors given so far, and the flags.
+    pub fn can_bind_with_flags(&self) -> bool {
+        let bound = self.gpu.bind(self.kernel.file, &self.tensors, 4);
+        bound.is_ok_and(|(bindings, _)| bindings.len() < self.device().most_bindings())
+    }
+
     pub fn is_wide(&self) -> bool {
         self.is_wide
     }
@@ -178,6 +184,12 @@ impl<'a> Launch<'a> {
     /// What the kernel's `raise` reports.
     pub fn fault(self, fault: Fault) -> Self {
         Self { fault: Some(fault), ..self }
+    }
+
+    /// The code of a second fault, for the kernel's `flags_raise`.
+    pub fn further_fault(self, name: &'static str, fault: Fault) -> Self {
+        let code = lock(&self.gpu.queue).code_of(fault);
+        self.count(name, code as usize)
     }
 
     /// Gives each of `args.items` a thread.
@@ -267,7 +279,8 @@ impl<'a> Launch<'a> {
             arguments.extend([first as u32, (first + count) as u32]);
             let down = count.div_ceil(device.limits.max_compute_workgroups_per_dimension as usize);
             let grid = [count.div_ceil(down) as u32, down as u32];
-            lock(&gpu.queue).dispatch(Dispatch { pipeline, arguments: &arguments, buffers, has_flags, grid, seconds })
+            let dispatch = Dispatch { pipeline, arguments: &arguments, buffers, has_flags, grid, seconds };
+            gpu.dispatch(dispatch, bindings.iter().map(|binding| binding.memory))
         })?;
         bindings.iter().try_for_each(|binding| binding.unstage(gpu))
     }

@@ -8,6 +8,7 @@ mod bindings;
 mod cooperative;
 mod device;
 mod generators;
+mod graph;
 mod launch;
 mod ledger;
 mod link;

@@ -11,21 +11,10 @@ use include_dir::{Dir, File, include_dir};
 use crate::generators;
 use crate::unroll::unroll;
 
+/// The files of shaders/prelude that any kernel may draw on.
 const PRELUDE: &[&str] = &[
-    include_str!("../shaders/prelude/activations.wgsl"),
-    include_str!("../shaders/prelude/attention.wgsl"),
-    include_str!("../shaders/prelude/bands.wgsl"),
-    include_str!("../shaders/prelude/dropout.wgsl"),
-    include_str!("../shaders/prelude/elements.wgsl"),
-    include_str!("../shaders/prelude/entry.wgsl"),
-    include_str!("../shaders/prelude/logits.wgsl"),
-    include_str!("../shaders/prelude/long.wgsl"),
-    include_str!("../shaders/prelude/math.wgsl"),
-    include_str!("../shaders/prelude/packs.wgsl"),
-    include_str!("../shaders/prelude/products.wgsl"),
-    include_str!("../shaders/prelude/quotient.wgsl"),
-    include_str!("../shaders/prelude/rows.wgsl"),
-    include_str!("../shaders/prelude/sequences.wgsl"),
+    "activations", "attention", "bands", "caches", "dropout", "elements", "entry", "logits", "long", "math", "packs", "products",
+    "quantized", "quotient", "rotary", "rows", "sequences",
 ];
 const REDUCE_IN_SUBGROUPS: &str = include_str!("../shaders/prelude/reduce_in_subgroups.wgsl");
 const REDUCE_IN_MEMORY: &str = include_str!("../shaders/prelude/reduce_in_memory.wgsl");
@@ -43,6 +32,14 @@ pub(crate) struct Kernel {
 }
 
 static SHADERS: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/shaders");
+
+fn source_of<'a>(file: &str) -> Option<&'a str> {
+    SHADERS.get_file(format!("{file}.wgsl")).and_then(File::contents_utf8)
+}
+
+fn prelude<'a>() -> impl Iterator<Item = &'a str> {
+    PRELUDE.iter().filter_map(|name| source_of(&format!("prelude/{name}")))
+}
 
 /// How a kernel uses a buffer. Each includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -84,9 +81,8 @@ pub(crate) struct Variant {
 
 impl Variant {
     pub fn link(&self, has_subgroups: bool) -> String {
-        let own = SHADERS.get_file(format!("{}.wgsl", self.kernel.file)).and_then(File::contents_utf8);
-        let (reduce, declared) = (if has_subgroups { REDUCE_IN_SUBGROUPS } else { REDUCE_IN_MEMORY }, self.declare());
-        let sources = PRELUDE.iter().copied().chain([reduce, &declared]).chain(own);
+                let (reduce, declared) = (if has_subgroups { REDUCE_IN_SUBGROUPS } else { REDUCE_IN_MEMORY }, self.declare());
+        let sources = prelude().chain([reduce, &declared]).chain(source_of(self.kernel.file));
         let known: HashMap<_, _> = sources.flat_map(declarations).collect();
         let mut kept = BTreeMap::new();
         keep("kernel", &known, &mut kept);
@@ -190,7 +186,7 @@ mod tests {
     #[test]
     fn no_file_of_the_prelude_hides_a_name_of_another() {
         let mut names = std::collections::HashSet::new();
-        for (name, _) in PRELUDE.iter().copied().flat_map(declarations) {
+        for (name, _) in prelude().flat_map(declarations) {
             assert!(names.insert(name), "{name} is declared twice");
         }
     }

@@ -22,7 +22,11 @@ const ANY_DEVICE_BYTES: u64 = 1 << 42;
 const MOST_BUFFERS: usize = 256;
 
 /// One allocation. Past the device's `max_buffer_size` it goes on in further buffers.
-pub(crate) struct Memory {
+/// A graph keeps a clone.
+#[derive(Clone)]
+pub(crate) struct Memory(Arc<Buffers>);
+
+struct Buffers {
     /// At least one. All but the last have the same size.
     buffers: Vec<wgpu::Buffer>,
     /// Dangling for an application's own buffer.
@@ -39,7 +43,15 @@ pub(crate) struct Part<'a> {
 
 impl Memory {
     pub fn borrowed(buffer: wgpu::Buffer) -> Self {
-        Self { buffers: vec![buffer], pool: Weak::new() }
+        Self(Arc::new(Buffers { buffers: vec![buffer], pool: Weak::new() }))
+    }
+
+    pub fn is_sole_handle(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
+    pub fn is_from(&self, pool: &Arc<Pool>) -> bool {
+        self.0.pool.as_ptr() == Arc::as_ptr(pool)
     }
 
     pub fn of(storage: &dyn Storage) -> Result<&Self> {
@@ -49,13 +61,13 @@ impl Memory {
 
     /// Those in whole words.
     pub fn bytes(&self) -> usize {
-        self.buffers.iter().map(|buffer| buffer.size() as usize / 4 * 4).sum()
+        self.0.buffers.iter().map(|buffer| buffer.size() as usize / 4 * 4).sum()
     }
 
     /// The buffer that holds a byte, and its offset there.
     pub fn locate(&self, byte: usize) -> (&wgpu::Buffer, usize) {
-        let each = self.buffers[0].size() as usize;
-        (&self.buffers[byte / each], byte % each)
+        let each = self.0.buffers[0].size() as usize;
+        (&self.0.buffers[byte / each], byte % each)
     }
 
     /// From a byte to the end of its buffer.
@@ -78,7 +90,7 @@ impl Memory {
 /// An application may lend one buffer twice.
 impl PartialEq for Memory {
     fn eq(&self, other: &Self) -> bool {
-        self.buffers[0] == other.buffers[0]
+        self.0.buffers[0] == other.0.buffers[0]
     }
 }
 
@@ -88,7 +100,7 @@ impl Storage for Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for Buffers {
     fn drop(&mut self) {
         let Some(pool) = self.pool.upgrade() else { return };
         for buffer in self.buffers.drain(..) {
@@ -121,7 +133,7 @@ impl Pool {
             reused.map_or_else(|| device.buffer(size, USAGE), Ok)
         };
         let buffers = (0..wanted.div_ceil(each).max(1)).map(buffer).collect::<Result<_>>()?;
-        Ok(Memory { buffers, pool: Arc::downgrade(self) })
+        Ok(Memory(Arc::new(Buffers { buffers, pool: Arc::downgrade(self) })))
     }
 
     /// Gives the unused buffers back to the device.

@@ -39,6 +39,12 @@ impl<'a> Operand<'a> {
         Self { readers: heads / view.shape()[2], ..Self::strided(view) }
     }
 
+    /// `[tokens, heads, width]`, which a kernel reads as it does [`tokens`](Self::tokens).
+    pub fn by_tokens(view: View<'a>) -> Self {
+        let axis = |axis: usize| (view.shape()[axis], view.strides()[axis]);
+        Self { axes: [axis(1), axis(0), (1, 0)], ..view.into() }
+    }
+
     /// For a kernel that does not go along the last axis, and has judged its own.
     pub fn aligned_if(self, is_aligned: bool) -> Self {
         Self { is_aligned, ..self }

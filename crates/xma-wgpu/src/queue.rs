@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::num::NonZero;
 use std::sync::Arc;
 
-use wgpu::BufferUsages;
+use wgpu::{BufferUsages, CommandEncoder};
 use xma_core::backend::Fault;
 use xma_core::{Error, Result};
 
@@ -18,8 +18,9 @@ mod tests;
 
 /// Quick dispatches or uploads in a submission: enough to share its cost, and few enough that the device starts early.
 const BATCH: usize = 64;
+const FIRST_BATCH: usize = 16;
 /// The room for one dispatch's arguments. The ledger's take the first.
-const ARGUMENT_BYTES: usize = 1024;
+pub(crate) const ARGUMENT_BYTES: usize = 1024;
 /// A longer transfer is made in pieces.
 const TRANSFER_BYTES: usize = 64 << 20;
 
@@ -34,19 +35,40 @@ pub(crate) struct Dispatch<'a> {
     pub seconds: f64,
 }
 
+/// Dispatches that are bound, for one compute pass.
+#[derive(Default)]
+pub(crate) struct Pass {
+    dispatches: Vec<(wgpu::ComputePipeline, wgpu::BindGroup, [u32; 2])>,
+    pub seconds: f64,
+    may_raise: bool,
+}
+
+impl Pass {
+    pub fn push(&mut self, dispatch: &Dispatch<'_>, group: wgpu::BindGroup) {
+        self.dispatches.push((dispatch.pipeline.raw.clone(), group, dispatch.grid));
+        self.seconds += dispatch.seconds;
+        self.may_raise |= dispatch.has_flags;
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.dispatches.is_empty()
+    }
+}
+
 /// The work of the next submission. The uploads run first.
 #[derive(Default)]
 struct Batch {
     /// The staged bytes, their destination, and the offset in it.
     uploads: Vec<(wgpu::Buffer, wgpu::Buffer, u64)>,
-    dispatches: Vec<(wgpu::ComputePipeline, wgpu::BindGroup, [u32; 2])>,
-    seconds: f64,
-    may_raise: bool,
+    upload_seconds: f64,
+    pass: Pass,
+    /// A graph's pass, which runs in place of an empty `pass`.
+    encoded: Option<wgpu::CommandBuffer>,
 }
 
 impl Batch {
     fn is_empty(&self) -> bool {
-        self.uploads.is_empty() && self.dispatches.is_empty()
+        self.uploads.is_empty() && self.pass.is_empty() && self.encoded.is_none()
     }
 }
 
@@ -113,31 +135,51 @@ impl Queue {
         self.failure.take().map_or(Ok(()), Err)?;
         self.make_room(dispatch.seconds)?;
         let start = self.arguments.len();
-        let size = NonZero::new(ARGUMENT_BYTES as u64);
-        let arguments = wgpu::BufferBinding { buffer: &self.uniforms, offset: start as u64, size };
-        let flags = dispatch.has_flags.then(|| self.ledger.binding());
-        let buffers = [arguments].into_iter().chain(dispatch.buffers.iter().cloned()).chain(flags);
-        let group = self.device.bind(dispatch.pipeline, buffers)?;
+        let group = self.bind(&dispatch, &self.uniforms, start)?;
         self.arguments.extend_from_slice(bytemuck::cast_slice(dispatch.arguments));
         self.arguments.resize(start + ARGUMENT_BYTES, 0);
-        self.batch.dispatches.push((dispatch.pipeline.raw.clone(), group, dispatch.grid));
-        self.batch.may_raise |= dispatch.has_flags;
-        if self.batch.dispatches.len() == BATCH { self.submit() } else { Ok(()) }
+        self.batch.pass.push(&dispatch, group);
+        // An idle device should not wait for a full batch.
+        let enough = if self.is_idle { FIRST_BATCH } else { BATCH };
+        if self.batch.pass.dispatches.len() >= enough { self.submit() } else { Ok(()) }
     }
 
-    /// Counts work into the batch, after submitting the batch if it would then take too long.
+    /// For a dispatch whose arguments are at `start` in `uniforms`.
+    pub fn bind(&self, dispatch: &Dispatch<'_>, uniforms: &wgpu::Buffer, start: usize) -> Result<wgpu::BindGroup> {
+        let size = NonZero::new(ARGUMENT_BYTES as u64);
+        let arguments = wgpu::BufferBinding { buffer: uniforms, offset: start as u64, size };
+        let flags = dispatch.has_flags.then(|| self.ledger.binding());
+        let buffers = [arguments].into_iter().chain(dispatch.buffers.iter().cloned()).chain(flags);
+        self.device.bind(dispatch.pipeline, buffers)
+    }
+
+    /// Submits the batch if it would take too long with more work.
     fn make_room(&mut self, seconds: f64) -> Result<()> {
-        if self.batch.seconds + seconds > SUBMISSION_SECONDS {
-            self.submit()?;
-        }
-        self.batch.seconds += seconds;
-        Ok(())
+        let total = self.batch.upload_seconds + self.batch.pass.seconds + seconds;
+        if total > SUBMISSION_SECONDS { self.submit() } else { Ok(()) }
+    }
+
+    pub fn encode_ahead(&self, pass: &Pass) -> Result<wgpu::CommandBuffer> {
+        self.device.attempt("encoding a graph", || {
+            let mut encoder = self.device.raw.create_command_encoder(&Default::default());
+            self.encode_pass(&mut encoder, pass);
+            encoder.finish()
+        })
+    }
+
+    /// Submits what `encode_ahead` made of `pass`, together with any uploads that are waiting.
+    pub fn submit_encoded(&mut self, pass: &Pass, commands: wgpu::CommandBuffer) -> Result<()> {
+        self.failure.take().map_or(Ok(()), Err)?;
+        if self.batch.pass.is_empty() { self.make_room(pass.seconds) } else { self.submit() }?;
+        self.batch.encoded = Some(commands);
+        self.batch.pass.may_raise = pass.may_raise;
+        self.submit()
     }
 
     /// An application may never wait for the stream, so each submission to its device reports back.
     pub fn submit(&mut self) -> Result<()> {
         if !self.batch.is_empty() {
-            let may_raise = self.batch.may_raise;
+            let may_raise = self.batch.pass.may_raise;
             let report = self.submit_batch(None, may_raise || self.is_shared)?;
             self.reports.extend(report.map(|report| (report, may_raise)));
         }
@@ -154,40 +196,51 @@ impl Queue {
             let expected = self.ledger.begin_pass(!batch.uploads.is_empty());
             self.arguments[..size_of_val(&expected)].copy_from_slice(bytemuck::cast_slice(&expected));
         }
-        let submit = || self.device.queue.submit([self.encode(&batch, download.as_ref(), data)]);
+        let submit = || self.device.queue.submit(self.encode(batch, download.as_ref(), data));
         let submitted = self.device.attempt("submitting work", submit);
         self.arguments.truncate(ARGUMENT_BYTES);
         submitted?;
         download.map(|download| self.ledger.map(download)).transpose()
     }
 
-    fn encode(&self, batch: &Batch, download: Option<&Download>, data: Option<Span<'_>>) -> wgpu::CommandBuffer {
-        let mut encoder = self.device.raw.create_command_encoder(&Default::default());
-        if !batch.is_empty() && self.runs(Part::Arguments) {
+    fn encode(&self, batch: Batch, download: Option<&Download>, data: Option<Span<'_>>) -> Vec<wgpu::CommandBuffer> {
+        let new_encoder = || self.device.raw.create_command_encoder(&Default::default());
+        let (mut commands, mut encoder, has_work) = (Vec::new(), None, !batch.is_empty());
+        if has_work && self.runs(Part::Arguments) {
             self.device.queue.write_buffer(&self.uniforms, 0, &self.arguments);
         }
         if !batch.uploads.is_empty() && self.runs(Part::Uploads) {
+            let encoder = encoder.get_or_insert_with(new_encoder);
             for (staged, destination, offset) in &batch.uploads {
                 encoder.copy_buffer_to_buffer(staged, 0, destination, *offset, staged.size());
             }
-            self.ledger.end_uploads(&mut encoder, &self.uniforms);
+            self.ledger.end_uploads(encoder, &self.uniforms);
         }
-        if !batch.is_empty() && self.runs(Part::Pass) {
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            for (pipeline, group, [across, down]) in &batch.dispatches {
-                pass.set_pipeline(pipeline);
-                pass.set_bind_group(0, group, &[]);
-                pass.dispatch_workgroups(*across, *down, 1);
+        if has_work && self.runs(Part::Pass) {
+            match batch.encoded {
+                Some(pass) => commands.extend(encoder.take().map(CommandEncoder::finish).into_iter().chain([pass])),
+                None => self.encode_pass(encoder.get_or_insert_with(new_encoder), &batch.pass),
             }
-            self.ledger.end_pass(&mut pass);
         }
         if let Some(download) = download.filter(|_| self.runs(Part::Download)) {
-            self.ledger.encode_download(&mut encoder, download, data);
-            if batch.may_raise {
-                self.ledger.clear_flags(&mut encoder);
+            let encoder = encoder.get_or_insert_with(new_encoder);
+            self.ledger.encode_download(encoder, download, data);
+            if batch.pass.may_raise {
+                self.ledger.clear_flags(encoder);
             }
         }
-        encoder.finish()
+        commands.extend(encoder.map(CommandEncoder::finish));
+        commands
+    }
+
+    fn encode_pass(&self, encoder: &mut CommandEncoder, pass: &Pass) {
+        let mut raw = encoder.begin_compute_pass(&Default::default());
+        for (pipeline, group, [across, down]) in &pass.dispatches {
+            raw.set_pipeline(pipeline);
+            raw.set_bind_group(0, group, &[]);
+            raw.dispatch_workgroups(*across, *down, 1);
+        }
+        self.ledger.end_pass(&mut raw);
     }
 
     #[cfg(not(test))]
@@ -210,11 +263,13 @@ impl Queue {
     pub fn write(&mut self, buffer: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         let most = self.transfer_bytes();
         for (piece, offset) in bytes.chunks(most).zip((offset..).step_by(most)) {
-            if !self.batch.dispatches.is_empty() || self.batch.uploads.len() == BATCH {
+            if !self.batch.pass.is_empty() || self.batch.uploads.len() == BATCH {
                 self.submit()?;
             }
             let staged = self.device.staged(piece)?;
-            self.make_room(seconds_to_transfer(piece.len()))?;
+            let seconds = seconds_to_transfer(piece.len());
+            self.make_room(seconds)?;
+            self.batch.upload_seconds += seconds;
             self.batch.uploads.push((staged, buffer.clone(), offset as u64));
         }
         if self.is_shared { self.submit() } else { Ok(()) }

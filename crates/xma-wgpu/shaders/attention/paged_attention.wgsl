@@ -23,16 +23,11 @@ fn resident_values(tensor: u32, column: u32, left: u32) -> vec4f {
         * select(1.0, k_scale_get(job.kv_head), k_scale_given);
 }
 
-fn block_of(place: u32) -> u32 {
-    let table_row = job.queries.index * args.table.middle_stride;
-    return table_index(table_row + place / args.block_size * args.table.inner_stride);
-}
-
 // Whether a key is left to the dispatch that has another piece of the cache. A bad block is left to none.
 fn is_elsewhere(place: u32) -> bool {
     if IS_IN_PIECES == 0u { return false; }
     if place >= job.end { return true; }
-    let block = block_of(place);
+    let block = block_of(job.queries.index, place);
     return block < args.blocks && block - args.first_block >= args.bound_blocks;
 }
 
@@ -47,7 +42,7 @@ fn is_chunk_elsewhere(first: u32) -> bool {
 // A bad block has keys of NaN and values of 0, so that it spoils only the queries that see it.
 fn streamed_values(tensor: u32, place: u32, column: u32, left: u32) -> vec4f {
     if place >= job.end || left == 0u || is_elsewhere(place) { return vec4f(); }
-    let block = block_of(place);
+    let block = block_of(job.queries.index, place);
     if block >= args.blocks {
         raise();
         return vec4f(select(0.0, not_a_number(), tensor == 0u));
@@ -99,16 +94,10 @@ fn append(group: u32) {
     if p.left == 0u { return; }
     let head = p.row % args.cache.inner;
     let token = p.row / args.cache.inner;
-    if slots_long(token).y >= 0x80000000u { return; }
-    if slots_index(token) >= args.capacity {
-        raise();
-        return;
-    }
+    if !is_slot_written(slots_long(token)) { return; }
     let slot = slots_index(token) - args.first_slot;
     if slot >= args.bound_slots { return; }
     var values = x_get2(x_row(p.row) + p.column, p.left);
-    if scale_given {
-        values = vec2f(exact_quotient(values.x, scale_get(head)), exact_quotient(values.y, scale_get(head)));
-    }
+    if scale_given { values = exact_quotients(values, scale_get(head)); }
     cache_store2(cache_token(slot, head) + p.column, p.left, values);
 }

@@ -1,41 +1,11 @@
-// Rotates each pair of a head by position · frequency. There is no f64, so frequencies are fractions of a revolution in
-// 64 bits, whose product with a position drops the whole revolutions.
+// Rotates each pair of a head by position · frequency.
 
-// 1 / 2π
-const REVOLUTIONS_PER_RADIAN = vec2u(0x9391054au, 0x28be60dbu);
-
-// Sets `rates` to each pair's frequency: the given one, or the pair's power of args.low and args.high.
 fn find_rates(group: u32) {
     let pair = item_of(group);
     if pair >= args.items { return; }
-    var rate = REVOLUTIONS_PER_RADIAN;
-    if frequencies_given {
-        let bits = frequencies_bits(pair);
-        let exponent = i32((bits >> 23u) & 0xffu);
-        rate = long_shifted(fraction_product(rate, vec2u(0u, (bits << 8u) | 0x80000000u)), exponent - 126);
-        if bits >= 0x80000000u { rate = long_negative(rate); }
-    } else {
-        var power = vec2u(args.low, args.high);
-        for (var rest = pair; rest > 0u; rest /= 2u) {
-            if rest % 2u == 1u { rate = fraction_product(rate, power); }
-            power = fraction_product(power, power);
-        }
-    }
+    let rate = rate_of(pair);
     rates_set_bits(2u * pair, rate.x);
     rates_set_bits(2u * pair + 1u, rate.y);
-}
-
-// The cosine and sine of a fraction of 2³² of a revolution. The built-in ones are good to only 11 bits.
-fn cos_sin(fraction: u32) -> vec2f {
-    let quarters = (fraction + 0x20000000u) >> 30u;
-    let x = f32(bitcast<i32>(fraction - (quarters << 30u))) * (1.5707963268 / 0x1p30);
-    let q = x * x;
-    let near = vec2f(
-        1.0 - q / 2.0 * (1.0 - q / 12.0 * (1.0 - q / 30.0 * (1.0 - q / 56.0))),
-        x * (1.0 - q / 6.0 * (1.0 - q / 20.0 * (1.0 - q / 42.0 * (1.0 - q / 72.0)))),
-    );
-    let rotated = select(near, vec2f(-near.y, near.x), quarters % 2u == 1u);
-    return select(rotated, -rotated, quarters >= 2u);
 }
 
 fn pair_at(column: u32) -> u32 { return select(column % args.pairs, column / 2u, args.interleaved != 0u); }
@@ -53,8 +23,7 @@ fn rotated_element(row: u32, column: u32) -> f32 {
     if column >= 2u * args.pairs { return x_get(x_row(row) + column); }
     let pair = pair_at(column);
     let rate = vec2u(rates_bits(2u * pair), rates_bits(2u * pair + 1u));
-    let rotated = turned(row, column, cos_sin(long_product(positions_long(row / args.heads), rate).y));
-    return select(not_a_number(), rotated, is_finite(frequencies_get(pair)));
+    return turned(row, column, rotation(row / args.heads, pair, rate));
 }
 
 fn element_by_tables(row: u32, column: u32) -> f32 {

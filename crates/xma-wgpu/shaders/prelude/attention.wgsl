@@ -97,9 +97,11 @@ fn scores_of(capped_dots: vec4f, slope: f32, ages: vec4f, is_visible: vec4<bool>
     return select(vec4f(minus_infinity()), scores, is_visible);
 }
 
+fn largest_of(so_far: f32, x: vec4f) -> f32 { return larger(larger(larger(larger(so_far, x.x), x.y), x.z), x.w); }
+
 // Takes a chunk's scores into the softmax, and its rows of the second tensor into the sums, times `factors`.
 fn attend(scores: vec4f, factors: vec4f, first: u32, width: u32) {
-    let partial = larger(larger(larger(larger(running_softmax.x, scores.x), scores.y), scores.z), scores.w);
+    let partial = largest_of(running_softmax.x, scores);
     let largest = reduce_tile_row(partial, false);
     let kept = exponential(running_softmax.x - largest);
     let weights = exponentials(scores - largest);
@@ -133,17 +135,21 @@ fn share_of(total: f32) -> f32 { return keeping_nan(total, select(1.0 / total, 0
 // A row's finished softmax: its log-sum-exp, and what its accumulator is multiplied by.
 struct Finished { lse: f32, factor: f32 }
 
-fn finish_softmax(head: u32) -> Finished {
-    var largest = running_softmax.x;
-    var total = reduce_tile_row(running_softmax.y, true);
+fn with_sink(head: u32, largest_score: f32, sum: f32) -> Finished {
+    var largest = largest_score;
+    var total = sum;
     var fade = 1.0;
     if sinks_given {
         largest = larger(largest, sinks_get(head));
-        fade = exponential(running_softmax.x - largest);
+        fade = exponential(largest_score - largest);
         total = total * fade + exponential(sinks_get(head) - largest);
     }
     let lse = select(largest + log(total), minus_infinity(), total == 0.0);
     return Finished(keeping_nan(total, lse), fade * share_of(total));
+}
+
+fn finish_softmax(head: u32) -> Finished {
+    return with_sink(head, running_softmax.x, reduce_tile_row(running_softmax.y, true));
 }
 
 fn store_accumulator(row: u32, width: u32, factor: f32) {

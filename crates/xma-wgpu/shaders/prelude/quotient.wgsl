@@ -32,3 +32,5 @@ fn exact_quotient(a: f32, b: f32) -> f32 {
     let rounded = (digits + half - u32(!breaks_ties_up)) >> dropped;
     return bitcast<f32>(minus | min((u32(clamp(exponent, 1, 255) - 1) << 23u) + rounded, 0x7f800000u));
 }
+
+fn exact_quotients(a: vec2f, b: f32) -> vec2f { return vec2f(exact_quotient(a.x, b), exact_quotient(a.y, b)); }

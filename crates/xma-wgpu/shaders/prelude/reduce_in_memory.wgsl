@@ -20,3 +20,25 @@ fn reduce_bits(bits: u32, is_sum: bool) -> u32 {
     for (var i = 1u; i < gatherers; i++) { whole = combined(whole, reduced[first + i], is_sum); }
     return whole;
 }
+
+var<workgroup> summed: array<vec4f, THREADS>;
+
+// As in reduce_in_subgroups.wgsl.
+fn sum_across(values: vec4f, count: u32, stride: u32) -> vec4f {
+    let gatherers = min(count, 8u * stride);
+    let first = thread / count * count;
+    workgroupBarrier();
+    summed[thread] = values;
+    workgroupBarrier();
+    if count > gatherers {
+        if thread - first < gatherers {
+            var part = values;
+            for (var i = gatherers; i < count; i += gatherers) { part += summed[thread + i]; }
+            summed[thread] = part;
+        }
+        workgroupBarrier();
+    }
+    var sums = vec4f();
+    for (var i = thread % stride; i < gatherers; i += stride) { sums += summed[first + i]; }
+    return sums;
+}

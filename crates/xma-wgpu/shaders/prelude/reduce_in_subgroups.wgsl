@@ -36,3 +36,24 @@ fn reduce_bits(bits: u32, is_sum: bool) -> u32 {
     for (var i = subgroup.y; i < count; i += subgroup.y) { whole = combined(whole, reduced[first + i], is_sum); }
     return butterfly(whole, count, is_sum);
 }
+
+var<workgroup> summed: array<vec4f, THREADS>;
+
+// Sums over the threads that are a multiple of `stride` apart, within each run of `count`. Both are constants and
+// powers of two, and `stride` is at most 4.
+fn sum_across(values: vec4f, count: u32, stride: u32) -> vec4f {
+    var sums = values;
+    for step in 0..7 {
+        const distance = 1u << step;
+        if distance >= stride && distance < min(count, subgroup.y) { sums += subgroupShuffleXor(sums, distance); }
+    }
+    if count <= subgroup.y { return sums; }
+    workgroupBarrier();
+    if thread - subgroup.x * subgroup.y < stride { summed[subgroup.x * stride + thread % stride] = sums; }
+    workgroupBarrier();
+    let parts = count >> countTrailingZeros(subgroup.y);
+    let first = (subgroup.x & ~(parts - 1u)) * stride + thread % stride;
+    sums = summed[first];
+    for (var part = 1u; part < parts; part++) { sums += summed[first + part * stride]; }
+    return sums;
+}

@@ -61,3 +61,10 @@ fn NAME_set_early_pack(start: u32, column: u32, values: Pack) {
         NAME_set(start + column + e, select(values[0], values[1], e == 1u));
     }
 }
+
+fn NAME_set8(index: u32, low: vec4f, high: vec4f) {
+    NAME_set4(index, 4u, low);
+    NAME_set4(index + 4u, 4u, high);
+}
+
+fn NAME_get8(index: u32) -> mat2x4f { return mat2x4f(NAME_get4(index, 4u), NAME_get4(index + 4u, 4u)); }

@@ -19,18 +19,25 @@ fn NAME_fetch_pack(index: u32) -> Fetched {
 
 fn NAME_fetch_nearest(start: u32, column: u32) -> Fetched { return NAME_fetch_pack(start + readable(column)); }
 
+fn NAME_quads(bits: Fetched) -> mat2x4f {
+    if SIZE == 4u { return mat2x4f(NAME_quad(bits.low, 0u), NAME_quad(bits.high, 4u)); }
+    return mat2x4f(NAME_quad(bits.low, 0u), NAME_quad(bits.low, 4u));
+}
+
 fn NAME_unpacked(bits: Fetched) -> Pack {
-    let low = NAME_quad(bits.low, 0u);
-    var high = NAME_quad(bits.low, 4u);
-    if SIZE == 4u { high = NAME_quad(bits.high, 4u); }
-    return Pack(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w);
+    let both = NAME_quads(bits);
+    return Pack(both[0].x, both[0].y, both[0].z, both[0].w, both[1].x, both[1].y, both[1].z, both[1].w);
 }
 
 fn NAME_whole_pack(index: u32) -> Pack { return NAME_unpacked(NAME_fetch_pack(index)); }
+fn NAME_get8(index: u32) -> mat2x4f { return NAME_quads(NAME_fetch_pack(index)); }
 
 fn NAME_set_whole_pack(index: u32, values: Pack) {
     let low = vec4f(values[0], values[1], values[2], values[3]);
-    let high = vec4f(values[4], values[5], values[6], values[7]);
+    NAME_set8(index, low, vec4f(values[4], values[5], values[6], values[7]));
+}
+
+fn NAME_set8(index: u32, low: vec4f, high: vec4f) {
     if SIZE == 4u {
         NAME_set_unit(index, bitcast<vec4u>(low));
         NAME_set_unit(index + 4u, bitcast<vec4u>(high));

@@ -39,6 +39,7 @@ pub(crate) mod recurrent {
 pub(crate) mod attention {
     pub(crate) mod attention;
     pub(crate) mod paged_attention;
+    pub(crate) mod paged_decode;
     pub(crate) mod quantize_fp8;
     pub(crate) mod rope;
 }

@@ -1,6 +1,7 @@
 //! `paged_attention` and `append_kv`.
 
 use super::attention::{Chunks, EDGE, FARTHEST, check_length};
+use super::paged_decode::try_decode;
 use crate::ops::prelude::*;
 
 impl PagedAttentionKernels for Wgpu {
@@ -9,6 +10,9 @@ impl PagedAttentionKernels for Wgpu {
         let PagedAttentionShape { sequences, tokens, heads, kv_heads, dim, blocks, block_size, longest, .. } =
             op.shape()?;
         check_length(stream, longest.max(tokens))?;
+        if try_decode(self, stream, &call)? {
+            return Ok(());
+        }
         let members = heads / kv_heads;
         let (shape, lines, each) = match op.cu_seqlens_q {
             Some(_) => ([1, tokens, heads, dim], tokens / EDGE + sequences, members),

@@ -1,15 +1,16 @@
 use crate::ops::prelude::*;
 
+/// What `rate_of` in prelude/rotary.wgsl reads.
+pub(crate) fn with_frequencies<'a>(launch: Launch<'a>, rotary: &Rotary<'a>, dim: usize) -> Launch<'a> {
+    launch.reads("frequencies", rotary.frequencies).long((rotary.ratio(dim) * 2f64.powi(64)) as u64)
+}
+
 /// Backward turns the other way.
 fn rotate(gpu: &Wgpu, stream: &Stream, rotary: &Rotary<'_>, x: View<'_>, y: View<'_>, direction: f32) -> Result<()> {
     let (rows, dim) = rows_and_width(x);
-    let (pairs, ratio) = (rotary.pairs(dim), (rotary.ratio(dim) * 2f64.powi(64)) as u64);
+    let pairs = rotary.pairs(dim);
     let rates = Tensor::empty(stream, DType::I32, &[pairs, 2])?;
-    let launch = gpu
-        .kernel("attention/rope", "find_rates")
-        .reads("frequencies", rotary.frequencies)
-        .writes("rates", rates.view());
-    launch.long(ratio).run_items(pairs)?;
+    with_frequencies(gpu.kernel("attention/rope", "find_rates"), rotary, dim).writes("rates", rates.view()).run_items(pairs)?;
     (gpu.kernel("attention/rope", "rotate")
         .reads("x", x)
         .reads("positions", rotary.positions)
