@@ -97,11 +97,13 @@ fn request(index: usize, adapter: &wgpu::Adapter) -> Result<Device> {
     }
     if cooperative.is_some() {
         settings.required_features |= Cooperative::FEATURES;
-        // SAFETY: one kernel uses the feature, with a shape that the adapter offers, on its own workgroup memory.
+        // SAFETY: the kernels use the feature with a shape that the adapter offers, on their own workgroup memory.
         settings.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
     }
-    let (device, queue) =
-        wait_for(adapter.request_device(&settings)).map_err(|error| Error::unavailable(NAME, error))?;
+    let (device, queue) = match cooperative.as_mut().and_then(|matrices| matrices.open_with_bf16(adapter, &settings)) {
+        Some(opened) => opened,
+        None => wait_for(adapter.request_device(&settings)).map_err(|error| Error::unavailable(NAME, error))?,
+    };
     let device = Device::new(index, device, queue, cooperative)?;
     let lost = Arc::clone(&device.lost);
     device.raw.set_device_lost_callback(move |reason, message| _ = lost.set(format!("{reason:?} {message}")));

@@ -1,15 +1,17 @@
-//! Which of an adapter's cooperative matrices the f16 product uses. Mirrors matmul_cooperative.wgsl.
+//! Which of an adapter's cooperative matrices the kernels use. Mirrors prelude/matrices.wgsl.
 
 use wgpu::CooperativeScalarType::{F16, F32};
 use wgpu::Features;
+use xma_core::DType;
 
 use crate::launch::Launch;
 
-/// Square f16 matrices with f32 sums.
+/// Square 16-bit matrices with f32 sums.
 #[derive(Clone, Copy)]
 pub(crate) struct Cooperative {
-    edge: usize,
-    subgroup_size: usize,
+    pub edge: usize,
+    pub subgroup_size: usize,
+    has_bf16: bool,
 }
 
 impl Cooperative {
@@ -18,8 +20,8 @@ impl Cooperative {
         .union(Features::SUBGROUP)
         .union(Features::PASSTHROUGH_SHADERS);
 
-    /// The largest that suits. The kernel needs exactly eight subgroups, and wgpu cannot choose their size, so the
-    /// adapter must have only one. Its loads from vectors are SPIR-V's.
+    /// The largest that suits. The kernels count on their subgroups' size, which wgpu cannot choose, so the adapter
+    /// must have only one. Their loads from vectors are SPIR-V's.
     pub fn of(adapter: &wgpu::Adapter) -> Option<Self> {
         let (info, limits, offered) = (adapter.get_info(), adapter.limits(), adapter.cooperative_matrix_properties());
         let is_possible = adapter.features().contains(Self::FEATURES)
@@ -34,25 +36,40 @@ impl Cooperative {
                 .any(|it| [it.m_size, it.n_size, it.k_size] == [*edge; 3] && (it.ab_type, it.cr_type) == (F16, F32))
         };
         let edge = [16, 8].into_iter().find(is_offered).filter(|_| is_possible)?;
-        let chosen = Self { edge: edge as usize, subgroup_size: info.subgroup_max_size as usize };
-        (chosen.loads(1) > 0 && chosen.threads() <= limits.max_compute_workgroup_size_x as usize).then_some(chosen)
+        let (edge, subgroup_size) = (edge as usize, info.subgroup_max_size as usize);
+        // A lane takes four or eight neighbours in a row of a matrix.
+        let is_shared_out = [4 * subgroup_size, 8 * subgroup_size].contains(&(edge * edge));
+        let has_threads = 8 * subgroup_size <= limits.max_compute_workgroup_size_x as usize;
+        (is_shared_out && has_threads).then_some(Self { edge, subgroup_size, has_bf16: false })
     }
 
-    /// The launch on these matrices, and the side of its tile, which a `span` of 2 doubles.
-    pub fn describe(self, launch: Launch<'_>, span: usize) -> (Launch<'_>, usize) {
-        let launch = launch.in_file("basic/matmul_cooperative").threads(self.threads()).constant("MATRIX", self.edge);
-        (
-            launch.constant("DOWN", 2 * span).constant("ACROSS", span).constant("LOADS", self.loads(span)),
-            4 * span * self.edge,
-        )
+    /// Opens the device with matrices of bf16 too, if it has them.
+    #[cfg(any(windows, target_os = "linux"))]
+    pub fn open_with_bf16(
+        &mut self,
+        adapter: &wgpu::Adapter,
+        settings: &wgpu::DeviceDescriptor<'_>,
+    ) -> Option<(wgpu::Device, wgpu::Queue)> {
+        crate::bfloat::open(adapter, settings, self.edge).inspect(|_| self.has_bf16 = true)
     }
 
-    fn threads(self) -> usize {
-        8 * self.subgroup_size
+    #[cfg(not(any(windows, target_os = "linux")))]
+    pub fn open_with_bf16(
+        &mut self,
+        _: &wgpu::Adapter,
+        _: &wgpu::DeviceDescriptor<'_>,
+    ) -> Option<(wgpu::Device, wgpu::Queue)> {
+        None
     }
 
-    /// The packs of each operand that a thread brings for a stage.
-    fn loads(self, span: usize) -> usize {
-        span * self.edge * self.edge / self.threads()
+    pub fn takes(&self, dtype: DType) -> bool {
+        dtype == DType::F16 || (dtype == DType::BF16 && self.has_bf16)
+    }
+
+    /// Gives a launch its subgroups, and matrices of `dtype`.
+    pub fn describe(self, launch: Launch<'_>, subgroups: usize, dtype: DType) -> Launch<'_> {
+        (launch.threads(subgroups * self.subgroup_size).constant("MATRIX", self.edge))
+            .constant("SUBGROUP", self.subgroup_size)
+            .constant("IN_BF16", (dtype == DType::BF16).into())
     }
 }

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker};
 
 use wgpu::ErrorFilter;
 use xma_core::backend::DeviceInfo;
-use xma_core::{Error, Result};
+use xma_core::{DType, Error, Result};
 
 use crate::bindings::MOST_BINDINGS;
 use crate::cooperative::Cooperative;
@@ -86,6 +86,15 @@ impl Device {
     /// A binding starts on a multiple of these bytes.
     pub fn binding_alignment(&self) -> usize {
         self.limits.min_storage_buffer_offset_alignment.max(16) as usize
+    }
+
+    /// The cooperative matrices that can multiply these, which must have one dtype.
+    pub fn matrices_for(&self, dtypes: &[DType]) -> Option<Cooperative> {
+        self.cooperative.filter(|matrices| dtypes.iter().all(|&dtype| dtype == dtypes[0] && matrices.takes(dtype)))
+    }
+
+    pub fn workgroup_bytes(&self) -> usize {
+        self.limits.max_compute_workgroup_storage_size as usize
     }
 
     pub fn most_bindings(&self) -> usize {
@@ -175,8 +184,8 @@ impl Device {
         let source = variant.link(self.has_subgroups);
         save(&name, &source)?;
         let what = format!("compiling {name}");
-        let module = match variant.matrix_edge() {
-            Some(_) => self.module_from_spirv(&what, &source)?,
+        let module = match variant.constant("IN_BF16") {
+            Some(in_bf16) => self.module_from_spirv(&what, &source, in_bf16 != 0)?,
             None => self.module_from_wgsl(&what, &source, variant.is_tuned)?,
         };
         let pipeline = self.attempt(&what, || self.assemble(&name, &module, &variant.buffers))?;
@@ -201,8 +210,8 @@ impl Device {
         module.map_err(|error| if remarks.is_empty() { error } else { failed(what, remarks) })
     }
 
-    fn module_from_spirv(&self, what: &str, source: &str) -> Result<wgpu::ShaderModule> {
-        let words = spirv::translate(source, self.is_software).map_err(|why| failed(what, why))?;
+    fn module_from_spirv(&self, what: &str, source: &str, in_bf16: bool) -> Result<wgpu::ShaderModule> {
+        let words = spirv::translate(source, self.is_software, in_bf16).map_err(|why| failed(what, why))?;
         let entry = wgpu::PassthroughShaderEntryPoint { name: "main_with_subgroups".into(), workgroup_size: (0, 0, 0) };
         let shader = wgpu::ShaderModuleDescriptorPassthrough {
             entry_points: vec![entry].into(),

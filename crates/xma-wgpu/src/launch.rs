@@ -45,7 +45,7 @@ pub(crate) struct Launch<'a> {
 
 impl Wgpu {
     pub fn kernel(&self, file: &'static str, function: &'static str) -> Launch<'_> {
-        let (kernel, constants, tensors) = (Kernel { file, function }, Vec::new(), Vec::new());
+        let (kernel, constants, tensors) = (Kernel { file, function, library: None }, Vec::new(), Vec::new());
         Launch {
             gpu: self,
             kernel,
@@ -120,6 +120,10 @@ impl<'a> Launch<'a> {
     /// The function of the same name in another file.
     pub fn in_file(self, file: &'static str) -> Self {
         Self { kernel: Kernel { file, ..self.kernel }, ..self }
+    }
+
+    pub fn with_library(self, file: &'static str) -> Self {
+        Self { kernel: Kernel { library: Some(file), ..self.kernel }, ..self }
     }
 
     pub fn threads(self, threads: usize) -> Self {
@@ -285,7 +289,7 @@ impl<'a> Launch<'a> {
         bindings.iter().try_for_each(|binding| binding.unstage(gpu))
     }
 
-    fn past_limit(&self, what: String) -> Error {
+    pub fn past_limit(&self, what: String) -> Error {
         Error::unsupported(self.kernel.file, NAME, what)
     }
 }

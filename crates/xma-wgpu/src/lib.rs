@@ -4,6 +4,8 @@
 
 mod adapters;
 mod backend;
+#[cfg(any(windows, target_os = "linux"))]
+mod bfloat;
 mod bindings;
 mod cooperative;
 mod device;

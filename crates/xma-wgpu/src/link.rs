@@ -13,7 +13,7 @@ use crate::unroll::unroll;
 
 /// The files of shaders/prelude that any kernel may draw on.
 const PRELUDE: &[&str] = &[
-    "activations", "attention", "bands", "caches", "dropout", "elements", "entry", "logits", "long", "math", "packs", "products",
+    "activations", "attention", "bands", "caches", "dropout", "elements", "entry", "flash", "logits", "long", "math", "matrices", "packs", "products",
     "quantized", "quotient", "rotary", "rows", "sequences",
 ];
 const REDUCE_IN_SUBGROUPS: &str = include_str!("../shaders/prelude/reduce_in_subgroups.wgsl");
@@ -29,6 +29,8 @@ const BUFFERS: &str = include_str!("../shaders/prelude/buffers.wgsl");
 pub(crate) struct Kernel {
     pub file: &'static str,
     pub function: &'static str,
+    /// A further file, where several define the same functions in different ways.
+    pub library: Option<&'static str>,
 }
 
 static SHADERS: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/shaders");
@@ -82,7 +84,8 @@ pub(crate) struct Variant {
 impl Variant {
     pub fn link(&self, has_subgroups: bool) -> String {
                 let (reduce, declared) = (if has_subgroups { REDUCE_IN_SUBGROUPS } else { REDUCE_IN_MEMORY }, self.declare());
-        let sources = prelude().chain([reduce, &declared]).chain(source_of(self.kernel.file));
+        let files = self.kernel.library.into_iter().chain([self.kernel.file]);
+        let sources = prelude().chain([reduce, &declared]).chain(files.filter_map(source_of));
         let known: HashMap<_, _> = sources.flat_map(declarations).collect();
         let mut kept = BTreeMap::new();
         keep("kernel", &known, &mut kept);
@@ -91,15 +94,14 @@ impl Variant {
             kept.into_values().partition(|text| text.starts_with(generators::KEYWORD));
         let linked = unroll(&generators::expand(&code.join("\n"), &loops), &self.constants);
         // The size of a cooperative matrix is part of its type's name.
-        match self.matrix_edge() {
+        match self.constant("MATRIX") {
             Some(edge) => COOPERATIVE.to_owned() + &linked.replace("MATRIXxMATRIX", &format!("{edge}x{edge}")),
             None => linked,
         }
     }
 
-    /// The side of the kernel's cooperative matrices, if it has them.
-    pub fn matrix_edge(&self) -> Option<usize> {
-        self.constants.iter().find(|(name, _)| *name == "MATRIX").map(|&(_, edge)| edge)
+    pub fn constant(&self, wanted: &str) -> Option<usize> {
+        self.constants.iter().find(|(name, _)| *name == wanted).map(|&(_, value)| value)
     }
 
     /// What the launch declares.

@@ -24,6 +24,7 @@ pub(crate) const ARGUMENT_BYTES: usize = 1024;
 /// A longer transfer is made in pieces.
 const TRANSFER_BYTES: usize = 64 << 20;
 
+#[derive(Clone, Copy)]
 pub(crate) struct Dispatch<'a> {
     pub pipeline: &'a Pipeline,
     pub arguments: &'a [u32],

@@ -6,7 +6,6 @@
 // A workgroup's rows, and the places of the streamed sequence that they can see.
 struct Job { resident: Sequence, streamed: Sequence, head: u32, top: u32, level: i32, begin: u32, end: u32 }
 var<private> job: Job;
-var<private> streamed_head: u32;
 
 // The places of the sequence's keys that are not padding.
 var<private> unpadded: vec2u;
@@ -25,21 +24,22 @@ fn copy_seed(group: u32) {
 
 // False if the workgroup has no rows.
 fn find_job(group: u32) -> bool {
-    let line = group % args.lines;
+    // Under a causal mask the last queries have the most to do, so they start first.
+    let line = select(args.lines - 1u - group % args.lines, group % args.lines, BY_KEYS != 0u);
     job.head = group / args.lines;
     if args.is_packed == 0u {
         let each = args.lines / args.sequences;
         job.resident = sequence_at(line / each);
-        job.top = line % each * EDGE;
+        job.top = line % each * ROWS;
         job.streamed = Sequence(job.resident.index, job.resident.index * args.streamed_longest, args.streamed_longest);
     } else {
-        job.resident = last_starting_by(line, EDGE, 1u);
-        job.top = (line - job.resident.start / EDGE - job.resident.index) * EDGE;
+        job.resident = last_starting_by(line, ROWS, 1u);
+        job.top = (line - job.resident.start / ROWS - job.resident.index) * ROWS;
         let start = streamed_offsets_bits(job.resident.index);
         job.streamed = Sequence(job.resident.index, start, streamed_offsets_bits(job.resident.index + 1u) - start);
     }
     job.level = select(i32(job.streamed.length) - i32(job.resident.length), 0, args.is_placed != 0u);
-    let bounds = job.level + i32(job.top) + bitcast<vec2i>(vec2u(args.least, args.most)) + vec2i(0, i32(EDGE));
+    let bounds = job.level + i32(job.top) + bitcast<vec2i>(vec2u(args.least, args.most)) + vec2i(0, i32(ROWS));
     job.begin = u32(clamp(bounds.x, 0, i32(job.streamed.length)));
     job.end = u32(clamp(bounds.y, 0, i32(job.streamed.length)));
     if ranges_given {
@@ -47,7 +47,7 @@ fn find_job(group: u32) -> bool {
         if BY_KEYS == 0u {
             job.begin = max(job.begin, unpadded.x);
             job.end = min(job.end, unpadded.y);
-        } else if job.top >= unpadded.y || job.top + EDGE <= unpadded.x {
+        } else if job.top >= unpadded.y || job.top + ROWS <= unpadded.x {
             job.end = 0u;
         }
     }
@@ -55,66 +55,122 @@ fn find_job(group: u32) -> bool {
     return job.top < job.resident.length;
 }
 
-fn has_row() -> bool { return job.top + tile_row() < job.resident.length; }
-fn is_padding() -> bool {
-    let place = job.top + tile_row();
-    return ranges_given && BY_KEYS != 0u && (place < unpadded.x || place >= unpadded.y);
-}
-fn row_token() -> u32 { return job.resident.start + job.top + tile_row(); }
-fn chunk_count() -> u32 { return (job.end - job.begin + EDGE - 1u) / EDGE; }
+fn has_row(row: u32) -> bool { return job.top + row < job.resident.length; }
+fn row_token(own: u32) -> u32 { return job.resident.start + min(job.top + own_row(own), job.resident.length - 1u); }
+fn is_elsewhere(place: u32) -> bool { return false; }
 
-fn resident_values(tensor: u32, column: u32, left: u32) -> vec4f {
-    if !has_row() { return vec4f(); }
-    if tensor == 0u { return resident0_get4(resident0_token(row_token(), job.head) + column, left); }
-    return resident1_get4(resident1_token(row_token(), job.head) + column, left);
+// Each of the args.members streamed heads has these.
+fn chunk_count() -> u32 { return (job.end - job.begin + CHUNK - 1u) / CHUNK; }
+fn end_chunk() -> u32 { return min(args.end_chunk, chunk_count() * args.members); }
+
+fn first_chunk() -> Chunk {
+    let count = max(chunk_count(), 1u);
+    let member = min(args.first_chunk / count, args.members - 1u);
+    return Chunk(job.begin + args.first_chunk % count * CHUNK, job.head * args.members + member);
 }
 
-fn streamed_values(tensor: u32, place: u32, column: u32, left: u32) -> vec4f {
-    if place >= job.end { return vec4f(); }
-    if tensor == 0u {
-        return streamed0_get4(streamed0_token(job.streamed.start + place, streamed_head) + column, left);
+// After the last comes one that is past the end.
+fn chunk_after_this(chunk: Chunk) -> Chunk {
+    let is_last_head = chunk.head + 1u == (job.head + 1u) * args.members;
+    if chunk.first + CHUNK < job.end || is_last_head { return Chunk(chunk.first + CHUNK, chunk.head); }
+    return Chunk(job.begin, chunk.head + 1u);
+}
+
+// Where the job's first rows are in each side's two tensors, for the first streamed head.
+var<private> resident_starts: vec2u;
+var<private> streamed_starts: vec2u;
+
+fn begin_job(group: u32) {
+    let token = job.resident.start + job.top;
+    resident_starts = vec2u(resident0_token(token, job.head), resident1_token(token, job.head));
+    let head = job.head * args.members;
+    streamed_starts = vec2u(streamed0_token(job.streamed.start, head), streamed1_token(job.streamed.start, head));
+    for r in 0..OWN {
+        let own = job.level + i32(job.top + own_row(r));
+        let bounds = own + bitcast<vec2i>(vec2u(args.least, args.most)) + vec2i(0, 1);
+        sights[r] = Sight(u32(max(bounds.x, 0)), u32(clamp(bounds.y, 0, i32(job.end))), own);
     }
-    return streamed1_get4(streamed1_token(job.streamed.start + place, streamed_head) + column, left);
+    begin_chunks(first_chunk());
+    resume(group);
 }
 
-fn masked_scores(capped_dots: vec4f, first: u32) -> vec4f {
-    let leads = vec4i(score_places(first)) - i32(job.top + tile_row()) - job.level;
-    let is_visible = (leads >= vec4i(bitcast<i32>(args.least))) & (leads <= vec4i(bitcast<i32>(args.most)))
-        & (score_places(first) < vec4u(job.end));
-    return scores_of(capped_dots, slopes_get(streamed_head), vec4f(leads) - args.placed_level, is_visible);
+fn resident_fetch(tensor: u32, row: u32, column: u32) -> Fetched {
+    let left = columns_left(column, width_of(tensor));
+    if !has_row(row) || left == 0u { return Fetched(); }
+    if tensor == 0u { return resident0_fetch8(resident_starts.x + row * args.resident0.middle_stride + column, left); }
+    return resident1_fetch8(resident_starts.y + row * args.resident1.middle_stride + column, left);
 }
 
-fn weight_factors(first: u32) -> vec4f {
-    let own = vec4u(job.top + tile_row());
-    if BY_KEYS != 0u { return dropout_factors(job.resident.index, streamed_head, score_places(first), own); }
-    return dropout_factors(job.resident.index, streamed_head, own, score_places(first));
+fn streamed_fetch(tensor: u32, chunk: Chunk, row: u32, column: u32) -> Fetched {
+    let left = columns_left(column, width_of(tensor));
+    if chunk.first + row >= job.end || left == 0u { return Fetched(); }
+    let place = vec2u(chunk.first + row, chunk.head - job.head * args.members);
+    if tensor == 0u { return streamed0_fetch8(streamed_starts.x + offset_in(args.streamed0, place) + column, left); }
+    return streamed1_fetch8(streamed_starts.y + offset_in(args.streamed1, place) + column, left);
+}
+
+// Of a token and a head.
+fn offset_in(tensor: Place, place: vec2u) -> u32 { return place.x * tensor.middle_stride + place.y * tensor.inner_stride; }
+
+fn resident_quads(tensor: u32, bits: Fetched) -> mat2x4f {
+    if tensor == 0u { return resident0_quads(bits); }
+    return resident1_quads(bits);
+}
+
+fn streamed_quads(tensor: u32, bits: Fetched) -> mat2x4f {
+    if tensor == 0u { return streamed0_quads(bits); }
+    return streamed1_quads(bits);
+}
+
+fn weight_factors(chunk: Chunk, own: u32, quad: u32) -> vec4f {
+    let row = vec4u(job.top + own_row(own));
+    if BY_KEYS != 0u { return dropout_factors(job.resident.index, chunk.head, quad_places(chunk, quad), row); }
+    return dropout_factors(job.resident.index, chunk.head, row, quad_places(chunk, quad));
+}
+
+fn y_starts() -> vec4u {
+    var starts: vec4u;
+    for r in 0..OWN { starts[r] = select(OUT_OF_RANGE, y_token(row_token(r), job.head), has_row(own_row(r))); }
+    return starts;
 }
 
 fn forward(group: u32) {
     if !find_job(group) { return; }
-    streamed_head = job.head;
-    resume(group);
-    for (var chunk = args.first_chunk; chunk < min(args.end_chunk, chunk_count()); chunk++) {
-        let first = job.begin + chunk * EDGE;
-        attend(masked_scores(capped(products(0u, first, args.key)), first), weight_factors(first), first, args.value);
+    begin_job(group);
+    var chunk = first_chunk();
+    for (var index = args.first_chunk; index < end_chunk(); index++) {
+        stage(chunk_after_this(chunk));
+        var weights = softmax_weights(chunk, args.scale, vec4f(slopes_get(job.head)));
+        for r in 0..OWN {
+            for q in 0..QUADS { weights[r][q] *= weight_factors(chunk, r, q); }
+        }
+        accumulate(weights, 1u, chunk);
+        chunk = chunk_after_this(chunk);
     }
     if suspends(group) { return; }
-    let softmax = finish_softmax(job.head);
-    if !has_row() { return; }
-    store_accumulator(y_token(row_token(), job.head), args.value, softmax.factor);
-    if tile_quad() == 0u { lse_set(lse_token(row_token(), job.head), softmax.lse); }
+    let totals = across_rows(running_total, true);
+    var factors: vec4f;
+    for r in 0..OWN {
+        let softmax = with_sink(job.head, running_largest[r], totals[r]);
+        factors[r] = softmax.factor;
+        if place_in_row() == 0u && has_row(own_row(r)) { lse_set(lse_token(row_token(r), job.head), softmax.lse); }
+    }
+    store_accumulator(y_starts(), args.value, factors, vec4<bool>());
 }
 
 // Sets [token, head, 2] to each query's lse, or the largest float if it sees nothing, and its mean, dy · y − dlse.
 // Sets `sink_terms` to each query's term of its sink's gradient.
+// Eight threads take a query.
 fn normalisers(group: u32) {
-    let row = item_of(group);
-    if row >= args.items { return; }
-    var mean = -dlse_get(dlse_row(row));
-    for (var column = 0u; column < args.value; column += 4u) {
-        let left = args.value - column;
-        mean += dot(y_get4(y_row(row) + column, left), dy_get4(dy_row(row) + column, left));
+    let row = min(item_of(group), args.items - 1u) / 8u;
+    var terms = vec4f();
+    for (var column = thread % 8u * 8u; column < args.value; column += 64u) {
+        let y = y_quads(y_fetch8(y_row(row) + column, args.value - column));
+        let dy = dy_quads(dy_fetch8(dy_row(row) + column, args.value - column));
+        terms += y[0] * dy[0] + y[1] * dy[1];
     }
+    let mean = dot(sum_across(terms, 8u, 1u), vec4f(1.0)) - dlse_get(dlse_row(row));
+    if thread % 8u != 0u || item_of(group) >= args.items { return; }
     let given = lse_get(lse_row(row));
     normalisers_set2(2u * row, 2u, vec2f(select(given, LARGEST, is_masked(given)), mean));
     if sink_terms_given {
@@ -122,38 +178,75 @@ fn normalisers(group: u32) {
     }
 }
 
-// The lse, or with `part` 1 the mean, of the queries of this thread's scores.
-fn normalisers_of(first: u32, part: u32) -> vec4f {
-    var tokens = vec4u(job.resident.start + min(job.top + tile_row(), job.resident.length - 1u));
-    if BY_KEYS != 0u { tokens = job.streamed.start + min(score_places(first), vec4u(job.end - 1u)); }
-    let at = 2u * (tokens * args.heads + streamed_head) + part;
-    return vec4f(normalisers_get(at.x), normalisers_get(at.y), normalisers_get(at.z), normalisers_get(at.w));
+// For two chunks of streamed queries in turn: all their lse, and then their means.
+var<workgroup> chunk_normalisers: array<f32, 4u * CHUNK>;
+
+// This thread's entry there.
+fn fetch_normaliser(chunk: Chunk) -> f32 {
+    let place = chunk.first + thread % CHUNK;
+    if BY_KEYS == 0u || thread >= 2u * CHUNK || place >= job.end { return 0.0; }
+    return normalisers_get(2u * ((job.streamed.start + place) * args.heads + chunk.head) + thread / CHUNK);
+}
+
+fn quad_normalisers(turn: u32, quad: u32, part: u32) -> vec4f {
+    let at = (2u * turn + part) * CHUNK + quad_start(quad);
+    return vec4f(chunk_normalisers[at], chunk_normalisers[at + 1u], chunk_normalisers[at + 2u], chunk_normalisers[at + 3u]);
 }
 
 // SCORED, it makes dq or dk, and otherwise dv.
 fn backward(group: u32) {
     if !find_job(group) { return; }
-    let width = select(args.value, args.key, SCORED != 0u);
-    resume(group);
-    for (var chunk = args.first_chunk; chunk < min(args.end_chunk, chunk_count() * args.members); chunk++) {
-        let first = job.begin + chunk % chunk_count() * EDGE;
-        streamed_head = job.head * args.members + chunk / chunk_count();
-        let capped_dots = capped(products(0u, first, args.key));
-        let scores = masked_scores(capped_dots, first);
-        var weights = exponentials(scores - normalisers_of(first, 0u));
-        if SCORED != 0u {
-            weights *= products(1u, first, args.value) * weight_factors(first) - normalisers_of(first, 1u);
-            if args.softcap != 0.0 { weights *= 1.0 - capped_dots * capped_dots; }
-        } else {
-            weights *= weight_factors(first);
-        }
-        let is_hidden = bitcast<vec4u>(scores) == vec4u(0xff800000u);
-        accumulate(1.0, select(weights, vec4f(), is_hidden), 1u - SCORED, first, width);
+    begin_job(group);
+    var own_normalisers: array<vec2f, OWN>;
+    if BY_KEYS == 0u {
+        for r in 0..OWN { own_normalisers[r] = normalisers_get2(2u * (row_token(r) * args.heads + job.head), 2u); }
     }
-    if suspends(group) || !has_row() { return; }
+    var chunk = first_chunk();
+    var normaliser = fetch_normaliser(chunk);
+    for (var index = args.first_chunk; index < end_chunk(); index++) {
+        let next = chunk_after_this(chunk);
+        if BY_KEYS != 0u && thread < 2u * CHUNK { chunk_normalisers[index % 2u * 2u * CHUNK + thread] = normaliser; }
+        normaliser = fetch_normaliser(next);
+        stage(next);
+        var weights = products(0u, chunk);
+        var dweights: Scores;
+        if SCORED != 0u { dweights = products(1u, chunk); }
+        for r in 0..OWN {
+            var lse: array<vec4f, QUADS>;
+            var terms: array<vec4f, QUADS>;
+            for q in 0..QUADS {
+                var mean = vec4f(own_normalisers[r].y);
+                lse[q] = vec4f(own_normalisers[r].x);
+                if BY_KEYS != 0u {
+                    lse[q] = quad_normalisers(index % 2u, q, 0u);
+                    mean = quad_normalisers(index % 2u, q, 1u);
+                }
+                terms[q] = weight_factors(chunk, r, q);
+                if SCORED != 0u { terms[q] = dweights[r][q] * terms[q] - mean; }
+            }
+            if is_plain(chunk, r) {
+                for q in 0..QUADS { weights[r][q] = weights_of(weights[r][q] * args.scale - lse[q]) * terms[q]; }
+            } else {
+                for q in 0..QUADS {
+                    let capped_dots = capped(weights[r][q] * args.scale);
+                    let scores = masked_scores(capped_dots, chunk, r, q, slopes_get(chunk.head));
+                    if SCORED != 0u && args.softcap != 0.0 { terms[q] *= 1.0 - capped_dots * capped_dots; }
+                    let is_hidden = bitcast<vec4u>(scores) == vec4u(0xff800000u);
+                    weights[r][q] = select(weights_of(scores - lse[q]) * terms[q], vec4f(), is_hidden);
+                }
+            }
+        }
+        accumulate(weights, 1u - SCORED, chunk);
+        chunk = next;
+    }
+    if suspends(group) { return; }
     // A padded key has shared a tile with others, and has spoilt only its own sums.
-    if is_padding() { accumulator = array<vec4f, SLICES>(); }
-    store_accumulator(y_token(row_token(), job.head), width, select(1.0, args.scale, SCORED != 0u));
+    var is_padding: vec4<bool>;
+    for r in 0..OWN {
+        let place = job.top + own_row(r);
+        is_padding[r] = ranges_given && BY_KEYS != 0u && (place < unpadded.x || place >= unpadded.y);
+    }
+    store_accumulator(y_starts(), width_of(1u - SCORED), vec4f(select(1.0, args.scale, SCORED != 0u)), is_padding);
 }
 
 // lse' = ln(exp(lse) + exp(part_lse)), and y' is the mean of y and part_y under those weights. It replaces both.

@@ -14,14 +14,16 @@ fn check_lengths(group: u32) {
 struct Job { queries: Sequence, kv_head: u32, top: u32, level: i32, begin: u32, end: u32 }
 var<private> job: Job;
 
-fn row_query() -> u32 { return (job.top + tile_row()) / args.members; }
-fn row_head() -> u32 { return job.kv_head * args.members + (job.top + tile_row()) % args.members; }
+fn row_query(row: u32) -> u32 { return (job.top + row) / args.members; }
+fn row_head(row: u32) -> u32 { return job.kv_head * args.members + (job.top + row) % args.members; }
 
-fn resident_values(tensor: u32, column: u32, left: u32) -> vec4f {
-    if row_query() >= job.queries.length { return vec4f(); }
-    return q_get4(q_token(job.queries.start + row_query(), row_head()) + column, left)
-        * select(1.0, k_scale_get(job.kv_head), k_scale_given);
+fn resident_fetch(tensor: u32, row: u32, column: u32) -> Fetched {
+    if row_query(row) >= job.queries.length || column >= args.key { return Fetched(); }
+    return q_fetch8(q_token(job.queries.start + row_query(row), row_head(row)) + column, args.key - column);
 }
+
+fn resident_quads(tensor: u32, bits: Fetched) -> mat2x4f { return q_quads(bits); }
+fn streamed_quads(tensor: u32, bits: Fetched) -> mat2x4f { return k_cache_quads(bits); }
 
 // Whether a key is left to the dispatch that has another piece of the cache. A bad block is left to none.
 fn is_elsewhere(place: u32) -> bool {
@@ -33,59 +35,73 @@ fn is_elsewhere(place: u32) -> bool {
 
 fn is_chunk_elsewhere(first: u32) -> bool {
     if IS_IN_PIECES == 0u { return false; }
-    for (var place = first; place < first + EDGE; place += args.block_size - place % args.block_size) {
+    for (var place = first; place < first + CHUNK; place += args.block_size - place % args.block_size) {
         if !is_elsewhere(place) { return false; }
     }
     return true;
 }
 
+fn slot_start(cache: Place, block: u32, place: u32) -> u32 {
+    let within = place % args.block_size * cache.middle_stride + job.kv_head * cache.inner_stride;
+    return (block - args.first_block) * cache.outer_stride + within;
+}
+
 // A bad block has keys of NaN and values of 0, so that it spoils only the queries that see it.
-fn streamed_values(tensor: u32, place: u32, column: u32, left: u32) -> vec4f {
-    if place >= job.end || left == 0u || is_elsewhere(place) { return vec4f(); }
+fn streamed_fetch(tensor: u32, chunk: Chunk, row: u32, column: u32) -> Fetched {
+    let place = chunk.first + row;
+    if place >= job.end || column >= args.key || is_elsewhere(place) { return Fetched(); }
     let block = block_of(job.queries.index, place);
     if block >= args.blocks {
         raise();
-        return vec4f(select(0.0, not_a_number(), tensor == 0u));
+        let bits = vec4u(select(0u, 0xffffffffu, tensor == 0u));
+        return Fetched(bits, bits);
     }
-    let slot = (block - args.first_block) * args.block_size + place % args.block_size;
-    if tensor == 0u { return k_cache_stored4(k_cache_token(slot, job.kv_head) + column, left); }
-    return v_cache_stored4(v_cache_token(slot, job.kv_head) + column, left);
+    if tensor == 0u { return k_cache_fetch8(slot_start(args.k_cache, block, place) + column, args.key - column); }
+    return v_cache_fetch8(slot_start(args.v_cache, block, place) + column, args.key - column);
 }
 
-// Each line of EDGE queries has args.each workgroups.
+// Each line of ROWS queries has args.each workgroups. The last have the most to do, so they start first.
 fn forward(group: u32) {
-    let line = group / args.each % args.lines;
+    let line = args.lines - 1u - group / args.each % args.lines;
     job.kv_head = group / args.each / args.lines;
     job.queries = sequence_at(min(line, args.sequences - 1u));
-    job.top = group % args.each * EDGE;
+    job.top = group % args.each * ROWS;
     if args.is_packed != 0u {
-        job.queries = last_starting_by(line, EDGE, 1u);
-        job.top += (line - job.queries.start / EDGE - job.queries.index) * EDGE * args.members;
+        job.queries = last_starting_by(line, ROWS, 1u);
+        job.top += (line - job.queries.start / ROWS - job.queries.index) * ROWS * args.members;
     }
     if job.top / args.members >= job.queries.length { return; }
     let given = lengths_bits(job.queries.index);
     let length = select(given, 0u, given == OUT_OF_RANGE);
     job.level = i32(length) - i32(job.queries.length);
     job.begin = u32(max(job.level + i32(job.top / args.members) - i32(args.oldest), 0));
-    job.end = max(job.begin, u32(clamp(job.level + i32((job.top + EDGE - 1u) / args.members) + 1, 0, i32(length))));
+    job.end = max(job.begin, u32(clamp(job.level + i32((job.top + ROWS - 1u) / args.members) + 1, 0, i32(length))));
 
+    var slopes: vec4f;
+    for r in 0..OWN {
+        let own = job.level + i32(row_query(own_row(r)));
+        sights[r] = Sight(u32(max(own - i32(args.oldest), 0)), u32(clamp(own + 1, 0, i32(job.end))), own);
+        slopes[r] = slopes_get(row_head(own_row(r)));
+    }
+    begin_chunks(Chunk(job.begin + args.first_chunk * CHUNK, 0u));
     resume(group);
-    let chunks = (job.end - job.begin + EDGE - 1u) / EDGE;
-    for (var chunk = args.first_chunk; chunk < min(args.end_chunk, chunks); chunk++) {
-        let first = job.begin + chunk * EDGE;
-        if is_chunk_elsewhere(first) { continue; }
-        let places = score_places(first);
-        let ages = job.level + i32(row_query()) - vec4i(places);
-        var is_visible = (ages >= vec4i()) & (ages <= vec4i(i32(args.oldest)));
-        for i in 0..4 { is_visible[i] = is_visible[i] && !is_elsewhere(places[i]); }
-        let dots = capped(products(0u, first, args.dim));
-        attend(scores_of(dots, slopes_get(row_head()), vec4f(ages), is_visible), vec4f(1.0), first, args.dim);
+    let scale = args.scale * select(1.0, k_scale_get(job.kv_head), k_scale_given);
+    let chunks = (job.end - job.begin + CHUNK - 1u) / CHUNK;
+    for (var index = args.first_chunk; index < min(args.end_chunk, chunks); index++) {
+        let chunk = Chunk(job.begin + index * CHUNK, 0u);
+        stage(Chunk(chunk.first + CHUNK, 0u));
+        if !is_chunk_elsewhere(chunk.first) { accumulate(softmax_weights(chunk, scale, slopes), 1u, chunk); }
     }
     if suspends(group) { return; }
-    let factor = finish_softmax(row_head()).factor * select(1.0, v_scale_get(job.kv_head), v_scale_given);
-    if row_query() >= job.queries.length { return; }
-    let y_at = y_token(job.queries.start + row_query(), row_head());
-    store_accumulator(y_at, args.dim, select(factor, not_a_number(), given == OUT_OF_RANGE));
+    let totals = across_rows(running_total, true);
+    var starts = vec4u(OUT_OF_RANGE);
+    var factors = vec4f(select(1.0, v_scale_get(job.kv_head), v_scale_given));
+    for r in 0..OWN {
+        let row = own_row(r);
+        factors[r] *= with_sink(row_head(row), running_largest[r], totals[r]).factor;
+        if row_query(row) < job.queries.length { starts[r] = y_token(job.queries.start + row_query(row), row_head(row)); }
+    }
+    store_accumulator(starts, args.key, select(factors, vec4f(not_a_number()), given == OUT_OF_RANGE), vec4<bool>());
 }
 
 // cache[slot] = x / scale

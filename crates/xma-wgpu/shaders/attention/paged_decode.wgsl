@@ -91,7 +91,7 @@ fn attend_split(group: u32) {
             }
             dots = select(sum_across(select(vec4f(), dots, has_columns), LANES, 1u), vec4f(not_a_number()), is_bad);
             let ages = vec4f(length - 1u - read);
-            let scores = scores_of(capped(dots), slopes_get(first_head + m), ages, places < vec4u(end));
+            let scores = scores_of(capped(dots * args.scale), slopes_get(first_head + m), ages, places < vec4u(end));
             let largest = largest_of(softmax[m].largest, scores);
             let kept = exponential(softmax[m].largest - largest);
             let weights = exponentials(scores - largest);

@@ -1,6 +1,7 @@
 // The product of prelude/products.wgsl in f32 multiply-adds. A thread sums a block of 4 · 4 in each quarter of a tile
 // of 128, or one block of a tile of 64. The next DEPTH terms are on their way to its registers meanwhile.
 
+const TILE = TILE_DOWN;
 const DEPTH = 16u;
 const QUADS = TILE / 4u;
 // For a and then b, each term's lines in fours.

@@ -1,107 +1,113 @@
-// The product of prelude/products.wgsl for aligned f16 operands, on cooperative matrices of side MATRIX with f32 sums.
-// Each of eight subgroups sums DOWN · ACROSS of them. The next STAGE terms are on their way to the threads' registers
-// meanwhile.
+// The product of prelude/products.wgsl for aligned 16-bit operands, on cooperative matrices. Each subgroup sums
+// DOWN · ACROSS of them. While it takes STAGE terms from one half of `staged`, the next are on their way to the other.
 
-alias FragmentA = coop_matMATRIXxMATRIX<f16, A>;
-alias FragmentB = coop_matMATRIXxMATRIX<f16, B>;
-alias Accumulator = coop_matMATRIXxMATRIX<f32, C>;
+// An operand's slice keeps the order that it has in memory, in units of eight. One more in each run keeps runs in
+// different banks. `along` is whether the runs are along the terms.
+struct Slice { along: bool, lines: u32 }
+const A_SLICE = Slice(A_ALONG != 0u, TILE_DOWN);
+const B_SLICE = Slice(B_ALONG != 0u, TILE_ACROSS);
 
-const STAGE = 2u * MATRIX;
-// An operand's slice keeps the order that it has in memory, in fours. Two more in each run keep runs in different
-// banks.
-const SLICE = TILE * (STAGE / 4u + 2u);
-var<workgroup> halves: array<vec4<f16>, 2u * SLICE>;
-var<workgroup> results: array<f32, 8u * MATRIX * MATRIX>;
+// The results pass through it too.
+var<workgroup> staged: array<vec4f, UNITS>;
 
-// `along` is whether an operand's runs are along the terms.
-fn pitch(along: bool) -> u32 { return select(TILE, STAGE, along) / 4u + 2u; }
-fn slice_index(along: bool, place: vec2u) -> u32 {
-    return select(place.y, place.x, along) * pitch(along) + select(place.x, place.y, along) / 4u;
+fn run_units(slice: Slice) -> u32 { return select(slice.lines, STAGE, slice.along) / 8u; }
+fn pitch(slice: Slice) -> u32 { return run_units(slice) + 1u; }
+fn slice_units(slice: Slice) -> u32 { return select(STAGE, slice.lines, slice.along) * pitch(slice); }
+
+// `place` is a line and a term.
+fn slice_index(slice: Slice, place: vec2u) -> u32 {
+    return select(place.y, place.x, slice.along) * pitch(slice) + select(place.x, place.y, slice.along) / 8u;
 }
 
-// The line and the term of one of the LOADS packs that this thread loads.
-fn pack_place(along: bool, load: u32) -> vec2u {
-    let pack = load * THREADS + thread;
-    let across_terms = vec2u(pack % (TILE / 8u) * 8u, pack / (TILE / 8u));
-    let along_terms = vec2u(pack / (STAGE / 8u), pack % (STAGE / 8u) * 8u);
-    return select(across_terms, along_terms, along);
+// Of one of the units that this thread loads.
+fn unit_place(slice: Slice, load: u32) -> vec2u {
+    let run = load * (THREADS / run_units(slice)) + thread / run_units(slice);
+    let place = vec2u(run, thread % run_units(slice) * 8u);
+    return select(place.yx, place, slice.along);
 }
 
-fn pack_index(source: Source, along: bool, load: u32, first: u32) -> u32 {
-    let place = vec2u(source.first_line, first) + pack_place(along, load);
-    return load_index(source, load_place(source, place, select(vec2u(8u, 1u), vec2u(1u, 8u), along)));
+// In the first stage. Lines past the end repeat the last, and make sums that are never stored.
+fn unit_index(source: Source, slice: Slice, load: u32) -> u32 {
+    let place = unit_place(slice, load);
+    return load_index(source, vec2u(min(source.first_line + place.x, source.ends.x - select(8u, 1u, slice.along)), place.y));
 }
 
-fn store_slice(slice: u32, along: bool, load: u32, first: u32, unit: vec4u) {
-    let place = pack_place(along, load);
-    let words = select(vec4u(), unit, first + place.y < tile.a.ends.y);
-    let at = slice * SLICE + slice_index(along, place);
-    halves[at] = vec4<f16>(widen4(words.xy, false));
-    halves[at + 1u] = vec4<f16>(widen4(words.zw, false));
+fn load_a(start: u32, place: vec2u) -> FragmentA {
+    if A_SLICE.along { return coopLoadT<FragmentA>(&staged[start + slice_index(A_SLICE, place)], pitch(A_SLICE)); }
+    return coopLoad<FragmentA>(&staged[start + slice_index(A_SLICE, place)], pitch(A_SLICE));
 }
 
-fn load_a(place: vec2u) -> FragmentA {
-    if A_ALONG != 0u { return coopLoadT<FragmentA>(&halves[slice_index(true, place)], pitch(true)); }
-    return coopLoad<FragmentA>(&halves[slice_index(false, place)], pitch(false));
+fn load_b(start: u32, place: vec2u) -> FragmentB {
+    if B_SLICE.along { return coopLoad<FragmentB>(&staged[start + slice_index(B_SLICE, place)], pitch(B_SLICE)); }
+    return coopLoadT<FragmentB>(&staged[start + slice_index(B_SLICE, place)], pitch(B_SLICE));
 }
 
-fn load_b(place: vec2u) -> FragmentB {
-    if B_ALONG != 0u { return coopLoad<FragmentB>(&halves[SLICE + slice_index(true, place)], pitch(true)); }
-    return coopLoadT<FragmentB>(&halves[SLICE + slice_index(false, place)], pitch(false));
+var<private> indices: array<u32, A_LOADS + B_LOADS>;
+var<private> fetched: array<vec4u, A_LOADS + B_LOADS>;
+
+fn fetch(first: u32) {
+    let left = max(tile.a.ends.y, first) - first;
+    for i in 0..A_LOADS {
+        fetched[i] = vec4u();
+        if unit_place(A_SLICE, i).y < left { fetched[i] = a_unit(indices[i] + first * tile.a.strides.y); }
+    }
+    for i in 0..B_LOADS {
+        const at = A_LOADS + i;
+        fetched[at] = vec4u();
+        if unit_place(B_SLICE, i).y < left { fetched[at] = b_unit(indices[at] + first * tile.b.strides.y); }
+    }
 }
 
-// Every thread of the workgroup calls it. naga cannot tell that of a loop whose bounds are in private variables.
-fn multiply_add(a: FragmentA, b: FragmentB, sums: Accumulator) -> Accumulator { return coopMultiplyAdd(a, b, sums); }
+fn store_slices(start: u32) {
+    for i in 0..A_LOADS { staged[start + slice_index(A_SLICE, unit_place(A_SLICE, i))] = bitcast<vec4f>(fetched[i]); }
+    for i in 0..B_LOADS {
+        let at = start + slice_units(A_SLICE) + slice_index(B_SLICE, unit_place(B_SLICE, i));
+        staged[at] = bitcast<vec4f>(fetched[A_LOADS + i]);
+    }
+}
+
+// The columns of a subgroup, and the units of a row of its results.
+const WIDTH = ACROSS * MATRIX;
+const PITCH = WIDTH / 4u + 1u;
+
+fn store_accumulator_at(at: u32, sums: Accumulator) { coopStoreT(sums, &staged[at], PITCH); }
 
 fn multiply(group: u32) {
     if !find_tile(group) { return; }
-    let corner = vec2u(subgroup.x / 4u * DOWN, subgroup.x % 4u * ACROSS) * MATRIX;
+    let corner = vec2u(subgroup.x / (TILE_ACROSS / WIDTH) * DOWN * MATRIX, subgroup.x % (TILE_ACROSS / WIDTH) * WIDTH);
+    for i in 0..A_LOADS { indices[i] = unit_index(tile.a, A_SLICE, i); }
+    for i in 0..B_LOADS { indices[A_LOADS + i] = unit_index(tile.b, B_SLICE, i); }
     var sums: array<Accumulator, DOWN * ACROSS>;
-    var fetched: array<array<vec4u, 2>, LOADS>;
-    for (var next = tile.first_term; next < tile.a.ends.y + STAGE; next += STAGE) {
-        let loads = next < tile.a.ends.y;
-        if loads {
-            for i in 0..LOADS {
-                let a = a_unit(pack_index(tile.a, A_ALONG != 0u, i, next));
-                let b = b_unit(pack_index(tile.b, B_ALONG != 0u, i, next));
-                fetched[i] = array(a, b);
-            }
-        }
-        if next > tile.first_term {
-            for (var term = 0u; term < STAGE; term += MATRIX) {
-                var b: array<FragmentB, ACROSS>;
-                for j in 0..ACROSS { b[j] = load_b(vec2u(corner.y + j * MATRIX, term)); }
-                for i in 0..DOWN {
-                    let a = load_a(vec2u(corner.x + i * MATRIX, term));
-                    for j in 0..ACROSS { sums[i * ACROSS + j] = multiply_add(a, b[j], sums[i * ACROSS + j]); }
-                }
-            }
-        }
+    var start = 0u;
+    fetch(tile.first_term);
+    for (var first = tile.first_term; first < tile.a.ends.y; first += STAGE) {
+        store_slices(start);
+        fetch(first + STAGE);
         workgroupBarrier();
-        if loads {
-            for i in 0..LOADS {
-                store_slice(0u, A_ALONG != 0u, i, next, fetched[i][0]);
-                store_slice(1u, B_ALONG != 0u, i, next, fetched[i][1]);
+        for step in 0..STEPS {
+            var b: array<FragmentB, ACROSS>;
+            for j in 0..ACROSS { b[j] = load_b(start + slice_units(A_SLICE), vec2u(corner.y + j * MATRIX, step * MATRIX)); }
+            for i in 0..DOWN {
+                let a = load_a(start, vec2u(corner.x + i * MATRIX, step * MATRIX));
+                for j in 0..ACROSS { sums[i * ACROSS + j] = coopMultiplyAdd(a, b[j], sums[i * ACROSS + j]); }
             }
         }
-        workgroupBarrier();
+        start = slice_units(A_SLICE) + slice_units(B_SLICE) - start;
     }
-    // Which thread has which sum is not known, so each matrix passes through workgroup memory.
-    let start = subgroup.x * MATRIX * MATRIX;
-    for (var matrix = 0u; matrix < DOWN * ACROSS; matrix++) {
+    workgroupBarrier();
+
+    start = subgroup.x * MATRIX * PITCH;
+    for (var down = 0u; down < DOWN; down++) {
         for i in 0..DOWN {
-            for j in 0..ACROSS {
-                if matrix == i * ACROSS + j { coopStoreT(sums[i * ACROSS + j], &results[start], MATRIX); }
+            if down == i {
+                for j in 0..ACROSS { store_accumulator_at(start + j * MATRIX / 4u, sums[i * ACROSS + j]); }
             }
         }
-        workgroupBarrier();
-        for (var place = thread % (THREADS / 8u) * 4u; place < MATRIX * MATRIX; place += THREADS / 2u) {
-            let at = start + place;
-            let four = vec4f(results[at], results[at + 1u], results[at + 2u], results[at + 3u]);
-            let row = corner.x + matrix / ACROSS * MATRIX + place / MATRIX;
-            let column = corner.y + matrix % ACROSS * MATRIX + place % MATRIX;
-            store_sums(row, column, four);
+        subgroupBarrier();
+        for (var place = 8u * lane(); place < MATRIX * WIDTH; place += 8u * SUBGROUP) {
+            let at = start + place / WIDTH * PITCH + place % WIDTH / 4u;
+            store_sums8(corner.x + down * MATRIX + place / WIDTH, corner.y + place % WIDTH, staged[at], staged[at + 1u]);
         }
-        workgroupBarrier();
+        subgroupBarrier();
     }
 }

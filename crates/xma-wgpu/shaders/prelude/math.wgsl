@@ -74,3 +74,9 @@ fn clip_factor() -> f32 {
     let ratio = divided(args.max_norm, norm_get(0u) + 1e-6);
     return keeping_nan(ratio, min(ratio, 1.0));
 }
+
+// sums + matrix · vector, as one chain of multiply-adds.
+fn plus_product(sums: vec4f, matrix: mat4x4f, vector: vec4f) -> vec4f {
+    let half = fma(matrix[1], vector.yyyy, fma(matrix[0], vector.xxxx, sums));
+    return fma(matrix[3], vector.wwww, fma(matrix[2], vector.zzzz, half));
+}

@@ -1,4 +1,4 @@
-// What the matrix products share. y = scale · a b + bias is set or added, and a workgroup makes TILE · TILE of it.
+// What the matrix products share. y = scale · a b + bias is set or added, and a workgroup makes a tile of it.
 //
 // A dispatch takes the terms from args.first_term to args.end_term. A longer sum is handed on in `carry`.
 // The tensors may be pieces of the whole, which start at args.first_expert and args.first_token.
@@ -17,16 +17,16 @@ fn within_piece(tokens: vec2u) -> vec2u { return max(tokens, vec2u(args.first_to
 
 // False if the workgroup has no rows.
 fn find_tile(group: u32) -> bool {
-    let across = (args.columns + TILE - 1u) / TILE;
+    let across = (args.columns + TILE_ACROSS - 1u) / TILE_ACROSS;
     let down = group / across % args.row_tiles;
     let batch = group / across / args.row_tiles;
-    var rows = vec2u(down * TILE, args.rows);
+    var rows = vec2u(down * TILE_DOWN, args.rows);
     var terms = vec2u(args.first_term, args.end_term);
     var b_entry = batch;
     if GROUPING == GROUPED_ROWS {
-        let expert = last_starting_by(down, TILE, 1u);
-        let first = expert.start + (down - expert.start / TILE - expert.index) * TILE;
-        rows = within_piece(vec2u(first, min(first + TILE, expert.start + expert.length)));
+        let expert = last_starting_by(down, TILE_DOWN, 1u);
+        let first = expert.start + (down - expert.start / TILE_DOWN - expert.index) * TILE_DOWN;
+        rows = within_piece(vec2u(first, min(first + TILE_DOWN, expert.start + expert.length)));
         rows.y = min(rows.y, args.rows);
         b_entry = expert.index - args.first_expert;
         if b_entry >= args.bound_experts { return false; }
@@ -38,7 +38,7 @@ fn find_tile(group: u32) -> bool {
     let a_strides = vec2u(args.a.middle_stride, args.a.inner_stride);
     let a = Source(batch * args.a.outer_stride, rows.x, vec2u(rows.y, terms.y), a_strides);
     let b_strides = vec2u(args.b.inner_stride, args.b.middle_stride);
-    let b = Source(b_entry * args.b.outer_stride, group % across * TILE, vec2u(args.columns, terms.y), b_strides);
+    let b = Source(b_entry * args.b.outer_stride, group % across * TILE_ACROSS, vec2u(args.columns, terms.y), b_strides);
     tile = Tile(batch, terms.x, select(0u, b_entry * args.bias.middle_stride, GROUPING == GROUPED_ROWS), a, b);
     return rows.x < rows.y;
 }
@@ -50,21 +50,37 @@ fn load_index(source: Source, place: vec2u) -> u32 {
     return source.start + place.x * source.strides.x + place.y * source.strides.y;
 }
 
-// Four columns of one of the tile's rows.
-fn store_sums(down: u32, across: u32, sums: vec4f) {
+// Four columns of one of the tile's rows: where they are in y, how many of them exist, and their values.
+struct Results { at: u32, left: u32, values: vec4f }
+
+// None exist if a later dispatch goes on with the sums.
+fn results_of(down: u32, across: u32, sums: vec4f) -> Results {
     let row = tile.a.first_line + down;
     let column = tile.b.first_line + across;
-    if row >= tile.a.ends.x || column >= args.columns { return; }
+    if row >= tile.a.ends.x || column >= args.columns { return Results(); }
     let left = args.columns - column;
     let carried = tile.batch * args.carry.outer_stride + row * args.carry.middle_stride + column;
     var total = sums;
-    if args.resumes != 0u { total += carry_get4(carried, left); }
-    if args.suspends != 0u {
+    if carry_given && args.resumes != 0u { total += carry_get4(carried, left); }
+    if carry_given && args.suspends != 0u {
         carry_set4(carried, left, total);
-        return;
+        return Results();
     }
     let at = tile.batch * args.y.outer_stride + row * args.y.middle_stride + column;
-    total = total * args.scale + bias_get4(tile.first_bias + column, left);
-    if args.add != 0u { total += y_get4(at, left); }
-    y_set4(at, left, total);
+    return Results(at, left, total * args.scale + bias_get4(tile.first_bias + column, left));
+}
+
+fn store_sums(down: u32, across: u32, sums: vec4f) {
+    var four = results_of(down, across, sums);
+    if four.left == 0u { return; }
+    if args.add != 0u { four.values += y_get4(four.at, four.left); }
+    y_set4(four.at, four.left, four.values);
+}
+
+fn store_sums8(down: u32, across: u32, low: vec4f, high: vec4f) {
+    let four = results_of(down, across, low);
+    var eight = mat2x4f(four.values, results_of(down, across + 4u, high).values);
+    if four.left == 0u { return; }
+    if args.add != 0u { eight += y_quads(y_fetch8(four.at, four.left)); }
+    y_set8(four.at, four.left, eight);
 }

@@ -24,7 +24,7 @@ fn reduce_bits(bits: u32, is_sum: bool) -> u32 {
 var<workgroup> summed: array<vec4f, THREADS>;
 
 // As in reduce_in_subgroups.wgsl.
-fn sum_across(values: vec4f, count: u32, stride: u32) -> vec4f {
+fn reduce_across(values: vec4f, count: u32, stride: u32, is_sum: bool) -> vec4f {
     let gatherers = min(count, 8u * stride);
     let first = thread / count * count;
     workgroupBarrier();
@@ -33,12 +33,12 @@ fn sum_across(values: vec4f, count: u32, stride: u32) -> vec4f {
     if count > gatherers {
         if thread - first < gatherers {
             var part = values;
-            for (var i = gatherers; i < count; i += gatherers) { part += summed[thread + i]; }
+            for (var i = gatherers; i < count; i += gatherers) { part = combined4(part, summed[thread + i], is_sum); }
             summed[thread] = part;
         }
         workgroupBarrier();
     }
-    var sums = vec4f();
-    for (var i = thread % stride; i < gatherers; i += stride) { sums += summed[first + i]; }
+    var sums = summed[first + thread % stride];
+    for (var i = thread % stride + stride; i < gatherers; i += stride) { sums = combined4(sums, summed[first + i], is_sum); }
     return sums;
 }

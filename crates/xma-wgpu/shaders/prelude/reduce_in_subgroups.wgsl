@@ -39,13 +39,15 @@ fn reduce_bits(bits: u32, is_sum: bool) -> u32 {
 
 var<workgroup> summed: array<vec4f, THREADS>;
 
-// Sums over the threads that are a multiple of `stride` apart, within each run of `count`. Both are constants and
-// powers of two, and `stride` is at most 4.
-fn sum_across(values: vec4f, count: u32, stride: u32) -> vec4f {
+// The sums or the largest over the threads that are a multiple of `stride` apart, within each run of `count`.
+// Both are constants and powers of two, and `stride` is at most 4.
+fn reduce_across(values: vec4f, count: u32, stride: u32, is_sum: bool) -> vec4f {
     var sums = values;
     for step in 0..7 {
         const distance = 1u << step;
-        if distance >= stride && distance < min(count, subgroup.y) { sums += subgroupShuffleXor(sums, distance); }
+        if distance >= stride && distance < min(count, subgroup.y) {
+            sums = combined4(sums, subgroupShuffleXor(sums, distance), is_sum);
+        }
     }
     if count <= subgroup.y { return sums; }
     workgroupBarrier();
@@ -54,6 +56,6 @@ fn sum_across(values: vec4f, count: u32, stride: u32) -> vec4f {
     let parts = count >> countTrailingZeros(subgroup.y);
     let first = (subgroup.x & ~(parts - 1u)) * stride + thread % stride;
     sums = summed[first];
-    for (var part = 1u; part < parts; part++) { sums += summed[first + part * stride]; }
+    for (var part = 1u; part < parts; part++) { sums = combined4(sums, summed[first + part * stride], is_sum); }
     return sums;
 }

@@ -116,3 +116,6 @@ fn reduce_max(x: f32) -> f32 { return float_of(reduce_max_key(key_of(x))); }
 fn combined(a: u32, b: u32, is_sum: bool) -> u32 {
     return select(max(a, b), bitcast<u32>(bitcast<f32>(a) + bitcast<f32>(b)), is_sum);
 }
+
+fn combined4(a: vec4f, b: vec4f, is_sum: bool) -> vec4f { return select(max(a, b), a + b, is_sum); }
+fn sum_across(values: vec4f, count: u32, stride: u32) -> vec4f { return reduce_across(values, count, stride, true); }

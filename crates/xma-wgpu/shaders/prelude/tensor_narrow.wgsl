@@ -62,9 +62,17 @@ fn NAME_set_early_pack(start: u32, column: u32, values: Pack) {
     }
 }
 
-fn NAME_set8(index: u32, low: vec4f, high: vec4f) {
-    NAME_set4(index, 4u, low);
-    NAME_set4(index + 4u, 4u, high);
+// Eight elements, of which `left` exist.
+fn NAME_set8(index: u32, left: u32, values: mat2x4f) {
+    NAME_set4(index, left, values[0]);
+    if left > 4u { NAME_set4(index + 4u, left - 4u, values[1]); }
 }
 
-fn NAME_get8(index: u32) -> mat2x4f { return mat2x4f(NAME_get4(index, 4u), NAME_get4(index + 4u, 4u)); }
+fn NAME_fetch8(index: u32, left: u32) -> Fetched {
+    var high = vec4f();
+    if left > 4u { high = NAME_stored4(index + 4u, left - 4u); }
+    return Fetched(bitcast<vec4u>(NAME_stored4(index, left)), bitcast<vec4u>(high));
+}
+
+fn NAME_quads(bits: Fetched) -> mat2x4f { return mat2x4f(bitcast<vec4f>(bits.low), bitcast<vec4f>(bits.high)); }
+fn NAME_get8(index: u32) -> mat2x4f { return NAME_quads(NAME_fetch8(index, 8u)); }

@@ -30,19 +30,20 @@ fn NAME_unpacked(bits: Fetched) -> Pack {
 }
 
 fn NAME_whole_pack(index: u32) -> Pack { return NAME_unpacked(NAME_fetch_pack(index)); }
+fn NAME_fetch8(index: u32, left: u32) -> Fetched { return NAME_fetch_pack(index); }
 fn NAME_get8(index: u32) -> mat2x4f { return NAME_quads(NAME_fetch_pack(index)); }
 
 fn NAME_set_whole_pack(index: u32, values: Pack) {
     let low = vec4f(values[0], values[1], values[2], values[3]);
-    NAME_set8(index, low, vec4f(values[4], values[5], values[6], values[7]));
+    NAME_set8(index, 8u, mat2x4f(low, vec4f(values[4], values[5], values[6], values[7])));
 }
 
-fn NAME_set8(index: u32, low: vec4f, high: vec4f) {
+fn NAME_set8(index: u32, left: u32, values: mat2x4f) {
     if SIZE == 4u {
-        NAME_set_unit(index, bitcast<vec4u>(low));
-        NAME_set_unit(index + 4u, bitcast<vec4u>(high));
+        NAME_set_unit(index, bitcast<vec4u>(values[0]));
+        NAME_set_unit(index + 4u, bitcast<vec4u>(values[1]));
     } else {
-        NAME_set_unit(index, vec4u(narrow4(low, IS_BF16), narrow4(high, IS_BF16)));
+        NAME_set_unit(index, vec4u(narrow4(values[0], IS_BF16), narrow4(values[1], IS_BF16)));
     }
 }
 

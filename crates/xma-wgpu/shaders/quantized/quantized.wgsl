@@ -4,12 +4,12 @@ fn store_block(line: u32, column: u32, block: Block, is_bad: bool) {
     let start = y_start(line) + column;
     for eighth in 0..4 {
         let scales = scales_of(block, eighth / 2u);
-        var values: array<vec4f, 2>;
+        var values: mat2x4f;
         for q in 0..2 {
             let levels = levels_of(block, 2u * eighth + q, scales.zero);
             values[q] = select(levels * scales.scale - scales.least, vec4f(not_a_number()), is_bad);
         }
-        y_set8(start + 8u * eighth, values[0], values[1]);
+        y_set8(start + 8u * eighth, 8u, values);
     }
 }
 

@@ -4,6 +4,7 @@ pub(crate) mod basic {
     pub(crate) mod copy;
     pub(crate) mod embedding;
     pub(crate) mod matmul;
+    pub(crate) mod matmul_cooperative;
     pub(crate) mod pack_sequence;
     pub(crate) mod project;
     pub(crate) mod sample;
@@ -38,6 +39,7 @@ pub(crate) mod recurrent {
 
 pub(crate) mod attention {
     pub(crate) mod attention;
+    pub(crate) mod flash;
     pub(crate) mod paged_attention;
     pub(crate) mod paged_decode;
     pub(crate) mod quantize_fp8;

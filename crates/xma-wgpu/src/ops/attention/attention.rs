@@ -1,66 +1,9 @@
-//! `attention` and `merge_attention`, and what `paged_attention` shares with them.
+//! `attention` and `merge_attention`.
 
+use super::flash::{Chunks, FARTHEST, Tiles, check_length};
 use crate::ops::prelude::*;
 
-/// The rows of a workgroup and of a chunk, and the columns of a slice.
-pub(crate) const EDGE: usize = 32;
-const WIDEST_HEAD: usize = 256;
-/// Places are i32, and a kernel adds three.
-pub(crate) const FARTHEST: usize = 1 << 29;
-
-/// How the chunks that pass a workgroup are cut into dispatches.
-pub(crate) struct Chunks {
-    count: usize,
-    each: usize,
-    /// A thread's iterations for one chunk.
-    iterations: usize,
-    slices: usize,
-    groups: usize,
-    /// Whether the keys come in several pieces, each of which all the chunks pass over.
-    pub is_in_pieces: bool,
-}
-
-impl Chunks {
-    /// `sizes` are those of the heads, and `width` that of the result.
-    pub fn new(stream: &Stream, count: usize, groups: usize, sizes: [usize; 2], width: usize) -> Result<Self> {
-        let widest = sizes[0].max(sizes[1]);
-        if widest > WIDEST_HEAD {
-            return Err(stream.unsupported(format_args!("heads of {widest}; the most is {WIDEST_HEAD}")));
-        }
-        let iterations = 30 * widest.div_ceil(EDGE) + 10;
-        Ok(Self {
-            count,
-            each: LOOP_BUDGET / iterations,
-            iterations,
-            slices: width.div_ceil(EDGE),
-            groups,
-            is_in_pieces: false,
-        })
-    }
-
-    /// The floats that one dispatch hands to the next.
-    pub fn carried(&self) -> usize {
-        if self.count > self.each || self.is_in_pieces { self.groups * THREADS * (4 * self.slices + 2) } else { 0 }
-    }
-
-    pub fn run<'a>(&self, launch: Launch<'a>, carry: View<'a>) -> Result<()> {
-        self.run_piece(launch, carry, true, true)
-    }
-
-    pub fn run_piece<'a>(&self, launch: Launch<'a>, carry: View<'a>, is_first: bool, is_last: bool) -> Result<()> {
-        let launch = launch.constant("SLICES", self.slices).writes("carry", carry);
-        (0..self.count.max(1)).step_by(self.each).try_for_each(|first| {
-            let launch = launch.clone().iterations(self.each.min(self.count - first) * self.iterations);
-            let launch = launch.flag("resumes", first > 0 || !is_first);
-            let launch = launch.flag("suspends", first + self.each < self.count || !is_last);
-            launch.count("first_chunk", first).count("end_chunk", first + self.each).run(self.groups)
-        })
-    }
-}
-
-pub(crate) fn check_length(stream: &Stream, length: usize) -> Result<()> {
-    if length < FARTHEST { Ok(()) } else { Err(stream.unsupported(format_args!("{length} tokens; 2^29 are too many"))) }
-}
+const INPUTS: &[&str] = &["resident0", "resident1", "streamed0", "streamed1"];
 
 /// Slopes, sinks, key ranges, the seed, normalisers and the carry.
 type PassScratch = Scratch<6>;
@@ -72,10 +15,11 @@ struct Problem<'a> {
     shape: AttentionShape,
     /// Of the queries and of the keys.
     sequences: [Sequences; 2],
+    tiles: Tiles,
 }
 
 impl<'a> Problem<'a> {
-    fn new(gpu: &'a Wgpu, stream: &'a Stream, op: Attention<'a>) -> Result<Self> {
+    fn new(gpu: &'a Wgpu, stream: &'a Stream, op: Attention<'a>, dy: Option<View<'_>>, outputs: &[View<'_>]) -> Result<Self> {
         let shape = op.shape()?;
         check_length(stream, shape.queries.max(shape.keys))?;
         let sequences = match op.cu_seqlens_q.zip(op.cu_seqlens_k) {
@@ -88,7 +32,9 @@ impl<'a> Problem<'a> {
             )?,
             None => [Sequences::new(gpu, stream, op.q, None)?, Sequences::new(gpu, stream, op.k, None)?],
         };
-        Ok(Self { gpu, stream, op, shape, sequences })
+        let (inputs, widths) = ([op.q, op.k, op.v, dy.unwrap_or(op.q)], [shape.key, shape.value]);
+        let tiles = Tiles::choose(gpu, stream, &inputs, outputs, widths, shape.queries.max(shape.keys))?;
+        Ok(Self { gpu, stream, op, shape, sequences, tiles })
     }
 
     /// The resident side's sequences, then the streamed side's.
@@ -100,16 +46,16 @@ impl<'a> Problem<'a> {
     fn lines_and_members(&self, by_keys: bool) -> (usize, usize) {
         let resident = self.sides(by_keys)[0];
         let lines = match self.op.cu_seqlens_q {
-            Some(_) => resident.tokens / EDGE + resident.count,
-            None => resident.longest.div_ceil(EDGE) * resident.count,
+            Some(_) => resident.tokens / self.tiles.rows + resident.count,
+            None => resident.longest.div_ceil(self.tiles.rows) * resident.count,
         };
         (lines, if by_keys { self.shape.heads / self.shape.kv_heads } else { 1 })
     }
 
-    fn chunks(&self, by_keys: bool, y: View<'_>) -> Result<Chunks> {
+    fn chunks(&self, by_keys: bool, y: View<'_>) -> Chunks {
         let (lines, members) = self.lines_and_members(by_keys);
-        let count = self.sides(by_keys)[1].longest.div_ceil(EDGE) * members;
-        Chunks::new(self.stream, count, lines * y.shape()[2], [self.shape.key, self.shape.value], y.shape()[3])
+        let count = self.sides(by_keys)[1].longest.div_ceil(self.tiles.chunk) * members;
+        Chunks::new(self.tiles, count, lines * y.shape()[2], y.shape()[3])
     }
 
     /// One buffer for the options' small tensors, `normalisers` and the carry, since a kernel has only eight bindings.
@@ -149,7 +95,7 @@ impl<'a> Problem<'a> {
         let heads = [y.shape()[2], y.shape()[2], self.shape.heads, self.shape.heads];
         let mut launch = resident.describe(self.gpu.kernel("attention/attention", function));
         for ((name, view), heads) in
-            ["resident0", "resident1", "streamed0", "streamed1"].into_iter().zip(tensors).zip(heads)
+            INPUTS.iter().copied().zip(tensors).zip(heads)
         {
             launch = launch.reads(name, view.map(|view| Operand::tokens(view, heads)).unwrap_or_default());
         }
@@ -168,8 +114,7 @@ impl<'a> Problem<'a> {
             .count("lines", lines)
             .count("members", members)
             .count("heads", self.shape.heads)
-            .count("key", self.shape.key)
-            .count("value", self.shape.value)
+            .constant("HAS_DROPOUT", op.seeded_dropout().is_some().into())
             .count("least", near(least))
             .count("most", near(most))
             .flag("is_placed", op.position_offsets.is_some())
@@ -185,20 +130,21 @@ fn strided(view: Option<View<'_>>) -> Operand<'_> {
 
 impl AttentionKernels for Wgpu {
     fn forward(&self, stream: &Stream, call: Checked<AttentionForward<'_>>) -> Result<()> {
-        let (problem, y, lse) = (Problem::new(self, stream, call.op)?, call.y.view(), view_of(&call.lse));
-        let chunks = problem.chunks(false, y)?;
+        let (y, lse) = (call.y.view(), view_of(&call.lse));
+        let problem = Problem::new(self, stream, call.op, None, &[&[y], lse.as_slice()].concat())?;
+        let chunks = problem.chunks(false, y);
         let scratch = problem.scratch(0, chunks.carried())?;
         let [.., carry] = scratch.views()?;
         let launch = problem.with_options(problem.launch("forward", false, None, y), &scratch)?;
-        chunks.run(launch.writes("lse", strided(lse)), carry)?;
+        chunks.run(launch.writes("lse", strided(lse)), INPUTS, carry, [true; 2])?;
         problem.sequences[0].fill_tail(self, y)?;
         lse.map_or(Ok(()), |lse| problem.sequences[0].fill_tail_with(self, lse, f32::NEG_INFINITY))
     }
 
     fn backward(&self, stream: &Stream, call: Checked<AttentionBackward<'_>>) -> Result<()> {
-        let problem = Problem::new(self, stream, call.op)?;
         let passes = [(false, true, call.dq.view()), (true, true, call.dk.view()), (true, false, call.dv.view())];
-        let chunks = passes.iter().map(|&(by_keys, _, y)| problem.chunks(by_keys, y)).collect::<Result<Vec<_>>>()?;
+        let problem = Problem::new(self, stream, call.op, Some(call.dy), &passes.map(|(.., y)| y))?;
+        let chunks = passes.map(|(by_keys, is_scored, y)| problem.chunks(by_keys, y).with_two_products(is_scored));
         let carried = chunks.iter().map(Chunks::carried).max().unwrap_or(0);
         let scratch = problem.scratch(2 * call.lse.len(), carried)?;
         let [_, sinks, .., normalisers, carry] = scratch.views()?;
@@ -213,10 +159,11 @@ impl AttentionKernels for Wgpu {
             .writes("sink_terms", sink_terms.as_ref().map(Tensor::view))
             .count("heads", problem.shape.heads)
             .count("value", problem.shape.value)
-            .run_items(call.lse.len())?;
+            .in_packs(&["y", "dy"])
+            .run_items(8 * call.lse.len())?;
         for ((by_keys, is_scored, y), chunks) in passes.into_iter().zip(chunks) {
             let launch = problem.launch("backward", by_keys, Some(call.dy), y).reads("normalisers", normalisers);
-            chunks.run(problem.with_options(launch, &scratch)?.constant("SCORED", is_scored.into()), carry)?;
+            chunks.run(problem.with_options(launch, &scratch)?.constant("SCORED", is_scored.into()), INPUTS, carry, [true; 2])?;
             problem.sides(by_keys)[0].fill_tail(self, y)?;
         }
         let AttentionBackward { dsinks, dsinks_write, .. } = call.into_inner();

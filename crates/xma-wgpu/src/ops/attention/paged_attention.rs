@@ -1,6 +1,6 @@
 //! `paged_attention` and `append_kv`.
 
-use super::attention::{Chunks, EDGE, FARTHEST, check_length};
+use super::flash::{Chunks, FARTHEST, Tiles, check_length};
 use super::paged_decode::try_decode;
 use crate::ops::prelude::*;
 
@@ -14,9 +14,11 @@ impl PagedAttentionKernels for Wgpu {
             return Ok(());
         }
         let members = heads / kv_heads;
+        let rows = members * op.cu_seqlens_q.map_or(1, |_| tokens);
+        let tiles = Tiles::choose(self, stream, &[op.q, op.k_cache, op.v_cache], &[call.y.view()], [dim; 2], rows)?;
         let (shape, lines, each) = match op.cu_seqlens_q {
-            Some(_) => ([1, tokens, heads, dim], tokens / EDGE + sequences, members),
-            None => ([tokens, 1, heads, dim], sequences, members.div_ceil(EDGE)),
+            Some(_) => ([1, tokens, heads, dim], tokens / tiles.rows + sequences, members),
+            None => ([tokens, 1, heads, dim], sequences, members.div_ceil(tiles.rows)),
         };
         let (q, y) = (op.q.reshape(&shape)?, call.y.view().reshape(&shape)?);
         let queries = match op.cu_seqlens_q {
@@ -24,7 +26,7 @@ impl PagedAttentionKernels for Wgpu {
             None => Sequences::new(self, stream, q, None)?,
         };
         let caches = [(op.k_cache, "b..."), (op.v_cache, "b...")];
-        let mut chunks = Chunks::new(stream, longest.div_ceil(EDGE), kv_heads * lines * each, [dim; 2], dim)?;
+        let mut chunks = Chunks::new(tiles, longest.div_ceil(tiles.chunk), kv_heads * lines * each, dim);
         chunks.is_in_pieces = !self.is_one_piece(caches);
 
         // The small tensors are copied into one buffer, since a kernel has only eight bindings.
@@ -55,19 +57,19 @@ impl PagedAttentionKernels for Wgpu {
                 .count("lines", lines)
                 .count("each", each)
                 .count("members", members)
-                .count("dim", dim)
+                .float("placed_level", 0.0)
                 .count("blocks", blocks)
                 .count("block_size", block_size)
                 .count("oldest", op.window.map_or(FARTHEST, |window| (window - 1).min(FARTHEST)))
                 .float("scale", op.score_scale())
                 .float("softcap", op.softcap.unwrap_or(0.0));
-        let launch = launch.constant("IS_IN_PIECES", chunks.is_in_pieces.into()).fault(faults.block);
+        let launch = launch.constant("HAS_DROPOUT", 0).fault(faults.block);
         self.in_pieces(caches, [], |[k_cache, v_cache], [], origin| {
             let (first, bound) = (origin.of(b'b'), k_cache.shape()[0]);
             let launch = (launch.clone().count("first_block", first).count("bound_blocks", bound))
                 .reads("k_cache", Operand::strided(k_cache))
                 .reads("v_cache", Operand::strided(v_cache));
-            chunks.run_piece(launch, carry, first == 0, first + bound == blocks)
+            chunks.run(launch, &["q", "k_cache", "v_cache"], carry, [first == 0, first + bound == blocks])
         })?;
         queries.fill_tail(self, y)
     }

@@ -1,6 +1,6 @@
 //! `paged_attention` with one query for each sequence, whose keys several workgroups share out.
 
-use super::attention::FARTHEST;
+use super::flash::FARTHEST;
 use crate::ops::prelude::*;
 
 const FILE: &str = "attention/paged_decode";
@@ -25,7 +25,7 @@ pub(crate) fn try_decode(gpu: &Wgpu, stream: &Stream, call: &PagedAttentionForwa
     let (members, lanes) = (heads / kv_heads, dim.div_ceil(8).next_power_of_two());
     let keys = op.window.map_or(longest, |window| window.min(longest));
     // A short context leaves the GPU waiting, so each head gets a large workgroup of its own.
-    let large = gpu.device.most_threads.min(gpu.device.limits.max_compute_workgroup_storage_size as usize / 64);
+    let large = gpu.device.most_threads.min(gpu.device.workgroup_bytes() / 64);
     let large = 1 << large.ilog2();
     let is_short = sequences * heads <= ENOUGH_GROUPS / 2 && keys <= UNSPLIT_ROUNDS * 4 * large / lanes;
     let threads = if is_short { large } else { THREADS / 2 };

@@ -1,5 +1,6 @@
 //! `matmul` and `grouped_linear`.
 
+use super::matmul_cooperative::Tiling;
 use crate::ops::prelude::*;
 
 /// The side of the smaller tile of matmul.wgsl.
@@ -90,20 +91,25 @@ impl<'a> Product<'a> {
             .writes("y", Operand::strided(y))
             .writes("carry", carry)
             .in_packs(&["a", "b"]);
-        let is_f16 = [a, b].iter().all(|operand| operand.dtype() == DType::F16);
-        let span = if rows.min(columns) > SMALL_TILE { 2 } else { 1 };
-        let (launch, tile) = match gpu.device.cooperative.filter(|_| is_f16 && launch.is_wide()) {
-            Some(matrices) => matrices.describe(
-                launch.constant("A_ALONG", a_runs.along.into()).constant("B_ALONG", b_runs.along.into()),
-                span,
-            ),
-            None => (launch.flag("a_along", a_runs.along).flag("b_along", b_runs.along), span * SMALL_TILE),
+        let matrices = gpu.device.matrices_for(&[a.dtype(), b.dtype()]).filter(|_| launch.is_wide());
+        let (launch, [tile, across], term_cost) = match matrices {
+            Some(matrices) => {
+                let batches = lines / rows.max(1);
+                let along = [a_runs.along, b_runs.along];
+                let tiling = Tiling::choose(&gpu.device, matrices, [rows, columns], batches, along);
+                let with_y = launch.clone().in_packs(&["a", "b", "y"]);
+                (tiling.describe(if with_y.is_wide() { with_y } else { launch }, a.dtype()), tiling.tile(), 1)
+            }
+            None => {
+                let span = if rows.min(columns) > SMALL_TILE { 2 } else { 1 };
+                (launch.flag("a_along", a_runs.along).flag("b_along", b_runs.along), [span * SMALL_TILE; 2], span * span)
+            }
         };
         let row_tiles = match self.groups {
             Some((Grouping::Rows, experts)) => experts.tokens / tile + experts.count,
             _ => rows.div_ceil(tile),
         };
-        let launch = (launch.constant("TILE", tile))
+        let launch = (launch.constant("TILE_DOWN", tile).constant("TILE_ACROSS", across))
             .count("rows", rows)
             .count("columns", columns)
             .count("first_expert", corner.expert)
@@ -116,11 +122,11 @@ impl<'a> Product<'a> {
             let end = terms.min(first + MOST_TERMS);
             // The experts share the terms out.
             let sharers = self.groups.filter(|&(by, _)| by == Grouping::Terms).map_or(1, |(_, experts)| experts.count);
-            let launch = launch.clone().iterations((end - first) * span * span / sharers.max(1));
+            let launch = launch.clone().iterations((end - first) * term_cost / sharers.max(1));
             let launch = launch.count("first_term", first).count("end_term", end);
             let launch =
                 launch.flag("resumes", corner.term + first > 0).flag("suspends", corner.term + end < all_terms);
-            launch.run(lines / rows.max(1) * row_tiles * columns.div_ceil(tile))
+            launch.run(lines / rows.max(1) * row_tiles * columns.div_ceil(across))
         })
     }
 }

@@ -188,9 +188,9 @@ impl ProjectKernels for Wgpu {
         are_few_rows(op.x) && !parts.is_empty() && parts.iter().all(suits)
     }
 
-    /// Only f16 gains from rounding `x`, on cooperative matrices.
+    /// Only cooperative matrices gain from rounding `x`.
     fn operand_dtype(&self, weight: DType) -> DType {
-        if self.device.cooperative.is_some() && weight == DType::F16 { weight } else { DType::F32 }
+        self.device.matrices_for(&[weight]).map_or(DType::F32, |_| weight)
     }
 
     fn forward(&self, stream: &Stream, call: Checked<ProjectForward<'_>>) -> Result<()> {

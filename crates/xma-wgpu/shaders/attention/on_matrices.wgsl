@@ -1,0 +1,146 @@
+// The products of prelude/flash.wgsl on cooperative matrices. A subgroup has MATRIX rows, which stay in its registers,
+// and LANES lanes share each. The next chunk is on its way to the threads' registers while this one is used.
+
+const LANES = SUBGROUP / MATRIX;
+// In units of 16 bytes. An odd pitch keeps neighbouring rows in different banks.
+const PITCHES = vec2u(KEY_STEPS, VALUE_STEPS) * (MATRIX / 8u) | vec2u(1u);
+const OWN_PITCH = CHUNK / 4u + 1u;
+var<workgroup> chunk_rows: array<vec4f, CHUNK * (PITCHES.x + PITCHES.y)>;
+// Each subgroup's scores, weights or sums, between its matrices and its threads.
+var<workgroup> exchange: array<vec4f, ROWS * OWN_PITCH>;
+
+var<private> resident: array<FragmentA, KEY_STEPS + VALUE_STEPS>;
+var<private> accumulator: array<Accumulator, PARTS>;
+var<private> fetched: array<vec4u, KEY_LOADS + VALUE_LOADS>;
+
+fn own_row(own: u32) -> u32 { return subgroup.x * MATRIX + lane() % MATRIX; }
+fn place_in_row() -> u32 { return lane() / MATRIX; }
+fn quad_start(quad: u32) -> u32 { return 4u * (place_in_row() * QUADS + quad); }
+fn part_column(part: u32) -> u32 { return part * MATRIX + place_in_row() * 4u * PART_QUADS; }
+fn own_exchange() -> u32 { return subgroup.x * MATRIX * OWN_PITCH; }
+fn row_exchange() -> u32 { return own_row(0u) * OWN_PITCH; }
+
+fn across_rows(values: vec4f, is_sum: bool) -> vec4f {
+    var whole = values.x;
+    for (var distance = MATRIX; distance < SUBGROUP; distance *= 2u) {
+        let other = subgroupShuffleXor(whole, distance);
+        whole = select(max(whole, other), whole + other, is_sum);
+    }
+    return vec4f(whole);
+}
+
+// Rescaling takes the sums through memory, so it waits until a weight would pass 2⁸. Dropout needs that room itself.
+fn must_rescale(growth: vec4f) -> bool { return subgroupAny(growth.x > select(5.5, 0.0, HAS_DROPOUT != 0u)); }
+
+// Vulkan's exponential keeps a NaN.
+fn weights_of(x: vec4f) -> vec4f { return select(exp(x), vec4f(), x < vec4f(-87.3)); }
+
+fn read_part(part: u32) -> Sums {
+    subgroupBarrier();
+    coopStoreT(accumulator[part], &exchange[own_exchange()], OWN_PITCH);
+    subgroupBarrier();
+    var sums: Sums;
+    for q in 0..PART_QUADS { sums[0][q] = exchange[row_exchange() + place_in_row() * PART_QUADS + q]; }
+    return sums;
+}
+
+fn write_part(part: u32, sums: Sums) {
+    subgroupBarrier();
+    for q in 0..PART_QUADS { exchange[row_exchange() + place_in_row() * PART_QUADS + q] = sums[0][q]; }
+    subgroupBarrier();
+    accumulator[part] = coopLoadT<Accumulator>(&exchange[own_exchange()], OWN_PITCH);
+}
+
+// The row and the unit of one of this thread's loads. The row may be past the chunk.
+fn unit_place(tensor: u32, load: u32) -> vec2u {
+    let units = select(KEY_STEPS, VALUE_STEPS, tensor == 1u) * MATRIX / 8u;
+    return vec2u((load * THREADS + thread) / units, (load * THREADS + thread) % units);
+}
+
+fn fetch_unit(tensor: u32, load: u32, chunk: Chunk) {
+    let place = unit_place(tensor, load);
+    if place.x < CHUNK { fetched[tensor * KEY_LOADS + load] = streamed_fetch(tensor, chunk, place.x, 8u * place.y).low; }
+}
+
+fn chunk_index(tensor: u32, row: u32, unit: u32) -> u32 { return tensor * CHUNK * PITCHES.x + row * PITCHES[tensor] + unit; }
+
+fn store_unit(tensor: u32, load: u32) {
+    let place = unit_place(tensor, load);
+    if place.x < CHUNK {
+        chunk_rows[chunk_index(tensor, place.x, place.y)] = bitcast<vec4f>(fetched[tensor * KEY_LOADS + load]);
+    }
+}
+
+fn fetch(chunk: Chunk) {
+    for i in 0..KEY_LOADS { fetch_unit(0u, i, chunk); }
+    for i in 0..VALUE_LOADS { fetch_unit(1u, i, chunk); }
+}
+
+fn begin_chunks(first: Chunk) {
+    fetch(first);
+    var units: array<vec4u, RESIDENT_STEPS>;
+    let unit = place_in_row() % (MATRIX / 8u);
+    for i in 0..RESIDENT_STEPS {
+        const tensor = u32(i >= KEY_STEPS);
+        units[i] = resident_fetch(tensor, own_row(0u), (i - tensor * KEY_STEPS) * MATRIX + 8u * unit).low;
+    }
+    for i in 0..RESIDENT_STEPS {
+        subgroupBarrier();
+        exchange[row_exchange() + place_in_row()] = bitcast<vec4f>(units[i]);
+        subgroupBarrier();
+        resident[i] = coopLoadT<FragmentA>(&exchange[own_exchange()], OWN_PITCH);
+    }
+}
+
+// Makes the chunk that was fetched the one in use, and fetches the next.
+fn stage(next: Chunk) {
+    workgroupBarrier();
+    for i in 0..KEY_LOADS { store_unit(0u, i); }
+    for i in 0..VALUE_LOADS { store_unit(1u, i); }
+    fetch(next);
+    workgroupBarrier();
+}
+
+fn plus_step(sums: Accumulator, tensor: u32, step: u32, block: u32) -> Accumulator {
+    let at = chunk_index(tensor, block * MATRIX, step * MATRIX / 8u);
+    return coopMultiplyAdd(resident[tensor * KEY_STEPS + step], coopLoad<FragmentB>(&chunk_rows[at], PITCHES[tensor]), sums);
+}
+
+// Of a tensor's resident rows with its chunk.
+fn products(tensor: u32, chunk: Chunk) -> Scores {
+    var sums: array<Accumulator, BLOCKS> = array<Accumulator, BLOCKS>();
+    if tensor == 0u {
+        for step in 0..KEY_STEPS {
+            for b in 0..BLOCKS { sums[b] = plus_step(sums[b], 0u, step, b); }
+        }
+    } else {
+        for step in 0..VALUE_STEPS {
+            for b in 0..BLOCKS { sums[b] = plus_step(sums[b], 1u, step, b); }
+        }
+    }
+    subgroupBarrier();
+    for b in 0..BLOCKS { coopStoreT(sums[b], &exchange[own_exchange() + b * MATRIX / 4u], OWN_PITCH); }
+    subgroupBarrier();
+    var scores: Scores;
+    for q in 0..QUADS { scores[0][q] = exchange[row_exchange() + quad_start(q) / 4u]; }
+    return scores;
+}
+
+// accumulator += weights · the chunk of a tensor.
+fn accumulate(weights: Scores, tensor: u32, chunk: Chunk) {
+    subgroupBarrier();
+    for q in 0..QUADS {
+        if q % 2u == 0u {
+            let bits = to_operands(weights[0][q], weights[0][q | 1u]);
+            exchange[row_exchange() + quad_start(q) / 8u] = bits;
+        }
+    }
+    subgroupBarrier();
+    for b in 0..BLOCKS {
+        let own = coopLoadT<FragmentA>(&exchange[own_exchange() + b * MATRIX / 8u], OWN_PITCH);
+        for p in 0..PARTS {
+            let at = chunk_index(tensor, b * MATRIX, p * MATRIX / 8u);
+            accumulator[p] = coopMultiplyAdd(own, coopLoadT<FragmentB>(&chunk_rows[at], PITCHES[tensor]), accumulator[p]);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The tiles of attention's passes and of paged attention, and their dispatches. Mirrors prelude/flash.wgsl.
+
+use crate::cooperative::Cooperative;
+use crate::memory::Memory;
+use crate::ops::prelude::*;
+
+const WIDEST_HEAD: usize = 256;
+/// Places are i32, and a kernel adds three.
+pub(crate) const FARTHEST: usize = 1 << 29;
+/// The threads of attention/on_registers.wgsl.
+const REGISTER_THREADS: usize = 128;
+
+pub(crate) fn check_length(stream: &Stream, length: usize) -> Result<()> {
+    if length < FARTHEST { Ok(()) } else { Err(stream.unsupported(format_args!("{length} tokens; 2^29 are too many"))) }
+}
+
+fn shares_memory(first: View<'_>, second: View<'_>) -> bool {
+    let [first, second] = [first, second].map(|view| Memory::of(&**view.buffer().storage()).ok());
+    first == second
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tiles {
+    /// The resident rows of a workgroup.
+    pub rows: usize,
+    /// The streamed rows of a chunk.
+    pub chunk: usize,
+    matrices: Option<Cooperative>,
+    dtype: DType,
+    /// Of the keys and of the values.
+    widths: [usize; 2],
+}
+
+impl Tiles {
+    /// `inputs` are what the products read, and `rows` the most that a workgroup could have.
+    pub fn choose(gpu: &Wgpu, stream: &Stream, inputs: &[View<'_>], outputs: &[View<'_>], widths: [usize; 2], rows: usize) -> Result<Self> {
+        let widest = widths[0].max(widths[1]);
+        if widest > WIDEST_HEAD {
+            return Err(stream.unsupported(format_args!("heads of {widest}; the most is {WIDEST_HEAD}")));
+        }
+        let (dtypes, room) = (Vec::from_iter(inputs.iter().map(View::dtype)), gpu.device.workgroup_bytes());
+        let small = Self { rows: 32, chunk: 32, matrices: None, dtype: dtypes[0], widths };
+        // A binding in units of 16 bytes cannot be written in part.
+        let is_apart = |view: &View<'_>| outputs.iter().all(|output| !shares_memory(*view, *output));
+        if !inputs.iter().all(|view| Operand::from(*view).is_aligned && view.dtype().size() > 1 && is_apart(view)) {
+            return Ok(small);
+        }
+        if let Some(matrices) = gpu.device.matrices_for(&dtypes) {
+            let (edge, most) = (matrices.edge, if rows > 4 * matrices.edge { 8 } else { 4 });
+            let tiles = |subgroups| Self { rows: subgroups * edge, chunk: 2 * edge, matrices: Some(matrices), ..small };
+            if let Some(tiles) = [most, 4].map(tiles).into_iter().find(|tiles| tiles.bytes_on(matrices) <= room) {
+                return Ok(tiles);
+            }
+        }
+        let is_large = room >= 32 << 10 && widest <= 128 && rows > small.rows;
+        Ok(if is_large { Self { rows: 64, chunk: 64, ..small } } else { small })
+    }
+
+    /// The workgroup memory of attention/on_matrices.wgsl, with the backward pass's normalisers.
+    fn bytes_on(&self, matrices: Cooperative) -> usize {
+        let pitches: usize = self.widths.iter().map(|width| (width.next_multiple_of(matrices.edge) / 8) | 1).sum();
+        16 * (self.chunk * (pitches + 1) + self.rows * (self.chunk / 4 + 1))
+    }
+
+    fn threads(&self) -> usize {
+        self.matrices.map_or(REGISTER_THREADS, |matrices| self.rows / matrices.edge * matrices.subgroup_size)
+    }
+
+    /// The columns of a part of the accumulator.
+    fn part(&self) -> usize {
+        self.matrices.map_or(32, |matrices| matrices.edge)
+    }
+}
+
+/// How the chunks that pass a workgroup are cut into dispatches.
+pub(crate) struct Chunks {
+    pub tiles: Tiles,
+    count: usize,
+    each: usize,
+    parts: usize,
+    groups: usize,
+    /// Whether the keys come in several pieces, each of which all the chunks pass over.
+    pub is_in_pieces: bool,
+    /// Whether the second tensors are multiplied with each other too.
+    has_two_products: bool,
+}
+
+impl Chunks {
+    /// `width` is that of the result.
+    pub fn new(tiles: Tiles, count: usize, groups: usize, width: usize) -> Self {
+        // The iterations of a thread's loops for one chunk, at most.
+        let loops = tiles.matrices.map_or(30 * tiles.widths[0].max(tiles.widths[1]).div_ceil(32) + 40, |_| 8);
+        let parts = width.div_ceil(tiles.part());
+        Self { tiles, count, each: LOOP_BUDGET / loops, parts, groups, is_in_pieces: false, has_two_products: false }
+    }
+
+    pub fn with_two_products(self, has_two_products: bool) -> Self {
+        Self { has_two_products, ..self }
+    }
+
+    /// The floats that one dispatch hands to the next.
+    pub fn carried(&self) -> usize {
+        let each = self.tiles.rows * self.parts * self.tiles.part() + 8 * self.tiles.threads();
+        if self.count > self.each || self.is_in_pieces { self.groups * each } else { 0 }
+    }
+
+    /// Names the tensors that the products read, and gives the launch its library.
+    fn describe<'a>(&self, launch: Launch<'a>, inputs: &'static [&'static str]) -> Launch<'a> {
+        let (Tiles { rows, chunk, matrices, dtype, widths }, threads) = (self.tiles, self.tiles.threads());
+        let launch = (launch.constant("ROWS", rows).constant("CHUNK", chunk).constant("PARTS", self.parts))
+            .constant("IS_IN_PIECES", self.is_in_pieces.into())
+            .count("key", widths[0])
+            .count("value", widths[1]);
+        let Some(matrices) = matrices else {
+            let launch = if rows > 32 { launch.in_packs(inputs) } else { launch };
+            return (launch.with_library("attention/on_registers").threads(threads))
+                .constant("OWN", 8 * rows / threads)
+                .constant("QUADS", chunk / 32)
+                .constant("PART_QUADS", 1)
+                .constant("ROW_LOADS", 4 * rows / threads)
+                .constant("SLICES", self.parts.next_power_of_two());
+        };
+        let (edge, lanes) = (matrices.edge, matrices.subgroup_size / matrices.edge);
+        let steps = widths.map(|width| width.div_ceil(edge));
+        let loads = steps.map(|steps| (chunk * steps * edge / 8).div_ceil(threads));
+        (matrices.describe(launch.with_library("attention/on_matrices"), rows / edge, dtype).in_packs(inputs))
+            .constant("OWN", 1)
+            .constant("QUADS", chunk / lanes / 4)
+            .constant("PART_QUADS", edge / lanes / 4)
+            .constant("BLOCKS", chunk / edge)
+            .constant("KEY_STEPS", steps[0])
+            .constant("VALUE_STEPS", steps[1])
+            .constant("RESIDENT_STEPS", steps[0] + if self.has_two_products { steps[1] } else { 0 })
+            .constant("KEY_LOADS", loads[0])
+            .constant("VALUE_LOADS", loads[1])
+    }
+
+    /// `ends` are whether this is the first piece of the keys, and the last.
+    pub fn run<'a>(
+        &self,
+        launch: Launch<'a>,
+        inputs: &'static [&'static str],
+        carry: View<'a>,
+        ends: [bool; 2],
+    ) -> Result<()> {
+        let launch = self.describe(launch.writes("carry", (self.carried() > 0).then_some(carry)), inputs);
+        let Tiles { rows, chunk, widths, matrices, .. } = self.tiles;
+        if matrices.is_some() && !launch.is_wide() {
+            return Err(launch.past_limit("indices at the very end of a buffer that also holds the heads".into()));
+        }
+        // In the pace's unit of 16 multiply-adds, of which matrices do many at once.
+        let cost = rows * chunk * (2 * widths[0] + widths[1]) / self.tiles.threads() / matrices.map_or(16, |_| 128);
+        (0..self.count.max(1)).step_by(self.each).try_for_each(|first| {
+            let launch = launch.clone().iterations(self.each.min(self.count - first) * cost);
+            let launch = launch.flag("resumes", first > 0 || !ends[0]);
+            let launch = launch.flag("suspends", first + self.each < self.count || !ends[1]);
+            launch.count("first_chunk", first).count("end_chunk", first + self.each).run(self.groups)
+        })
+    }
+}
