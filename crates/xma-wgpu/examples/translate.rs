@@ -11,8 +11,8 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
-/// The one kernel that Metal and DX12 are never given.
-const ONLY_FOR_VULKAN: &str = "basic.matmul_cooperative.multiply";
+/// Marks the variants that Metal and DX12 are never given.
+const ONLY_FOR_VULKAN: &str = "enable wgpu_cooperative_matrix;";
 
 /// The name, without its extension, and the text of each WGSL file. A dot follows the name of a subfolder.
 fn shaders_in(folder: &Path) -> Result<Vec<(String, String)>> {
@@ -56,7 +56,7 @@ fn main() -> Result {
     let (kernels, shaders) = (missing.len(), shaders_in(folder.as_ref())?);
     let mut translated = 0;
     for (name, source) in &shaders {
-        if !name.starts_with(ONLY_FOR_VULKAN) {
+        if !source.contains(ONLY_FOR_VULKAN) {
             let hlsl = translate(source).map_err(|error| format!("{name}: {error}"))?;
             std::fs::write(Path::new(&folder).join(format!("{name}.hlsl")), hlsl)?;
             translated += 1;

@@ -54,7 +54,8 @@ impl Capture {
 
     /// The smallest of the work's own scratch that it has dropped, unless that would waste more than half.
     pub fn reuse(&self, bytes: usize) -> Option<Memory> {
-        let suits = |memory: &&Memory| memory.is_sole_handle() && (bytes..=2 * bytes.max(256)).contains(&memory.bytes());
+        let suits =
+            |memory: &&Memory| memory.is_sole_handle() && (bytes..=2 * bytes.max(256)).contains(&memory.bytes());
         self.allocated.iter().filter(suits).min_by_key(|memory| memory.bytes()).cloned()
     }
 
@@ -82,7 +83,8 @@ impl Graph {
             queue.write(&uniforms, 0, arguments)?;
             for (index, recorded) in dispatches.iter().enumerate() {
                 let Recorded { ref pipeline, ref buffers, has_flags, grid, seconds } = *recorded;
-                let bound = buffers.iter().map(|&(ref buffer, offset, size)| wgpu::BufferBinding { buffer, offset, size });
+                let bound =
+                    buffers.iter().map(|&(ref buffer, offset, size)| wgpu::BufferBinding { buffer, offset, size });
                 let buffers = &Vec::from_iter(bound);
                 let dispatch = Dispatch { pipeline, arguments: &[], buffers, has_flags, grid, seconds };
                 let group = queue.bind(&dispatch, &uniforms, index * ARGUMENT_BYTES)?;

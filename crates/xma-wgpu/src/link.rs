@@ -13,8 +13,26 @@ use crate::unroll::unroll;
 
 /// The files of shaders/prelude that any kernel may draw on.
 const PRELUDE: &[&str] = &[
-    "activations", "attention", "bands", "caches", "dropout", "elements", "entry", "flash", "logits", "long", "math", "matrices", "packs", "products",
-    "quantized", "quotient", "rotary", "rows", "sequences",
+    "activations",
+    "attention",
+    "bands",
+    "caches",
+    "dropout",
+    "elements",
+    "entry",
+    "flash",
+    "logits",
+    "long",
+    "math",
+    "matrices",
+    "packs",
+    "products",
+    "quantized",
+    "quotient",
+    "rotary",
+    "rows",
+    "sequences",
+    "strips",
 ];
 const REDUCE_IN_SUBGROUPS: &str = include_str!("../shaders/prelude/reduce_in_subgroups.wgsl");
 const REDUCE_IN_MEMORY: &str = include_str!("../shaders/prelude/reduce_in_memory.wgsl");
@@ -83,7 +101,7 @@ pub(crate) struct Variant {
 
 impl Variant {
     pub fn link(&self, has_subgroups: bool) -> String {
-                let (reduce, declared) = (if has_subgroups { REDUCE_IN_SUBGROUPS } else { REDUCE_IN_MEMORY }, self.declare());
+        let (reduce, declared) = (if has_subgroups { REDUCE_IN_SUBGROUPS } else { REDUCE_IN_MEMORY }, self.declare());
         let files = self.kernel.library.into_iter().chain([self.kernel.file]);
         let sources = prelude().chain([reduce, &declared]).chain(files.filter_map(source_of));
         let known: HashMap<_, _> = sources.flat_map(declarations).collect();

@@ -28,11 +28,13 @@ const OP_LOAD: u32 = 61;
 const OP_STORE: u32 = 62;
 const OP_ACCESS_CHAIN: u32 = 65;
 const OP_CONTROL_BARRIER: u32 = 224;
+const OP_MEMORY_BARRIER: u32 = 225;
 const OP_TYPE_MATRIX: u32 = 4456;
 const OP_MATRIX_LOAD: u32 = 4457;
 const OP_MATRIX_STORE: u32 = 4458;
 
 const VULKANS_MODEL: u32 = 3;
+const SUBGROUP_SCOPE: u32 = 3;
 const WORKGROUP: u32 = 4;
 const NON_PRIVATE_POINTER: u32 = 0x20;
 const MAKE_AVAILABLE_AND_VISIBLE: u32 = 0x6000;
@@ -52,16 +54,32 @@ const BF16_EXTENSION: &[u8; 20] = b"SPV_KHR_bfloat16\0\0\0\0";
 type Instruction = Vec<u32>;
 
 /// No index is clamped, as for a tuned kernel.
-pub(crate) fn translate(source: &str, force_loop_bounding: bool, in_bf16: bool) -> Result<Vec<u32>, String> {
-    let words = from_naga(source, force_loop_bounding)?;
+pub(crate) fn translate(source: &str, is_software: bool, in_bf16: bool) -> Result<Vec<u32>, String> {
+    let words = from_naga(source, is_software)?;
     let (mut header, mut all) = (words[..HEADER_WORDS].to_vec(), instructions(&words));
     share_workgroup_memory(&mut header, &mut all)?;
+    if is_software {
+        drop_subgroup_waits(&mut all);
+    }
     narrow_operands(&mut header, &mut all);
     if in_bf16 {
         turn_f16_into_bf16(&mut all);
     }
     all.iter_mut().for_each(|instruction| instruction[0] |= (instruction.len() as u32) << 16);
     Ok([header, all.concat()].concat())
+}
+
+/// lavapipe runs a subgroup in step, and takes a second to compile each wait. The order of memory accesses is kept.
+fn drop_subgroup_waits(all: &mut [Instruction]) {
+    let scopes = all.iter().filter(|instruction| matches!(instruction[..], [OP_CONSTANT, _, _, SUBGROUP_SCOPE]));
+    let scopes: HashSet<_> = scopes.map(|constant| constant[2]).collect();
+    for instruction in all {
+        if let [OP_CONTROL_BARRIER, execution, memory, semantics] = instruction[..]
+            && scopes.contains(&execution)
+        {
+            *instruction = vec![OP_MEMORY_BARRIER, memory, semantics];
+        }
+    }
 }
 
 /// Makes every matrix that is no accumulator one of f16.
@@ -204,6 +222,26 @@ mod tests {
         let plain: Vec<_> = SOURCE.lines().filter(|line| !line.contains("coop")).collect();
         // Vulkan, and GLSL450.
         assert_eq!([model(SOURCE), model(&plain.join("\n"))], [3, 1]);
+    }
+
+    #[test]
+    fn operands_become_16_bit_and_accumulators_stay() {
+        let source = SOURCE.replace(
+            "coopStore(matrix,",
+            "var a = coopLoadT<coop_mat8x8<f32, A>>(&tile[0], 8u);
+            var b = coopLoadT<coop_mat8x8<f32, B>>(&tile[0], 8u);
+            matrix = coopMultiplyAdd(a, b, matrix);
+            coopStore(matrix,",
+        );
+        for (in_bf16, half) in [(false, &[16][..]), (true, &[16, BF16_ENCODING])] {
+            let all = instructions(&translate(&source, false, in_bf16).unwrap());
+            let float_of = |id: u32| &all.iter().find(|it| it[0] == OP_TYPE_FLOAT && it[1] == id).unwrap()[2..];
+            let mut elements =
+                Vec::from_iter(all.iter().filter(|it| it[0] == OP_TYPE_MATRIX).map(|it| float_of(it[2])));
+            elements.sort();
+            assert_eq!(elements, [half, half, &[32]]);
+            assert_eq!(all.contains(&vec![OP_CAPABILITY, BF16_CAPABILITIES[0]]), in_bf16);
+        }
     }
 
     #[test]

@@ -80,7 +80,7 @@ fn chunk_after_this(chunk: Chunk) -> Chunk {
 var<private> resident_starts: vec2u;
 var<private> streamed_starts: vec2u;
 
-fn begin_job(group: u32) {
+fn begin_job(workgroup: u32) {
     let token = job.resident.start + job.top;
     resident_starts = vec2u(resident0_token(token, job.head), resident1_token(token, job.head));
     let head = job.head * args.members;
@@ -91,7 +91,7 @@ fn begin_job(group: u32) {
         sights[r] = Sight(u32(max(bounds.x, 0)), u32(clamp(bounds.y, 0, i32(job.end))), own);
     }
     begin_chunks(first_chunk());
-    resume(group);
+    resume(workgroup);
 }
 
 fn resident_fetch(tensor: u32, row: u32, column: u32) -> Fetched {
@@ -110,7 +110,9 @@ fn streamed_fetch(tensor: u32, chunk: Chunk, row: u32, column: u32) -> Fetched {
 }
 
 // Of a token and a head.
-fn offset_in(tensor: Place, place: vec2u) -> u32 { return place.x * tensor.middle_stride + place.y * tensor.inner_stride; }
+fn offset_in(tensor: Place, place: vec2u) -> u32 {
+    return place.x * tensor.middle_stride + place.y * tensor.inner_stride;
+}
 
 fn resident_quads(tensor: u32, bits: Fetched) -> mat2x4f {
     if tensor == 0u { return resident0_quads(bits); }
@@ -179,18 +181,18 @@ fn normalisers(group: u32) {
 }
 
 // For two chunks of streamed queries in turn: all their lse, and then their means.
-var<workgroup> chunk_normalisers: array<f32, 4u * CHUNK>;
+var<workgroup> chunk_normalisers: array<vec4f, CHUNK>;
 
-// This thread's entry there.
-fn fetch_normaliser(chunk: Chunk) -> f32 {
-    let place = chunk.first + thread % CHUNK;
-    if BY_KEYS == 0u || thread >= 2u * CHUNK || place >= job.end { return 0.0; }
-    return normalisers_get(2u * ((job.streamed.start + place) * args.heads + chunk.head) + thread / CHUNK);
+// The four of them that this thread brings. Those past the end repeat the last.
+fn fetch_normalisers(chunk: Chunk) -> vec4f {
+    if BY_KEYS == 0u || thread >= CHUNK / 2u || chunk.first >= job.end { return vec4f(); }
+    let places = min(chunk.first + 4u * thread % CHUNK + vec4u(0u, 1u, 2u, 3u), vec4u(job.end - 1u));
+    let at = 2u * ((job.streamed.start + places) * args.heads + chunk.head) + 4u * thread / CHUNK;
+    return vec4f(normalisers_get(at.x), normalisers_get(at.y), normalisers_get(at.z), normalisers_get(at.w));
 }
 
 fn quad_normalisers(turn: u32, quad: u32, part: u32) -> vec4f {
-    let at = (2u * turn + part) * CHUNK + quad_start(quad);
-    return vec4f(chunk_normalisers[at], chunk_normalisers[at + 1u], chunk_normalisers[at + 2u], chunk_normalisers[at + 3u]);
+    return chunk_normalisers[((2u * turn + part) * CHUNK + quad_start(quad)) / 4u];
 }
 
 // SCORED, it makes dq or dk, and otherwise dv.
@@ -202,11 +204,11 @@ fn backward(group: u32) {
         for r in 0..OWN { own_normalisers[r] = normalisers_get2(2u * (row_token(r) * args.heads + job.head), 2u); }
     }
     var chunk = first_chunk();
-    var normaliser = fetch_normaliser(chunk);
+    var brought = fetch_normalisers(chunk);
     for (var index = args.first_chunk; index < end_chunk(); index++) {
         let next = chunk_after_this(chunk);
-        if BY_KEYS != 0u && thread < 2u * CHUNK { chunk_normalisers[index % 2u * 2u * CHUNK + thread] = normaliser; }
-        normaliser = fetch_normaliser(next);
+        if BY_KEYS != 0u && thread < CHUNK / 2u { chunk_normalisers[index % 2u * CHUNK / 2u + thread] = brought; }
+        brought = fetch_normalisers(next);
         stage(next);
         var weights = products(0u, chunk);
         var dweights: Scores;

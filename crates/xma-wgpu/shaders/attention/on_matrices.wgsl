@@ -10,13 +10,13 @@ var<workgroup> chunk_rows: array<vec4f, CHUNK * (PITCHES.x + PITCHES.y)>;
 var<workgroup> exchange: array<vec4f, ROWS * OWN_PITCH>;
 
 var<private> resident: array<FragmentA, KEY_STEPS + VALUE_STEPS>;
-var<private> accumulator: array<Accumulator, PARTS>;
+var<private> accumulator: array<Accumulator, PARTS * BLOCKS>;
 var<private> fetched: array<vec4u, KEY_LOADS + VALUE_LOADS>;
 
 fn own_row(own: u32) -> u32 { return subgroup.x * MATRIX + lane() % MATRIX; }
 fn place_in_row() -> u32 { return lane() / MATRIX; }
 fn quad_start(quad: u32) -> u32 { return 4u * (place_in_row() * QUADS + quad); }
-fn part_column(part: u32) -> u32 { return part * MATRIX + place_in_row() * 4u * PART_QUADS; }
+fn part_column(part: u32) -> u32 { return part * CHUNK + quad_start(0u); }
 fn own_exchange() -> u32 { return subgroup.x * MATRIX * OWN_PITCH; }
 fn row_exchange() -> u32 { return own_row(0u) * OWN_PITCH; }
 
@@ -35,20 +35,32 @@ fn must_rescale(growth: vec4f) -> bool { return subgroupAny(growth.x > select(5.
 // Vulkan's exponential keeps a NaN.
 fn weights_of(x: vec4f) -> vec4f { return select(exp(x), vec4f(), x < vec4f(-87.3)); }
 
+// This thread's share of CHUNK columns of its subgroup's rows.
+fn to_threads(sums: array<Accumulator, BLOCKS>) -> Scores {
+    subgroupBarrier();
+    for b in 0..BLOCKS {
+        let at = own_exchange() + b * MATRIX / 4u;
+        coopStoreT(sums[b], &exchange[at], OWN_PITCH);
+    }
+    subgroupBarrier();
+    var own: Scores;
+    for q in 0..QUADS { own[0][q] = exchange[row_exchange() + quad_start(q) / 4u]; }
+    return own;
+}
+
 fn read_part(part: u32) -> Sums {
-    subgroupBarrier();
-    coopStoreT(accumulator[part], &exchange[own_exchange()], OWN_PITCH);
-    subgroupBarrier();
-    var sums: Sums;
-    for q in 0..PART_QUADS { sums[0][q] = exchange[row_exchange() + place_in_row() * PART_QUADS + q]; }
-    return sums;
+    var sums: array<Accumulator, BLOCKS>;
+    for b in 0..BLOCKS { sums[b] = accumulator[part * BLOCKS + b]; }
+    return to_threads(sums);
 }
 
 fn write_part(part: u32, sums: Sums) {
     subgroupBarrier();
-    for q in 0..PART_QUADS { exchange[row_exchange() + place_in_row() * PART_QUADS + q] = sums[0][q]; }
+    for q in 0..QUADS { exchange[row_exchange() + quad_start(q) / 4u] = sums[0][q]; }
     subgroupBarrier();
-    accumulator[part] = coopLoadT<Accumulator>(&exchange[own_exchange()], OWN_PITCH);
+    for b in 0..BLOCKS {
+        accumulator[part * BLOCKS + b] = coopLoadT<Accumulator>(&exchange[own_exchange() + b * MATRIX / 4u], OWN_PITCH);
+    }
 }
 
 // The row and the unit of one of this thread's loads. The row may be past the chunk.
@@ -59,10 +71,13 @@ fn unit_place(tensor: u32, load: u32) -> vec2u {
 
 fn fetch_unit(tensor: u32, load: u32, chunk: Chunk) {
     let place = unit_place(tensor, load);
-    if place.x < CHUNK { fetched[tensor * KEY_LOADS + load] = streamed_fetch(tensor, chunk, place.x, 8u * place.y).low; }
+    if place.x >= CHUNK { return; }
+    fetched[tensor * KEY_LOADS + load] = streamed_fetch(tensor, chunk, place.x, 8u * place.y).low;
 }
 
-fn chunk_index(tensor: u32, row: u32, unit: u32) -> u32 { return tensor * CHUNK * PITCHES.x + row * PITCHES[tensor] + unit; }
+fn chunk_index(tensor: u32, row: u32, unit: u32) -> u32 {
+    return tensor * CHUNK * PITCHES.x + row * PITCHES[tensor] + unit;
+}
 
 fn store_unit(tensor: u32, load: u32) {
     let place = unit_place(tensor, load);
@@ -84,11 +99,19 @@ fn begin_chunks(first: Chunk) {
         const tensor = u32(i >= KEY_STEPS);
         units[i] = resident_fetch(tensor, own_row(0u), (i - tensor * KEY_STEPS) * MATRIX + 8u * unit).low;
     }
-    for i in 0..RESIDENT_STEPS {
+    // A round takes as many fragments as a row of `exchange` has room for.
+    for round in 0..ROUNDS {
         subgroupBarrier();
-        exchange[row_exchange() + place_in_row()] = bitcast<vec4f>(units[i]);
+        for i in 0..RESIDENT_STEPS {
+            if i / (2u * BLOCKS) == round && place_in_row() == unit {
+                exchange[row_exchange() + i % (2u * BLOCKS) * MATRIX / 8u + unit] = bitcast<vec4f>(units[i]);
+            }
+        }
         subgroupBarrier();
-        resident[i] = coopLoadT<FragmentA>(&exchange[own_exchange()], OWN_PITCH);
+        for i in 0..RESIDENT_STEPS {
+            let at = own_exchange() + i % (2u * BLOCKS) * MATRIX / 8u;
+            if i / (2u * BLOCKS) == round { resident[i] = coopLoadT<FragmentA>(&exchange[at], OWN_PITCH); }
+        }
     }
 }
 
@@ -103,7 +126,8 @@ fn stage(next: Chunk) {
 
 fn plus_step(sums: Accumulator, tensor: u32, step: u32, block: u32) -> Accumulator {
     let at = chunk_index(tensor, block * MATRIX, step * MATRIX / 8u);
-    return coopMultiplyAdd(resident[tensor * KEY_STEPS + step], coopLoad<FragmentB>(&chunk_rows[at], PITCHES[tensor]), sums);
+    let streamed = coopLoad<FragmentB>(&chunk_rows[at], PITCHES[tensor]);
+    return coopMultiplyAdd(resident[tensor * KEY_STEPS + step], streamed, sums);
 }
 
 // Of a tensor's resident rows with its chunk.
@@ -118,12 +142,7 @@ fn products(tensor: u32, chunk: Chunk) -> Scores {
             for b in 0..BLOCKS { sums[b] = plus_step(sums[b], 1u, step, b); }
         }
     }
-    subgroupBarrier();
-    for b in 0..BLOCKS { coopStoreT(sums[b], &exchange[own_exchange() + b * MATRIX / 4u], OWN_PITCH); }
-    subgroupBarrier();
-    var scores: Scores;
-    for q in 0..QUADS { scores[0][q] = exchange[row_exchange() + quad_start(q) / 4u]; }
-    return scores;
+    return to_threads(sums);
 }
 
 // accumulator += weights · the chunk of a tensor.
@@ -138,9 +157,10 @@ fn accumulate(weights: Scores, tensor: u32, chunk: Chunk) {
     subgroupBarrier();
     for b in 0..BLOCKS {
         let own = coopLoadT<FragmentA>(&exchange[own_exchange() + b * MATRIX / 8u], OWN_PITCH);
-        for p in 0..PARTS {
+        for p in 0..RESULT_STEPS {
             let at = chunk_index(tensor, b * MATRIX, p * MATRIX / 8u);
-            accumulator[p] = coopMultiplyAdd(own, coopLoadT<FragmentB>(&chunk_rows[at], PITCHES[tensor]), accumulator[p]);
+            let streamed = coopLoadT<FragmentB>(&chunk_rows[at], PITCHES[tensor]);
+            accumulator[p] = coopMultiplyAdd(own, streamed, accumulator[p]);
         }
     }
 }

@@ -51,10 +51,6 @@ fn store_slice(share: Share, first: u32) {
     for i in 0..4 { slices[at + i * QUADS] = select(vec4f(), block[i], place.y + i < share.source.ends.y); }
 }
 
-fn plus_outer(sums: mat4x4f, a: vec4f, b: vec4f) -> mat4x4f {
-    return mat4x4f(fma(a.xxxx, b, sums[0]), fma(a.yyyy, b, sums[1]), fma(a.zzzz, b, sums[2]), fma(a.wwww, b, sums[3]));
-}
-
 struct Blocks { first: mat4x4f, right: mat4x4f, below: mat4x4f, last: mat4x4f }
 
 fn multiply(group: u32) {

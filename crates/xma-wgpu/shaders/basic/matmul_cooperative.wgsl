@@ -29,7 +29,8 @@ fn unit_place(slice: Slice, load: u32) -> vec2u {
 // In the first stage. Lines past the end repeat the last, and make sums that are never stored.
 fn unit_index(source: Source, slice: Slice, load: u32) -> u32 {
     let place = unit_place(slice, load);
-    return load_index(source, vec2u(min(source.first_line + place.x, source.ends.x - select(8u, 1u, slice.along)), place.y));
+    let line = min(source.first_line + place.x, source.ends.x - select(8u, 1u, slice.along));
+    return load_index(source, vec2u(line, place.y));
 }
 
 fn load_a(start: u32, place: vec2u) -> FragmentA {
@@ -84,9 +85,10 @@ fn multiply(group: u32) {
         store_slices(start);
         fetch(first + STAGE);
         workgroupBarrier();
+        let b_start = start + slice_units(A_SLICE);
         for step in 0..STEPS {
             var b: array<FragmentB, ACROSS>;
-            for j in 0..ACROSS { b[j] = load_b(start + slice_units(A_SLICE), vec2u(corner.y + j * MATRIX, step * MATRIX)); }
+            for j in 0..ACROSS { b[j] = load_b(b_start, vec2u(corner.y + j * MATRIX, step * MATRIX)); }
             for i in 0..DOWN {
                 let a = load_a(start, vec2u(corner.x + i * MATRIX, step * MATRIX));
                 for j in 0..ACROSS { sums[i * ACROSS + j] = coopMultiplyAdd(a, b[j], sums[i * ACROSS + j]); }
@@ -106,7 +108,8 @@ fn multiply(group: u32) {
         subgroupBarrier();
         for (var place = 8u * lane(); place < MATRIX * WIDTH; place += 8u * SUBGROUP) {
             let at = start + place / WIDTH * PITCH + place % WIDTH / 4u;
-            store_sums8(corner.x + down * MATRIX + place / WIDTH, corner.y + place % WIDTH, staged[at], staged[at + 1u]);
+            let row = corner.x + down * MATRIX + place / WIDTH;
+            store_sums8(row, corner.y + place % WIDTH, staged[at], staged[at + 1u]);
         }
         subgroupBarrier();
     }

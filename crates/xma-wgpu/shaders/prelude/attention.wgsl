@@ -1,7 +1,5 @@
 // Attention's scores and softmax, for its passes and for paged attention.
 
-fn columns_left(column: u32, width: u32) -> u32 { return max(column, width) - column; }
-
 fn exponentials(x: vec4f) -> vec4f {
     return vec4f(exponential(x.x), exponential(x.y), exponential(x.z), exponential(x.w));
 }

@@ -2,17 +2,19 @@
 //
 // A workgroup has a band of ROWS rows, and a thread four columns of one. A head's MATRICES weights are each padded with
 // zeros to SIDE · SIDE, and followed by their transpose.
+//
+// A small state of one row has SLICES threads for each four columns.
 
 const SIDE = 4u * QUADS;
 const WEIGHT_QUADS = MATRICES * 2u * SIDE * QUADS;
 
 // Two copies of a band, through which threads read each other's columns.
-var<workgroup> band_copies: array<array<vec4f, THREADS>, 2>;
+var<workgroup> band_copies: array<array<vec4f, THREADS / SLICES>, 2>;
 var<workgroup> cached_weights: array<vec4f, select(1u, WEIGHT_QUADS, CACHED != 0u)>;
 var<private> first_weight: u32;
 
 fn thread_row() -> u32 { return thread / QUADS; }
-fn thread_column() -> u32 { return thread % QUADS * 4u; }
+fn thread_column() -> u32 { return thread / SLICES % QUADS * 4u; }
 
 fn stored_weights(quad: u32) -> vec4f { return weights_get4(first_weight + 4u * quad, 4u); }
 
@@ -29,16 +31,20 @@ fn weights_at(quad: u32) -> vec4f {
     return stored_weights(quad);
 }
 
+fn set_copy(copy: u32, values: vec4f) {
+    if thread % SLICES == 0u { band_copies[copy][thread / SLICES] = values; }
+}
+
 fn publish(copy: u32, values: vec4f) {
     workgroupBarrier();
-    band_copies[copy][thread] = values;
+    set_copy(copy, values);
     workgroupBarrier();
 }
 
 // This thread's columns of a published band times a weight, or with `transposed` of 1 its transpose.
 fn times(copy: u32, matrix: u32, transposed: u32) -> vec4f {
-    var at = (2u * matrix + transposed) * SIDE * QUADS + thread % QUADS;
     var sums = vec4f();
+    var at = (2u * matrix + transposed) * SIDE * QUADS + thread % QUADS;
     for (var quad = 0u; quad < QUADS; quad++) {
         let h = band_copies[copy][thread_row() * QUADS + quad];
         sums += h.x * weights_at(at) + h.y * weights_at(at + QUADS) + h.z * weights_at(at + 2u * QUADS)

@@ -82,3 +82,5 @@ fn narrow_f8(value: f32) -> u32 {
     let minus = (bitcast<u32>(value) >> 24u) & 0x80u;
     return select(select(normal, subnormal, size < 0x3c800000u) | minus, 0x7fu, is_nan(value));
 }
+
+fn columns_left(column: u32, width: u32) -> u32 { return max(column, width) - column; }

@@ -73,9 +73,14 @@ fn softmax_weights(chunk: Chunk, scale: f32, slopes: vec4f) -> Scores {
     return scores;
 }
 
-// In fours: the parts, and then the softmax.
-fn carried_at(group: u32, entry: u32) -> u32 {
-    return 4u * ((group * (PARTS * OWN * PART_QUADS + 2u) + entry) * THREADS + thread);
+// Of four sums of a part. The softmax comes after all those.
+fn carried_at(group: u32, part: u32, own: u32, quad: u32) -> u32 {
+    let entry = (part * OWN + own) * PART_QUADS + quad;
+    return (group * (4u * PARTS * PART_QUADS + 2u) * OWN + 4u * entry) * THREADS + 4u * thread;
+}
+
+fn carried_softmax_at(group: u32, own: u32) -> u32 {
+    return carried_at(group, PARTS, 0u, 0u) - 2u * thread + 2u * own * THREADS;
 }
 
 fn resume(group: u32) {
@@ -84,12 +89,14 @@ fn resume(group: u32) {
     for p in 0..PARTS {
         var part: Sums;
         for r in 0..OWN {
-            for q in 0..PART_QUADS { part[r][q] = carry_get4(carried_at(group, (p * OWN + r) * PART_QUADS + q + 2u), 4u); }
+            for q in 0..PART_QUADS { part[r][q] = carry_get4(carried_at(group, p, r, q), 4u); }
         }
         write_part(p, part);
     }
-    running_largest = carry_get4(carried_at(group, 0u), 4u);
-    running_total = carry_get4(carried_at(group, 1u), 4u);
+    for r in 0..OWN {
+        running_largest[r] = carry_get(carried_softmax_at(group, r));
+        running_total[r] = carry_get(carried_softmax_at(group, r) + 1u);
+    }
 }
 
 // Whether a later dispatch goes on.
@@ -98,11 +105,10 @@ fn suspends(group: u32) -> bool {
     for p in 0..PARTS {
         let part = read_part(p);
         for r in 0..OWN {
-            for q in 0..PART_QUADS { carry_set4(carried_at(group, (p * OWN + r) * PART_QUADS + q + 2u), 4u, part[r][q]); }
+            for q in 0..PART_QUADS { carry_set4(carried_at(group, p, r, q), 4u, part[r][q]); }
         }
     }
-    carry_set4(carried_at(group, 0u), 4u, running_largest);
-    carry_set4(carried_at(group, 1u), 4u, running_total);
+    for r in 0..OWN { carry_set2(carried_softmax_at(group, r), 2u, vec2f(running_largest[r], running_total[r])); }
     return true;
 }
 

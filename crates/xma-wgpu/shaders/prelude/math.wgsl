@@ -80,3 +80,13 @@ fn plus_product(sums: vec4f, matrix: mat4x4f, vector: vec4f) -> vec4f {
     let half = fma(matrix[1], vector.yyyy, fma(matrix[0], vector.xxxx, sums));
     return fma(matrix[3], vector.wwww, fma(matrix[2], vector.zzzz, half));
 }
+
+// Line i of the result is that of `sums`, plus a[i] · b.
+fn plus_outer(sums: mat4x4f, a: vec4f, b: vec4f) -> mat4x4f {
+    return mat4x4f(fma(a.xxxx, b, sums[0]), fma(a.yyyy, b, sums[1]), fma(a.zzzz, b, sums[2]), fma(a.wwww, b, sums[3]));
+}
+
+// Line i is multiplied by factors[i].
+fn scaled_lines(lines: mat4x4f, factors: vec4f) -> mat4x4f {
+    return mat4x4f(lines[0] * factors.x, lines[1] * factors.y, lines[2] * factors.z, lines[3] * factors.w);
+}

@@ -38,7 +38,8 @@ fn find_tile(group: u32) -> bool {
     let a_strides = vec2u(args.a.middle_stride, args.a.inner_stride);
     let a = Source(batch * args.a.outer_stride, rows.x, vec2u(rows.y, terms.y), a_strides);
     let b_strides = vec2u(args.b.inner_stride, args.b.middle_stride);
-    let b = Source(b_entry * args.b.outer_stride, group % across * TILE_ACROSS, vec2u(args.columns, terms.y), b_strides);
+    let first_column = group % across * TILE_ACROSS;
+    let b = Source(b_entry * args.b.outer_stride, first_column, vec2u(args.columns, terms.y), b_strides);
     tile = Tile(batch, terms.x, select(0u, b_entry * args.bias.middle_stride, GROUPING == GROUPED_ROWS), a, b);
     return rows.x < rows.y;
 }

@@ -39,6 +39,8 @@ fn reduce_across(values: vec4f, count: u32, stride: u32, is_sum: bool) -> vec4f 
         workgroupBarrier();
     }
     var sums = summed[first + thread % stride];
-    for (var i = thread % stride + stride; i < gatherers; i += stride) { sums = combined4(sums, summed[first + i], is_sum); }
+    for (var i = thread % stride + stride; i < gatherers; i += stride) {
+        sums = combined4(sums, summed[first + i], is_sum);
+    }
     return sums;
 }

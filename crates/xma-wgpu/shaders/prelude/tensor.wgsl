@@ -82,6 +82,12 @@ fn NAME_get4(index: u32, left: u32) -> vec4f {
     return first_of(vec4f(NAME_get(index), NAME_get(at.x), NAME_get(at.y), NAME_get(at.z)), left);
 }
 
+// Four elements of a row of `width`, with zeros past its end. It has no branch, so that loads are in flight together.
+fn NAME_load4(start: u32, column: u32, width: u32) -> vec4f {
+    let nearest = min(column, (width - 1u) / 4u * 4u);
+    return first_of(NAME_quad(NAME_fetch(start + nearest, 1u, width - nearest), nearest), columns_left(column, width));
+}
+
 fn NAME_set4(index: u32, left: u32, values: vec4f) {
     let at = args.NAME.offset + index;
     if SIZE != 2u {

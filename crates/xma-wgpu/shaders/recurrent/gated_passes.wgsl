@@ -1,4 +1,4 @@
-// The small passes around a gated scan. A thread takes one element, or one row of `args.width`.
+// The small passes around a gated scan. A thread takes one element, or eight share a row of `args.width`.
 
 // Near 1, an approximate exp would be a bias that a slow gate repeats thousands of times.
 fn decays(group: u32) {
@@ -9,41 +9,62 @@ fn decays(group: u32) {
     y_set(item, select(exponential(g), series, is_finite(g) && abs(g) < 0.0625));
 }
 
-fn norm_of(row: u32) -> f32 {
-    var square = args.eps;
-    for (var i = 0u; i < args.width; i++) { square += x_get(x_row(row) + i) * x_get(x_row(row) + i); }
-    return select(1.0, sqrt(square), args.normalize_qk != 0u);
+// Threads past the last row keep up with the sums: they have that row, with no width.
+fn shared_row(group: u32) -> Row {
+    return Row(min(item_of(group), args.items - 1u) / 8u, select(0u, args.width, item_of(group) < args.items));
+}
+
+generator own_quads(ROW) {
+    for (var column = thread % 8u * 4u; column < ROW.width; column += 32u) {
+        let left = ROW.width - column;
+        yield column, left;
+    }
+}
+
+fn sum_row(terms: vec4f) -> f32 { return sum_across(vec4f(dot(terms, vec4f(1.0))), 8u, 1u).x; }
+
+fn norm_of(row: Row, start: u32) -> f32 {
+    if args.normalize_qk == 0u { return 1.0; }
+    var squares = vec4f();
+    for (column, left) in own_quads(row) { squares += x_get4(start + column, left) * x_get4(start + column, left); }
+    return sqrt(sum_row(squares) + args.eps);
 }
 
 fn unit_rows(group: u32) {
-    let row = item_of(group);
-    if row >= args.items { return; }
-    let norm = norm_of(row);
-    for (var i = 0u; i < args.width; i++) { y_set(row * args.width + i, divided(x_get(x_row(row) + i), norm)); }
+    let row = shared_row(group);
+    let start = x_row(row.index);
+    let factor = 1.0 / norm_of(row, start);
+    for (column, left) in own_quads(row) {
+        y_set4(row.index * args.width + column, left, x_get4(start + column, left) * factor);
+    }
 }
 
 // From the gradient of a normalised row to that of the row.
 fn unit_rows_backward(group: u32) {
-    let row = item_of(group);
-    if row >= args.items { return; }
-    let norm = norm_of(row);
-    var along = 0.0;
-    for (var i = 0u; i < args.width * args.normalize_qk; i++) {
-        along += x_get(x_row(row) + i) * dy_get(row * args.width + i);
+    let row = shared_row(group);
+    let start = x_row(row.index);
+    let norm = norm_of(row, start);
+    var terms = vec4f();
+    for (column, left) in own_quads(row) {
+        terms += x_get4(start + column, left) * dy_get4(row.index * args.width + column, left);
     }
-    for (var i = 0u; i < args.width; i++) {
-        var gradient = dy_get(row * args.width + i);
-        if args.normalize_qk != 0u { gradient = (gradient - x_get(x_row(row) + i) / norm * (along / norm)) / norm; }
-        dx_set(dx_row(row) + i, gradient);
+    let along = sum_row(terms);
+    for (column, left) in own_quads(row) {
+        var gradient = dy_get4(row.index * args.width + column, left);
+        if args.normalize_qk != 0u {
+            gradient = (gradient - x_get4(start + column, left) / norm * (along / norm)) / norm;
+        }
+        dx_set4(dx_row(row.index) + column, left, gradient);
     }
 }
 
 fn row_products(group: u32) {
-    let row = item_of(group);
-    if row >= args.items { return; }
-    var sum = 0.0;
-    for (var i = 0u; i < args.width; i++) { sum += a_get(row * args.width + i) * b_get(row * args.width + i); }
-    y_set(row, sum);
+    let row = shared_row(group);
+    let start = row.index * args.width;
+    var terms = vec4f();
+    for (column, left) in own_quads(row) { terms += a_get4(start + column, left) * b_get4(start + column, left); }
+    let sum = sum_row(terms);
+    if thread % 8u == 0u && row.width > 0u { y_set(row.index, sum); }
 }
 
 // The gates, as xma-core's `Gates` defines them. `x` is `decay` or `beta`, whose row is one head of one token.

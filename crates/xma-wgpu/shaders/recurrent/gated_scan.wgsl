@@ -1,130 +1,186 @@
-// The gated scans a token at a time; xma-gpu's kernels/gated/scan.cuh has the formulas.
+// The gated scans a token at a time, on prelude/strips.wgsl; xma-gpu's kernels/gated/scan.cuh has the formulas.
 //
-// A thread takes one column of a state, or in `by_keys` one row, and keeps it in `carry`. So there are no barriers, and
-// no limit on the sizes. `q` and `k` are f32 and already normalised, and every token has a `decay` and a `beta`.
+// `q` and `k` are f32 and already normalised, and every token has a `decay` and a `beta`. `x` is v or dy. A state's
+// rows are the key's channels, or with BY_KEYS the value's.
 
-// One column or row of one head's state. Element i of it is at `first + i · step` in `carry`.
-struct Job { s: Sequence, head: u32, own: u32, first: u32, step: u32 }
+// The vectors along the key, and along the value.
+const Q = 0u;
+const K = 1u;
+const DECAY = 2u;
+const X = 0u;
+const Z = 1u;
+const DW = 2u;
+// Further vectors along the columns: after those of the value, or of the key.
+const BETA = select(1u + IS_REVERSE, 3u, BY_KEYS != 0u);
+const DG = 4u;
 
-fn job_of(item: u32, is_row: bool) -> Job {
-    let width = select(args.value, args.key, is_row);
-    let state = item / width;
-    let own = item % width;
-    let is_dense = is_row != (args.value_major != 0u);
-    let depth = args.key * args.value / width;
-    let first = state * args.key * args.value + select(own, own * depth, is_dense);
-    return Job(sequence_at(state / args.heads), state % args.heads, own, first, select(width, 1u, is_dense));
+// Where the sequence starts in x.
+var<private> x_first: u32;
+
+fn step_of(turn: u32) -> u32 { return select(turn, strip.s.length - 1u - turn, IS_REVERSE != 0u); }
+// A token's head among those of the contiguous tensors.
+fn entry_of(turn: u32) -> u32 { return (strip.s.start + step_of(turn)) * args.heads + strip.head; }
+
+fn along_key(vector: u32, turn: u32, channel: u32) -> vec4f {
+    let key_head = strip.head / (args.heads / args.key_heads);
+    let start = ((strip.s.start + step_of(turn)) * args.key_heads + key_head) * args.key;
+    if vector == Q { return q_load4(start, channel, args.key); }
+    if vector == K { return k_load4(start, channel, args.key); }
+    if IS_PER_CHANNEL != 0u { return decay_load4(entry_of(turn) * args.key, channel, args.key); }
+    return vec4f(decay_get(entry_of(turn)));
 }
 
-fn token_of(job: Job, turn: u32, is_reverse: bool) -> u32 {
-    return job.s.start + select(turn, job.s.length - 1u - turn, is_reverse);
+fn along_value(vector: u32, turn: u32, channel: u32) -> vec4f {
+    if vector == X { return x_load4(x_first + step_of(turn) * args.x.middle_stride, channel, args.value); }
+    if vector == Z { return z_load4(entry_of(turn) * args.value, channel, args.value); }
+    return dw_load4(entry_of(turn) * args.value, channel, args.value);
 }
 
-// These are where a token's row starts, in the contiguous tensors.
-fn keys_at(token: u32, head: u32) -> u32 {
-    return (token * args.key_heads + head / (args.heads / args.key_heads)) * args.key;
+fn load_rows(vector: u32, turn: u32, row: u32) -> vec4f {
+    if BY_KEYS != 0u { return along_value(vector, turn, row); }
+    return along_key(vector, turn, row);
 }
 
-fn values_at(token: u32, head: u32) -> u32 { return (token * args.heads + head) * args.value; }
-
-fn decay_at(token: u32, head: u32, channel: u32) -> f32 {
-    return decay_get((token * args.heads + head) * args.decay_width + channel % args.decay_width);
+fn load_columns(vector: u32, turn: u32, column: u32) -> vec4f {
+    if vector == BETA { return vec4f(beta_get(entry_of(turn))); }
+    if vector == DG { return dg_load4(entry_of(turn) * args.key, column, args.key); }
+    if BY_KEYS != 0u { return along_key(vector, turn, column); }
+    return along_value(vector, turn, column);
 }
 
-fn skip_at(job: Job) -> f32 {
-    return skip_get(job.head * args.skip_width + job.own / (args.value / args.skip_width));
+fn store_results(turn: u32, column: u32, results: array<vec4f, 3>) {
+    let at = entry_of(turn) * args.width + column;
+    let left = args.width - column;
+    if BY_KEYS == 0u {
+        if out_given { out_set4(out_token(strip.s.start + step_of(turn), strip.head) + column, left, results[0]); }
+        kept_set4(at, left, results[1]);
+    } else {
+        dk_set4(at, left, results[0] + select(vec4f(), dk_get4(at, left), IS_REVERSE != 0u));
+        dg_set4(at, left, results[1]);
+        if IS_REVERSE == 0u { dq_set4(at, left, results[2]); }
+    }
 }
 
-// Sets `out` to y, and `z` to the residuals. Either may be absent.
+fn begin_scan(group: u32) -> bool {
+    if !begin_strip(group) { return false; }
+    x_first = x_token(strip.s.start, strip.head);
+    return true;
+}
+
+fn skips() -> vec4f {
+    let columns = min(strip_column() + vec4u(0u, 1u, 2u, 3u), vec4u(args.value - 1u));
+    let at = strip.head * args.skip_width + columns / (args.value / args.skip_width);
+    return vec4f(skip_get(at.x), skip_get(at.y), skip_get(at.z), skip_get(at.w));
+}
+
+// Sets `out` to y, and `kept` to the residuals. Either may be absent.
 fn forward(group: u32) {
-    if item_of(group) >= args.threads { return; }
-    let job = job_of(item_of(group), false);
-    for (var turn = args.first_step; turn < segment_end(job.s); turn++) {
-        let token = token_of(job, turn, false);
-        let keys = keys_at(token, job.head);
-        let v = x_get(x_token(token, job.head) + job.own);
+    if !begin_scan(group) { return; }
+    let skip = skips();
+    for turn in turns() {
+        let v = columns_at(X, turn);
+        var keys: array<vec4f, HELD>;
+        var recalled = vec4f();
+        for b in 0..HELD {
+            keys[b] = rows_at(K, turn, b);
+            state_blocks[b] = scaled_lines(state_blocks[b], rows_at(DECAY, turn, b));
+            recalled = plus_product(recalled, state_blocks[b], keys[b]);
+        }
         var residual = v;
-        for (var i = 0u; i < args.key * args.is_delta; i++) {
-            residual -= k_get(keys + i) * decay_at(token, job.head, i) * carry_get(job.first + i * job.step);
+        if IS_DELTA != 0u { residual -= sum_slices(recalled); }
+        let written = columns_at(BETA, turn) * residual;
+        var y = vec4f();
+        for b in 0..HELD {
+            state_blocks[b] = plus_outer(state_blocks[b], keys[b], written);
+            y = plus_product(y, state_blocks[b], rows_at(Q, turn, b));
         }
-        let written = beta_get(token * args.heads + job.head) * residual;
-        var y = 0.0;
-        for (var i = 0u; i < args.key; i++) {
-            let at = job.first + i * job.step;
-            let element = decay_at(token, job.head, i) * carry_get(at) + k_get(keys + i) * written;
-            carry_set(at, element);
-            y += q_get(keys + i) * element;
-        }
-        if skip_given { y = args.scale * y + skip_at(job) * v; } else { y *= args.scale; }
-        if out_given { out_set(out_token(token, job.head) + job.own, y); }
-        if z_given { z_set(values_at(token, job.head) + job.own, residual); }
+        if out_given { set_result(0u, turn, args.scale * sum_slices(y) + select(vec4f(), skip * v, skip_given)); }
+        set_result(1u, turn, residual);
     }
+    end_strip();
 }
 
-// `x` is dy. Sets `out` to dv, and `dw`. Adds to `skip_terms`.
+// Sets `out` to dv, and `kept` to dw. Adds to `skip_terms`.
 fn reverse(group: u32) {
-    if item_of(group) >= args.threads { return; }
-    let job = job_of(item_of(group), false);
-    var dskip = 0.0;
-    for (var turn = args.first_step; turn < segment_end(job.s); turn++) {
-        let token = token_of(job, turn, true);
-        let keys = keys_at(token, job.head);
-        let dy = x_get(x_token(token, job.head) + job.own);
-        var gradient = 0.0;
-        for (var i = 0u; i < args.key; i++) {
-            gradient += k_get(keys + i) * (carry_get(job.first + i * job.step) + q_get(keys + i) * args.scale * dy);
+    if !begin_scan(group) { return; }
+    let skip = skips();
+    var dskip = vec4f();
+    for turn in turns() {
+        let dy = columns_at(X, turn);
+        var keys: array<vec4f, HELD>;
+        var gradient = vec4f();
+        for b in 0..HELD {
+            keys[b] = rows_at(K, turn, b);
+            state_blocks[b] = plus_outer(state_blocks[b], rows_at(Q, turn, b), args.scale * dy);
+            gradient = plus_product(gradient, state_blocks[b], keys[b]);
         }
-        var dv = beta_get(token * args.heads + job.head) * gradient;
-        let erased = select(0.0, dv, args.is_delta != 0u);
-        for (var i = 0u; i < args.key; i++) {
-            let at = job.first + i * job.step;
-            let element = carry_get(at) + q_get(keys + i) * args.scale * dy - k_get(keys + i) * erased;
-            carry_set(at, decay_at(token, job.head, i) * element);
+        gradient = sum_slices(gradient);
+        let dv = columns_at(BETA, turn) * gradient;
+        for b in 0..HELD {
+            if IS_DELTA != 0u { state_blocks[b] = plus_outer(state_blocks[b], keys[b], -dv); }
+            state_blocks[b] = scaled_lines(state_blocks[b], rows_at(DECAY, turn, b));
         }
-        if skip_given { dv += skip_at(job) * dy; }
-        out_set(out_token(token, job.head) + job.own, dv);
-        dw_set(values_at(token, job.head) + job.own, gradient);
-        dskip += dy * z_get(values_at(token, job.head) + job.own);
+        set_result(0u, turn, dv + select(vec4f(), skip * dy, skip_given));
+        set_result(1u, turn, gradient);
+        dskip += dy * columns_at(Z, turn);
     }
-    skip_terms_set(item_of(group), skip_terms_get(item_of(group)) + dskip);
+    end_strip();
+    let at = strip.state * args.value + strip_column();
+    let left = select(0u, columns_left(strip_column(), args.value), thread % SLICES == 0u);
+    skip_terms_set4(at, left, skip_terms_get4(at, left) + dskip);
 }
 
-// Where a row of the state is kept after the last token of a span.
-fn checkpoint_of(job: Job, step: u32) -> u32 {
-    let span = job.s.start / SPAN + job.s.index + step / SPAN;
-    return ((span * args.heads + job.head) * args.key + job.own) * args.value;
+// Where a line of a block is kept after the last token of a span, and how many elements it has.
+fn checkpoint_of(step: u32, block: u32, line: u32) -> vec2u {
+    let span = strip.s.start / SPAN + strip.s.index + step / SPAN;
+    let row = held_row(block) + line;
+    let at = ((span * args.heads + strip.head) * args.value + row) * args.key + strip_column();
+    return vec2u(at, select(0u, columns_left(strip_column(), args.key), row < args.value));
 }
 
-fn ends_span(job: Job, step: u32) -> bool {
-    return checkpoints_given && ((step + 1u) % SPAN == 0u || step + 1u == job.s.length);
+fn ends_span(step: u32) -> bool {
+    return checkpoints_given && ((step + 1u) % SPAN == 0u || step + 1u == strip.s.length);
+}
+
+fn scaled_columns(block: mat4x4f, factors: vec4f) -> mat4x4f {
+    return mat4x4f(block[0] * factors, block[1] * factors, block[2] * factors, block[3] * factors);
 }
 
 // Goes forward with the state, and sets each head's `dq`, and the parts of `dk` and `dg` that come from reading it.
 fn keys_forward(group: u32) {
-    if item_of(group) >= args.threads { return; }
-    let job = job_of(item_of(group), true);
-    for (var turn = args.first_step; turn < segment_end(job.s); turn++) {
-        let token = token_of(job, turn, false);
-        let values = values_at(token, job.head);
-        let dy = x_token(token, job.head);
-        let beta = beta_get(token * args.heads + job.head);
-        let key = beta * k_get(keys_at(token, job.head) + job.own);
-        let factor = decay_at(token, job.head, job.own);
+    if !begin_scan(group) { return; }
+    for turn in turns() {
+        let beta = columns_at(BETA, turn);
+        let key = beta * columns_at(K, turn);
+        let factors = columns_at(DECAY, turn);
         // The products of the state with dy and with dw, and of z with dy.
-        var sums = vec3f();
-        for (var i = 0u; i < args.value; i++) {
-            let before = factor * carry_get(job.first + i * job.step);
-            let after = before + key * z_get(values + i);
-            sums += vec3f(before * x_get(dy + i), before * dw_get(values + i), z_get(values + i) * x_get(dy + i));
-            carry_set(job.first + i * job.step, after);
-            if ends_span(job, turn) { checkpoints_set(checkpoint_of(job, turn) + i, after); }
+        var read = vec4f();
+        var erased = vec4f();
+        var direct = 0.0;
+        for b in 0..HELD {
+            let dy = rows_at(X, turn, b);
+            let z = rows_at(Z, turn, b);
+            state_blocks[b] = scaled_columns(state_blocks[b], factors);
+            read = plus_product(read, state_blocks[b], dy);
+            if IS_DELTA != 0u { erased = plus_product(erased, state_blocks[b], rows_at(DW, turn, b)); }
+            direct += dot(z, dy);
+            state_blocks[b] = plus_outer(state_blocks[b], z, key);
         }
-        let erased = select(0.0, sums.y, args.is_delta != 0u);
-        let at = (token * args.heads + job.head) * args.key + job.own;
-        dq_set(at, args.scale * (sums.x + key * sums.z));
-        dk_set(at, -beta * erased);
-        dg_set(at, args.scale * q_get(keys_at(token, job.head) + job.own) * sums.x - key * erased);
+        if ends_span(turn.index) {
+            for b in 0..HELD {
+                for i in 0..4 {
+                    let place = checkpoint_of(turn.index, b, i);
+                    checkpoints_set4(place.x, place.y, state_blocks[b][i]);
+                }
+            }
+        }
+        read = sum_slices(read);
+        if IS_DELTA != 0u { erased = sum_slices(erased); }
+        set_result(0u, turn, -beta * erased);
+        set_result(1u, turn, args.scale * columns_at(Q, turn) * read - key * erased);
+        set_result(2u, turn, args.scale * (read + key * sum_slices(vec4f(direct)).x));
     }
+    end_strip();
 }
 
 // Goes back with the state's gradient, and completes `dk` and `dg`.
@@ -132,30 +188,41 @@ fn keys_forward(group: u32) {
 // dg[t] = dg[t + 1] + what token t reads − what it writes for later tokens. Rounding would build up along that sum, so
 // at the end of each span it starts afresh from state · dstate.
 fn keys_reverse(group: u32) {
-    if item_of(group) >= args.threads { return; }
-    let job = job_of(item_of(group), true);
-    for (var turn = args.first_step; turn < segment_end(job.s); turn++) {
-        let token = token_of(job, turn, true);
-        let step = token - job.s.start;
-        let values = values_at(token, job.head);
-        let dy = x_token(token, job.head);
-        let beta = beta_get(token * args.heads + job.head);
-        let query = args.scale * q_get(keys_at(token, job.head) + job.own);
-        let key = beta * k_get(keys_at(token, job.head) + job.own);
-        let factor = decay_at(token, job.head, job.own);
-        // The products of the state's gradient with z and with the state, and of z with dy.
-        var sums = vec3f();
-        for (var i = 0u; i < args.value; i++) {
-            let after = carry_get(job.first + i * job.step);
-            sums += vec3f(after * z_get(values + i), 0.0, z_get(values + i) * x_get(dy + i));
-            if ends_span(job, step) { sums.y += after * checkpoints_get(checkpoint_of(job, step) + i); }
-            let erased = select(0.0, key * dw_get(values + i), args.is_delta != 0u);
-            carry_set(job.first + i * job.step, factor * (after + query * x_get(dy + i) - erased));
+    if !begin_scan(group) { return; }
+    var dg = vec4f();
+    if args.first_step > 0u { dg = load_columns(DG, args.first_step - 1u, strip_column()); }
+    for turn in turns() {
+        let step = step_of(turn.index);
+        if ends_span(step) {
+            var terms = vec4f();
+            for b in 0..HELD {
+                for i in 0..4 {
+                    let place = checkpoint_of(step, b, i);
+                    terms += state_blocks[b][i] * checkpoints_get4(place.x, place.y);
+                }
+            }
+            dg = sum_slices(terms);
         }
-        let at = (token * args.heads + job.head) * args.key + job.own;
-        dk_set(at, dk_get(at) + beta * (sums.x + query * sums.z));
-        if !checkpoints_given { continue; }
-        if !ends_span(job, step) { sums.y = dg_get(at + args.heads * args.key); }
-        dg_set(at, select(sums.y + (dg_get(at) - key * sums.x), 0.0, step == 0u && args.has_state == 0u));
+        let beta = columns_at(BETA, turn);
+        let key = beta * columns_at(K, turn);
+        let query = args.scale * columns_at(Q, turn);
+        let factors = columns_at(DECAY, turn);
+        // The products of the state's gradient with z, and of z with dy.
+        var written = vec4f();
+        var direct = 0.0;
+        for b in 0..HELD {
+            let dy = rows_at(X, turn, b);
+            let z = rows_at(Z, turn, b);
+            written = plus_product(written, state_blocks[b], z);
+            direct += dot(z, dy);
+            state_blocks[b] = plus_outer(state_blocks[b], dy, query);
+            if IS_DELTA != 0u { state_blocks[b] = plus_outer(state_blocks[b], rows_at(DW, turn, b), -key); }
+            state_blocks[b] = scaled_columns(state_blocks[b], factors);
+        }
+        written = sum_slices(written);
+        dg = select(dg + (columns_at(DG, turn) - key * written), vec4f(), step == 0u && args.has_state == 0u);
+        set_result(0u, turn, beta * (written + query * sum_slices(vec4f(direct)).x));
+        set_result(1u, turn, dg);
     }
+    end_strip();
 }

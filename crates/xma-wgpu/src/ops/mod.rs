@@ -35,6 +35,7 @@ pub(crate) mod recurrent {
     pub(crate) mod rnn;
     pub(crate) mod sequences;
     pub(crate) mod steps;
+    pub(crate) mod strips;
 }
 
 pub(crate) mod attention {

@@ -22,7 +22,12 @@ pub(crate) fn all_tiles<'a>(weight: &Quantized<'a>) -> Result<View<'a>> {
 }
 
 /// `tiles` are those of [`all_tiles`] from `first` on.
-pub(crate) fn with_tiles<'a>(launch: Launch<'a>, weight: &Quantized<'a>, tiles: View<'a>, first: usize) -> Result<Launch<'a>> {
+pub(crate) fn with_tiles<'a>(
+    launch: Launch<'a>,
+    weight: &Quantized<'a>,
+    tiles: View<'a>,
+    first: usize,
+) -> Result<Launch<'a>> {
     let (layout, format) = (weight.layout()?, weight.format);
     let launch = NAMED.iter().fold(launch, |launch, &(name, format)| launch.constant(name, format as usize));
     Ok((launch.constant("FORMAT", format as usize))

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use xma_core::ops::{Fill, Matmul};
-use xma_core::{DType, Result, Stream, Tensor};
+use xma_core::ops::{CopyInto, Fill, Matmul};
+use xma_core::{DType, Graph, Result, Stream, Tensor, Write};
 
 use super::{Part, Queue};
 use crate::backend::Wgpu;
@@ -147,5 +147,63 @@ fn a_long_transfer_keeps_its_order() -> Result<()> {
     let values: Vec<i32> = (0..(super::TRANSFER_BYTES / 4 + 5) as i32).collect();
     let tensor = Tensor::from_slice(&stream, &[values.len()], &values)?;
     assert!(tensor.view().narrow(0, 1, values.len() - 1)?.to_vec::<i32>()? == values[1..]);
+    Ok(())
+}
+
+/// Adds 1 to a tensor through scratch that the work drops.
+fn counting_graph(stream: &Stream, total: &mut Tensor) -> Result<Graph<Tensor>> {
+    Graph::capture(stream, total, |total| {
+        let one = Tensor::full(total.stream(), DType::F32, total.shape(), 1.0)?;
+        let stream = one.stream();
+        CopyInto::new(one.view(), total.view_mut()).write(Write::Add).run(stream)
+    })
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_graph_keeps_its_scratch_from_the_pool_and_its_place_in_the_queue() -> Result<()> {
+    let (stream, _) = stream_on(&device(1.0)?)?;
+    let mut total = Tensor::zeros(&stream, DType::F32, &[2])?;
+    let mut graph = counting_graph(&stream, &mut total)?;
+    let others = [7.0, 8.0].map(|value| Tensor::full(&stream, DType::F32, &[2], value));
+    graph.replay(&mut total)?;
+    Fill::new(total.view_mut().narrow(0, 0, 1)?, 10.0).run(&stream)?;
+    graph.replay(&mut total)?;
+    total.view_mut().narrow(0, 1, 1)?.write(&[20f32])?;
+    graph.replay(&mut total)?;
+    assert_eq!(total.to_f32_vec()?, [12.0, 21.0]);
+    for (other, value) in others.into_iter().zip([7.0, 8.0]) {
+        assert_eq!(other?.to_f32_vec()?, [value; 2]);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_lost_replay_is_an_error() -> Result<()> {
+    for part in [Part::Arguments, Part::Pass] {
+        let (stream, queue) = stream_on(&device(1.0)?)?;
+        let mut total = Tensor::zeros(&stream, DType::F32, &[2])?;
+        let mut graph = counting_graph(&stream, &mut total)?;
+        graph.replay(&mut total)?;
+        lock(&queue).dropped = Some(part);
+        graph.replay(&mut total)?;
+        lock(&queue).dropped = None;
+        assert_lost(total.to_f32_vec(), part);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_long_graph_takes_several_submissions() -> Result<()> {
+    let (stream, queue) = stream_on(&device(1e-9)?)?;
+    let mut total = Tensor::zeros(&stream, DType::F32, &[2])?;
+    let mut graph = counting_graph(&stream, &mut total)?;
+    stream.synchronize()?;
+    let before = lock(&queue).ledger.passes();
+    graph.replay(&mut total)?;
+    assert_eq!(total.to_f32_vec()?, [1.0; 2]);
+    assert_eq!(lock(&queue).ledger.passes() - before, 2);
     Ok(())
 }

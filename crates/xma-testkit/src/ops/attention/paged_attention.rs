@@ -256,6 +256,8 @@ fn shapes(cases: &mut Cases) {
         cases.medium(format!("{heads} on {kv_heads} in blocks of {block}"), prefill(F32, sizes, &[(9, 70), (2, 2)]));
     }
     cases.small("heads of 256", decode(BF16, Sizes { dim: 256, ..USUAL }, &[70, 3]));
+    let split = with_sinks(decode(BF16, Sizes { dim: 136, ..USUAL }, &[530, 0, 3]));
+    cases.small("keys in several splits", split.set("window", 520.0));
     for dim in [1, 12, 64, 65, 96, 128, 256] {
         let sizes = Sizes { dim, ..USUAL };
         for dtype in [BF16, F32] {

@@ -77,6 +77,8 @@ fn cases(cases: &mut Cases) {
             cases.medium(format!("ragged tiles, {operands} transposed"), case(dtype, &[261, 131], 143));
             cases.medium(format!("aligned tiles, {operands} transposed"), case(dtype, &[264, 200], 136));
         }
+        // Enough of them for wgpu's largest, in each gradient too.
+        cases.medium(format!("many aligned tiles, {operands} transposed"), case(F16, &[201, 72, 80], 88));
     }
     for (m, k, n) in [(1, 1, 9), (9, 1, 7), (1, 33, 12), (12, 33, 1), (0, 5, 3), (5, 0, 3), (5, 3, 0), (130, 72, 136)] {
         cases.in_each_dtype(format!("{m} by {k} by {n}"), |dtype| biased(dtype, &[m, k], n));

@@ -19,7 +19,13 @@ struct Problem<'a> {
 }
 
 impl<'a> Problem<'a> {
-    fn new(gpu: &'a Wgpu, stream: &'a Stream, op: Attention<'a>, dy: Option<View<'_>>, outputs: &[View<'_>]) -> Result<Self> {
+    fn new(
+        gpu: &'a Wgpu,
+        stream: &'a Stream,
+        op: Attention<'a>,
+        dy: Option<View<'_>>,
+        outputs: &[View<'_>],
+    ) -> Result<Self> {
         let shape = op.shape()?;
         check_length(stream, shape.queries.max(shape.keys))?;
         let sequences = match op.cu_seqlens_q.zip(op.cu_seqlens_k) {
@@ -94,9 +100,7 @@ impl<'a> Problem<'a> {
         // Both sides are named by the query head, but for keys that are resident.
         let heads = [y.shape()[2], y.shape()[2], self.shape.heads, self.shape.heads];
         let mut launch = resident.describe(self.gpu.kernel("attention/attention", function));
-        for ((name, view), heads) in
-            INPUTS.iter().copied().zip(tensors).zip(heads)
-        {
+        for ((name, view), heads) in INPUTS.iter().copied().zip(tensors).zip(heads) {
             launch = launch.reads(name, view.map(|view| Operand::tokens(view, heads)).unwrap_or_default());
         }
         // A streamed place less a resident one: at an age of 0, and the least and most that are visible.
@@ -163,7 +167,12 @@ impl AttentionKernels for Wgpu {
             .run_items(8 * call.lse.len())?;
         for ((by_keys, is_scored, y), chunks) in passes.into_iter().zip(chunks) {
             let launch = problem.launch("backward", by_keys, Some(call.dy), y).reads("normalisers", normalisers);
-            chunks.run(problem.with_options(launch, &scratch)?.constant("SCORED", is_scored.into()), INPUTS, carry, [true; 2])?;
+            chunks.run(
+                problem.with_options(launch, &scratch)?.constant("SCORED", is_scored.into()),
+                INPUTS,
+                carry,
+                [true; 2],
+            )?;
             problem.sides(by_keys)[0].fill_tail(self, y)?;
         }
         let AttentionBackward { dsinks, dsinks_write, .. } = call.into_inner();

@@ -7,6 +7,8 @@ use crate::ops::prelude::*;
 const WIDEST_HEAD: usize = 256;
 /// Places are i32, and a kernel adds three.
 pub(crate) const FARTHEST: usize = 1 << 29;
+/// The matrices across a head that a subgroup has registers for.
+const MOST_STEPS: usize = 16;
 /// The threads of attention/on_registers.wgsl.
 const REGISTER_THREADS: usize = 128;
 
@@ -33,7 +35,14 @@ pub(crate) struct Tiles {
 
 impl Tiles {
     /// `inputs` are what the products read, and `rows` the most that a workgroup could have.
-    pub fn choose(gpu: &Wgpu, stream: &Stream, inputs: &[View<'_>], outputs: &[View<'_>], widths: [usize; 2], rows: usize) -> Result<Self> {
+    pub fn choose(
+        gpu: &Wgpu,
+        stream: &Stream,
+        inputs: &[View<'_>],
+        outputs: &[View<'_>],
+        widths: [usize; 2],
+        rows: usize,
+    ) -> Result<Self> {
         let widest = widths[0].max(widths[1]);
         if widest > WIDEST_HEAD {
             return Err(stream.unsupported(format_args!("heads of {widest}; the most is {WIDEST_HEAD}")));
@@ -45,7 +54,8 @@ impl Tiles {
         if !inputs.iter().all(|view| Operand::from(*view).is_aligned && view.dtype().size() > 1 && is_apart(view)) {
             return Ok(small);
         }
-        if let Some(matrices) = gpu.device.matrices_for(&dtypes) {
+        if let Some(matrices) = gpu.device.matrices_for(&dtypes).filter(|matrices| widest <= MOST_STEPS * matrices.edge)
+        {
             let (edge, most) = (matrices.edge, if rows > 4 * matrices.edge { 8 } else { 4 });
             let tiles = |subgroups| Self { rows: subgroups * edge, chunk: 2 * edge, matrices: Some(matrices), ..small };
             if let Some(tiles) = [most, 4].map(tiles).into_iter().find(|tiles| tiles.bytes_on(matrices) <= room) {
@@ -66,9 +76,14 @@ impl Tiles {
         self.matrices.map_or(REGISTER_THREADS, |matrices| self.rows / matrices.edge * matrices.subgroup_size)
     }
 
+    /// Those that a thread has a share of.
+    fn own_rows(&self) -> usize {
+        self.matrices.map_or(8 * self.rows / REGISTER_THREADS, |_| 1)
+    }
+
     /// The columns of a part of the accumulator.
     fn part(&self) -> usize {
-        self.matrices.map_or(32, |matrices| matrices.edge)
+        self.matrices.map_or(32, |_| self.chunk)
     }
 }
 
@@ -77,7 +92,7 @@ pub(crate) struct Chunks {
     pub tiles: Tiles,
     count: usize,
     each: usize,
-    parts: usize,
+    width: usize,
     groups: usize,
     /// Whether the keys come in several pieces, each of which all the chunks pass over.
     pub is_in_pieces: bool,
@@ -90,47 +105,54 @@ impl Chunks {
     pub fn new(tiles: Tiles, count: usize, groups: usize, width: usize) -> Self {
         // The iterations of a thread's loops for one chunk, at most.
         let loops = tiles.matrices.map_or(30 * tiles.widths[0].max(tiles.widths[1]).div_ceil(32) + 40, |_| 8);
-        let parts = width.div_ceil(tiles.part());
-        Self { tiles, count, each: LOOP_BUDGET / loops, parts, groups, is_in_pieces: false, has_two_products: false }
+        Self { tiles, count, each: LOOP_BUDGET / loops, width, groups, is_in_pieces: false, has_two_products: false }
     }
 
     pub fn with_two_products(self, has_two_products: bool) -> Self {
         Self { has_two_products, ..self }
     }
 
+    fn parts(&self) -> usize {
+        self.width.div_ceil(self.tiles.part())
+    }
+
     /// The floats that one dispatch hands to the next.
     pub fn carried(&self) -> usize {
-        let each = self.tiles.rows * self.parts * self.tiles.part() + 8 * self.tiles.threads();
+        let each =
+            self.tiles.rows * self.parts() * self.tiles.part() + 2 * self.tiles.own_rows() * self.tiles.threads();
         if self.count > self.each || self.is_in_pieces { self.groups * each } else { 0 }
     }
 
     /// Names the tensors that the products read, and gives the launch its library.
     fn describe<'a>(&self, launch: Launch<'a>, inputs: &'static [&'static str]) -> Launch<'a> {
         let (Tiles { rows, chunk, matrices, dtype, widths }, threads) = (self.tiles, self.tiles.threads());
-        let launch = (launch.constant("ROWS", rows).constant("CHUNK", chunk).constant("PARTS", self.parts))
+        let launch = (launch.constant("ROWS", rows).constant("CHUNK", chunk).constant("PARTS", self.parts()))
             .constant("IS_IN_PIECES", self.is_in_pieces.into())
             .count("key", widths[0])
             .count("value", widths[1]);
         let Some(matrices) = matrices else {
             let launch = if rows > 32 { launch.in_packs(inputs) } else { launch };
             return (launch.with_library("attention/on_registers").threads(threads))
-                .constant("OWN", 8 * rows / threads)
+                .constant("OWN", self.tiles.own_rows())
                 .constant("QUADS", chunk / 32)
                 .constant("PART_QUADS", 1)
                 .constant("ROW_LOADS", 4 * rows / threads)
-                .constant("SLICES", self.parts.next_power_of_two());
+                .constant("SLICES", self.parts().next_power_of_two());
         };
         let (edge, lanes) = (matrices.edge, matrices.subgroup_size / matrices.edge);
         let steps = widths.map(|width| width.div_ceil(edge));
+        let resident = steps[0] + if self.has_two_products { steps[1] } else { 0 };
         let loads = steps.map(|steps| (chunk * steps * edge / 8).div_ceil(threads));
         (matrices.describe(launch.with_library("attention/on_matrices"), rows / edge, dtype).in_packs(inputs))
-            .constant("OWN", 1)
+            .constant("OWN", self.tiles.own_rows())
             .constant("QUADS", chunk / lanes / 4)
-            .constant("PART_QUADS", edge / lanes / 4)
+            .constant("PART_QUADS", chunk / lanes / 4)
             .constant("BLOCKS", chunk / edge)
             .constant("KEY_STEPS", steps[0])
             .constant("VALUE_STEPS", steps[1])
-            .constant("RESIDENT_STEPS", steps[0] + if self.has_two_products { steps[1] } else { 0 })
+            .constant("RESIDENT_STEPS", resident)
+            .constant("ROUNDS", resident.div_ceil(2 * chunk / edge))
+            .constant("RESULT_STEPS", self.width.div_ceil(edge))
             .constant("KEY_LOADS", loads[0])
             .constant("VALUE_LOADS", loads[1])
     }

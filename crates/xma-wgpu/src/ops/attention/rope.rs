@@ -10,7 +10,9 @@ fn rotate(gpu: &Wgpu, stream: &Stream, rotary: &Rotary<'_>, x: View<'_>, y: View
     let (rows, dim) = rows_and_width(x);
     let pairs = rotary.pairs(dim);
     let rates = Tensor::empty(stream, DType::I32, &[pairs, 2])?;
-    with_frequencies(gpu.kernel("attention/rope", "find_rates"), rotary, dim).writes("rates", rates.view()).run_items(pairs)?;
+    with_frequencies(gpu.kernel("attention/rope", "find_rates"), rotary, dim)
+        .writes("rates", rates.view())
+        .run_items(pairs)?;
     (gpu.kernel("attention/rope", "rotate")
         .reads("x", x)
         .reads("positions", rotary.positions)

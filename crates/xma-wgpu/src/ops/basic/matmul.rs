@@ -102,7 +102,11 @@ impl<'a> Product<'a> {
             }
             None => {
                 let span = if rows.min(columns) > SMALL_TILE { 2 } else { 1 };
-                (launch.flag("a_along", a_runs.along).flag("b_along", b_runs.along), [span * SMALL_TILE; 2], span * span)
+                (
+                    launch.flag("a_along", a_runs.along).flag("b_along", b_runs.along),
+                    [span * SMALL_TILE; 2],
+                    span * span,
+                )
             }
         };
         let row_tiles = match self.groups {

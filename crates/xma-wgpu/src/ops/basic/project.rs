@@ -91,8 +91,17 @@ pub(crate) struct FewRows<'a> {
 }
 
 impl<'a> FewRows<'a> {
-    /// Plain outputs may come from a weight in any number of pieces.
-    pub fn run_plain(self, gpu: &'a Wgpu, y: View<'a>, write: Write) -> Result<()> {
+    /// Plain outputs may be in any number of pieces, and so may the weight.
+    pub fn run_plain(mut self, gpu: &'a Wgpu, y: View<'a>, write: Write) -> Result<()> {
+        // The offsets count all the rows.
+        let rows = if self.offsets.is_some() { ".." } else { "m." };
+        gpu.in_pieces([(self.op.x, rows), (y, rows)], [], |[x, y], [], _| {
+            self.op.x = x;
+            self.run_rows(gpu, y, write)
+        })
+    }
+
+    fn run_rows(self, gpu: &'a Wgpu, y: View<'a>, write: Write) -> Result<()> {
         let start = |y| {
             let launch = with_heads(gpu.kernel(FILE, self.function()), None).writes("y", y).adds(write);
             launch.constant("OUTPUT", 0).constant("ACTIVATION", 0).count("first_output", 0)
@@ -167,7 +176,8 @@ impl ProjectKernels for Wgpu {
         let (op, parts) = (&call.op, parts_of(call.op.weight));
         let is_stack = matches!(op.weight, Weight::Stacked(_));
         if let Projected::Plain { .. } = call.output {
-            let is_bare = op.norm_weight.is_none() && op.weight.dense().is_some_and(|it| !self.is_rounded_for(op.x, it));
+            let is_bare =
+                op.norm_weight.is_none() && op.weight.dense().is_some_and(|it| !self.is_rounded_for(op.x, it));
             return is_bare || (are_few_rows(op.x) && stored(&op.weight).is_some());
         }
         let suits = |&(weight, outputs): &(Weight<'_>, usize)| {

@@ -8,6 +8,8 @@ pub(crate) struct Bands {
     /// The fours of columns in a row.
     pub quads: usize,
     matrices: usize,
+    /// The threads that share each four columns.
+    pub slices: usize,
 }
 
 impl Bands {
@@ -17,16 +19,26 @@ impl Bands {
             return Err(stream.unsupported(format_args!("a weight of size {size}; the most is {widest}")));
         }
         let quads = size.div_ceil(4);
-        Ok(Self { rows: rows.next_power_of_two().min(THREADS / quads), quads, matrices })
+        Ok(Self { rows: rows.next_power_of_two().min(THREADS / quads), quads, matrices, slices: 1 })
+    }
+
+    /// For a state of one row. Up to a size of 64, `held` of each weight and its transpose stay in registers.
+    pub fn of_one_row(stream: &Stream, size: usize, matrices: usize, held: usize) -> Result<Self> {
+        if size > 64 {
+            return Self::new(stream, 1, size, 4 * THREADS, matrices);
+        }
+        let quads = size.div_ceil(4).next_power_of_two().max(2);
+        let slices = if held * matrices > 4 { quads } else { quads.min(8) };
+        Ok(Self { rows: 1, quads, matrices, slices })
     }
 
     /// For a kernel that pads its rows to `size` and shares out its own work.
     pub fn of_one_weight(rows: usize, size: usize) -> Self {
-        Self { rows, quads: size / 4, matrices: 1 }
+        Self { rows, quads: size / 4, matrices: 1, slices: 1 }
     }
 
     pub fn threads(&self) -> usize {
-        self.rows * self.quads
+        self.rows * self.quads * self.slices
     }
 
     pub fn weights_shape(&self, heads: usize) -> [usize; 5] {
@@ -50,11 +62,13 @@ impl Bands {
     }
 
     pub fn describe<'a>(&self, gpu: &Wgpu, launch: Launch<'a>, weights: View<'a>) -> Launch<'a> {
-        // A kernel has up to three copies of the band beside the weights.
-        let bytes = 3 * 16 * self.threads() + 4 * self.weights_shape(1).iter().product::<usize>();
-        let fits = bytes <= gpu.device.limits.max_compute_workgroup_storage_size as usize;
+        // A kernel has up to three copies of the band, and an unused array, beside the weights.
+        let bytes = 16 * (3 * self.threads() + 1) + 4 * self.weights_shape(1).iter().product::<usize>();
+        let fits = self.slices == 1 && bytes <= gpu.device.workgroup_bytes();
         (launch.threads(self.threads()).constant("ROWS", self.rows).constant("QUADS", self.quads))
             .constant("MATRICES", self.matrices)
+            .constant("SLICES", self.slices)
+            .constant("TERMS", if self.slices > 1 { 4 * self.quads / self.slices } else { 0 })
             .constant("CACHED", fits.into())
             .reads("weights", weights)
             .count("heads", weights.shape()[0])

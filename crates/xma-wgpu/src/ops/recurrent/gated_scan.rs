@@ -1,9 +1,13 @@
 //! The gated recurrences. All that a scan reads but `v` or `dy` is first put in one f32 buffer, since a kernel has only
 //! eight bindings.
 
+use super::strips::Strips;
 use crate::ops::prelude::*;
 
 const PASSES: &str = "recurrent/gated_passes";
+
+/// Those that share a row in gated_passes.wgsl.
+const ROW_THREADS: usize = 8;
 
 /// Steps between checkpoints.
 const SPAN: usize = 32;
@@ -22,6 +26,7 @@ struct Buffers<'a> {
     /// dq, dk and dg for each head and channel.
     by_channel: [View<'a>; 3],
     summed: View<'a>,
+    checkpoints: Option<View<'a>>,
 }
 
 impl<'a> Buffers<'a> {
@@ -43,7 +48,7 @@ impl<'a> Buffers<'a> {
     fn new(gpu: &Wgpu, stream: &Stream, scan: &Scan<'_>, scratch: &'a Scratch<13>) -> Result<Self> {
         let [q, k, decay, beta, skip, carry, z, dw, skip_terms, dq, dk, dg, summed] = scratch.views()?;
         for (x, y) in [(scan.q, q), (scan.k, k)] {
-            over_rows(gpu, "unit_rows", scan, x).writes("y", y).run_items(x.len() / scan.shape.key)?;
+            over_rows(gpu, "unit_rows", scan, x).writes("y", y).run_items(ROW_THREADS * x.len() / scan.shape.key)?;
         }
         let one = Tensor::full(stream, DType::F32, &[1], 1.0)?;
         match scan.log_decay {
@@ -52,45 +57,83 @@ impl<'a> Buffers<'a> {
         }
         gpu.assign(scan.strength.unwrap_or(one.view().broadcast_to(beta.shape())?), beta)?;
         gpu.assign(scan.skip, scan.skip.and(Some(skip)))?;
-        Ok(Self { q, k, decay, beta, skip, carry, z, dw, skip_terms, by_channel: [dq, dk, dg], summed })
+        Ok(Self {
+            q,
+            k,
+            decay,
+            beta,
+            skip,
+            carry,
+            z,
+            dw,
+            skip_terms,
+            by_channel: [dq, dk, dg],
+            summed,
+            checkpoints: None,
+        })
     }
 
-    /// A kernel of gated_scan.wgsl. `x` is `v` or `dy`.
-    fn kernel(&self, gpu: &'a Wgpu, function: &'static str, scan: &Scan<'_>, x: View<'a>) -> Launch<'a> {
+    /// Runs a kernel of gated_scan.wgsl. `x` is `v` or `dy`, and `out` is `y` or `dv`.
+    fn scan(
+        &self,
+        (gpu, scan, sequences): (&Wgpu, &Scan<'_>, &Sequences),
+        pass: Pass,
+        x: View<'_>,
+        out: Option<View<'_>>,
+    ) -> Result<()> {
         let ScanShape { key_heads, heads, key, value, .. } = scan.shape;
-        (gpu.kernel("recurrent/gated_scan", function).threads(64).constant("SPAN", SPAN))
+        let (function, vectors) = match pass {
+            Pass::Forward => ("forward", [3, 2, 2]),
+            Pass::Reverse => ("reverse", [3, 3, 2]),
+            Pass::KeysForward => ("keys_forward", [3, 4, 3]),
+            Pass::KeysReverse => ("keys_reverse", [3, 5, 2]),
+        };
+        let (by_keys, [dq, dk, dg]) = (matches!(pass, Pass::KeysForward | Pass::KeysReverse), self.by_channel);
+        let launch = (gpu.kernel("recurrent/gated_scan", function).constant("SPAN", SPAN))
+            .constant("BY_KEYS", by_keys.into())
+            .constant("IS_REVERSE", matches!(pass, Pass::Reverse | Pass::KeysReverse).into())
+            .constant("IS_DELTA", scan.is_delta.into())
+            .constant("IS_PER_CHANNEL", (self.decay.shape()[3] > 1).into())
             .reads("q", self.q)
             .reads("k", self.k)
             .reads("decay", self.decay)
             .reads("beta", self.beta)
             .reads("skip", scan.skip.and(Some(self.skip)))
             .reads("x", Operand::tokens(x, heads))
+            .reads("z", self.z)
+            .reads("dw", self.dw)
+            .writes("kept", if pass == Pass::Forward { self.z } else { self.dw })
+            .writes("out", strided(out))
             .writes("carry", self.carry)
+            .writes("skip_terms", self.skip_terms)
+            .writes("dq", dq)
+            .writes("dk", dk)
+            .writes("dg", dg)
+            .writes("checkpoints", self.checkpoints.filter(|_| by_keys))
+            .in_packs(&["x"])
             .count("key_heads", key_heads)
-            .count("heads", heads)
             .count("key", key)
             .count("value", value)
-            .count("decay_width", self.decay.shape()[3])
             .count("skip_width", scan.skip.map_or(1, |skip| skip.shape()[1]))
             .flag("has_state", scan.state.is_some())
-            .flag("is_delta", scan.is_delta)
-            .flag("value_major", scan.value_major)
-            .float("scale", scan.scale)
+            .float("scale", scan.scale);
+        let (depth, width) = if by_keys { (value, key) } else { (key, value) };
+        Strips { heads, depth, width, is_transposed: by_keys != scan.value_major, vectors }.run(sequences, launch)
     }
 }
 
-/// Runs a scan in which each of a state's `width` threads goes down `depth` elements.
-fn run_scan(sequences: &Sequences, launch: Launch<'_>, scan: &Scan<'_>, [depth, width]: [usize; 2]) -> Result<()> {
-    let (threads, step_iterations) = (sequences.count * scan.shape.heads * width, 2 * depth + 4);
-    let launch = launch.count("threads", threads);
-    let mut segments = sequences.segments(LOOP_BUDGET.div_ceil(step_iterations));
-    segments.try_for_each(|segment| sequences.scan(&launch, segment, step_iterations, threads.div_ceil(64)))
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    Forward,
+    Reverse,
+    KeysForward,
+    KeysReverse,
 }
 
 /// A pass over queries or keys.
 fn over_rows<'a>(gpu: &'a Wgpu, function: &'static str, scan: &Scan<'_>, x: View<'a>) -> Launch<'a> {
     let launch = gpu.kernel(PASSES, function).reads("x", Operand::strided(x)).count("width", scan.shape.key);
-    launch.flag("normalize_qk", scan.normalize_qk).float("eps", QK_NORM_EPS).iterations(3 * scan.shape.key)
+    launch.flag("normalize_qk", scan.normalize_qk).float("eps", QK_NORM_EPS).iterations(scan.shape.key / 8)
 }
 
 /// A pass over a gate.
@@ -123,7 +166,6 @@ fn strided(view: Option<View<'_>>) -> Operand<'_> {
 impl GatedScanKernels for Wgpu {
     fn forward(&self, stream: &Stream, call: Checked<ScanForward<'_>>) -> Result<()> {
         let (scan, y) = (&call.scan, call.y.view());
-        let ScanShape { key, value, .. } = scan.shape;
         let (sequences, scratch) =
             (Sequences::new(self, stream, scan.q, scan.cu_seqlens)?, Buffers::scratch(stream, scan, false)?);
         let buffers = Buffers::new(self, stream, scan, &scratch)?;
@@ -131,8 +173,7 @@ impl GatedScanKernels for Wgpu {
             Some(pool) => self.gather_states(stream, pool, buffers.carry)?,
             None => self.assign(scan.state, buffers.carry)?,
         }
-        let launch = buffers.kernel(self, "forward", scan, scan.v).writes("out", Operand::strided(y)).writes("z", None);
-        run_scan(&sequences, launch, scan, [key, value])?;
+        buffers.scan((self, scan, &sequences), Pass::Forward, scan.v, Some(y))?;
         let Some(pool) = &call.pool else {
             self.assign(buffers.carry, view_of(&call.final_state))?;
             return sequences.fill_tail(self, y);
@@ -150,31 +191,23 @@ impl GatedScanKernels for Wgpu {
         let checkpoints = scan.log_decay.map(|_| [tokens / SPAN + count, heads, key, value]);
         let checkpoints = checkpoints.map(|shape| Tensor::empty(stream, DType::F32, &shape)).transpose()?;
 
-        self.assign(scan.state, carry)?;
-        let residuals = buffers.kernel(self, "forward", scan, scan.v).writes("out", None).writes("z", z);
-        run_scan(&sequences, residuals, scan, [key, value])?;
-        self.assign(call.dfinal_state, carry)?;
+        let buffers = Buffers { checkpoints: checkpoints.as_ref().map(Tensor::view), ..buffers };
+        let run = |pass, first: Option<View<'_>>, x, out| {
+            self.assign(first, carry)?;
+            buffers.scan((self, scan, &sequences), pass, x, out)
+        };
+        run(Pass::Forward, scan.state, scan.v, None)?;
         self.assign(None, skip_terms)?;
-        let with_dy = |function| buffers.kernel(self, function, scan, call.dy).reads("z", z).writes("dw", dw);
-        let reverse = with_dy("reverse").writes("out", Operand::strided(dv)).writes("skip_terms", skip_terms);
-        run_scan(&sequences, reverse, scan, [key, value])?;
+        run(Pass::Reverse, call.dfinal_state, call.dy, Some(dv))?;
         self.assign(carry, view_of(&call.dstate))?;
         self.assign(skip_terms, view_of(&call.skip_terms))?;
-        for (function, first) in [("keys_forward", scan.state), ("keys_reverse", call.dfinal_state)] {
-            self.assign(first, carry)?;
-            let launch = with_dy(function).writes("dq", dq).writes("dk", dk).writes("dg", dg);
-            run_scan(
-                &sequences,
-                launch.writes("checkpoints", checkpoints.as_ref().map(Tensor::view)),
-                scan,
-                [value, key],
-            )?;
-        }
+        run(Pass::KeysForward, scan.state, call.dy, None)?;
+        run(Pass::KeysReverse, call.dfinal_state, call.dy, None)?;
 
         for (x, parts, dx) in [(scan.q, dq, call.dq.view()), (scan.k, dk, call.dk.view())] {
             sequences.sum_parts(self, sequences.whole(), parts, summed)?;
             let launch = over_rows(self, "unit_rows_backward", scan, x).reads("dy", summed);
-            launch.writes("dx", Operand::strided(dx)).run_items(x.len() / key)?;
+            launch.writes("dx", Operand::strided(dx)).run_items(ROW_THREADS * x.len() / key)?;
         }
         let (dlog_decay, dstrength) = (view_of(&call.dlog_decay), view_of(&call.dstrength));
         if let Some(dlog_decay) = dlog_decay {
@@ -182,7 +215,7 @@ impl GatedScanKernels for Wgpu {
         }
         if let Some(dstrength) = dstrength {
             let launch = self.kernel(PASSES, "row_products").reads("a", dw).reads("b", z).writes("y", dstrength);
-            launch.count("width", value).iterations(value).run_items(dstrength.len())?;
+            launch.count("width", value).iterations(value / 32).run_items(ROW_THREADS * dstrength.len())?;
         }
         let mut results = [call.dq.view(), call.dk.view(), dv].into_iter().chain(dlog_decay).chain(dstrength);
         results.try_for_each(|result| sequences.fill_tail(self, result))

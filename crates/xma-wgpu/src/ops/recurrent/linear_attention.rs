@@ -1,8 +1,5 @@
+use super::strips::Strips;
 use crate::ops::prelude::*;
-
-/// The columns of the state that a workgroup takes, and the threads that share each column's rows.
-const STRIP: usize = 16;
-const SLICES: usize = 8;
 
 struct Scan<'a> {
     /// a, b and c.
@@ -19,8 +16,7 @@ struct Scan<'a> {
 impl Scan<'_> {
     fn run(&self, gpu: &Wgpu, stream: &Stream, op: &LinearAttention<'_>, sequences: &Sequences) -> Result<()> {
         let (LinearAttentionShape { heads, key, value, .. }, y) = (op.shape()?, self.y);
-        let (depth, width, strides) =
-            if self.is_transposed { (value, key, [1, value]) } else { (key, value, [value, 1]) };
+        let (depth, width) = if self.is_transposed { (value, key) } else { (key, value) };
         let scales = if self.is_reverse { [op.score_scale(), 1.0] } else { [1.0, op.score_scale()] };
         let is_shared = y.shape()[2] < heads;
         let parts_shape = [if is_shared { y.shape()[0] } else { 0 }, y.shape()[1], heads, width];
@@ -28,28 +24,15 @@ impl Scan<'_> {
         let [carry, parts] = scratch.views()?;
         gpu.assign(self.state, carry)?;
 
-        let (held, [a, b, c]) =
-            (depth.div_ceil(SLICES).next_power_of_two(), self.inputs.map(|x| Operand::tokens(x, heads)));
-        let launch =
-            (gpu.kernel("recurrent/linear_attention", "scan").threads(STRIP * SLICES).constant("STRIP", STRIP))
-                .constant("HELD", held)
-                .reads("a", a)
-                .reads("b", b)
-                .reads("c", c)
-                .writes("y", Operand::strided(if is_shared { parts } else { y }))
-                .writes("carry", carry)
-                .count("heads", heads)
-                .count("depth", depth)
-                .count("width", width)
-                .count("row_stride", strides[0])
-                .count("column_stride", strides[1])
-                .float("in_scale", scales[0])
-                .float("out_scale", scales[1])
-                .flag("reverse", self.is_reverse);
-        let step_iterations = held + 4;
-        for segment in sequences.segments(LOOP_BUDGET.div_ceil(step_iterations)) {
-            sequences.scan(&launch, segment, step_iterations, sequences.count * heads * width.div_ceil(STRIP))?;
-        }
+        let [a, b, c] = self.inputs.map(|x| Operand::tokens(x, heads));
+        let launch = (gpu.kernel("recurrent/linear_attention", "scan").reads("a", a).reads("b", b).reads("c", c))
+            .writes("y", Operand::strided(if is_shared { parts } else { y }))
+            .writes("carry", carry)
+            .in_packs(&["a", "b", "c"])
+            .float("in_scale", scales[0])
+            .float("out_scale", scales[1])
+            .flag("reverse", self.is_reverse);
+        Strips { heads, depth, width, is_transposed: self.is_transposed, vectors: [2, 1, 1] }.run(sequences, launch)?;
         if is_shared {
             sequences.sum_parts(gpu, sequences.whole(), parts, y)?;
         }

@@ -4,11 +4,10 @@ use crate::ops::prelude::*;
 const INTERVAL: usize = M2RnnShape::CHECKPOINT_INTERVAL;
 /// The widest state whose backward pass takes a whole interval in one dispatch.
 const WIDEST: usize = 512;
-/// Up to this value size, a thread keeps four rows of four, and a band has this many rows: see m2rnn_narrow.wgsl.
-const NARROW: usize = 16;
-const NARROW_ROWS: usize = 32;
+/// For m2rnn_blocks.wgsl: each padded value size, the rows of its band, and the workgroup memory that it needs.
+const BLOCKED: [[usize; 3]; 3] = [[16, 32, 0], [32, 32, 20 << 10], [64, 16, 32 << 10]];
 /// Its steps in a dispatch, which bound the scratch for their parts.
-const NARROW_STEPS: usize = 256;
+const BLOCKED_STEPS: usize = 256;
 
 struct Plan<'a> {
     gpu: &'a Wgpu,
@@ -16,7 +15,7 @@ struct Plan<'a> {
     shape: M2RnnShape,
     sequences: Sequences,
     bands: Bands,
-    is_narrow: bool,
+    is_blocked: bool,
     /// The bands of a head.
     count: usize,
     /// The steps of a dispatch: whole intervals.
@@ -27,14 +26,16 @@ struct Plan<'a> {
 impl<'a> Plan<'a> {
     fn new(gpu: &'a Wgpu, stream: &Stream, op: M2Rnn<'a>) -> Result<Self> {
         let shape = op.shape()?;
-        // With few rows, most of a narrow band and of its scratch would be padding.
-        let is_narrow = shape.value <= NARROW && shape.key > NARROW_ROWS / 4;
-        let bands = match is_narrow {
-            true => Bands::of_one_weight(NARROW_ROWS, NARROW),
-            false => Bands::new(stream, shape.key, shape.value, WIDEST, 1)?,
+        // With few rows, most of a band and of its scratch would be padding.
+        let suits = |&[side, _, bytes]: &[usize; 3]| shape.value <= side && bytes <= gpu.device.workgroup_bytes();
+        let blocked = BLOCKED.into_iter().find(suits).filter(|_| shape.key > 8);
+        let (is_blocked, bands) = match blocked {
+            Some([side, rows, _]) => (true, Bands::of_one_weight(rows, side)),
+            None => (false, Bands::new(stream, shape.key, shape.value, WIDEST, 1)?),
         };
         let step_iterations = 12 * bands.quads + bands.rows + 32;
-        let steps = if is_narrow { NARROW_STEPS } else { (LOOP_BUDGET / step_iterations / INTERVAL).max(1) * INTERVAL };
+        let steps =
+            if is_blocked { BLOCKED_STEPS } else { (LOOP_BUDGET / step_iterations / INTERVAL).max(1) * INTERVAL };
         let sequences = Sequences::new(gpu, stream, op.q, op.cu_seqlens)?;
         Ok(Self {
             gpu,
@@ -42,7 +43,7 @@ impl<'a> Plan<'a> {
             shape,
             sequences,
             bands,
-            is_narrow,
+            is_blocked,
             count: shape.key.div_ceil(bands.rows),
             steps,
             step_iterations,
@@ -73,14 +74,18 @@ impl<'a> Plan<'a> {
         let (gpu, op, input) = (self.gpu, &self.op, |x| Operand::tokens(x, self.shape.heads));
         self.bands.lay_out(gpu, &[op.weight], weights)?;
         gpu.assign(state, carry)?;
-        let launch = match self.is_narrow {
+        let Bands { rows, quads, .. } = self.bands;
+        let launch = match self.is_blocked {
             true => (gpu
-                .kernel("recurrent/m2rnn_narrow", kernel)
+                .kernel("recurrent/m2rnn_blocks", kernel)
                 .tuned(&["q", "k", "v", "dy", "checkpoints"])
-                .threads(NARROW_ROWS)
+                .threads(self.bands.threads() / 4)
                 .reads("weights", weights))
             .constant("IS_ROUGH", (op.q.dtype() != DType::F32).into())
-            .constant("IS_PADDED", (self.shape.value < NARROW || !self.shape.key.is_multiple_of(NARROW_ROWS)).into())
+            .constant("IS_PADDED", (self.shape.value < 4 * quads || !self.shape.key.is_multiple_of(rows)).into())
+            .constant("QUADS", quads)
+            .constant("BLOCK_ROWS", rows / 4)
+            .constant("OWNED", (4 * quads / rows).max(1))
             .count("heads", self.shape.heads),
             false => self.bands.describe(gpu, gpu.kernel("recurrent/m2rnn", kernel), weights),
         };
@@ -140,7 +145,7 @@ impl M2RnnKernels for Wgpu {
             &[recalled, heads, plan.count, 4 * bands.threads()],
             &of_rows,
             &of_rows,
-            &plan.parts_shape(if plan.is_narrow { 4 * plan.count } else { key }),
+            &plan.parts_shape(if plan.is_blocked { bands.quads * plan.count } else { key }),
             &plan.parts_shape(plan.count * value),
             &[if call.dweight.is_some() { plan.groups() * shares } else { 0 }, value * value],
         ];

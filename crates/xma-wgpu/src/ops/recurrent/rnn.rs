@@ -46,9 +46,9 @@ impl<'a> Cell<'a> {
     }
 
     /// The plan, the sequences, and a thread's iterations for each step.
-    fn plan(&self, gpu: &Wgpu, stream: &Stream) -> Result<(Bands, Sequences, usize)> {
-        let bands = Bands::new(stream, 1, self.shape.size, 4 * THREADS, self.weights.len())?;
-        let step_iterations = 2 * self.weights.len() * bands.quads + 8;
+    fn plan(&self, gpu: &Wgpu, stream: &Stream, is_backward: bool) -> Result<(Bands, Sequences, usize)> {
+        let bands = Bands::of_one_row(stream, self.shape.size, self.weights.len(), 1 + usize::from(is_backward))?;
+        let step_iterations = 2 * self.weights.len() * if bands.slices > 1 { 10 } else { bands.quads } + 8;
         Ok((bands, Sequences::new(gpu, stream, self.inputs[0], self.cu_seqlens)?, step_iterations))
     }
 
@@ -63,13 +63,15 @@ impl<'a> Cell<'a> {
     }
 
     fn forward(&self, gpu: &Wgpu, stream: &Stream, y: View<'_>, final_state: Option<View<'_>>) -> Result<()> {
-        let (RnnShape { heads, size, .. }, (bands, sequences, step_iterations)) = (self.shape, self.plan(gpu, stream)?);
+        let (RnnShape { heads, size, .. }, (bands, sequences, step_iterations)) =
+            (self.shape, self.plan(gpu, stream, false)?);
         let scratch = Scratch::new(stream, [&bands.weights_shape(heads), &[sequences.count, heads, size]])?;
         let [weights, carry] = scratch.views()?;
         bands.lay_out(gpu, &self.weights, weights)?;
         gpu.assign(self.state, carry)?;
         let launch = self.describe(bands.describe(gpu, gpu.kernel("recurrent/rnn", "forward"), weights));
-        let launch = launch.writes("y", Operand::strided(y)).writes("carry", carry);
+        let launch = launch.writes("y", Operand::strided(y)).writes("carry", carry).reads("dy", None);
+        let launch = launch.constant("INPUTS", self.inputs.len()).in_packs(&["x", "forget_x", "reset_x"]);
         for segment in sequences.segments(LOOP_BUDGET / step_iterations) {
             sequences.scan(&launch, segment, step_iterations, sequences.count * heads)?;
         }
@@ -85,7 +87,8 @@ impl<'a> Cell<'a> {
         [dfinal_state, dstate]: [Option<View<'_>>; 2],
         gates: &[GateGradients<'_>],
     ) -> Result<()> {
-        let (RnnShape { heads, size, .. }, (bands, sequences, step_iterations)) = (self.shape, self.plan(gpu, stream)?);
+        let (RnnShape { heads, size, .. }, (bands, sequences, step_iterations)) =
+            (self.shape, self.plan(gpu, stream, true)?);
         let (weights, state) = (bands.weights_shape(heads), [sequences.count, heads, size]);
         let (batch, length, planes) = (y.shape()[0], y.shape()[1], [gates.len(), gates.len().min(2)]);
         // The scratch holds a window of the length: all of it, if that fits in a binding.
@@ -106,6 +109,8 @@ impl<'a> Cell<'a> {
             .writes("carry", carry)
             .writes("slopes", slopes)
             .writes("factors", factors)
+            .constant("INPUTS", self.inputs.len() + 2)
+            .in_packs(&["x", "forget_x", "reset_x", "y", "dy"])
             .count("slots", batch * widest)
             .float("limit", gradient_limit(self.clipping));
         for start in (0..length).step_by(widest).rev() {

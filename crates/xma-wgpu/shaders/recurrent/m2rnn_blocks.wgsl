@@ -1,46 +1,78 @@
-// The recurrence of m2rnn.wgsl for values of up to 16, with the same parts and carry. Reads of workgroup memory bound
-// it, so a thread keeps a block of 4 · 4 of the state, padded with zeros, and its columns of W in registers. Four
-// neighbours have one row of blocks. Each step's inputs are loaded during the step before.
+// The recurrence of m2rnn.wgsl for values of up to SIDE, which is 16, 32 or 64, with the same parts and carry. Reads of
+// workgroup memory bound it, so a thread keeps a block of 4 · 4 of the state, padded with zeros. A band has BLOCK_ROWS
+// rows of blocks. Each step's inputs are loaded during the step before.
 
-alias Block = array<vec4f, 4>;
+const ROWS = 4u * BLOCK_ROWS;
+// Up to this, a thread's columns of W fit its registers.
+const IS_NARROW = QUADS == 4u;
+// One more keeps rows of blocks in different banks.
+const PITCH = select(QUADS + 1u, QUADS, IS_NARROW);
+
+alias Block = mat4x4f;
 
 // `left` is the columns that exist, from the thread's first, in each of its rows.
 struct Band { s: Sequence, head: u32, index: u32, row: u32, left: vec4u, within: u32, starts: vec4u, dy_start: u32 }
 var<private> band: Band;
 
 var<private> resident_weights: array<vec4f, 16>;
-var<workgroup> transposed: array<vec4f, 64>;
+// The blocks of W, by their rows.
+var<workgroup> weight_blocks: array<array<vec4f, QUADS * (QUADS + 1u)>, 4>;
 // A step's v and dy, and then the band's q and k.
-var<workgroup> tokens: array<f32, 3u * THREADS>;
+var<workgroup> tokens: array<f32, 2u * (SIDE + ROWS)>;
 // Each thread's block, by its rows.
-var<workgroup> states: array<array<vec4f, THREADS>, 4>;
-var<workgroup> inners: array<array<vec4f, THREADS>, 4>;
-// For each row of blocks, its sums down 16 columns and then its threads' shares of dforget.
-var<workgroup> column_terms: array<array<f32, 20>, THREADS / 4u>;
+var<workgroup> states: array<array<vec4f, BLOCK_ROWS * PITCH>, 4>;
+var<workgroup> inners: array<array<vec4f, BLOCK_ROWS * PITCH>, 4>;
+// For each row of blocks, its sums down the columns and then its threads' shares of dforget.
+var<workgroup> column_terms: array<array<f32, SIDE + QUADS>, BLOCK_ROWS>;
 // Each thread's shares of dq and of dk.
-var<workgroup> row_terms: array<array<vec4f, THREADS>, 2>;
+var<workgroup> row_terms: array<array<vec4f, BLOCK_ROWS * PITCH>, 2>;
 
-fn block_row() -> u32 { return thread / 4u; }
-fn quad() -> u32 { return thread % 4u; }
+// In a wider state each four threads are a square. Their reads then come in equal pairs, which a GPU serves as one.
+fn block_row() -> u32 { return select(thread / (2u * QUADS) * 2u + thread % 2u, thread / QUADS, IS_NARROW); }
+fn quad() -> u32 { return select(thread / 2u, thread, IS_NARROW) % QUADS; }
+fn own_block() -> u32 { return block_row() * PITCH + quad(); }
 
-// False if the band has no steps in this dispatch. A thread loads and stores for `band.row`.
+fn weight_block(down: u32, across: u32) -> Block {
+    var block: Block;
+    for i in 0..4 { block[i] = weight_blocks[i][down * (QUADS + 1u) + across]; }
+    return block;
+}
+
+// The blocks in a row of them, in fours.
+generator blocks_across() {
+    for (var four = 0u; four < QUADS; four += 4u) {
+        for within in 0..4 {
+            let block = four + within;
+            yield block, within;
+        }
+    }
+}
+
+// False if the band has no steps in this dispatch. The first ROWS threads load and store for their `band.row`.
 fn choose_band(group: u32) -> bool {
     let head = group / args.bands % args.heads;
     let s = sequence_at(group / args.bands / args.heads);
     if args.first_step >= s.length { return false; }
-    let row = group % args.bands * THREADS + thread;
-    let read = min(vec2u(row, thread % 16u), vec2u(args.key, args.value) - 1u);
+    let row = group % args.bands * ROWS + thread % ROWS;
+    let top = group % args.bands * ROWS + 4u * block_row();
+    let read = min(vec2u(row, thread % SIDE), vec2u(args.key, args.value) - 1u);
     let starts = vec4u(
         q_token(s.start, head) + read.x,
         k_token(s.start, head) + read.x,
         v_token(s.start, head) + read.y,
         forget_token(s.start, head),
     );
-    let has_rows = row - quad() + vec4u(0u, 1u, 2u, 3u) < vec4u(args.key);
+    let has_rows = top + vec4u(0u, 1u, 2u, 3u) < vec4u(args.key);
     let left = select(vec4u(), vec4u(max(args.value, 4u * quad()) - 4u * quad()), has_rows);
-    let within = (head * args.key + row - quad()) * args.value + 4u * quad();
+    let within = (head * args.key + top) * args.value + 4u * quad();
     band = Band(s, head, group % args.bands, row, left, within, starts, dy_token(s.start, head) + read.y);
-    for i in 0..16 { resident_weights[i] = weights_get4(512u * head + 16u * i + 4u * quad(), 4u); }
+    let first = 2u * SIDE * SIDE * head;
+    for i in 0..16 { resident_weights[i] = weights_get4(first + 16u * i + 4u * quad(), select(0u, 4u, IS_NARROW)); }
+    if !IS_NARROW || dy_given {
+        for at in strided(SIDE * QUADS) {
+            weight_blocks[at / QUADS % 4u][at / SIDE * (QUADS + 1u) + at % QUADS] = weights_get4(first + 4u * at, 4u);
+        }
+    }
     return true;
 }
 
@@ -78,23 +110,20 @@ fn token_quad(at: u32) -> vec4f {
 // Shares the inputs, and `h`, the state before the step.
 fn begin_step(step: u32, words: Words, h: Block) -> Step {
     let at = inputs_at(step);
-    let token = select(v_value_in(words.inputs.z, at.z), dy_value_in(words.dy, dy_at(step)), thread >= 16u);
     workgroupBarrier();
-    tokens[thread] = select(0.0, token, thread % 16u < args.value);
-    tokens[THREADS + thread] = select(0.0, q_value_in(words.inputs.x, at.x), band.row < args.key);
-    tokens[2u * THREADS + thread] = select(0.0, k_value_in(words.inputs.y, at.y), band.row < args.key);
-    for i in 0..4 { states[i][thread] = h[i]; }
+    if thread < SIDE {
+        tokens[thread] = select(0.0, v_value_in(words.inputs.z, at.z), thread < args.value);
+        if dy_given { tokens[SIDE + thread] = select(0.0, dy_value_in(words.dy, dy_at(step)), thread < args.value); }
+    }
+    if thread < ROWS {
+        tokens[2u * SIDE + thread] = select(0.0, q_value_in(words.inputs.x, at.x), band.row < args.key);
+        tokens[2u * SIDE + ROWS + thread] = select(0.0, k_value_in(words.inputs.y, at.y), band.row < args.key);
+    }
+    for i in 0..4 { states[i][own_block()] = h[i]; }
     workgroupBarrier();
-    let q = token_quad(8u + block_row());
-    let k = token_quad(16u + block_row());
-    return Step(q, k, token_quad(quad()), token_quad(4u + quad()), forget_value_in(words.inputs.w, at.w));
-}
-
-// start + Σ factors[i] · lines[i]
-fn plus_mix(start: vec4f, factors: vec4f, lines: Block) -> vec4f {
-    var sums = start;
-    for i in 0..4 { sums = fma(vec4f(factors[i]), lines[i], sums); }
-    return sums;
+    let q = token_quad(2u * QUADS + block_row());
+    let k = token_quad(2u * QUADS + BLOCK_ROWS + block_row());
+    return Step(q, k, token_quad(quad()), token_quad(QUADS + quad()), forget_value_in(words.inputs.w, at.w));
 }
 
 // As `hyperbolic_tangent`, in fewer steps. Beside 16-bit tokens, it may be off by 3e-5 of its size.
@@ -110,10 +139,11 @@ fn quick_tanh(x: vec4f) -> vec4f {
 fn candidate_of(now: Step) -> Block {
     var z: Block;
     for i in 0..4 { z[i] = now.k[i] * now.v; }
-    for j in 0..4 {
+    for (block, within) in blocks_across() {
         var lines: Block;
-        for i in 0..4 { lines[i] = resident_weights[4u * j + i]; }
-        for i in 0..4 { z[i] = plus_mix(z[i], states[i][4u * block_row() + j], lines); }
+        for i in 0..4 { lines[i] = resident_weights[4u * within + i]; }
+        if !IS_NARROW { lines = weight_block(block, quad()); }
+        for i in 0..4 { z[i] = plus_product(z[i], lines, states[i][block_row() * PITCH + block]); }
     }
     for i in 0..4 { z[i] = quick_tanh(z[i]); }
     return trimmed(z);
@@ -128,20 +158,20 @@ fn next_state(h: Block, now: Step) -> Block {
 }
 
 fn share_columns(factors: vec4f, block: Block) {
-    let sums = plus_mix(vec4f(), factors, block);
+    let sums = plus_product(vec4f(), block, factors);
     for e in 0..4 { column_terms[block_row()][4u * quad() + e] = sums[e]; }
 }
 
 fn sum_down(column: u32) -> f32 {
     var sums = vec2f();
-    for i in 0..8 { sums[i % 2u] += column_terms[i][column]; }
+    for i in 0..BLOCK_ROWS { sums[i % 2u] += column_terms[i][column]; }
     return sums.x + sums.y;
 }
 
 // For `band.row`. Rows of blocks start at different places, and so in different banks.
-fn sum_across(kind: u32) -> f32 {
+fn sum_along(kind: u32) -> f32 {
     var sum = 0.0;
-    for j in 0..4 { sum += row_terms[kind][4u * block_row() + (j + thread / 8u) % 4u][quad()]; }
+    for j in 0..QUADS { sum += row_terms[kind][thread / 4u * PITCH + (j + thread / 8u) % QUADS][thread % 4u]; }
     return sum;
 }
 
@@ -187,40 +217,49 @@ fn recall(group: u32, step: u32) -> Block {
     return h;
 }
 
-// A thread sums a block of 4 · 4 of dW, over one half of the band's rows.
-var<private> dweight_sums: Block;
+// A thread sums OWNED blocks of 4 · 4 of dW, over one of SHARES shares of the band's rows.
+const OWNERS = BLOCK_ROWS / SHARES;
+var<private> dweight_sums: array<Block, OWNED>;
 
 fn add_to_dweight() {
-    for i in 0..16 {
-        let first = thread / 16u * 16u + i / 4u * 4u;
-        let h = states[i % 4u][first + block_row() % 4u];
-        let inner = inners[i % 4u][first + quad()];
-        for j in 0..4 { dweight_sums[j] = fma(vec4f(h[j]), inner, dweight_sums[j]); }
+    let first = block_row() / OWNERS * OWNERS;
+    for (var down = first; down < first + OWNERS; down++) {
+        for i in 0..4 {
+            let inner = inners[i][down * PITCH + quad()];
+            for b in 0..OWNED {
+                let h = states[i][down * PITCH + b * OWNERS + block_row() % OWNERS];
+                dweight_sums[b] = plus_outer(dweight_sums[b], h, inner);
+            }
+        }
     }
 }
 
-// Adds to [head, sequence, band, half, value, value].
+// Adds to [head, sequence, band, share, value, value].
 fn store_dweight() {
-    let part = ((band.head * args.sequences + band.s.index) * args.bands + band.index) * 2u + thread / 16u;
+    let part = ((band.head * args.sequences + band.s.index) * args.bands + band.index) * SHARES + block_row() / OWNERS;
     let column = 4u * quad();
-    for j in 0..4 {
-        let source = block_row() % 4u * 4u + j;
-        let at = (part * args.value + source) * args.value + column;
-        let left = select(0u, args.value - column, source < args.value && column < args.value);
-        dweight_parts_set4(at, left, dweight_parts_get4(at, left) + dweight_sums[j]);
+    for b in 0..OWNED {
+        for j in 0..4 {
+            let source = (b * OWNERS + block_row() % OWNERS) * 4u + j;
+            let at = (part * args.value + source) * args.value + column;
+            let left = select(0u, args.value - column, source < args.value && column < args.value);
+            dweight_parts_set4(at, left, dweight_parts_get4(at, left) + dweight_sums[b][j]);
+        }
     }
 }
 
 // Once the threads have shared their terms.
 fn store_parts(step: u32) {
-    if band.row < args.key {
+    if thread < ROWS && band.row < args.key {
         let at = (slot_of(band.s, step) * args.heads + band.head) * args.key + band.row;
-        dq_parts_set(at, sum_across(0u));
-        dk_parts_set(at, sum_across(1u));
+        dq_parts_set(at, sum_along(0u));
+        dk_parts_set(at, sum_along(1u));
     }
-    let total = sum_down(min(thread, 19u));
-    if thread < args.value { dv_parts_set(part_of(step) * args.value + thread, total); }
-    if block_row() == 4u { dforget_parts_set(part_of(step) * 4u + quad(), total); }
+    for column in strided(SIDE + QUADS) {
+        let total = sum_down(column);
+        if column < args.value { dv_parts_set(part_of(step) * args.value + column, total); }
+        if column >= SIDE { dforget_parts_set(part_of(step) * QUADS + column - SIDE, total); }
+    }
 }
 
 // From the gradient of the state after a step to that of `h`, the state before it. Sets the step's parts.
@@ -244,17 +283,16 @@ fn step_back(step: u32, h: Block, g: Block, now: Step) -> Block {
         dk[i] = dot(inner[i], now.v);
         dforget += dot(whole[i], h[i] - z[i]);
         whole[i] *= now.forget;
-        inners[i][thread] = inner[i];
+        inners[i][own_block()] = inner[i];
     }
-    row_terms[0][thread] = dq;
-    row_terms[1][thread] = dk;
+    row_terms[0][own_block()] = dq;
+    row_terms[1][own_block()] = dk;
     share_columns(now.k, inner);
-    column_terms[block_row()][16u + quad()] = dforget;
+    column_terms[block_row()][SIDE + quad()] = dforget;
     workgroupBarrier();
-    for j in 0..4 {
-        let at = 16u * j + quad();
-        let lines = Block(transposed[at], transposed[at + 4u], transposed[at + 8u], transposed[at + 12u]);
-        for i in 0..4 { whole[i] = plus_mix(whole[i], inners[i][4u * block_row() + j], lines); }
+    for (block, within) in blocks_across() {
+        let lines = transpose(weight_block(quad(), block));
+        for i in 0..4 { whole[i] = plus_product(whole[i], lines, inners[i][block_row() * PITCH + block]); }
     }
     store_parts(step);
     if dweight_parts_given { add_to_dweight(); }
@@ -264,9 +302,6 @@ fn step_back(step: u32, h: Block, g: Block, now: Step) -> Block {
 // The states of one interval are recomputed into the thread's own part of `history`, and then walked in reverse.
 fn backward(group: u32) {
     if !choose_band(group) { return; }
-    for i in 0..2 {
-        transposed[i * THREADS + thread] = weights_get4(512u * band.head + 256u + 4u * (i * THREADS + thread), 4u);
-    }
     var g = carried();
     var end = segment_end(band.s);
     while end > args.first_step {
