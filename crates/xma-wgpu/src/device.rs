@@ -197,8 +197,8 @@ impl Device {
         let shader = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
         // The counters that wgpu adds keep loops from being unrolled, which lavapipe takes seconds to compile.
         let (force_loop_bounding, bounds_checks) = (self.is_software, !is_tuned);
-        let checks =
-            wgpu::ShaderRuntimeChecks { force_loop_bounding, bounds_checks, ..wgpu::ShaderRuntimeChecks::checked() };
+        let checked = wgpu::ShaderRuntimeChecks::checked();
+        let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding, bounds_checks, ..checked };
         // What is wrong with a shader is not in wgpu's error.
         let mut remarks = String::new();
         let module = self.attempt(what, || {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::num::NonZero;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use wgpu::{BufferUsages, CommandEncoder};
 use xma_core::backend::Fault;
@@ -21,6 +22,8 @@ const BATCH: usize = 64;
 const FIRST_BATCH: usize = 16;
 /// The room for one dispatch's arguments. The ledger's take the first.
 pub(crate) const ARGUMENT_BYTES: usize = 1024;
+/// How long a wait polls before it sleeps.
+const SPIN: Duration = Duration::from_millis(20);
 /// A longer transfer is made in pieces.
 const TRANSFER_BYTES: usize = 64 << 20;
 
@@ -173,8 +176,12 @@ impl Queue {
         self.failure.take().map_or(Ok(()), Err)?;
         if self.batch.pass.is_empty() { self.make_room(pass.seconds) } else { self.submit() }?;
         self.batch.encoded = Some(commands);
-        self.batch.pass.may_raise = pass.may_raise;
-        self.submit()
+        // A read usually follows, and brings the flags at no cost. Failing that, the next submission does.
+        let is_deferred = !self.is_shared && !self.batch.pass.may_raise;
+        self.batch.pass.may_raise |= pass.may_raise && !is_deferred;
+        let submitted = self.submit();
+        self.batch.pass.may_raise = pass.may_raise && is_deferred;
+        submitted
     }
 
     /// An application may never wait for the stream, so each submission to its device reports back.
@@ -295,7 +302,12 @@ impl Queue {
 
     /// Submits the batch, waits for it, and hands `data` to `read` if all the work so far has run.
     fn wait(&mut self, data: Option<Span<'_>>, read: impl FnOnce(&[u8])) -> Result<()> {
-        let pending = self.submit_batch(data, true)?.expect("a download was asked for");
+        let mut pending = self.submit_batch(data, true)?.expect("a download was asked for");
+        // A thread that sleeps wakes late: by a fifth of a decoding step. A software adapter needs the core.
+        let start = Instant::now();
+        while !self.device.is_software && !pending.has_ended() && start.elapsed() < SPIN {
+            self.device.poll(wgpu::PollType::Poll)?;
+        }
         self.device.poll(wgpu::PollType::wait_indefinitely())?;
         self.collect_reports(true);
         self.open(pending, read)?;

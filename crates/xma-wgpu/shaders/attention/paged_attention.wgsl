@@ -35,15 +35,14 @@ fn is_elsewhere(place: u32) -> bool {
 
 fn is_chunk_elsewhere(first: u32) -> bool {
     if IS_IN_PIECES == 0u { return false; }
-    for (var place = first; place < first + CHUNK; place += args.block_size - place % args.block_size) {
+    for (var place = first; place < first + CHUNK; place += BLOCK_SIZE - place % BLOCK_SIZE) {
         if !is_elsewhere(place) { return false; }
     }
     return true;
 }
 
 fn slot_start(cache: Place, block: u32, place: u32) -> u32 {
-    let within = place % args.block_size * cache.middle_stride + job.kv_head * cache.inner_stride;
-    return (block - args.first_block) * cache.outer_stride + within;
+    return cached_row(cache, block - args.first_block, place % BLOCK_SIZE, job.kv_head);
 }
 
 // A bad block has keys of NaN and values of 0, so that it spoils only the queries that see it.

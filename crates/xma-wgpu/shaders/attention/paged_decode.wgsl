@@ -14,15 +14,21 @@ var<workgroup> stream_softmax: array<vec2f, STREAMS>;
 // With its sum of exponentials, and four columns of the weighted values.
 struct Part { largest: f32, total: f32, sums: vec4f }
 
+fn splits() -> u32 { return select(1u, args.splits, parts_given); }
+
+fn head_start(tensor: Place, sequence: u32, head: u32) -> u32 {
+    return sequence * tensor.middle_stride + head * tensor.inner_stride;
+}
+
 fn finish(sequence: u32, head: u32, column: u32, part: Part) {
     let factor = with_sink(head, part.largest, part.total).factor;
-    let values = part.sums * factor * select(1.0, v_scale_get(head / args.members), v_scale_given);
+    let values = part.sums * factor * select(1.0, v_scale_get(head / GROUP_HEADS), v_scale_given);
     let is_bad = lengths_index(sequence) > args.longest;
-    y_set4(y_token(sequence, head) + column, 4u, select(values, vec4f(not_a_number()), is_bad));
+    y_set4(head_start(args.y, sequence, head) + column, 4u, select(values, vec4f(not_a_number()), is_bad));
 }
 
 fn part_start(sequence: u32, head: u32, split: u32) -> u32 {
-    return ((sequence * args.heads + head) * args.splits + split) * (args.dim + 4u);
+    return ((sequence * HEADS + head) * splits() + split) * (args.dim + 4u);
 }
 
 // The streams' softmaxes become one. Threads with the same thread / GATHERERS get the same four columns.
@@ -33,8 +39,8 @@ fn merge_streams(own: Softmax) -> Part {
     for q in 0..2 { stream_sums[(thread % LANES * 2u + q) * STREAMS + thread / LANES] = own.sums[q]; }
     if thread % LANES == 0u { stream_softmax[thread / LANES] = vec2f(own.largest, own.total); }
     workgroupBarrier();
-    var largest = -LARGEST;
-    for (var stream = 0u; stream < STREAMS; stream++) { largest = max(largest, stream_softmax[stream].x); }
+    let larger_of_two = max(stream_softmax[thread % GATHERERS].x, stream_softmax[thread % GATHERERS + GATHERERS].x);
+    let largest = reduce_across(vec4f(larger_of_two), GATHERERS, 1u, false).x;
     var total = 0.0;
     var sums = vec4f();
     for i in 0..2 {
@@ -47,17 +53,17 @@ fn merge_streams(own: Softmax) -> Part {
 }
 
 fn attend_split(group: u32) {
-    let first_head = group % (args.heads / MEMBERS) * MEMBERS;
-    let split = group / (args.heads / MEMBERS) % args.splits;
-    let sequence = group / (args.heads / MEMBERS) / args.splits;
-    let kv_head = first_head / args.members;
+    let first_head = group % (HEADS / MEMBERS) * MEMBERS;
+    let split = group / (HEADS / MEMBERS) % splits();
+    let sequence = group / (HEADS / MEMBERS) / splits();
+    let kv_head = first_head / GROUP_HEADS;
     let column = min(thread % LANES * 8u, args.dim - 8u);
     let has_columns = thread % LANES * 8u < args.dim;
 
     var queries: array<mat2x4f, MEMBERS>;
     var softmax: array<Softmax, MEMBERS>;
     for m in 0..MEMBERS {
-        queries[m] = q_get8(q_token(sequence, first_head + m) + column);
+        queries[m] = q_get8(head_start(args.q, sequence, first_head + m) + column);
         queries[m] *= select(1.0, k_scale_get(kv_head), k_scale_given);
         softmax[m].largest = -LARGEST;
     }
@@ -65,7 +71,7 @@ fn attend_split(group: u32) {
     if given > args.longest { flags_raise(0u, args.length_fault); }
     let length = select(given, 0u, given > args.longest);
     let oldest = length - min(length, args.oldest + 1u);
-    let each = ((length - oldest + args.splits - 1u) / args.splits + STREAMS - 1u) / STREAMS * STREAMS;
+    let each = ((length - oldest + splits() - 1u) / splits() + STREAMS - 1u) / STREAMS * STREAMS;
     let end = min(oldest + (split + 1u) * each, length);
 
     for (var first = oldest + split * each; first < end; first += ROUND) {
@@ -75,12 +81,12 @@ fn attend_split(group: u32) {
         var blocks: vec4u;
         for i in 0..4 { blocks[i] = block_of(sequence, read[i]); }
         let is_bad = blocks >= vec4u(args.blocks);
-        let slots = select(blocks * args.block_size + read % args.block_size, vec4u(), is_bad);
+        blocks = select(blocks, vec4u(), is_bad);
         var keys: array<Fetched, 4>;
         var values: array<Fetched, 4>;
         for i in 0..4 {
-            keys[i] = k_cache_fetch_pack(k_cache_token(slots[i], kv_head) + column);
-            values[i] = v_cache_fetch_pack(v_cache_token(slots[i], kv_head) + column);
+            keys[i] = k_cache_fetch_pack(cached_row(args.k_cache, blocks[i], read[i] % BLOCK_SIZE, kv_head) + column);
+            values[i] = v_cache_fetch_pack(cached_row(args.v_cache, blocks[i], read[i] % BLOCK_SIZE, kv_head) + column);
         }
         if any(is_bad) { raise(); }
         for m in 0..MEMBERS {
@@ -121,10 +127,10 @@ fn merge_splits(group: u32) {
     let item = item_of(group);
     if item >= args.items { return; }
     let column = item % (args.dim / 4u) * 4u;
-    let head = item / (args.dim / 4u) % args.heads;
-    let sequence = item / (args.dim / 4u) / args.heads;
+    let head = item / (args.dim / 4u) % HEADS;
+    let sequence = item / (args.dim / 4u) / HEADS;
     var whole = Part(-LARGEST, 0.0, vec4f());
-    for (var split = 0u; split < args.splits; split++) {
+    for (var split = 0u; split < splits(); split++) {
         let start = part_start(sequence, head, split);
         let softmax = parts_get2(start + args.dim, 2u);
         let largest = max(whole.largest, softmax.x);

@@ -14,7 +14,7 @@ struct Job { first_token: u32, runs: vec2u }
 
 // Neighbouring workgroups take the same outputs, so that the weight is cached for further tokens.
 fn job_of(group: u32) -> Job {
-    let batches = (args.tokens + TOKENS - 1u) / TOKENS;
+    let batches = select((args.tokens + TOKENS - 1u) / TOKENS, 1u, IS_ONE_TOKEN != 0u);
     let index = args.skipped_jobs + group / batches;
     let first = index * 2u * RUN;
     var runs = first + vec2u(0u, RUN);
@@ -30,7 +30,9 @@ fn runs_in_heads(first: u32) -> vec2u {
 }
 
 // Tokens past the last repeat it.
-fn x_start_of(job: Job, token: u32) -> u32 { return x_start(min(job.first_token + token, args.tokens - 1u)); }
+fn x_start_of(job: Job, token: u32) -> u32 {
+    return min(job.first_token + token, args.tokens - 1u) * args.x.inner_stride;
+}
 
 fn output_at(job: Job, slot: u32) -> u32 { return select(job.runs.x, job.runs.y, slot >= RUN) + slot % RUN; }
 
@@ -47,25 +49,28 @@ fn mean_square(start: u32, unit: f32) -> f32 {
 }
 
 // What the norm multiplies a row by. Squares that left the range of f32 are summed again in another unit.
-fn norm_factor(start: u32) -> f32 {
-    let mean = mean_square(start, 1.0);
+fn norm_factor(start: u32, squares: f32) -> f32 {
+    let mean = squares / f32(args.width) + args.eps;
     if is_finite(mean) && mean > 0x1p-80f { return inverseSqrt(mean); }
     let unit = select(0x1p-72f, 0x1p72f, is_finite(mean));
     return unit * opaque(inverseSqrt(mean_square(start, unit)));
 }
 
 // Sums a token's products over the threads. Each thread has the four outputs `quad`, and `sharers` threads have all.
-fn gather(job: Job, token: u32, quad: u32, sharers: u32, sums: vec4f) {
+fn gather(job: Job, token: u32, quad: u32, sharers: u32, sums: vec4f, squares: f32) {
     var total = sum_across(sums, THREADS, sharers);
-    if norm_weight_given { total *= norm_factor(x_start_of(job, token)); }
+    if norm_weight_given {
+        total *= norm_factor(x_start_of(job, token), sum_across(vec4f(squares), THREADS, sharers).x);
+    }
     if thread < sharers { products[token * RUN / 2u + quad] = total; }
 }
 
 fn dense(group: u32) {
     let job = job_of(group);
     var starts: array<u32, 4>;
-    for r in 0..4 { starts[r] = weight_start(min(output_at(job, r), args.outputs - 1u)); }
+    for r in 0..4 { starts[r] = min(output_at(job, r), args.outputs - 1u) * args.weight.inner_stride; }
     var sums: array<vec4f, TOKENS>;
+    var squares: array<f32, TOKENS>;
     for (var first = thread * PACK; first < args.width; first += HELD * THREADS * PACK) {
         var fetched: array<array<Fetched, 4>, HELD>;
         for slot in 0..HELD {
@@ -85,10 +90,13 @@ fn dense(group: u32) {
                     more = select(more, fma(four, vec4f(value), more), is_within(column, e));
                 }
                 sums[t] = select(sums[t], more, column < args.width);
+                var terms: Pack;
+                for e in 0..PACK { terms[e] = values[e] * values[e]; }
+                squares[t] = plus_terms(squares[t], column, terms);
             }
         }
     }
-    for t in 0..TOKENS { gather(job, t, 0u, 1u, sums[t]); }
+    for t in 0..TOKENS { gather(job, t, 0u, 1u, sums[t], squares[t]); }
     write_outputs(job);
 }
 
@@ -100,6 +108,7 @@ fn quantized(group: u32) {
     if tile_of(matrix, job.runs.x) >= args.bound_tiles { return; }
     let row = min(output_at(job, thread % 4u * 4u), (args.outputs - 1u) / 4u * 4u);
     var sums: array<vec4f, TOKENS>;
+    var squares: array<f32, TOKENS>;
     for (var block = thread / 4u; block < args.blocks; block += THREADS / 4u) {
         let blocks = fetch_blocks(tile_of(matrix, row), row, block);
         for half in 0..2 {
@@ -119,6 +128,7 @@ fn quantized(group: u32) {
                     for t in 0..TOKENS {
                         let four = values[t][q] * select(vec4f(1.0), gains[q], norm_weight_given);
                         for e in 0..4 { dots[t] = fma(levels[e], vec4f(four[e]), dots[t]); }
+                        for e in 0..4 { squares[t] = fma(values[t][q][e], values[t][q][e], squares[t]); }
                         totals[t] += four.x + four.y + four.z + four.w;
                     }
                 }
@@ -131,7 +141,7 @@ fn quantized(group: u32) {
             }
         }
     }
-    for t in 0..TOKENS { gather(job, t, thread % 4u, 4u, sums[t]); }
+    for t in 0..TOKENS { gather(job, t, thread % 4u, 4u, sums[t], squares[t]); }
     write_outputs(job);
 }
 
@@ -155,13 +165,14 @@ fn write_outputs(job: Job) {
     if OUTPUT == HEADS {
         write_head(token, args.first_output + output, own, other);
     } else {
-        y_write2(y_row(token) + output, end - output, select(own, activate2(own)[0] * other, OUTPUT == GATED));
+        y_write2(token * args.y.inner_stride + output, end - output, select(own, activate2(own)[0] * other, OUTPUT == GATED));
     }
 }
 
 // Turns two neighbours of a query or a key, whose pairs' other halves are `other` unless they are interleaved.
 fn turn(token: u32, column: u32, own: vec2f, other: vec2f) -> vec2f {
-    let pairs = select((column + vec2u(0u, 1u)) % args.pairs, vec2u(column / 2u), args.interleaved != 0u);
+    let in_half = select(column - args.pairs, column, column < args.pairs);
+    let pairs = select(in_half + vec2u(0u, 1u), vec2u(column / 2u), args.interleaved != 0u);
     let first = rotation(token, pairs.x, rate_of(pairs.x));
     let second = rotation(token, pairs.y, rate_of(pairs.y));
     var partners = select(other, -other, column < args.pairs);
@@ -178,17 +189,19 @@ fn write_head(token: u32, output: u32, own: vec2f, other: vec2f) {
     var values = own;
     if !is_value && column < 2u * args.pairs { values = turn(token, column, own, other); }
     if head < args.heads {
-        y_set2(y_token(token, head) + column, 2u, values);
+        y_set2(token * args.y.middle_stride + head * args.y.inner_stride + column, 2u, values);
         return;
     }
     if !is_slot_written(slot) { return; }
-    let kv_head = (head - args.heads) % args.kv_heads;
+    let kv_head = head - args.heads - select(0u, args.kv_heads, is_value);
+    let block = slot.x / args.k_cache.middle;
+    let place = slot.x - block * args.k_cache.middle;
     if is_value {
         if v_scale_given { values = exact_quotients(values, v_scale_get(kv_head)); }
-        v_cache_store2(v_cache_token(slot.x, kv_head) + column, 2u, values);
+        v_cache_store2(cached_row(args.v_cache, block, place, kv_head) + column, 2u, values);
     } else {
         if k_scale_given { values = exact_quotients(values, k_scale_get(kv_head)); }
-        k_cache_store2(k_cache_token(slot.x, kv_head) + column, 2u, values);
+        k_cache_store2(cached_row(args.k_cache, block, place, kv_head) + column, 2u, values);
     }
 }
 

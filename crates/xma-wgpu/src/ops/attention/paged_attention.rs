@@ -59,7 +59,7 @@ impl PagedAttentionKernels for Wgpu {
                 .count("members", members)
                 .float("placed_level", 0.0)
                 .count("blocks", blocks)
-                .count("block_size", block_size)
+                .constant("BLOCK_SIZE", block_size)
                 .count("oldest", op.window.map_or(FARTHEST, |window| (window - 1).min(FARTHEST)))
                 .float("scale", op.score_scale())
                 .float("softcap", op.softcap.unwrap_or(0.0));

@@ -137,6 +137,7 @@ impl<'a> FewRows<'a> {
         let ((tokens, inputs), run) = (rows_and_width(self.op.x), run_length(&self.op.weight));
         let together = if tokens > 1 && self.offsets.is_none() { TOKENS } else { 1 };
         let launch = self.with_inputs(launch).constant("TOKENS", together).constant("RUN", run);
+        let launch = launch.constant("IS_ONE_TOKEN", (tokens == 1).into());
         let launch = launch.count("tokens", tokens).count("width", inputs).float("eps", self.op.eps);
         let (launch, jobs, shares) = match &self.op.weight {
             Weight::Quantized(weight) => {
