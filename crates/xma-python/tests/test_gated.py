@@ -65,3 +65,20 @@ def test_a_step_refuses_gradients():
     q, *rest = tokens("cpu")
     with pytest.raises(RuntimeError, match="gated_step: there is no backward pass"):
         layers.gated_step(q.clone().requires_grad_(), *rest, torch.zeros(2, 4, 8, 6), torch.arange(2))
+
+
+@pytest.mark.cuda
+def test_a_long_scan_with_one_shared_key_gives_the_same_bits_each_time():
+    """Most of its keys come from the L2 cache, and so overtake those that come from memory."""
+    like = dict(device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    x, dt = torch.randn(1, 32768, 48, 64, **like), torch.rand(1, 32768, 48, **like)
+    b, c = (torch.randn(1, 32768, 1, 128, **like) for _ in "bc")
+    a, dy = -torch.rand(48, device="cuda") / 100, torch.randn_like(x)
+
+    def results():
+        y = layers.mamba2(x, dt, a, b, c)[0]
+        return y, *torch.autograd.grad(y, (x, dt, b, c), dy)
+
+    first = results()
+    for _ in range(20):
+        assert all(map(torch.equal, results(), first))

@@ -160,6 +160,9 @@ template <class Plan, int SLOTS, int VALUE_SLOTS, int PARKS> struct ScanRing {
         for (u32 turn = own; turn < job.chunks(); turn += PREPARERS) {
             const auto arrived = loaded;
             if (turn + PREPARERS < job.chunks()) loaded = preparer.load(job.first_token(turn + PREPARERS));
+            // Another preparer took this slot's last keys, and loads may land in any order. While those keys are on
+            // their way, the parity alone would say that this turn's have come.
+            is_done[turn % SLOTS].await(!phase(turn));
             has_keys[turn % SLOTS].await(phase(turn));
             preparer.prepare(keys[turn % SLOTS], notes[turn % SLOTS], job.first_token(turn), arrived);
             sync_warp();
