@@ -133,7 +133,7 @@ impl Kernel {
     }
 
     /// Promises that the kernel calls `await_earlier_kernels` as docs/kernels.md says.
-    pub(crate) fn overlapping(self) -> Self {
+    pub fn overlapping(self) -> Self {
         Self { overlaps: true, ..self }
     }
 
@@ -143,7 +143,7 @@ impl Kernel {
     }
 
     /// For an overlapping kernel that needs more shared memory on a multiprocessor than the others leave.
-    pub(crate) fn with_own_carveout(self, own_carveout: bool) -> Self {
+    pub fn with_own_carveout(self, own_carveout: bool) -> Self {
         Self { own_carveout, ..self }
     }
 

@@ -2,17 +2,21 @@
 
 use xma_core::backend::{AttentionFp8Kernels, Fault, LinearAttentionKernels, ScanShape};
 use xma_core::internal::FusedProductKernels;
-use xma_core::ops::{AttentionBackward, LinearAttention, PagedAttention};
+use xma_core::ops::{AttentionBackward, LinearAttention, PagedAttention, ProjectForward};
 use xma_core::{Result, Stream, View, Write};
 
 pub use crate::arguments::{AnyFloats, Indices, Operand};
 pub use crate::backend::Gpu;
 pub use crate::faults::FaultFlag;
 pub use crate::kernel::Parameter;
-pub use crate::ops::attention::append_kv::Cache;
+pub use crate::ops::attention::append_kv::{Cache, have_whole_packs};
 pub use crate::ops::attention::paged_attention::PromptKernel;
+pub use crate::ops::basic::project::{
+    ProjectArguments, ProjectKernel, Setup as ProjectSetup, has_tiled_epilogue, parts_of,
+};
 pub use crate::ops::loss::linear_loss::Summaries;
 pub use crate::ops::loss::logits::Logits;
+pub use crate::ops::quantized::{QuantizedWeight, format_code, span_of};
 pub use crate::ops::recurrent::gated_scan::{GatedArguments, GatedKernels, GatedScanKernel, ScanTiles};
 pub use crate::ops::recurrent::sequences::{CheckedSequences, Sequences, Tokens};
 pub use crate::ops::{AttentionProblem, Grouping, LossArguments, Product, activation_code};
@@ -49,6 +53,11 @@ pub trait Overrides: Send + Sync {
 
     /// A kernel for the sequences of paged attention that have many queries.
     fn paged_prompts(&self, _op: &PagedAttention<'_>, _y: View<'_>) -> Option<&dyn PromptKernel> {
+        None
+    }
+
+    /// A kernel for this call, which has been validated.
+    fn project(&self, _call: &ProjectForward<'_>) -> Option<&dyn ProjectKernel> {
         None
     }
 

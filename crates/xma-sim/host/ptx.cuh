@@ -62,6 +62,21 @@ template <class Element> u32 fragment(bool transposed, Element element) {
     return transposed ? element(t, g) | (u32)element(t + 1, g) << 16 : element(g, t) | (u32)element(g, t + 1) << 16;
 }
 
+inline u32 shuffle_in_four(u32 value, int index) { return sim_exchange(value)[sim_lane() / 4 * 4 + index]; }
+
+inline int dp2a_lo(u32 pair, u32 bytes, int sum) {
+    return sum + (short)pair * (u8)bytes + (short)(pair >> 16) * (u8)(bytes >> 8);
+}
+inline int dp2a_hi(u32 pair, u32 bytes, int sum) { return dp2a_lo(pair, bytes >> 16, sum); }
+
+inline u32 prmt(u32 a, u32 b, u32 selector) {
+    u32 result = 0;
+    for (int i = 0; i < 4; i++) {
+        result |= (u32)(u8)(((u64)b << 32 | a) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
+    }
+    return result;
+}
+
 inline u32 movmatrix(u32 x) {
     const auto lanes = sim_exchange(x);
     return fragment(true, [&](int row, int column) { return (u16)(lanes[4 * row + column / 2] >> column % 2 * 16); });

@@ -19,6 +19,7 @@ pub(crate) mod basic {
     pub(crate) mod copy;
     pub(crate) mod embedding;
     pub(crate) mod fill;
+    pub(crate) mod hidden;
     pub(crate) mod linear;
     pub(crate) mod matmul;
     pub(crate) mod pack_sequence;
@@ -117,6 +118,7 @@ pub use basic::add::{Add, AddForward};
 pub use basic::copy::CopyInto;
 pub use basic::embedding::{Embedding, EmbeddingBackward, EmbeddingForward};
 pub use basic::fill::Fill;
+pub use basic::hidden::Hidden;
 pub use basic::linear::{Linear, LinearBackward, LinearForward};
 pub use basic::matmul::{Matmul, MatmulBackward, MatmulForward};
 pub use basic::pack_sequence::{PackSequence, PaddingSide};

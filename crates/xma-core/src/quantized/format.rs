@@ -116,8 +116,8 @@ impl Quantization {
         let block_scales = TILE * blocks * 4 * format.bits();
         let group_scales = block_scales + TILE * blocks * format.block_scale_bytes();
         let zeros = group_scales + TILE * groups * 4;
-        // Whole sectors of a GPU's memory.
-        let bytes = (zeros + if format.has_zeros() { TILE * groups } else { 0 }).next_multiple_of(32);
+        // Whole lines of a GPU's cache.
+        let bytes = (zeros + if format.has_zeros() { TILE * groups } else { 0 }).next_multiple_of(128);
         Ok(TileLayout { blocks, groups, block_scales, group_scales, zeros, bytes })
     }
 }

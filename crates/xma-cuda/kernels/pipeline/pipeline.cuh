@@ -108,6 +108,29 @@ DEVICE void bulk_load(u32 to, const void* from, u32 bytes, const Mbarrier& full)
                  "l"(from), "r"(bytes), "r"(full.address())
                  : "memory");
 }
+// Both kinds of load, for what is read only once.
+DEVICE void bulk_load_once(u32 to, const void* from, u32 bytes, const Mbarrier& full) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+                 "[%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(full.address()), "l"(ptx::evict_first())
+                 : "memory");
+}
+DEVICE void tma_load_once(u32 to, const TensorMap& map, const Mbarrier& full, int x, int y) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+                 "[%1, {%3, %4, 0, 0}], [%2], %5;" ::"r"(to),
+                 "l"(&map), "r"(full.address()), "r"(x), "r"(y), "l"(ptx::evict_first())
+                 : "memory");
+}
+
+// Writes to the twin of `to` in a block of the cluster, and counts the 8 bytes on the twin of `full`.
+DEVICE void send(int rank, const void* to, u64 value, const Mbarrier& full) {
+    asm volatile(
+        "{ .reg .b32 to, full; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 full, %1, %3; "
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [to], %2, [full]; }" ::"r"(ptx::shared_address(to)),
+        "r"(full.address()), "l"(value), "r"(rank)
+        : "memory");
+}
+
 DEVICE void bulk_store(void* to, u32 from, u32 bytes) {
     asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
                  : "memory");

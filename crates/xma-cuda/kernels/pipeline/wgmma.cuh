@@ -90,6 +90,16 @@ WGMMA_WIDTHS(f16, "k16.f32.f16.f16", KEPT)
 WGMMA_WIDTHS(bf16, "k16.f32.bf16.bf16", KEPT)
 WGMMA_WIDTHS(f8e4m3, "k32.f32.e4m3.e4m3", DROPPED)
 
+// Unsigned bytes in registers times signed ones, for 128 columns.
+#define INTEGERS_4(i) "+r"(c[i]), "+r"(c[i + 1]), "+r"(c[i + 2]), "+r"(c[i + 3])
+#define INTEGERS_16(i) INTEGERS_4(i), INTEGERS_4(i + 4), INTEGERS_4(i + 8), INTEGERS_4(i + 12)
+DEVICE void wgmma(u8, u32 (&c)[64], const u32* a, SharedDescriptor<true> b, bool add) {
+    asm volatile("{ .reg .pred add; .reg .b64 b; setp.ne.b32 add, %64, 0; mov.b64 b, {%65, %70}; "
+                 "wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.s8 {" REGISTERS_64 "}, {%66, %67, %68, %69}, b, add; }"
+                 : INTEGERS_16(0), INTEGERS_16(16), INTEGERS_16(32), INTEGERS_16(48)
+                 : "r"((int)add), "r"(b.descriptor), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"(IN_PANELS));
+}
+
 // Comes between a thread's own use of registers and the products that use them.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 // Closes a group of products, and waits until at most PENDING groups are unfinished.

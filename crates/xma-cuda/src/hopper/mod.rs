@@ -2,11 +2,14 @@
 //! rest to the shared kernels.
 
 mod attention;
+mod byte_gemm;
 mod gate;
 mod gated;
 mod gemm;
 mod linear_loss;
 mod paged_attention;
+mod project;
+mod streamed;
 mod tensor_map;
 
 use std::sync::LazyLock;
@@ -14,9 +17,9 @@ use std::sync::LazyLock;
 use include_dir::include_dir;
 use xma_core::backend::{AttentionFp8Kernels, Checked, ScanShape};
 use xma_core::internal::{FusedProductKernels, Gate, GateGradient, LinearLoss, RoutedSum};
-use xma_core::ops::{AttentionBackward, LossOptions, PagedAttention};
+use xma_core::ops::{AttentionBackward, LossOptions, PagedAttention, ProjectForward};
 use xma_core::{Result, Stream, View};
-use xma_gpu::overrides::{self, AttentionProblem, GatedKernels, Gpu, Overrides, Product, PromptKernel};
+use xma_gpu::overrides::{self, AttentionProblem, GatedKernels, Gpu, Overrides, Product, ProjectKernel, PromptKernel};
 use xma_gpu::{Kernel, KernelStruct, Sources, sources_in};
 
 use crate::device::Device;
@@ -67,6 +70,10 @@ impl Overrides for Hopper {
 
     fn paged_prompts(&self, op: &PagedAttention<'_>, y: View<'_>) -> Option<&dyn PromptKernel> {
         paged_attention::suits(op, y).then_some(self)
+    }
+
+    fn project(&self, call: &ProjectForward<'_>) -> Option<&dyn ProjectKernel> {
+        project::suits(call).then_some(self)
     }
 
     fn gated_kernels(&self, shape: &ScanShape, tensors: &[View<'_>]) -> Option<&dyn GatedKernels> {

@@ -55,12 +55,24 @@ impl Hopper {
         axes: [Axis; 3],
         lines: usize,
     ) -> Result<TensorMap> {
+        self.map_of_panels(address, element_bytes, dense, axes, [lines, 1])
+    }
+
+    /// The same, with a box that also has `panels` entries of the second axis.
+    pub(super) fn map_of_panels(
+        &self,
+        address: u64,
+        element_bytes: usize,
+        dense: usize,
+        axes: [Axis; 3],
+        [lines, panels]: [usize; 2],
+    ) -> Result<TensorMap> {
         let mut map = TensorMap::BLANK;
         let Some(device) = self.device else { return Ok(map) };
         let _current = device.enter()?;
         let sizes = [dense, axes[0].size, axes[1].size, axes[2].size].map(|size| size as u64);
         let strides = axes.map(|axis| if axis.size == 1 { 16 } else { (axis.stride * element_bytes) as u64 });
-        let the_box = [(LINE_BYTES / element_bytes) as u32, lines as u32, 1, 1];
+        let the_box = [(LINE_BYTES / element_bytes) as u32, lines as u32, panels as u32, 1];
         // SAFETY: the context is current, the arrays have an entry for each axis, and only `map` is written.
         unsafe {
             driver!(cuTensorMapEncodeTiled(

@@ -25,6 +25,8 @@ struct EmbeddingArguments {
 };
 
 template <int N, class TABLE, class Y> KERNEL void embedding_forward(const EmbeddingArguments& a) {
+    let_later_kernels_start();
+    await_earlier_kernels();
     for_each_pack<N>(a.extent, [&](i64 token, i64 column, i64 left) {
         const i64 id = a.ids[token];
         Floats<N> y;

@@ -7,26 +7,6 @@
 
 namespace xma {
 
-// Lane l gets the warp's total of sums[l % COUNT]. Each round halves the sums that a lane carries.
-template <int COUNT> DEVICE float totals_by_lane(float (&sums)[COUNT]) {
-    UNROLL
-    for (int half = COUNT / 2; half > 0; half /= 2) {
-        const bool is_upper = lane() & half;
-        UNROLL
-        for (int i = 0; i < COUNT / 2; i++) {
-            if (i < half) {
-                sums[i] = (is_upper ? sums[i + half] : sums[i]) +
-                          shuffle_xor<float>(is_upper ? sums[i] : sums[i + half], half);
-            }
-        }
-    }
-    UNROLL
-    for (int mask = COUNT; mask < WARP; mask *= 2) {
-        sums[0] += shuffle_xor<float>(sums[0], mask);
-    }
-    return sums[0];
-}
-
 // Each warp's sums.
 template <int TOKENS, int ROWS> struct Partials {
     double squares[TOKENS][WARPS];
@@ -131,16 +111,7 @@ KERNEL void project(const ProjectArguments& a, Partials<TOKENS, 2 * PAIRS>& part
                     h[i] += partials.sums[w][epilogue.token][thread() % PAIRS * 2 + i];
                 }
             }
-            if constexpr (present<NORM>) {
-                double total = 0;
-                UNROLL
-                for (int w = 0; w < WARPS; w++) {
-                    total += partials.squares[epilogue.token][w];
-                }
-                const float factor = reciprocal_rms(total, inputs, a.eps);
-                h[0] *= factor;
-                h[1] *= factor;
-            }
+            if constexpr (present<NORM>) apply_norm(h, partials.squares[epilogue.token], a);
             epilogue.finish(a, h);
         }
         if (item + gridDim.x < ceil_div<u32>(pairs, PAIRS)) sync_block();

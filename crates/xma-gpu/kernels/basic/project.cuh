@@ -27,6 +27,55 @@ DEVICE float reciprocal_rms(double squares, u32 count, double eps) {
     return rsqrtf(mean * root * root) * root;
 }
 
+// Adds up the sums of the lanes that are a multiple of APART away. Lane l gets the total of sums[l / APART % COUNT].
+// Each round halves the sums that a lane carries.
+template <int APART = 1, int COUNT> DEVICE float totals_by_lane(float (&sums)[COUNT]) {
+    UNROLL
+    for (int half = COUNT / 2; half > 0; half /= 2) {
+        const bool is_upper = lane() & half * APART;
+        UNROLL
+        for (int i = 0; i < COUNT / 2; i++) {
+            if (i < half) {
+                sums[i] = (is_upper ? sums[i + half] : sums[i]) +
+                          shuffle_xor<float>(is_upper ? sums[i] : sums[i + half], half * APART);
+            }
+        }
+    }
+    UNROLL
+    for (int mask = COUNT * APART; mask < WARP; mask *= 2) {
+        sums[0] += shuffle_xor<float>(sums[0], mask);
+    }
+    return sums[0];
+}
+
+// Gives a pair's sums the norm's factor, from each warp's sum of squares.
+DEVICE void apply_norm(float (&h)[2], const double (&squares)[WARPS], const ProjectArguments& a) {
+    double total = 0;
+    UNROLL
+    for (int w = 0; w < WARPS; w++) {
+        total += squares[w];
+    }
+    const float factor = reciprocal_rms(total, a.inputs, a.eps);
+    h[0] *= factor;
+    h[1] *= factor;
+}
+
+// In f32 a sum of squares could overflow where the norm's result does not, but f64 is slow.
+template <int N> DEVICE double sum_of_squares(const Floats<N>& x) {
+    float usual = 0;
+    UNROLL
+    for (int i = 0; i < N; i++) {
+        usual += x.v[i] * x.v[i];
+    }
+    if (usual > 0x1p-90f && usual <= LARGEST) return usual;
+    double sum = 0;
+    UNROLL
+    for (int i = 0; i < N; i++) {
+        sum += (double)x.v[i] * x.v[i];
+    }
+    return sum;
+}
+
 // A pair's rows of the weight. For HEADS, also its head, its place among the head's pairs, and its columns there.
 struct Pair {
     u32 rows[2], head, place, columns[2];
@@ -58,12 +107,22 @@ template <int OUTPUT, int ACTIVATION, class C> struct Epilogue {
         UNROLL
         for (int i = 0; i < 2; i++) {
             biases[i] = p.bias.address ? p.bias.bits(pair.rows[i]) : 0;
-            if constexpr (OUTPUT == PLAIN) olds[i] = p.add ? p.y.bits(token * p.y_stride + pair.rows[i]) : 0;
+        }
+        if constexpr (OUTPUT == HEADS) {
+            frequency = p.rotary.frequencies && pair.place < p.rotary.pairs ? p.rotary.frequencies[pair.place] : 0;
+        }
+        prepare_token(p);
+    }
+
+    // Enough, where only the token has changed.
+    DEVICE void prepare_token(const ProjectArguments& p) {
+        UNROLL
+        for (int i = 0; OUTPUT == PLAIN && i < 2; i++) {
+            olds[i] = p.add ? p.y.bits(token * p.y_stride + pair.rows[i]) : 0;
         }
         if constexpr (OUTPUT == HEADS) {
             position = p.rotary.positions[token];
             slot = p.to.slots[token];
-            frequency = p.rotary.frequencies && pair.place < p.rotary.pairs ? p.rotary.frequencies[pair.place] : 0;
         }
     }
 
@@ -80,24 +139,35 @@ template <int OUTPUT, int ACTIVATION, class C> struct Epilogue {
         } else if constexpr (OUTPUT == GATED) {
             p.y.set(token * p.y_stride + pair.rows[0], activate<ACTIVATION>(h[0]).value * h[1]);
         } else {
-            const int cached = pair.head - p.query_heads;
-            const int is_value = cached >= p.to.heads;
-            const int head = cached - is_value * p.to.heads;
-            if (!is_value && pair.place < p.rotary.pairs) {
-                rotation_by(position *
-                            (p.rotary.frequencies ? frequency * p.rotary.turns : p.rotary.frequency(pair.place)))
-                    .apply(h[0], h[1]);
+            if (turns(p, pair.head)) rotation(p).apply(h[0], h[1]);
+            write_head(p, pair.head, h);
+        }
+    }
+
+    // These three serve the same place of any head.
+    DEVICE bool turns(const ProjectArguments& p, u32 head) const {
+        return head < p.query_heads + p.to.heads && pair.place < p.rotary.pairs;
+    }
+
+    DEVICE Rotation rotation(const ProjectArguments& p) const {
+        const RotaryAngles& angles = p.rotary;
+        return rotation_by(position * (angles.frequencies ? frequency * angles.turns : angles.frequency(pair.place)));
+    }
+
+    DEVICE void write_head(const ProjectArguments& p, u32 head, const float (&h)[2]) const {
+        const int cached = head - p.query_heads;
+        const int is_value = cached >= p.to.heads;
+        const int kv_head = cached - is_value * p.to.heads;
+        if (cached < 0) {
+            UNROLL
+            for (int i = 0; i < 2; i++) {
+                p.y.set(token * p.y_stride + head * p.y_head_stride + pair.columns[i], h[i]);
             }
-            if (cached < 0) {
-                UNROLL
-                for (int i = 0; i < 2; i++) {
-                    p.y.set(token * p.y_stride + pair.head * p.y_head_stride + pair.columns[i], h[i]);
-                }
-            } else if (C* target = p.to.row<C>(is_value, slot, head)) {
-                UNROLL
-                for (int i = 0; i < 2; i++) {
-                    target[pair.columns[i]] = narrow<C>(h[i] / p.to.caches[is_value].scale(head));
-                }
+        } else if (C* target = p.to.row<C>(is_value, slot, kv_head)) {
+            const Cache& cache = p.to.caches[is_value];
+            UNROLL
+            for (int i = 0; i < 2; i++) {
+                target[pair.columns[i]] = narrow<C>(cache.scales ? h[i] / cache.scales[kv_head] : h[i]);
             }
         }
     }

@@ -15,6 +15,8 @@ KERNEL void gated_scan_plain(const GatedArguments& a) {
     using State = Strip<DEPTH, VALUE_MAJOR>;
     using Column = typename State::Column;
     const int strips = ceil_div<int>(a.value, State::COLUMNS);
+    let_later_kernels_start();
+    await_earlier_kernels();
     FOR_EACH_WARP(index, a.sequences.count * a.heads * strips) {
         const WarpJob job(a, index, strips);
         // A step is mostly the wait for its state, so that is asked for first.

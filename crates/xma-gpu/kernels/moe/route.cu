@@ -57,6 +57,8 @@ template <bool IS_SIGMOID, bool RENORMALIZE, class X> struct Scores {
 
 // Sets the experts, best first, and their weights.
 template <bool IS_SIGMOID, bool RENORMALIZE, class X> KERNEL void route_forward(const RouteArguments& a) {
+    let_later_kernels_start();
+    await_earlier_kernels();
     FOR_EACH_WARP(token, a.extent.rows) {
         const X* logits = a.logits.row<X>(token);
         i32* experts = a.experts + token * a.top_k;

@@ -53,6 +53,21 @@ template <class T> DEVICE u32 round_one(float x) {
 template <class T> DEVICE u32 round_pair(float low, float high) { return round_one<T>(low) | round_one<T>(high) << 16; }
 
 template <int N> DEVICE void store_words(void* global, const Words<N>& words) { *(Words<N>*)global = words; }
+DEVICE u32 shuffle_in_four(u32 value, int index) { return shuffle_xor(value, lane() % 4 ^ index); }
+
+DEVICE u32 spread_bytes(u32 four, int pair, u8 high) {
+    const u32 two = four >> 16 * pair;
+    return (two & 0xff) | (two & 0xff00) << 8 | high * 0x01000100;
+}
+
+DEVICE int add_dot(int sum, u32 first, u32 second, u32 bytes) {
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+        sum += (short)((i < 2 ? first : second) >> i % 2 * 16) * (u8)(bytes >> 8 * i);
+    }
+    return sum;
+}
+
 template <int N> DEVICE Words<N> load_words_once(const void* global) { return *(const Words<N>*)global; }
 
 // A stream's kernels never overlap.

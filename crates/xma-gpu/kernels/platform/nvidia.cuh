@@ -18,6 +18,7 @@ using ptx::fresh_thread, ptx::opaque;
 DEVICE int lane() { return threadIdx.x % WARP; }
 DEVICE int warp() { return THREADS == WARP ? 0 : ptx::opaque(threadIdx.x / WARP); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return ptx::shuffle_xor(value, mask); }
+DEVICE u32 shuffle_in_four(u32 value, int index) { return ptx::shuffle_in_four(value, index); }
 DEVICE u64 ballot(bool vote) { return ptx::ballot(vote); }
 DEVICE void sync_warp() { ptx::sync_warp(); }
 
@@ -28,6 +29,11 @@ DEVICE float clamp_magnitude(float x, float limit) { return ptx::clamp_magnitude
 
 DEVICE float widen(f16 x) { return ptx::widen(x); }
 template <class T> DEVICE u32 round_pair(float low, float high) { return ptx::round_pair(T{}, low, high); }
+
+DEVICE u32 spread_bytes(u32 four, int pair, u8 high) { return ptx::prmt(four, high, pair ? 0x4342 : 0x4140); }
+DEVICE int add_dot(int sum, u32 first, u32 second, u32 bytes) {
+    return ptx::dp2a_hi(second, bytes, ptx::dp2a_lo(first, bytes, sum));
+}
 
 // Left to itself, the compiler now and then splits a vector's store into words.
 template <int N> DEVICE void store_words(void* global, const Words<N>& words) {

@@ -4,6 +4,7 @@
 namespace xma::ptx {
 
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE u32 shuffle_in_four(u32 value, int index) { return __shfl_sync(~0u, value, index, 4); }
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE void sync_warp() { __syncwarp(); }
 
@@ -18,6 +19,19 @@ DEVICE int fresh_thread() {
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
     __builtin_assume(index < THREADS);
     return index;
+}
+
+// Each of the low four nibbles of `selector` names a byte of the result: 0 to 3 are those of a, and 4 to 7 those of b.
+DEVICE u32 prmt(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
+
+// Adds two signed 16-bit numbers times the low, or the high, two unsigned bytes.
+DEVICE int dp2a_lo(u32 pair, u32 bytes, int sum) {
+    asm("dp2a.lo.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(pair), "r"(bytes));
+    return sum;
+}
+DEVICE int dp2a_hi(u32 pair, u32 bytes, int sum) {
+    asm("dp2a.hi.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(pair), "r"(bytes));
+    return sum;
 }
 
 DEVICE float ex2(float x) {
@@ -110,10 +124,17 @@ DEVICE void st_global(void* at, u32 a, u32 b, u32 c, u32 d) {
     asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(at), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
+// A policy for the L2 cache. Weights that pass with it leave the kernels' code and their small inputs there.
+DEVICE u64 evict_first() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
 DEVICE void ld_global_once(const void* at, u32& a, u32& b, u32& c, u32& d) {
-    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0,%1,%2,%3}, [%4], %5;"
                  : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                 : "l"(at)
+                 : "l"(at), "l"(evict_first())
                  : "memory");
 }
 

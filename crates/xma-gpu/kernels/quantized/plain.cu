@@ -15,6 +15,8 @@ struct DequantizeArguments {
 };
 
 template <int F, class Y> KERNEL void dequantize(const DequantizeArguments& a) {
+    let_later_kernels_start();
+    await_earlier_kernels();
     FOR_EACH_THREAD(item, ceil_div<i64>(a.count, TILE) * a.weight.blocks * 2 * TILE) {
         const i64 strip = divide(item / (2 * TILE), a.weight.blocks);
         const u32 block = item / (2 * TILE) - strip * a.weight.blocks;

@@ -31,7 +31,8 @@ struct Scales {
     float zero, of_halves[2], least;
 };
 
-template <int BYTES> DEVICE u32 load_bytes(const u8* at) {
+template <int BYTES> DEVICE u64 load_bytes(const u8* at) {
+    if constexpr (BYTES == 8) return *(const u64*)at;
     if constexpr (BYTES == 4) return *(const u32*)at;
     if constexpr (BYTES == 2) return *(const u16*)at;
     return BYTES == 1 ? *at : 0;
@@ -53,8 +54,8 @@ template <int F, int ROWS> struct StoredGroup {
     Words<ROWS> scales;
     u32 zeros;
 
-    DEVICE void load(const QuantizedWeight& w, const u8* tile, u32 block, int row) {
-        const u32 entry = w.group_of(block) * TILE + row;
+    DEVICE void load(const QuantizedWeight& w, const u8* tile, u32 group, int row) {
+        const u32 entry = group * TILE + row;
         if constexpr (Format<F>::HAS_GROUPS) scales = *(const Words<ROWS>*)(tile + ((u32)w.group_scales + 4 * entry));
         if constexpr (Format<F>::HAS_ZEROS) zeros = load_bytes<ROWS>(tile + ((u32)w.zeros + entry));
     }
@@ -67,14 +68,19 @@ template <int F, int ROWS, int QUADS> struct StoredBlock {
     // Below 8 bits, both halves have their low nibbles in one word.
     Words<ROWS> words[BITS == 8 ? 2 : 1][QUADS];
     Words<ROWS> high_bits[2];
-    u32 own_scales;
+    typename Choice<(SCALE_BYTES * ROWS > 4), u64, u32>::Type own_scales;
 
     // The block is `first + ahead`. They are kept apart, so that a constant goes into the instruction.
     DEVICE void load(const QuantizedWeight& w, const u8* tile, u32 first, int ahead, int row, int first_quad) {
         const u32* codes = (const u32*)tile + (first * BITS * TILE + row);
         const u32* own_codes = codes + first_quad * TILE;
         const auto word = [&](const u32* at, int index) {
-            return *(const Words<ROWS>*)(at + (ahead * BITS + index) * TILE);
+            const u32* first = at + (ahead * BITS + index) * TILE;
+            if constexpr (ROWS == 4) {
+                return load_words_once<ROWS>(first);
+            } else {
+                return *(const Words<ROWS>*)first;
+            }
         };
         UNROLL
         for (int q = 0; q < QUADS; q++) {
@@ -126,7 +132,7 @@ template <int F> DEVICE Floats<16> half_of_block(const QuantizedWeight& w, i64 m
     const u8* tile = w.tile(matrix, row / TILE);
     StoredGroup<F, 1> group;
     StoredBlock<F, 1, 4> stored;
-    group.load(w, tile, block, row % TILE);
+    group.load(w, tile, w.group_of(block), row % TILE);
     stored.load(w, tile, block, 0, row % TILE, 0);
     const Scales scales = stored.scales(0, group);
     const float scale = half ? scales.of_halves[1] : scales.of_halves[0];

@@ -83,10 +83,18 @@ impl LanguageModel {
         let (hidden, output) = match &branch.body {
             Body::Attention(mixer) => (self.attend(mixer, input, tokens, caches)?, mixer.output),
             Body::Recurrent(mixer) => (self.recur(mixer, input, &tokens.runs, caches)?, mixer.output),
-            Body::Mlp(mlp) => (self.activate(mlp, self.project_normed(mlp.gate_and_up, input))?, mlp.down),
+            Body::Mlp(mlp) => {
+                let gate_and_up = self.project_normed(mlp.gate_and_up, input);
+                let hidden = gate_and_up.gate_for(stream, mlp.activation, self.matrix(mlp.down.weight))?;
+                return self.add_product(branch, hidden.project().bias(mlp.down.bias.map(|bias| self.weight(bias))), x);
+            }
             Body::Experts(experts) => return self.add_experts(experts, branch.norm, x),
         };
-        let product = self.project(output, hidden.view());
+        self.add_product(branch, self.project(output, hidden.view()), x)
+    }
+
+    fn add_product(&self, branch: &Branch, product: Project<'_>, x: &mut Tensor) -> Result<()> {
+        let stream = self.stream();
         let Some(post_norm) = branch.post_norm else { return product.add_to(x.view_mut()).run(stream) };
         let mut y = Tensor::empty(stream, DType::F32, x.shape())?;
         product.forward(y.view_mut()).run(stream)?;

@@ -1,4 +1,4 @@
-//! Gated MLPs, and mixtures of them.
+//! Mixtures of gated MLPs.
 
 use xma::ops::{Activation, Moe, MoeStep, Project, QuantizedMoeStep, Swiglu};
 use xma::{Result, Tensor};
@@ -8,8 +8,8 @@ use super::description::{Experts, Mlp, Norm};
 use super::forward::Normed;
 
 impl LanguageModel {
-    /// Returns what the MLP's last product reads, given its first.
-    pub(super) fn activate(&self, mlp: &Mlp, gate_and_up: Project<'_>) -> Result<Tensor> {
+    /// Returns what a shared MLP's last product reads, given its first.
+    fn activate(&self, mlp: &Mlp, gate_and_up: Project<'_>) -> Result<Tensor> {
         let mut hidden = self.scratch(&[gate_and_up.x.shape()[0], mlp.gate_and_up.outputs / 2])?;
         gate_and_up.gated(hidden.view_mut(), mlp.activation).run(self.stream())?;
         Ok(hidden)

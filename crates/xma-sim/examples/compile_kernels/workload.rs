@@ -310,15 +310,21 @@ fn decoding(stream: &Stream) -> Result<()> {
     Sample::new(logits.view()).temperature(1.0).top_k(50).draws(ids.view()).forward(tokens.view_mut()).run(stream)
 }
 
-/// A gate's product in the common formats, for one token, for a batch and for a prompt.
+/// An MLP in the common formats, for one token, for a batch and for a prompt.
 fn quantized(stream: &Stream, x: View<'_>) -> Result<()> {
     use xma_core::quantized::{Quantization, WeightFormat::*};
-    for (format, group) in [(Int4, 128), (Q4K, 256), (Q6K, 256), (Q8_0, 32), (Fp8, 2048)] {
-        let [tiles] = tensors(stream, DType::U8, &[1, 1024, Quantization { format, group }.tile_layout(2048)?.bytes])?;
+    for (format, group) in [(Int4, 128), (Q4K, 256), (Q6K, 256), (Q8_0, 32), (Fp8, 8192), (Fp8, 128), (Int8, 8192)] {
+        let of = |tiles, inputs| {
+            tensors(stream, DType::U8, &[1, tiles, Quantization { format, group }.tile_layout(inputs)?.bytes])
+        };
+        let ([tiles], [down]) = (of(1024, 2048)?, of(128, 8192)?);
         for rows in [1, 16, 32, 512] {
-            let ([mut h], x) = (tensors(stream, BF16, &[rows, 8192])?, x.narrow(0, 0, 1)?.broadcast_to(&[rows, 2048])?);
+            let x = x.narrow(0, 0, 1)?.broadcast_to(&[rows, 2048])?;
+            let ([norm], [mut y]) = (tensors(stream, BF16, &[2048])?, tensors(stream, F32, &[rows, 2048])?);
             let project = Project::new(x, Quantized::new(tiles.view(), format, group, 16384, 2048));
-            project.quantized_dtype(Some(BF16)).gated(h.view_mut(), Activation::Silu).run(stream)?;
+            let project = project.rmsnorm(norm.view(), 1e-5).quantized_dtype(Some(BF16)).quantize_x(true);
+            let down = Quantized::new(down.view(), format, group, 2048, 8192);
+            project.gate_for(stream, Activation::Silu, down)?.project().add_to(y.view_mut()).run(stream)?;
         }
     }
     Ok(())

@@ -12,8 +12,8 @@ const CHECK: Check = Check(Project::NAME.usual);
 /// A layer's product at inference, with what comes before and after it: `h = rmsnorm(x) weightᵀ + bias`, which then
 /// goes to one of three kinds of [`Projected`] output. It has no gradient.
 ///
-/// For a few rows a GPU does all this in one kernel, which reads the weight once. Otherwise it is made of several, and
-/// a GPU may round `x` and `h` to the weight's dtype. The CPU keeps both in f32, except that AMD's with
+/// For a few rows a GPU does all this in one kernel, which reads the weight once. Otherwise it is made of several. With
+/// over four rows or a quantised weight, a GPU may round `x` and `h` to the weight's dtype. The CPU keeps both in f32, except that AMD's with
 /// AVX-512 round an `x` of 48 rows or more for a bf16 weight.
 ///
 /// ```
@@ -53,6 +53,9 @@ pub struct Project<'a> {
     /// As [`QuantizedLinear::quantize_x`].
     #[option(default = false)]
     quantize_x: bool,
+    /// Set by [`Hidden::project`]: bytes of the backend's own, which are read in place of `x`.
+    #[opaque]
+    rounded_x: Option<View<'a>>,
 }
 
 /// What becomes of a [`Project`]'s product.
@@ -147,6 +150,12 @@ pub trait ProjectKernels {
         Ok(false)
     }
 
+    /// Makes a call's [`Projected::Gated`] as the [`rounded_x`](Project::rounded_x) of a product with `down`, if that would
+    /// round it. Every such product into [`Projected::Plain`] must then be taken.
+    fn gate_rounded(&self, _: &Stream, _: &Checked<ProjectForward<'_>>, _down: Weight<'_>) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
     /// Whether [`experts`](Self::experts) can do a [`MoeStep`](crate::ops::MoeStep) of this, whose weights have any strides.
     fn takes_experts(&self, _: &Moe<'_>) -> bool {
         false
@@ -174,7 +183,8 @@ impl<'a> Project<'a> {
         self.plain(y, Write::Add)
     }
 
-    fn plain(self, y: ViewMut<'a>, write: Write) -> ProjectForward<'a> {
+    /// Either of those.
+    pub fn plain(self, y: ViewMut<'a>, write: Write) -> ProjectForward<'a> {
         ProjectForward { op: self, output: Projected::Plain { y, write } }
     }
 
@@ -215,7 +225,7 @@ impl<'a> Project<'a> {
     }
 
     /// The dtype that stands for the weight's.
-    fn weight_dtype(&self) -> DType {
+    pub fn weight_dtype(&self) -> DType {
         match self.weight {
             Weight::Dense(weight) => weight.dtype(),
             _ => self.quantized_dtype.unwrap_or(self.x.dtype()),
@@ -283,17 +293,30 @@ impl HeadOptions<'_> {
 
 impl ProjectForward<'_> {
     /// Validates the arguments and queues the work.
-    pub fn run(mut self, stream: &Stream) -> Result<()> {
+    pub fn run(self, stream: &Stream) -> Result<()> {
+        self.run_for(stream, None).map(drop)
+    }
+
+    /// Given the weight that will multiply a gate's result, the backend may return that rounded, and leave `y` alone.
+    pub(super) fn run_for(mut self, stream: &Stream, down: Option<Weight<'_>>) -> Result<Option<Tensor>> {
         self.validate()?;
         let stream = &self.enter(CHECK.0, stream)?;
         if self.op.x.is_empty() {
-            return Ok(());
+            return Ok(None);
         }
         let (kernels, given) = (stream.kernels(Backend::project)?, self.op.weight_buffer());
         self.dispatch(stream, &StandIns::default(), |mut call| {
             // A stand-in has only just been written.
             call.0.op.fixed_weight &= given == call.op.weight_buffer();
-            if kernels.takes(&call) { kernels.forward(stream, call) } else { call.0.in_parts(stream, kernels) }
+            if let Some(rounded) = down.map_or(Ok(None), |down| kernels.gate_rounded(stream, &call, down))? {
+                return Ok(Some(rounded));
+            }
+            if kernels.takes(&call) {
+                return kernels.forward(stream, call).map(|()| None);
+            }
+            let expected = "only the product that `Hidden::project` made, with a plain output";
+            CHECK.value("rounded_x", "given", call.op.rounded_x.is_none(), expected)?;
+            call.0.in_parts(stream, kernels).map(|()| None)
         })
     }
 
@@ -329,6 +352,16 @@ impl ProjectForward<'_> {
     fn in_parts(self, stream: &Stream, kernels: &dyn ProjectKernels) -> Result<()> {
         let (Self { op, output }, mut ready) = (self, None);
         let (dtype, shape) = (kernels.operand_dtype(op.weight_dtype()), op.product_shape()?);
+        let mut h = None;
+        if op.norm_weight.is_some() && !matches!(output, Projected::Plain { .. }) {
+            // A kernel may have the norm, though not this output.
+            let h = h.insert(Tensor::empty(stream, dtype, &shape)?);
+            let product = op.forward(h.view_mut());
+            if kernels.takes(&product) {
+                kernels.forward(stream, Checked(product))?;
+                return Self { op, output }.finish(stream, kernels, h.view());
+            }
+        }
         if op.norm_weight.is_some() || op.x.dtype() != dtype {
             let x = ready.insert(Tensor::empty(stream, dtype, op.x.shape())?).view_mut();
             match op.norm_weight {
@@ -344,12 +377,15 @@ impl ProjectForward<'_> {
         if let Projected::Plain { y, write } = rest.0.output {
             return bare.multiply(stream, kernels, y, write);
         }
-        let mut h = Tensor::empty(stream, dtype, &shape)?;
+        let mut h = h.map_or_else(|| Tensor::empty(stream, dtype, &shape), Ok)?;
         bare.multiply(stream, kernels, h.view_mut(), Write::Set)?;
-        if kernels.split_heads(stream, Checked(h.view()), &rest)? {
-            return Ok(());
-        }
-        rest.0.output.write_from(stream, h.view())
+        rest.0.finish(stream, kernels, h.view())
+    }
+
+    /// Writes the outputs from the product.
+    fn finish(self, stream: &Stream, kernels: &dyn ProjectKernels, h: View<'_>) -> Result<()> {
+        let call = Checked(self);
+        if kernels.split_heads(stream, Checked(h), &call)? { Ok(()) } else { call.0.output.write_from(stream, h) }
     }
 }
 
@@ -388,6 +424,7 @@ impl<'a> Operands<'a> for ProjectForward<'a> {
         const Y: Field = Field::undeclared("y", Role::Output, Need::FlatRows);
         self.op.operands(visit)?;
         self.op.weight.operands(visit)?;
+        visit.input(&Field::undeclared("rounded_x", Role::Input, Need::Aligned), &mut self.op.rounded_x)?;
         match &mut self.output {
             Projected::Plain { y, write } => visit.output(&Y, y, *write),
             Projected::Gated { y, .. } => visit.output(&Y, y, Write::Set),

@@ -1,7 +1,7 @@
 use super::weight::{gather_columns, scatter_columns};
 use crate::ops::basic::linear::{flat, flat_mut};
 use crate::ops::prelude::*;
-use crate::ops::{CopyInto, Dequantize, Linear, Quantized};
+use crate::ops::{CopyInto, Dequantize, Linear, Project, Quantized};
 
 /// The most of a weight that is expanded at once. It stays in a large GPU's cache.
 const SLAB_BYTES: usize = 32 << 20;
@@ -33,8 +33,11 @@ pub struct QuantizedLinear<'a> {
     weight: Quantized<'a>,
     #[input([outputs], Contiguous)]
     bias: Option<View<'a>>,
-    /// Lets the CPU use integer products, which are several times as fast. It rounds each 32 columns of a row of `x` to
-    /// multiples of 1/127 of their largest magnitude. FP8 weights, and the gradient, are not affected.
+    /// Lets a backend round `x` to bytes for faster products. The gradient is not affected.
+    ///
+    /// The CPU rounds each 32 columns of a row to multiples of 1/127 of their largest magnitude, unless the weight is FP8.
+    /// Hopper rounds a 16-bit `x` of over 64 rows: each 128 columns likewise for an `Int8` weight, and each row to E4M3
+    /// for an `Fp8` one.
     #[option(default = false)]
     quantize_x: bool,
 }
@@ -87,6 +90,12 @@ impl QuantizedLinearForward<'_> {
         let stored = self.op.weight.order.map(|order| gather_columns(stream, x, order)).transpose()?;
         let x = stored.as_ref().map_or(x, Tensor::view);
         let op = QuantizedLinear { x, weight: self.op.weight.order(None), ..self.op };
+        let project =
+            Project::new(x, op.weight).bias(op.bias).quantize_x(op.quantize_x).plain(y.reborrow(), self.write);
+        let fused = stream.kernels(Backend::project)?;
+        if fused.takes(&project) {
+            return fused.forward(stream, Checked(project));
+        }
         if kernels.takes(&op) {
             return kernels.multiply(stream, Checked(op.forward(y).write(self.write)), None);
         }

@@ -128,12 +128,12 @@ impl<'a> Weight<'a> {
 }
 
 impl<'a> Operands<'a> for Weight<'a> {
-    /// The parts of a stack are tensors of their own, which each part's product checks.
+    /// The parts of a stack are whole tensors, so none needs a stand-in.
     fn operands(&mut self, visit: &mut Visit<'_, 'a>) -> Result<()> {
         match self {
             Self::Dense(view) => visit.input(&Field::undeclared("weight", Role::Input, Need::FlatRows), view),
             Self::Quantized(weight) => weight.operands(visit),
-            Self::Stacked(_) => Ok(()),
+            Self::Stacked(parts) => parts.iter().try_for_each(|part| part.view().operands(visit)),
         }
     }
 }

@@ -35,7 +35,7 @@ impl Slots {
 pub(crate) const PACK: usize = 8;
 
 /// Whether each view's rows are made of whole, aligned packs.
-pub(crate) fn have_whole_packs<'a>(views: impl IntoIterator<Item = View<'a>>, pack: usize) -> bool {
+pub fn have_whole_packs<'a>(views: impl IntoIterator<Item = View<'a>>, pack: usize) -> bool {
     views.into_iter().all(|view| {
         let last = view.shape().len() - 1;
         let strides = (0..last).filter(|&axis| view.shape()[axis] > 1).map(|axis| view.strides()[axis]);

@@ -24,7 +24,7 @@ impl EmbeddingKernels for Gpu {
         let (table, y) = (call.op.table, call.y.view());
         let (arguments, pack) = (EmbeddingArguments::new(self, stream, table, call.op.ids, y), pack_of(&[&table, &y]));
         self.launch_packs(
-            kernel!("basic/embedding.cu", "embedding_forward", pack, table.dtype(), y.dtype()),
+            kernel!("basic/embedding.cu", "embedding_forward", pack, table.dtype(), y.dtype()).overlapping(),
             arguments.extent,
             pack,
             &arguments,

@@ -15,6 +15,10 @@ const MOST_ROWS: usize = 4;
 /// Each block reads all of `x`. With more rows that would take longer than reading the weight.
 const MOST_TILED_ROWS: usize = 32;
 
+/// A block has a thread for each of a head's pairs.
+const LARGEST_SPLIT_HEAD: usize = 2048;
+const MOST_SPLIT_ROWS: usize = 256;
+
 /// What a thread holds of the weight at once: `depth` packs of each row of `pairs` pairs.
 struct Shape {
     pairs: usize,
@@ -37,7 +41,8 @@ impl Shape {
 }
 
 /// A call as its kernels take it.
-pub(crate) struct Setup {
+#[derive(Clone, Copy)]
+pub struct Setup {
     pub arguments: ProjectArguments,
     pub output: usize,
     pub activation: usize,
@@ -68,7 +73,7 @@ impl Setup {
         Self { arguments, output: PLAIN, activation: 0, stored: None }
     }
 
-    fn new(gpu: &Gpu, stream: &Stream, ProjectForward { op, output, .. }: &ProjectForward<'_>) -> Result<Self> {
+    pub fn new(gpu: &Gpu, stream: &Stream, ProjectForward { op, output, .. }: &ProjectForward<'_>) -> Result<Self> {
         let [_, outputs] = op.product_shape()?;
         Ok(match output {
             Projected::Plain { y, write, .. } => Self::plain(op, outputs, y.view(), *write),
@@ -137,8 +142,19 @@ fn is_small(shape: &[usize]) -> bool {
     shape.iter().all(|&size| size < 1 << 30)
 }
 
-/// The kernel has no norm, and reads whole tiles of the weight, two of which must hold each 16 pairs of outputs.
-fn takes_quantized(op: &Project<'_>, weight: &Quantized<'_>, output: &Projected<'_>) -> bool {
+/// Whether a kernel's epilogue can write this.
+fn has_epilogue(output: &Projected<'_>) -> bool {
+    match output {
+        Projected::Plain { .. } | Projected::Gated { .. } => true,
+        Projected::Heads { q, options, .. } => {
+            q.shape()[2].is_multiple_of(2) && options.norm_weights.is_none() && options.gates.is_none()
+        }
+        _ => false,
+    }
+}
+
+/// The same, for a kernel that reads whole tiles of the weight, two of which must hold each 16 pairs of outputs.
+pub fn has_tiled_epilogue(output: &Projected<'_>) -> bool {
     let pairs_fill_tiles = match output {
         Projected::Gated { y, .. } => y.shape()[1].is_multiple_of(TILE),
         Projected::Heads { q, rotary, .. } => {
@@ -148,7 +164,38 @@ fn takes_quantized(op: &Project<'_>, weight: &Quantized<'_>, output: &Projected<
         }
         _ => true,
     };
-    pairs_fill_tiles
+    pairs_fill_tiles && has_epilogue(output)
+}
+
+/// A weight's parts, each with its first row and its number of rows, if each can have a launch of its own. It must then
+/// hold whole heads, and whole pairs of tiles.
+pub fn parts_of<'a>(weight: Weight<'a>, output: &Projected<'_>) -> Option<Vec<(Weight<'a>, usize, usize)>> {
+    let parts = match weight {
+        Weight::Stacked(parts) => Vec::from_iter(parts.iter().map(|part| part.view())),
+        _ => vec![weight],
+    };
+    let unit = match output {
+        _ if parts.len() == 1 => 1,
+        Projected::Plain { .. } => 2 * TILE,
+        Projected::Heads { q, .. } => q.shape()[2],
+        _ => return None,
+    };
+    let mut end = 0;
+    let with_rows = |part| {
+        let rows = match part {
+            Weight::Dense(view) => view.shape()[0],
+            Weight::Quantized(weight) if weight.order.is_none() => weight.outputs,
+            _ => return None,
+        };
+        end += rows;
+        (rows.is_multiple_of(unit) && is_small(&[end])).then_some((part, end - rows, rows))
+    };
+    parts.into_iter().map(with_rows).collect()
+}
+
+/// The kernel has no norm.
+fn takes_quantized(op: &Project<'_>, weight: &Quantized<'_>, output: &Projected<'_>) -> bool {
+    has_tiled_epilogue(output)
         && op.x.shape()[0] <= quantized::MOST_ROWS
         && op.norm_weight.is_none()
         && weight.order.is_none()
@@ -156,18 +203,28 @@ fn takes_quantized(op: &Project<'_>, weight: &Quantized<'_>, output: &Projected<
         && quantized::suits_tiles(op.x)
 }
 
+/// A backend's kernel for some calls.
+pub trait ProjectKernel {
+    fn run(&self, stream: &Stream, call: &ProjectForward<'_>, setup: Setup) -> Result<()>;
+
+    /// As [`ProjectKernels::gate_rounded`].
+    fn gate_rounded(
+        &self,
+        stream: &Stream,
+        call: &ProjectForward<'_>,
+        setup: Setup,
+        down: Weight<'_>,
+    ) -> Result<Option<Tensor>>;
+}
+
 impl ProjectKernels for Gpu {
-    fn takes(&self, ProjectForward { op, output, .. }: &ProjectForward<'_>) -> bool {
-        let is_known = match output {
-            Projected::Plain { .. } | Projected::Gated { .. } => true,
-            Projected::Heads { q, options, .. } => {
-                q.shape()[2].is_multiple_of(2) && options.norm_weights.is_none() && options.gates.is_none()
-            }
-            _ => false,
-        };
+    fn takes(&self, call @ ProjectForward { op, output, .. }: &ProjectForward<'_>) -> bool {
+        if quantized::suits_vector(call) || self.overridden(|overrides| overrides.project(call)).is_some() {
+            return true;
+        }
         let weight = match op.weight {
             Weight::Dense(weight) => weight,
-            Weight::Quantized(weight) => return is_known && takes_quantized(op, &weight, output),
+            Weight::Quantized(weight) => return takes_quantized(op, &weight, output),
             _ => return false,
         };
         let ([rows, inputs], dtype) = ([0, 1].map(|axis| op.x.shape()[axis]), weight.dtype());
@@ -176,7 +233,7 @@ impl ProjectKernels for Gpu {
             && op.norm_weight.is_none()
             && op.x.dtype() == dtype
             && dtype != DType::F32;
-        is_known
+        has_epilogue(output)
             && (rows <= MOST_ROWS || suits_tiles)
             && is_small(weight.shape())
             && have_whole_packs([op.x, weight].into_iter().chain(op.norm_weight), PACK)
@@ -184,6 +241,12 @@ impl ProjectKernels for Gpu {
 
     fn forward(&self, stream: &Stream, call: Checked<ProjectForward<'_>>) -> Result<()> {
         let setup = Setup::new(self, stream, &call)?;
+        if quantized::suits_vector(&call) {
+            return quantized::launch_vector(self, stream, &call, setup);
+        }
+        if let Some(kernel) = self.overridden(|overrides| overrides.project(&call)) {
+            return kernel.run(stream, &call, setup);
+        }
         match (call.op.weight, setup.arguments.tokens) {
             (Weight::Dense(weight), ..=MOST_ROWS) => setup.launch_plain(self, &call.op, weight),
             (Weight::Quantized(weight), _) => {
@@ -191,6 +254,16 @@ impl ProjectKernels for Gpu {
             }
             _ => setup.launch_tiles(self, call.op.x.dtype()),
         }
+    }
+
+    fn gate_rounded(
+        &self,
+        stream: &Stream,
+        call: &Checked<ProjectForward<'_>>,
+        down: Weight<'_>,
+    ) -> Result<Option<Tensor>> {
+        let Some(kernel) = self.overridden(|overrides| overrides.project(call)) else { return Ok(None) };
+        kernel.gate_rounded(stream, call, Setup::new(self, stream, call)?, down)
     }
 
     fn takes_experts(&self, moe: &Moe<'_>) -> bool {
@@ -203,7 +276,15 @@ impl ProjectKernels for Gpu {
 
     fn split_heads(&self, stream: &Stream, h: Checked<View<'_>>, call: &Checked<ProjectForward<'_>>) -> Result<bool> {
         let Projected::Heads { q, options, .. } = &call.output else { return Ok(false) };
-        if !q.shape()[2].is_multiple_of(2) || !is_small(&[h.shape()[1], call.op.x.shape()[1]]) {
+        let dim = q.shape()[2];
+        // Without norms or gates, the separate ops take a prompt's heads faster, as they move whole packs.
+        let is_plain_prompt =
+            options.norm_weights.is_none() && options.gates.is_none() && h.shape()[0] > MOST_SPLIT_ROWS;
+        if is_plain_prompt
+            || !dim.is_multiple_of(2)
+            || dim > LARGEST_SPLIT_HEAD
+            || !is_small(&[h.shape()[1], call.op.x.shape()[1]])
+        {
             return Ok(false);
         }
         let Setup { arguments: project, stored, .. } = Setup::new(self, stream, call)?;
@@ -222,8 +303,20 @@ impl ProjectKernels for Gpu {
             gates: AnyFloats::of(&gates),
             gates_stride: gates.map_or(0, |gates| gates.strides()[0]),
             gates_head_stride: gates.map_or(0, |gates| gates.strides()[1]),
+            // As long as leaves each multiprocessor 64 blocks.
+            run: (project.tokens * heads / (64 * self.limits.processors)).clamp(1, heads),
         };
-        let kernel = kernel!("basic/project_heads.cu", "project_heads", h.dtype(), stored);
-        self.launch_warps(kernel.overlapping(), project.tokens * heads, &arguments).map(|()| true)
+        let (threads, has_norms) = ((dim / 2).next_power_of_two().max(self.warp()), options.norm_weights.is_some());
+        let kernel = kernel!(
+            "basic/project_heads.cu",
+            "project_heads",
+            if arguments.run > 1 { 4usize } else { 1 },
+            has_norms,
+            gates.is_some(),
+            h.dtype(),
+            stored
+        );
+        let blocks = project.tokens * heads.div_ceil(arguments.run);
+        self.launch(kernel.with_threads(threads).overlapping(), blocks, &arguments).map(|()| true)
     }
 }

@@ -15,7 +15,7 @@ fn launch(
 ) -> Result<()> {
     let (is_sigmoid, dtype) = (op.scoring == Scoring::Sigmoid, op.logits.dtype());
     let kernel = match dlogits {
-        None => kernel!("moe/route.cu", "route_forward", is_sigmoid, op.renormalize, dtype),
+        None => kernel!("moe/route.cu", "route_forward", is_sigmoid, op.renormalize, dtype).overlapping(),
         Some(dlogits) => kernel!("moe/route.cu", "route_backward", is_sigmoid, op.renormalize, dtype, dlogits.dtype()),
     };
     let arguments = RouteArguments {

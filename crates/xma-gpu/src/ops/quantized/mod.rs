@@ -1,8 +1,11 @@
 //! Ops on quantised weights. Many rows of `x` are left to dense products with slabs of the weight.
 
 mod tiles;
+mod vector;
 
+pub use tiles::span_of;
 pub(crate) use tiles::{MOST_ROWS, launch_tiles, suits_tiles};
+pub(crate) use vector::{launch_vector, suits_vector};
 use xma_core::quantized::{BLOCK, TILE, WeightFormat};
 
 use crate::ops::basic::project::Setup;
@@ -15,7 +18,7 @@ use_kernel!("quantized/weight.cuh": Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, INT4, IN
 /// The plain kernel reads the weight again for each row.
 const MOST_PLAIN_ROWS: usize = 4;
 
-fn format_code(stream: &Stream, format: WeightFormat) -> Result<usize> {
+pub fn format_code(stream: &Stream, format: WeightFormat) -> Result<usize> {
     Ok(match format {
         WeightFormat::Q4_0 => Q4_0,
         WeightFormat::Q5_0 => Q5_0,
@@ -33,7 +36,7 @@ fn format_code(stream: &Stream, format: WeightFormat) -> Result<usize> {
 }
 
 impl QuantizedWeight {
-    fn new(weight: &Quantized<'_>) -> Result<Self> {
+    pub fn new(weight: &Quantized<'_>) -> Result<Self> {
         let layout = weight.layout()?;
         Ok(Self {
             tiles: weight.tiles.address(),
@@ -77,7 +80,11 @@ impl QuantizedKernels for Gpu {
         };
         let kernel = kernel!("quantized/plain.cu", "dequantize", format_code(stream, weight.format)?, y.dtype());
         let threads = arguments.count.next_multiple_of(TILE) * arguments.weight.blocks * 2;
-        self.launch(kernel.with_regular(is_regular(&[&y], 8)), threads.div_ceil(Kernel::THREADS), &arguments)
+        self.launch(
+            kernel.with_regular(is_regular(&[&y], 8)).overlapping(),
+            threads.div_ceil(Kernel::THREADS),
+            &arguments,
+        )
     }
 
     fn takes(&self, op: &QuantizedLinear<'_>) -> bool {

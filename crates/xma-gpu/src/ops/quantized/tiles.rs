@@ -18,6 +18,12 @@ pub fn suits_tiles(x: View<'_>) -> bool {
     x.dtype() != DType::F32 && have_whole_packs([x], 4)
 }
 
+/// The longest runs that `depth` blocks, a power of two, can be cut into so that each lies in one group.
+pub fn span_of(weight: &Quantized<'_>, depth: usize) -> usize {
+    let is_one_group = !weight.format.has_groups() || weight.group >= weight.inputs;
+    if is_one_group { depth } else { depth.min(1 << (weight.group / BLOCK).trailing_zeros()) }
+}
+
 /// Each 16 of the output's pairs must lie in two tiles of the weight.
 pub fn launch_tiles(
     gpu: &Gpu,
@@ -40,8 +46,7 @@ pub fn launch_tiles(
         _ => 1,
     };
     let depth = depth.min(1 << (weight.inputs / BLOCK).trailing_zeros());
-    let is_one_group = !weight.format.has_groups() || weight.group >= weight.inputs;
-    let span = if is_one_group { depth } else { depth.min(1 << (weight.group / BLOCK).trailing_zeros()) };
+    let span = span_of(weight, depth);
     // Short groups take registers too.
     let depth = depth.min(4 * span);
     // A multiprocessor has 16 warps either way, unless the sums of one block would pass 64 KiB.
@@ -50,6 +55,6 @@ pub fn launch_tiles(
     let kernel =
         kernel!("quantized/tiles.cu", "quantized_tiles", format, room, depth, span, output, activation, dtype, stored);
     let kernel = kernel.with_regular(true).with_threads(512 / resident_blocks).with_resident_blocks(resident_blocks);
-    let arguments = QuantizedTilesArguments { project, weight: QuantizedWeight::new(weight)?, slots, zero: 0 };
+    let arguments = QuantizedTilesArguments { project, weight: QuantizedWeight::new(weight)?, slots };
     gpu.launch(kernel.overlapping().with_own_carveout(resident_blocks > 1), blocks, &arguments)
 }

@@ -1,15 +1,19 @@
 use xma_core::ops::Activation;
+use xma_core::quantized::{Quantization, WeightFormat};
 
 use crate::ops::attention::append_kv::{appended, cache, with_cache, with_scales};
 use crate::ops::attention::rope::{rotary, turned};
 use crate::ops::dot;
 use crate::ops::prelude::*;
-use crate::ops::quantized::weights::{INT4, Q4K, Q6K, on_floats, quantizations, quantized, weight};
+use crate::ops::quantized::weights::{
+    INT4, Q4K, Q6K, on_floats, quantizations, quantized, stack, weight, with_bytes_for_x, with_e4m3_for_x,
+};
 
 pub const OP: Op = Op { reference, run, cases };
 
 const EPS: f64 = 1e-5;
 const NAMES: [&str; 2] = ["weight", "tiles"];
+const DOWN: [&str; 2] = ["down", "down_tiles"];
 
 fn activation(case: &Case) -> Activation {
     if case.enabled("relu") { Activation::Relu } else { Activation::Silu }
@@ -21,7 +25,7 @@ fn normalised(x: &[f64], weight: Option<&[f64]>, eps: f64) -> Vec<f64> {
 }
 
 fn reference(given: &Given<'_>) -> Arrays {
-    on_floats(given, &[NAMES], false, of_floats)
+    on_floats(given, &[NAMES, DOWN], false, of_floats)
 }
 
 fn of_floats(given: &Given<'_>) -> Arrays {
@@ -47,13 +51,18 @@ fn of_floats(given: &Given<'_>) -> Arrays {
     if case.enabled("gated") {
         let activated = |gate: f64| if case.enabled("relu") { gate.max(0.0) } else { gate / (1.0 + (-gate).exp()) };
         let pairs = h.chunks(outputs).flat_map(|row| row.iter().zip(&row[outputs / 2..]));
-        return arrays([("y", pairs.map(|(&gate, up)| activated(gate) * up).collect())]);
+        let hidden = Vec::from_iter(pairs.map(|(&gate, up)| activated(gate) * up));
+        let Some(down) = given.optional("down") else { return arrays([("y", hidden)]) };
+        let rows = hidden.chunks(outputs / 2).flat_map(|row| down.chunks(outputs / 2).map(|down| dot(row, down)));
+        return arrays([("y", rows.collect())]);
     }
     arrays([("y", h)])
 }
 
 fn run(call: &Call<'_>) -> Result<()> {
-    let (case, op) = (call.case, ops::Project::new(call.input("x"), weight(call, NAMES)).bias(call.optional("bias")));
+    let (case, parts) = (call.case, stack(call, NAMES[1])?);
+    let first = parts.as_ref().map_or_else(|| weight(call, NAMES), |parts| ops::Weight::Stacked(parts));
+    let op = ops::Project::new(call.input("x"), first).bias(call.optional("bias"));
     let op =
         call.optional("norm_weight").map_or(op, |weight| op.rmsnorm(weight, case.number("eps").unwrap_or(EPS) as f32));
     if case.enabled("fixed_weight") {
@@ -61,6 +70,10 @@ fn run(call: &Call<'_>) -> Result<()> {
     }
     let op = op.fixed_weight(case.enabled("fixed_weight")).quantized_dtype(Some(case.dtype));
     let op = op.quantize_x(case.enabled("quantize_x"));
+    if DOWN.iter().any(|name| case.operand(name).is_some()) {
+        let hidden = op.gate_for(call.stream, activation(case), weight(call, DOWN))?;
+        return hidden.project().plain(call.output("y"), case.write("y")).run(call.stream);
+    }
     match call.wanted("q") {
         Some(q) => {
             let mut options = ops::HeadOptions::default().gates(call.wanted("gates"));
@@ -91,10 +104,20 @@ fn gated(dtype: DType, sizes: [usize; 3]) -> Case {
     product(dtype, sizes).output("y", &[sizes[0], sizes[2] / 2]).enable("gated")
 }
 
+/// A gate, and then a product back to the width of `x`.
+fn mlp(dtype: DType, sizes @ [rows, inputs, outputs]: [usize; 3]) -> Case {
+    let case = product(dtype, sizes).input("down", &[inputs, outputs / 2]).output("y", &[rows, inputs]).enable("gated");
+    case.drawn("down", Values::Bell(0.0, (outputs as f64).powf(-0.5)))
+}
+
 /// Three query heads, on two of keys and values.
 fn heads(dtype: DType, rows: usize, inputs: usize, dim: usize) -> Case {
     let case = product(dtype, [rows, inputs, 7 * dim]).output("q", &[rows, 3, dim]);
-    with_cache(case, rows, [5, 8, 2, dim]).indices("positions", &[rows], Values::Integers(0, 200_000))
+    with_cache(case, rows, [rows.div_ceil(8).max(5), 8, 2, dim]).indices(
+        "positions",
+        &[rows],
+        Values::Integers(0, 200_000),
+    )
 }
 
 fn with_head_norms(case: Case) -> Case {
@@ -143,8 +166,86 @@ fn quantized_cases(cases: &mut Cases) {
     }
 }
 
+/// The ways in which Hopper shares out a few rows' product: rounds of items, chunks of `x`, and halves of the columns.
+fn streamed_cases(cases: &mut Cases) {
+    let normed = |case| with_norm_and_bias(case).typed("x", F32).enable("fixed_weight");
+    for (index, quantization) in quantizations().enumerate() {
+        let (name, rows) = (quantization.format.name(), [3, 7, 12, 16, 29][index % 5]);
+        for rows in [1 + index % 2, rows] {
+            let case = quantized(normed(gated(BF16, [rows, 4736, 96])), NAMES, quantization);
+            cases.medium(format!("a normalised gate of {rows} rows in {name}"), case);
+        }
+    }
+    for (rows, inputs) in [(1, 96), (1, 2080), (2, 2080), (1, 4160)] {
+        let case =
+            quantized(normed(plain(BF16, [rows, inputs, if inputs < 100 { 20_001 } else { 4300 }])), NAMES, INT4);
+        cases.medium(format!("{rows} rows of {inputs}, and several items for each block"), case);
+    }
+    for rows in [6, 13, 32] {
+        for (kind, quantization) in [("dense", None), ("int4", Some(INT4))] {
+            let mut add = |what: &str, case: Case| {
+                let case = quantization.map_or(case.clone(), |quantization| quantized(case, NAMES, quantization));
+                cases.medium(format!("{rows} rows, {kind}: {what}"), case);
+            };
+            add("rounds of items", normed(plain(BF16, [rows, 96, 40_001])));
+            add("three items at a time", normed(gated(BF16, [rows, 640, 9600])));
+            add("chunks of x", normed(heads(BF16, rows, 4480, 32)));
+            add("halves of the columns", plain(F16, [rows, 1152, 2500]).typed("y", F32).adding_to("y"));
+        }
+    }
+    for rows in [1, 9, 40] {
+        let stacked = |case, split| quantized(normed(case), NAMES, INT4).set("split", split);
+        let in_two_formats = stacked(heads(BF16, rows, 2304, 64), 320.0).enable("as_int8");
+        cases.medium(format!("heads in two formats for {rows} rows"), in_two_formats);
+        cases.medium(format!("a stack of heads for {rows} rows"), stacked(heads(BF16, rows, 512, 64), 320.0));
+        cases.medium(format!("a stack for {rows} rows"), stacked(plain(BF16, [rows, 512, 96]), 64.0));
+        cases.medium(format!("a ragged stack for {rows} rows"), stacked(plain(BF16, [rows, 512, 70]), 21.0));
+    }
+    for size in [1e25, 1e-25] {
+        let extreme = quantized(normed(plain(BF16, [2, 64, 21])), NAMES, INT4).set("eps", 0.0);
+        cases.medium(format!("an x of {size:e} beside bf16"), extreme.drawn("x", Values::Bell(0.0, size)));
+    }
+}
+
+/// Prompts, for which `x` may be rounded to bytes. Where the rounding is not exact, the bound is that of FP8.
+fn byte_cases(cases: &mut Cases) {
+    for (format, exact) in
+        [(WeightFormat::Fp8, with_e4m3_for_x as fn(Case) -> Case), (WeightFormat::Int8, with_bytes_for_x)]
+    {
+        for (groups, group) in [("rows", 1 << 20), ("groups", 128)] {
+            let quantization = Quantization { format, group };
+            let mut add = |what: &str, case| {
+                cases.medium(
+                    format!("bytes in {} by {groups}: {what}", format.name()),
+                    quantized(case, NAMES, quantization),
+                );
+            };
+            let rounded = |case: Case| case.enable("quantize_x").accuracy(Accuracy::Fp8);
+            add("a residual", exact(plain(BF16, [300, 800, 530])).typed("y", F32).adding_to("y"));
+            add("odd outputs", exact(plain(F16, [65, 160, 37])).input("bias", &[37]).adding_to("y"));
+            add("a gate", exact(gated(BF16, [130, 384, 544])).input("bias", &[544]));
+            add("bands of tiles", exact(plain(BF16, [2400, 32, 1800])));
+            add("heads", rounded(with_norm_and_bias(heads(BF16, 70, 288, 32)).typed("x", F32)));
+            add("an MLP", rounded(quantized(exact(mlp(BF16, [150, 256, 704])), DOWN, quantization)));
+            let spoilt = Values::Integers(0, 2).patched(f64::NAN, 200..201);
+            add("NaN spoils one row", exact(plain(BF16, [70, 160, 20])).drawn("x", spoilt));
+        }
+    }
+}
+
 fn cases(cases: &mut Cases) {
     quantized_cases(cases);
+    streamed_cases(cases);
+    byte_cases(cases);
+    for rows in [1, 9, 40] {
+        let usual = with_norm_and_bias(mlp(BF16, [rows, 64, 192])).typed("x y", F32).adding_to("y");
+        cases.small(format!("an MLP of {rows} rows"), usual.enable("fixed_weight"));
+    }
+    cases.medium("a prompt's heads", heads(BF16, 2500, 16, 16));
+    cases.medium(
+        "a prompt's runs of heads",
+        with_head_norms(with_gates(heads(BF16, 7300, 8, 12))).set("rotary_dim", 4.0),
+    );
     let (usual, attending) = (with_norm_and_bias(plain(BF16, [2, 64, 21])), with_norm_and_bias(heads(BF16, 2, 64, 16)));
     cases.standard(|dtype| with_scales(with_norm_and_bias(heads(dtype, 2, 64, 16))));
     cases.small("plain", usual.clone());

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, LazyLock};
 
-use xma_core::quantized::{Quantization, QuantizedRow, TILE, WeightFormat};
-use xma_core::{f8e4m3, f16};
+use xma_core::quantized::{Quantization, QuantizedRow, QuantizedTensor, TILE, WeightFormat, WeightTensor};
+use xma_core::{Tensor, f8e4m3, f16};
 
 use crate::ops::prelude::*;
 use crate::random::Random;
@@ -88,6 +88,41 @@ pub fn reordered(case: Case) -> Case {
 /// Lets `x` be rounded to bytes, and gives it values that this does not change.
 pub fn with_bytes_for_x(case: Case) -> Case {
     case.enable("quantize_x").drawn("x", Values::Integers(-127, 128).sprinkled(127.0, 0.25).sprinkled(-127.0, 0.25))
+}
+
+/// The same for a backend that rounds to E4M3: these are a 32nd of values that it has.
+pub fn with_e4m3_for_x(case: Case) -> Case {
+    case.enable("quantize_x").drawn("x", Values::Integers(-14, 15).sprinkled(14.0, 0.25).sprinkled(-14.0, 0.25))
+}
+
+/// The weight `name` as a stack, if the case says where to `split` it. The second part has floats, or with `as_int8` the
+/// same values in that format, which can hold those of an int4 weight.
+pub fn stack(call: &Call<'_>, name: &str) -> Result<Option<[WeightTensor; 2]>> {
+    let Some(((quantization, [outputs, inputs]), split)) = description(call.case, name).zip(call.case.number("split"))
+    else {
+        return Ok(None);
+    };
+    let (split, row) = (split as usize, |index| row(quantization, inputs, index));
+    let first =
+        QuantizedTensor::from_rows(call.stream, quantization, [1, split, inputs], |index, to| *to = row(index))?;
+    let rest = if call.case.enabled("as_int8") {
+        let int8 = Quantization { format: WeightFormat::Int8, ..quantization };
+        WeightTensor::Quantized(QuantizedTensor::from_rows(
+            call.stream,
+            int8,
+            [1, outputs - split, inputs],
+            |index, to| {
+                let mut from = row(split + index);
+                to.codes().iter_mut().zip(from.codes()).for_each(|(to, from)| *to = *from & 15);
+                to.group_scales().copy_from_slice(from.group_scales());
+                to.zeros().copy_from_slice(from.zeros());
+            },
+        )?)
+    } else {
+        let values = Vec::from_iter((split..outputs).flat_map(|index| Vec::from_iter(row(index).values())));
+        WeightTensor::Dense(Tensor::from_f32(call.stream, call.case.dtype, &[outputs - split, inputs], &values)?)
+    };
+    Ok(Some([WeightTensor::Quantized(first), rest]))
 }
 
 fn description(case: &Case, name: &str) -> Option<(Quantization, [usize; 2])> {

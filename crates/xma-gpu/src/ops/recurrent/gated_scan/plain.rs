@@ -40,7 +40,8 @@ impl Strips {
 /// `pool` is the dtype of a step's states.
 pub(super) fn forward(setup: &Setup<'_>, y: View<'_>, pool: Option<DType>) -> Result<()> {
     let strips = Strips::new(setup.gpu, setup.scan.shape.key, setup.scan.shape.value);
-    let kernel = strips.scan(setup, OUTPUTS, pool).with_resident_blocks(if pool.is_some() { 3 } else { 1 });
+    let kernel = strips.scan(setup, OUTPUTS, pool);
+    let kernel = if pool.is_some() { kernel.with_resident_blocks(3).overlapping() } else { kernel };
     strips.launch(setup, kernel, &[y], &setup.arguments)
 }
 
