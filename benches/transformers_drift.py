@@ -1,6 +1,9 @@
 """Fine-tunes one model on a text three times, and says how far the losses in bf16 stray from those in f32.
 
 python benches/transformers_drift.py book.txt
+python benches/transformers_drift.py book.txt --model qwen3_5 --batch 8 --length 512
+
+The model is a checkpoint, or one of transformers_step.py's small ones, which then learns the text's bytes from the start.
 """
 
 import argparse
@@ -10,16 +13,24 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers_step import MODELS, random_model
 
 import xma_rs.transformers
 
 
 def losses(name: str, batches: Tensor, precision: str, is_ours: bool) -> Tensor:
     dtype, device = torch.bfloat16 if precision == "bfloat16" else torch.float32, batches.device.type
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_kernels=False).to(device).train()
+    if name in MODELS:
+        # Every run starts from the same weights, which bf16 can hold.
+        model = random_model(name, small=True, device="cpu", dtype=torch.bfloat16)
+        for weight in model.parameters():
+            weight.data = weight.data.to(dtype)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_kernels=False)
+    model.to(device).train()
     if is_ours:
         xma_rs.transformers.apply(model, verbose=False)
-    optimizer, found = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
+    optimizer, found = torch.optim.AdamW(model.parameters(), 1e-3 if name in MODELS else 1e-4, fused=True), []
     for ids in batches:
         with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
             loss = model(input_ids=ids, labels=ids, use_cache=False).loss
@@ -40,7 +51,11 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=128)
     options = parser.parse_args()
 
-    ids = AutoTokenizer.from_pretrained(options.model)(options.text.read_text("utf-8-sig"), verbose=False)["input_ids"]
+    text = options.text.read_text("utf-8-sig")
+    if options.model in MODELS:
+        ids = list(text.encode())
+    else:
+        ids = AutoTokenizer.from_pretrained(options.model)(text, verbose=False)["input_ids"]
     needed = options.steps * options.batch * options.length
     if len(ids) < needed:
         parser.error(f"{options.text} has {len(ids)} tokens; expected {needed}")

@@ -60,13 +60,17 @@ MODELS: dict[str, tuple[str, Sizes, Sizes]] = {
 }
 
 
-def build(name: str, stack: str, options: argparse.Namespace) -> Any:
-    kind, sizes, small = MODELS[name]
-    sizes = sizes | SMALL | small if options.small else sizes
+def random_model(name: str, small: bool, device: str, dtype: torch.dtype) -> Any:
+    kind, sizes, changes = MODELS[name]
+    sizes = sizes | SMALL | changes if small else sizes
     config = transformers.AutoConfig.for_model(kind, **sizes, tie_word_embeddings=True, use_cache=False)
     torch.manual_seed(0)
-    with torch.device(options.device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.dtype)).train()
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+
+
+def build(name: str, stack: str, options: argparse.Namespace) -> Any:
+    model = random_model(name, options.small, options.device, getattr(torch, options.dtype))
     if stack.startswith("ours"):
         from xma_rs.transformers import apply
 

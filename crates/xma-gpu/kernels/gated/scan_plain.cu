@@ -16,9 +16,10 @@ KERNEL void gated_scan_plain(const GatedArguments& a) {
     using Column = typename State::Column;
     const int strips = ceil_div<int>(a.value, State::COLUMNS);
     let_later_kernels_start();
-    await_earlier_kernels();
     FOR_EACH_WARP(index, a.sequences.count * a.heads * strips) {
         const WarpJob job(a, index, strips);
+        // Only a step overlaps earlier kernels, and it has no offsets for its job to read.
+        await_earlier_kernels();
         // A step is mostly the wait for its state, so that is asked for first.
         State state(a.key, a.value, job.strip);
         const Slot slot = present<S> ? a.slots[job.sequence] : Slot{job.sequence, true, true};
