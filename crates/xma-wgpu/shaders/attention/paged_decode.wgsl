@@ -85,8 +85,8 @@ fn attend_split(group: u32) {
         var keys: array<Fetched, 4>;
         var values: array<Fetched, 4>;
         for i in 0..4 {
-            keys[i] = k_cache_fetch_pack(cached_row(args.k_cache, blocks[i], read[i] % BLOCK_SIZE, kv_head) + column);
-            values[i] = v_cache_fetch_pack(cached_row(args.v_cache, blocks[i], read[i] % BLOCK_SIZE, kv_head) + column);
+            keys[i] = k_cache_fetch8(cached_row(args.k_cache, blocks[i], read[i] % BLOCK_SIZE, kv_head) + column, 8u);
+            values[i] = v_cache_fetch8(cached_row(args.v_cache, blocks[i], read[i] % BLOCK_SIZE, kv_head) + column, 8u);
         }
         if any(is_bad) { raise(); }
         for m in 0..MEMBERS {

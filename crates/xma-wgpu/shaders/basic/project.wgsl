@@ -205,13 +205,45 @@ fn write_head(token: u32, output: u32, own: vec2f, other: vec2f) {
     }
 }
 
-// The heads of a product `h` that is already made.
+// A scale in which none of a head's squares overflows, and the inverse of its root mean square in that scale.
+fn head_norm(start: u32) -> vec2f {
+    var largest = sqrt(args.eps);
+    for (var i = 0u; i < args.dim; i++) { largest = larger(largest, abs(h_get(start + i))); }
+    let scale = 1.0 / unit_near(largest);
+    var squares = 0.0;
+    for (var i = 0u; i < args.dim; i++) {
+        let value = opaque(h_get(start + i) * scale);
+        squares = fma(value, value, squares);
+    }
+    return vec2f(scale, inverseSqrt(squares / f32(args.dim) + opaque(args.eps * scale) * scale));
+}
+
+// Two neighbours of a query or a key, after its norm.
+fn normed_pair(values: vec2f, head: u32, column: u32, norm: vec2f) -> vec2f {
+    let gains = select(k_weight_get2(column, 2u), q_weight_get2(column, 2u), head < args.heads);
+    return vec2f(opaque(values.x * norm.x), opaque(values.y * norm.x)) * norm.y * gains;
+}
+
+// The heads of a product `h` that is already made. args.width does not count the gates that may follow each query.
 fn split_heads(group: u32) {
     let p = pair_of(group);
     if p.left == 0u { return; }
-    let column = p.column % args.dim;
-    var other = p.column;
-    if column < 2u * args.pairs { other = select(other - args.pairs, other + args.pairs, column < args.pairs); }
-    let start = p.row * args.width;
-    write_head(p.row, p.column, h_get2(start + p.column, 2u), h_get2(start + other, 2u));
+    let head = p.column / args.dim;
+    let column = p.column - head * args.dim;
+    let start = p.row * args.h.inner_stride + (head + select(0u, min(head, args.heads), gates_given)) * args.dim;
+    var partner = column;
+    if column < 2u * args.pairs && args.interleaved == 0u {
+        partner = select(column - args.pairs, column + args.pairs, column < args.pairs);
+    }
+    var own = h_get2(start + column, 2u);
+    var other = h_get2(start + partner, 2u);
+    if q_weight_given && head < args.heads + args.kv_heads {
+        let norm = head_norm(start);
+        own = normed_pair(own, head, column, norm);
+        other = normed_pair(other, head, partner, norm);
+    }
+    if gates_given && head < args.heads {
+        gates_set2(gates_token(p.row, head) + column, 2u, h_get2(start + args.dim + column, 2u));
+    }
+    write_head(p.row, p.column, own, other);
 }

@@ -13,13 +13,21 @@ fn logit_at(row: vec2u, token: u32) -> f32 {
     return scaled - select(0.0, args.presence_penalty, mark > 0.0);
 }
 
+// The key of each part's largest logit.
+var<workgroup> part_tops: array<u32, THREADS>;
+
 // The number of the logits from a key up, or with `by_mass` the sum of their exponentials.
 fn weight_from(row: vec2u, key: u32, largest: f32) -> f32 {
     var total = 0.0;
-    for i in strided(args.width) {
-        let x = logit_at(row, i);
-        if logit_key(x) >= key {
-            total += select(1.0, exponential(divided(x - largest, args.temperature)), args.by_mass != 0u);
+    for (var part = thread / args.part_threads; part < args.parts; part += THREADS / args.part_threads) {
+        // Near the answer, few parts have such a logit.
+        if part_tops[part] < key { continue; }
+        let end = min((part + 1u) * args.part, args.width);
+        for (var i = part * args.part + thread % args.part_threads; i < end; i += args.part_threads) {
+            let x = logit_at(row, i);
+            if logit_key(x) >= key {
+                total += select(1.0, exponential(divided(x - largest, args.temperature)), args.by_mass != 0u);
+            }
         }
     }
     return reduce_sum(total);
@@ -29,6 +37,8 @@ fn weight_from(row: vec2u, key: u32, largest: f32) -> f32 {
 fn narrow_choice(group: u32) {
     let row = vec2u(logits_row(group), seen_row(group));
     let largest = float_of(top_of(group).x);
+    if thread < args.parts { part_tops[thread] = tops_bits(2u * (group * args.parts + thread)); }
+    workgroupBarrier();
     let floor = least_bits(group);
     let wanted = args.wanted * select(1.0, weight_from(row, floor, largest), args.by_mass != 0u);
     var key = 0u;

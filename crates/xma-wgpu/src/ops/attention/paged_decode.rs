@@ -4,6 +4,7 @@ use super::flash::FARTHEST;
 use crate::ops::prelude::*;
 
 const FILE: &str = "attention/paged_decode";
+const INPUTS: &[&str] = &["q", "k_cache", "v_cache"];
 /// Workgroups that fill a large GPU.
 const ENOUGH_GROUPS: usize = 512;
 /// Up to this many rounds of a workgroup take less time than the dispatch that would merge their splits.
@@ -18,8 +19,8 @@ pub(crate) fn try_decode(gpu: &Wgpu, stream: &Stream, call: &PagedAttentionForwa
     let op = &call.op;
     let PagedAttentionShape { sequences, heads, kv_heads, dim, blocks, block_size, longest, .. } = op.shape()?;
     let caches = [(op.k_cache, "b..."), (op.v_cache, "b...")];
-    let is_plain = op.cu_seqlens_q.is_none() && op.k_cache.dtype().is_float() && op.k_cache.dtype().size() > 1;
-    if !is_plain || blocks == 0 || sequences == 0 || dim > 256 || !gpu.is_one_piece(caches) {
+    let is_plain = op.cu_seqlens_q.is_none() && dim.is_multiple_of(8) && dim <= 256;
+    if !is_plain || blocks == 0 || sequences == 0 || !gpu.is_one_piece(caches) {
         return Ok(false);
     }
     let (members, lanes) = (heads / kv_heads, dim.div_ceil(8).next_power_of_two());
@@ -53,9 +54,10 @@ pub(crate) fn try_decode(gpu: &Wgpu, stream: &Stream, call: &PagedAttentionForwa
         .reads("v_cache", Operand::strided(op.v_cache))
         .reads("table", Operand::strided(op.block_table))
         .reads("k_scale", op.k_scale)
-        .reads("slopes", op.alibi_slopes)
-        .in_packs(&["q", "k_cache", "v_cache"]);
-    if !attend.is_wide() || !attend.can_bind_with_flags() {
+        .reads("slopes", op.alibi_slopes);
+    // Eight elements of FP8 are half a unit.
+    let attend = if op.k_cache.dtype().size() == 1 { attend.tuned(INPUTS) } else { attend.in_packs(INPUTS) };
+    if !attend.can_bind_with_flags() {
         return Ok(false);
     }
     (attend.constant("LANES", lanes).constant("MEMBERS", together))

@@ -74,11 +74,9 @@ fn with_heads<'a>(launch: Launch<'a>, output: Option<&'a Projected<'_>>) -> Laun
 
 /// Whether `write_head` can write the heads, in runs of `run` outputs.
 fn suits_heads(gpu: &Wgpu, output: &Projected<'_>, run: usize) -> bool {
-    let Projected::Heads { q, rotary, cache, options, .. } = output else { return false };
+    let Projected::Heads { q, rotary, cache, .. } = output else { return false };
     let dim = q.shape()[2];
-    options.norm_weights.is_none()
-        && options.gates.is_none()
-        && dim.is_multiple_of(2 * run)
+    dim.is_multiple_of(2 * run)
         && (rotary.interleaved || rotary.pairs(dim).is_multiple_of(run))
         && gpu.is_one_piece([(cache.k_cache.view(), "b..."), (cache.v_cache.view(), "b...")])
 }
@@ -185,13 +183,15 @@ impl ProjectKernels for Wgpu {
             let Some(stored) = stored(&weight).filter(|&stored| self.is_one_piece([(stored, "n.")])) else {
                 return false;
             };
-            let Projected::Heads { q, .. } = &call.output else {
+            let Projected::Heads { q, options, .. } = &call.output else {
                 return !is_stack && (weight.dense().is_some() || outputs.is_multiple_of(TILE));
             };
             // Core checks the stream of a stack's parts only when it takes them one by one.
             let is_ours = Memory::of(&**stored.buffer().storage()).is_ok_and(|memory| memory.is_from(&self.pool));
             let launch = FewRows { op: *op, offsets: None }.with_inputs(self.kernel(FILE, "")).reads("weight", stored);
             (is_ours || !is_stack)
+                && options.norm_weights.is_none()
+                && options.gates.is_none()
                 && outputs.is_multiple_of(q.shape()[2])
                 && suits_heads(self, &call.output, run_length(&weight))
                 && with_heads(launch, Some(&call.output)).can_bind_with_flags()
@@ -231,14 +231,23 @@ impl ProjectKernels for Wgpu {
     }
 
     fn split_heads(&self, stream: &Stream, h: Checked<View<'_>>, call: &Checked<ProjectForward<'_>>) -> Result<bool> {
-        if !suits_heads(self, &call.output, 2) {
+        let Projected::Heads { q, options, .. } = &call.output else { return Ok(false) };
+        let ([q_weight, k_weight], gates) =
+            (options.norm_weights.map_or([None; 2], |both| both.map(Some)), view_of(&options.gates));
+        let launch = (with_heads(self.kernel(FILE, "split_heads"), Some(&call.output)).reads("h", *h))
+            .reads("q_weight", q_weight)
+            .reads("k_weight", k_weight)
+            .writes("gates", gates.map(Operand::by_tokens).unwrap_or_default())
+            .float("eps", options.eps)
+            .iterations(q_weight.map_or(0, |weight| weight.len() / 4));
+        if !suits_heads(self, &call.output, 2) || !launch.can_bind_with_flags() {
             return Ok(false);
         }
-        let launch = with_heads(self.kernel(FILE, "split_heads"), Some(&call.output)).reads("h", *h);
-        if !launch.can_bind_with_flags() {
-            return Ok(false);
-        }
-        launch.fault(AppendKv::fault(stream)).run_pairs_of(*h).map(|()| true)
+        let (rows, width) = rows_and_width(*h);
+        launch
+            .fault(AppendKv::fault(stream))
+            .run_pairs(rows, width - gates.map_or(0, |_| q.len() / rows))
+            .map(|()| true)
     }
 }
 

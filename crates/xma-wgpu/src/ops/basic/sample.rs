@@ -48,6 +48,8 @@ impl SampleKernels for Wgpu {
                 let threads = if width > 8 * THREADS { self.device.most_threads } else { THREADS };
                 (launch("narrow_choice").reads("tops", tops).writes("least", least))
                     .count("parts", parts)
+                    .count("part", part)
+                    .count("part_threads", (threads / parts.next_power_of_two()).max(32))
                     .count("width", width)
                     .float("wanted", wanted)
                     .flag("by_mass", by_mass)
