@@ -88,12 +88,14 @@ impl Pool {
     }
 }
 
-/// Rounds up by at most an eighth, so that similar sizes share blocks.
+/// Rounds up so that similar sizes share blocks: by at most an eighth, or a 64th in a shared region, where the rest of a
+/// block takes memory too.
 fn size_class(bytes: usize) -> Option<usize> {
     if bytes > LARGEST_POOLED {
         return Some(bytes);
     }
-    bytes.checked_next_multiple_of((bytes.next_power_of_two() / 16).max(ALIGNMENT))
+    let steps = if SHARING.contains(&bytes) { 128 } else { 16 };
+    bytes.checked_next_multiple_of((bytes.next_power_of_two() / steps).max(ALIGNMENT))
 }
 
 /// A block on loan from a pool.

@@ -79,27 +79,23 @@ impl LanguageModel {
     }
 
     fn add_branch(&self, branch: &Branch, tokens: &Tokens<'_>, caches: &mut [Tensor], x: &mut Tensor) -> Result<()> {
-        let (stream, input) = (self.stream(), Normed { x: x.view(), norm: branch.norm });
+        let input = Normed { x: x.view(), norm: branch.norm };
         let (hidden, output) = match &branch.body {
             Body::Attention(mixer) => (self.attend(mixer, input, tokens, caches)?, mixer.output),
             Body::Recurrent(mixer) => (self.recur(mixer, input, &tokens.runs, caches)?, mixer.output),
-            Body::Mlp(mlp) => {
-                let gate_and_up = self.project_normed(mlp.gate_and_up, input);
-                let hidden = gate_and_up.gate_for(stream, mlp.activation, self.matrix(mlp.down.weight))?;
-                return self.add_product(branch, hidden.project().bias(mlp.down.bias.map(|bias| self.weight(bias))), x);
-            }
+            Body::Mlp(mlp) => return self.add_mlp(branch, mlp, x),
             Body::Experts(experts) => return self.add_experts(experts, branch.norm, x),
         };
-        self.add_product(branch, self.project(output, hidden.view()), x)
+        self.add_product(branch, self.project(output, hidden.view()), x.view_mut())
     }
 
-    fn add_product(&self, branch: &Branch, product: Project<'_>, x: &mut Tensor) -> Result<()> {
+    pub(super) fn add_product(&self, branch: &Branch, product: Project<'_>, x: ViewMut<'_>) -> Result<()> {
         let stream = self.stream();
-        let Some(post_norm) = branch.post_norm else { return product.add_to(x.view_mut()).run(stream) };
+        let Some(post_norm) = branch.post_norm else { return product.add_to(x).run(stream) };
         let mut y = Tensor::empty(stream, DType::F32, x.shape())?;
         product.forward(y.view_mut()).run(stream)?;
         let y = self.normalize(Normed { x: y.view(), norm: post_norm }, DType::F32)?;
-        CopyInto::new(y.view(), x.view_mut()).write(Write::Add).run(stream)
+        CopyInto::new(y.view(), x).write(Write::Add).run(stream)
     }
 
     pub(super) fn project_normed<'a>(&'a self, linear: Linear, Normed { x, norm }: Normed<'a>) -> Project<'a> {

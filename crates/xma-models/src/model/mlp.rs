@@ -1,13 +1,29 @@
-//! Mixtures of gated MLPs.
+//! Gated MLPs, and mixtures of them.
 
 use xma::ops::{Activation, Moe, MoeStep, Project, QuantizedMoeStep, Swiglu};
 use xma::{Result, Tensor};
 
 use super::LanguageModel;
-use super::description::{Experts, Mlp, Norm};
+use super::description::{Branch, Experts, Mlp, Norm};
 use super::forward::Normed;
 
+/// An MLP's activations are a prompt's largest. The CPU's quantised products are at their full speed with this many rows.
+const CPU_ROWS: usize = 128;
+
 impl LanguageModel {
+    pub(super) fn add_mlp(&self, branch: &Branch, mlp: &Mlp, x: &mut Tensor) -> Result<()> {
+        let (stream, tokens, down) = (self.stream(), x.shape()[0], self.matrix(mlp.down.weight));
+        let is_sliced = stream.device().backend == "cpu" && down.dense().is_none();
+        let at_once = tokens.div_ceil(if is_sliced { tokens.div_ceil(CPU_ROWS) } else { 1 });
+        for first in (0..tokens).step_by(at_once) {
+            let rows = x.view_mut().narrow(0, first, at_once.min(tokens - first))?;
+            let gate_and_up = self.project_normed(mlp.gate_and_up, Normed { x: rows.view(), norm: branch.norm });
+            let hidden = gate_and_up.gate_for(stream, mlp.activation, down)?;
+            self.add_product(branch, hidden.project().bias(mlp.down.bias.map(|bias| self.weight(bias))), rows)?;
+        }
+        Ok(())
+    }
+
     /// Returns what a shared MLP's last product reads, given its first.
     fn activate(&self, mlp: &Mlp, gate_and_up: Project<'_>) -> Result<Tensor> {
         let mut hidden = self.scratch(&[gate_and_up.x.shape()[0], mlp.gate_and_up.outputs / 2])?;
