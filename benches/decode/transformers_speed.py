@@ -7,6 +7,7 @@ import argparse
 import time
 from collections.abc import Callable
 from multiprocessing.synchronize import Barrier, Lock
+from typing import Any
 
 import torch
 import transformers
@@ -25,11 +26,17 @@ LLAMA_1B = dict(
 )
 
 
-@torch.no_grad()
-def measure(batch: int, path: str | None, device: str, compiled_all: Barrier, alone: Lock) -> None:
+def build(path: str | None, experts: str | None, device: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(path) if path else transformers.LlamaConfig(**LLAMA_1B)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        options = dict(dtype=torch.bfloat16, experts_implementation=experts)
+        return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
+
+
+@torch.no_grad()
+def measure(batch: int, flags: argparse.Namespace, compiled_all: Barrier, alone: Lock) -> None:
+    model, device = build(flags.config, flags.experts, flags.device), flags.device
+    config = model.config
     cache = transformers.StaticCache(config=config, max_cache_len=PROMPT_TOKENS + WARM_STEPS + STEPS)
 
     def step(ids: Tensor, positions: Tensor) -> Tensor:
@@ -65,12 +72,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--config", help="a config.json, in place of Llama-3.2-1B's shape")
+    parser.add_argument("--experts", help="how transformers runs any: grouped_mm or batched_mm")
     parser.add_argument("--device", default="cuda")
     flags = parser.parse_args()
     print(f"transformers {transformers.__version__}, PyTorch {torch.__version__}", flush=True)
     # The batch sizes compile side by side, and are then timed one at a time.
     context = torch.multiprocessing.get_context("spawn")
-    shared = flags.config, flags.device, context.Barrier(len(flags.batch)), context.Lock()
+    shared = flags, context.Barrier(len(flags.batch)), context.Lock()
     processes = [context.Process(target=measure, args=(batch, *shared)) for batch in flags.batch]
     for process in processes:
         process.start()
