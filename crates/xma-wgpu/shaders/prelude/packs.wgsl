@@ -13,9 +13,10 @@ fn pack_sum(a: Pack, b: Pack) -> Pack {
 }
 
 // The pack of a thread that has only one. `left` elements of its row remain, and 0 means that it has no work.
-fn pack_of(group: u32) -> Pair {
-    let item = item_of(group);
-    let packs = (args.width + PACK - 1u) / PACK;
-    let column = item % packs * PACK;
+fn pack_of(group: u32) -> Pair { return pack_at(item_of(group), PACK); }
+
+fn pack_at(item: u32, size: u32) -> Pair {
+    let packs = (args.width + size - 1u) / size;
+    let column = item % packs * size;
     return Pair(item / packs, column, select(0u, args.width - column, item < args.items));
 }

@@ -50,6 +50,7 @@ const HAS_ZEROS = HAS_GROUPS != 0u && !HAS_LEAST && FORMAT != Q6_K && FORMAT != 
 
 fn scales_of(block: Block, half: u32) -> Scales {
     let bytes = (vec2u(block.own) >> vec2u(0u, 8u)) & vec2u(255u);
+    let of_half = select(bytes.x, bytes.y, half == 1u);
     if FORMAT == MXFP4 {
         let power = bitcast<f32>(select(bytes.x << 23u, 1u << 22u, bytes.x == 0u));
         return Scales(0.0, select(power, not_a_number(), bytes.x == 255u), 0.0);
@@ -60,8 +61,8 @@ fn scales_of(block: Block, half: u32) -> Scales {
         let both = unpack2x16float(block.of_group) * vec2f(bytes);
         return Scales(0.0, both.x, both.y);
     }
-    if FORMAT == Q6_K { return Scales(32.0, scale * f32(bitcast<i32>(bytes[half] << 24u) >> 24u), 0.0); }
-    if FORMAT == NVFP4 { return Scales(0.0, widen_f8(bytes[half]) * scale, 0.0); }
+    if FORMAT == Q6_K { return Scales(32.0, scale * f32(bitcast<i32>(of_half << 24u) >> 24u), 0.0); }
+    if FORMAT == NVFP4 { return Scales(0.0, widen_f8(of_half) * scale, 0.0); }
     if FORMAT == FP8 { return Scales(0.0, scale, 0.0); }
     return Scales(f32(block.zero & 255u), scale, 0.0);
 }
@@ -70,13 +71,20 @@ fn widen_f8s(word: u32) -> vec4f {
     return vec4f(widen_f8(word), widen_f8(word >> 8u), widen_f8(word >> 16u), widen_f8(word >> 24u));
 }
 
-// The levels of four columns, less `zero`. `quad` is a constant.
+// An index that is no constant would take the block out of registers.
+fn code_word(block: Block, index: u32) -> u32 {
+    var word = 0u;
+    for i in 0..BITS { word = select(word, block.codes[i], index == i); }
+    return word;
+}
+
+// The levels of four columns, less `zero`.
 fn levels_of(block: Block, quad: u32, zero: f32) -> vec4f {
-    var bytes = block.codes[quad];
-    if BITS < 8u { bytes = (block.codes[quad % 4u] >> (quad / 4u * 4u)) & 0x0f0f0f0fu; }
+    var bytes = code_word(block, quad);
+    if BITS < 8u { bytes = (code_word(block, quad % 4u) >> (quad / 4u * 4u)) & 0x0f0f0f0fu; }
     if BITS == 5u || BITS == 6u {
         let place = quad * (BITS - 4u);
-        bytes |= (block.codes[4u + place / 8u] >> (place % 8u) << 4u) & (((1u << BITS) - 16u) * 0x01010101u);
+        bytes |= (code_word(block, 4u + place / 8u) >> (place % 8u) << 4u) & (((1u << BITS) - 16u) * 0x01010101u);
     }
     if FORMAT == FP8 { return widen_f8s(bytes); }
     // As E4M3, these bits are worth a 64th of their E2M1.

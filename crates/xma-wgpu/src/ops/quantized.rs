@@ -1,6 +1,6 @@
 //! Ops on quantised weights. Many rows of `x` are left to dense products with slabs of the weight.
 
-use xma_core::quantized::{BLOCK, TILE, WeightFormat};
+use xma_core::quantized::{BLOCK, WeightFormat};
 
 use crate::ops::basic::project::{FewRows, are_few_rows};
 use crate::ops::prelude::*;
@@ -55,15 +55,18 @@ impl QuantizedKernels for Wgpu {
             [(all_tiles(&weight)?, "t."), (call.y.view(), "r.")],
             [(ids, "r")],
             |[tiles, y], [ids], origin| {
-                let count = y.shape()[0];
+                let (count, first) = (y.shape()[0], origin.of(b'r'));
+                let are_fours = ids.is_none() && [count, first, weight.outputs].iter().all(|n| n.is_multiple_of(4));
+                let lines = if are_fours { 4 } else { 1 };
                 let launch = self.kernel("quantized/quantized", "dequantize");
                 (with_tiles(launch, &weight, tiles, origin.of(b't'))?.reads("ids", ids).writes("y", y))
                     .in_packs(&["tiles", "y"])
-                    .count("first_line", origin.of(b'r'))
-                    .count("count", count)
+                    .constant("LINES", lines)
+                    .count("first_line", first)
+                    .count("width", weight.inputs)
                     .count("entries", weight.tiles.shape()[0] * weight.outputs)
                     .fault(Embedding::fault(stream))
-                    .run_items(count.next_multiple_of(TILE) * weight.inputs / BLOCK)
+                    .run_items(count / lines * weight.inputs / 8)
             },
         )
     }
