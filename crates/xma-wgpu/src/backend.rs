@@ -14,7 +14,7 @@ use crate::queue::{Dispatch, Queue};
 pub(crate) struct Wgpu {
     pub device: Arc<Device>,
     pub queue: Arc<Mutex<Queue>>,
-    pub pool: Arc<Pool>,
+    pool: Arc<Pool>,
     pub capture: Mutex<Option<Capture>>,
 }
 

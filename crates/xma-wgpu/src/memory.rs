@@ -50,10 +50,6 @@ impl Memory {
         Arc::strong_count(&self.0) == 1
     }
 
-    pub fn is_from(&self, pool: &Arc<Pool>) -> bool {
-        self.0.pool.as_ptr() == Arc::as_ptr(pool)
-    }
-
     pub fn of(storage: &dyn Storage) -> Result<&Self> {
         let foreign = || Error::device(NAME, "memory cannot be given by its address; use `Shared::borrow`");
         (storage as &dyn Any).downcast_ref().ok_or_else(foreign)

@@ -10,12 +10,14 @@ fn adamw(group: u32) {
     var second = exp_avg_sq_pack(0u, p.column);
     var weight = weight_pack(0u, p.column);
     let factor = clip_factor();
+    var rates = vec3f(args.decay, args.step_size, args.inverse_root_correction);
+    if rates_given { rates = vec3f(rates_get(0u), rates_get(1u), rates_get(2u)); }
     for e in 0..PACK {
         let g = gradient[e] * factor;
         first[e] = args.keep_first * first[e] + args.take_first * g;
         second[e] = args.keep_second * second[e] + args.take_second * g * g;
-        let change = first[e] / (sqrt(second[e]) * args.inverse_root_correction + args.eps);
-        weight[e] = weight[e] * args.decay - args.step_size * change;
+        let change = first[e] / (sqrt(second[e]) * rates.z + args.eps);
+        weight[e] = weight[e] * rates.x - rates.y * change;
     }
     exp_avg_set_pack(0u, p.column, first);
     exp_avg_sq_set_pack(0u, p.column, second);

@@ -39,7 +39,17 @@ fn run(call: &Call<'_>) -> Result<()> {
         ops::AdamWParameter::new(weight, call.input(&format!("gradient.{index}")), mean, square)
             .working_copy(call.wanted(&format!("working_copy.{index}")))
     });
-    op.step(number("step").unwrap_or(1.0) as u64, parameters).run(call.stream)
+    let mut step = op.step(number("step").unwrap_or(1.0) as u64, parameters);
+    if !call.case.enabled("rates") || !call.stream.has_graphs() {
+        return step.run(call.stream);
+    }
+    // As in a graph, where the step's own rates are stale.
+    let mut rates = xma_core::Tensor::empty(call.stream, F32, &[3])?;
+    for (index, rate) in step.coefficients().rates().into_iter().enumerate() {
+        ops::Fill::new(rates.view_mut().narrow(0, index, 1)?, rate.into()).run(call.stream)?;
+    }
+    (step.op.lr, step.step, step.rates) = (0.0, 1, Some(rates.view()));
+    step.run(call.stream)
 }
 
 /// The learning rate is large, so that a wrong update cannot hide beside the weight.
@@ -71,6 +81,7 @@ fn cases(cases: &mut Cases) {
     let options = few(F32).set("beta1", 0.5).set("beta2", 0.75).set("eps", 0.25).set("weight_decay", 0.375);
     cases.small("every option", options.set("step", 3.0));
     cases.small("betas of zero", few(F32).set("beta1", 0.0).set("beta2", 0.0).set("weight_decay", 0.0));
+    cases.small("rates on the device", clipped(few(BF16), 4.25).enable("rates"));
     cases.small("a late step", few(F32).set("step", 5e9));
     for norm in [1.25, f64::NAN] {
         cases.small(format!("a norm of {norm}"), clipped(few(BF16), norm));

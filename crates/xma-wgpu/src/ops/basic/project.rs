@@ -3,7 +3,6 @@
 use xma_core::quantized::{BLOCK, TILE};
 
 use super::matmul::Product;
-use crate::memory::Memory;
 use crate::ops::attention::rope::with_frequencies;
 use crate::ops::gate::elementwise::activated;
 use crate::ops::prelude::*;
@@ -186,11 +185,8 @@ impl ProjectKernels for Wgpu {
             let Projected::Heads { q, options, .. } = &call.output else {
                 return !is_stack && (weight.dense().is_some() || outputs.is_multiple_of(TILE));
             };
-            // Core checks the stream of a stack's parts only when it takes them one by one.
-            let is_ours = Memory::of(&**stored.buffer().storage()).is_ok_and(|memory| memory.is_from(&self.pool));
             let launch = FewRows { op: *op, offsets: None }.with_inputs(self.kernel(FILE, "")).reads("weight", stored);
-            (is_ours || !is_stack)
-                && options.norm_weights.is_none()
+            options.norm_weights.is_none()
                 && options.gates.is_none()
                 && outputs.is_multiple_of(q.shape()[2])
                 && suits_heads(self, &call.output, run_length(&weight))

@@ -7,6 +7,7 @@ impl AdamWKernels for Wgpu {
     fn step(&self, _: &Stream, call: Checked<AdamWStep<'_>>) -> Result<()> {
         let AdamWCoefficients { keep, take, decay, step_size, inverse_root_correction, eps, .. } = call.coefficients();
         let launch = clipped(self.kernel("optim/optimizers", "adamw"), call.op.clip)
+            .reads("rates", call.rates)
             .float("keep_first", keep[0])
             .float("keep_second", keep[1])
             .float("take_first", take[0])
