@@ -123,8 +123,8 @@ def all_cases(prefixes: Sequence[str]) -> list[Case]:
     found = []
     for name, build in cases.CASES.items():
         op = name.partition("/")[0]
-        is_packed = build.keywords.get("packed")
-        if op in ROW_OPS + RECURRENCES + GATED and name.startswith(tuple(prefixes or [""])) and not is_packed:
+        is_variant = build.keywords.get("packed") or "/f32_" in name
+        if op in ROW_OPS + RECURRENCES + GATED and name.startswith(tuple(prefixes or [""])) and not is_variant:
             dtypes = ["f32"] if op in (*RECURRENCES, "continuous_count") else DTYPES
             found += [Case(op, build.args, dtype) for dtype in dtypes]
     return found

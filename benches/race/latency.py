@@ -1,10 +1,10 @@
-"""Host time per call beside upstream's Triton path, and our first call with a cold cache.
+"""Host time per call beside upstream's Triton path and eager PyTorch, and our first call with a cold cache.
 
     python3 latency.py LATENCY.jsonl [OP ...]
 
 Host time is the median over 15 bursts of calls on small tensors, queued without a wait. The first call is timed in a
 new process that has started CUDA, to the end of forward and then of backward. Exits 1 if we are slower on the host
-than upstream, or a first call takes 3 s.
+than upstream, or take over 1.5 times as long as PyTorch, or a first call takes 3 s.
 """
 
 import multiprocessing
@@ -20,7 +20,7 @@ from pathlib import Path
 import cases
 import torch
 from machine import Step, card, host_seconds, require_device, synchronize
-from race import described, in_parallel, prepare_peers, step_of
+from race import described, in_parallel, is_racing, prepare_peers, step_of
 from runs import Row, append
 from verify import fresh, outputs_of, seeds_for
 
@@ -45,6 +45,8 @@ SMALL: dict[str, Callable[[], cases.Race]] = {
 # Few enough that the driver's queue never fills and blocks the host.
 BURST = 20
 FIRST_CALL_LIMIT_SECONDS = 3
+# The most host time that we may take, over each peer's.
+LIMITS = {"upstream": 1.0, "eager": 1.5}
 
 
 def small(op: str) -> cases.Race:
@@ -70,7 +72,7 @@ def host_times(op: str) -> list[Row]:
     prepare_peers()
     race, rows = small(op), []
     for which in race.passes:
-        for who in (who for who in ("ours", "upstream") if who in race.contestants):
+        for who in (who for who in ("ours", *LIMITS) if who in race.contestants and is_racing(who)):
             row: Row = {"card": card(), "case": op, "pass": which, "who": who}
             try:
                 row["host_us"] = host_microseconds(step_of(race, who, which == "train"))
@@ -116,13 +118,16 @@ def set_environment(variables: dict[str, str]) -> None:
 
 def misses(rows: list[Row]) -> list[str]:
     found = []
-    theirs = {(row["case"], row["pass"]): row.get("host_us") for row in rows if row["who"] == "upstream"}
+    theirs = [row.get("host_us") for row in rows if row["who"] == "upstream"]
     for row in (row for row in rows if row["who"] == "ours"):
-        limit = theirs.get((row["case"], row["pass"]))
+        peers = [peer for peer in rows if (peer["case"], peer["pass"]) == (row["case"], row["pass"])]
+        limits = [
+            LIMITS[peer["who"]] * peer["host_us"] for peer in peers if peer["who"] in LIMITS and "host_us" in peer
+        ]
         too_slow = max(row.get("forward_s", 0), row.get("backward_s", 0)) >= FIRST_CALL_LIMIT_SECONDS
-        if "error" in row or too_slow or (limit and row["host_us"] > limit):
+        if "error" in row or too_slow or any(row["host_us"] > limit for limit in limits):
             found.append(f"{row['case']} {row['pass']}")
-    return found if any(theirs.values()) or not theirs else [*found, "upstream did not run"]
+    return found if any(theirs) or not theirs else [*found, "upstream did not run"]
 
 
 def main() -> None:

@@ -22,7 +22,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-import gated_cases  # noqa: F401 (it adds to CASES)
+import attention_cases  # noqa: F401 (it adds to CASES)
+import gated_cases  # noqa: F401
+import model_cases  # noqa: F401
 import norm_cases  # noqa: F401
 import step_cases  # noqa: F401
 import torch

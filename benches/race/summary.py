@@ -12,7 +12,7 @@ FAMILIES = {
     "M2RNN": ["m2rnn"],
     "RNN and GRU": ["rnn", "gru"],
     "Convolution": ["causal_conv1d"],
-    "Decoding steps": ["gated_step", "m2rnn_step", "rnn_step", "gru_step", "causal_conv1d_step"],
+    "Decoding steps": ["gated_step", "m2rnn_step", "rnn_step", "gru_step", "causal_conv1d_step", "paged_step"],
     "Attention": ["attention", "paged_prompt"],
     "Experts": ["moe", "skewed_moe"],
     "Gated MLP": ["swiglu_mlp", "autocast_swiglu_mlp"],
@@ -20,6 +20,7 @@ FAMILIES = {
     "Norms": ["rmsnorm", "residual_rmsnorm", "gated_norm", "layer_norm", "p_norm"],
     "Softmax and gates": ["softmax", "swiglu", "swiglu_packed"],
     "Packing and counting": ["pack_sequence", "continuous_count"],
+    "Drawn from real models": ["models"],
 }
 
 
@@ -39,7 +40,7 @@ def summary(run: Run) -> str:
             continue
         spans = [span([speed for heat, (speed, _) in own.items() if heat[1] == which]) for which in ("fwd", "train")]
         worst = min(own, key=lambda heat: own[heat])
-        prefixes = sorted({case.rpartition("/")[0] for case, _ in own})
+        prefixes = sorted({"/".join(case.split("/")[:-1][:2]) for case, _ in own})
         cases = " ".join(f"{prefix}/" for prefix in prefixes)
         rows.append([family, *spans, f"`{worst[0]}`, {worst[1]}", own[worst][1], f"`{cases}`"])
     return markdown(["family", "forward", "training", "worst row", "its peer", "CASES"], rows)

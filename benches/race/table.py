@@ -66,10 +66,11 @@ def latency_table(run: Run) -> str:
         return str(run.get((op, which, who), {}).get(field, "not run"))
 
     ops = dict.fromkeys(row["case"] for row in run.values() if "host_us" in row or "forward_s" in row)
-    heading = ["op", "host µs, fwd", "upstream", "host µs, train", "upstream", "cold forward, s", "cold backward, s"]
+    peers = ["eager", "upstream"]
+    heading = ["op", "host µs, fwd", *peers, "host µs, train", *peers, "cold forward, s", "cold backward, s"]
     rows = [
         [op]
-        + [cell(op, which, who) for which in ("fwd", "train") for who in ("ours", "upstream")]
+        + [cell(op, which, who) for which in ("fwd", "train") for who in ("ours", *peers)]
         + [cell(op, "first", "ours", field) for field in ("forward_s", "backward_s")]
         for op in ops
     ]

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import attention_cases
 import cases
 import check
 import gated_cases
@@ -37,8 +38,8 @@ def on_the_cpu(monkeypatch):
 @pytest.mark.parametrize(("op", "options"), BUILDS, ids=str)
 def test_our_row_runs_and_agrees_with_a_peer(op, options):
     def build():
-        module = next(module for module in (cases, gated_cases, norm_cases, step_cases) if hasattr(module, op))
-        return getattr(module, op)(*cases.TINY[op], **options)
+        modules = cases, attention_cases, gated_cases, norm_cases, step_cases
+        return getattr(next(module for module in modules if hasattr(module, op)), op)(*cases.TINY[op], **options)
 
     for which in build().passes:
         assert verify(build, which == "train", ["ours", "eager"])["agrees_with"] in ("eager", "plain")
@@ -93,6 +94,27 @@ def test_the_sweep_is_held_to_its_own_peers(ms, is_met, tmp_path):
     assert check.all_met(part(tmp_path, "run", case="sweep/rnn/B1", ms=ms), ("sweep",)) == is_met
 
 
+@pytest.mark.parametrize(("times", "is_met"), [((1.05, 0.4), True), ((1.2, 0.1), False), ((0.9, 0.8), False)])
+def test_drawn_shapes_are_held_to_a_floor_and_a_mean(times, is_met, tmp_path):
+    for index, ms in enumerate(times):
+        part(tmp_path, "run", case=f"sweep/models/rmsnorm/{index}", who="eager", ms=1.0)
+        part(tmp_path, "run", case=f"sweep/models/rmsnorm/{index}", ms=ms)
+    assert check.all_met(tmp_path / "run", ("sweep",)) == is_met
+
+
+def test_a_seed_fixes_the_draw():
+    def drawn(seed):
+        command = [sys.executable, "-c", "import cases, model_cases; print(list(cases.CASES))"]
+        return subprocess.check_output(command, env=os.environ | {"RACE_SEED": seed}, cwd=RECORDED.parent)
+
+    assert drawn("1") == drawn("1") != drawn("2")
+
+
+def test_a_case_in_another_dtype_leaves_the_others_alone():
+    assert cases.in_dtype(torch.float32, cases.rmsnorm)(2, 8).inputs[0].dtype == torch.float32
+    assert cases.rmsnorm(2, 8).inputs[0].dtype == torch.bfloat16
+
+
 def doubling(ours, **peers):
     def build():
         x = cases.rand(4, 8)
@@ -143,13 +165,13 @@ def test_targets(ms, is_met, tmp_path):
 
 
 def test_latency_targets():
-    def misses(ours, first):
-        host = [
-            {"case": "op", "pass": "fwd", "who": who, "host_us": us} for who, us in [("ours", ours), ("upstream", 50)]
-        ]
+    def misses(ours, first, eager=100):
+        times = {"ours": ours, "upstream": 50, "eager": eager}
+        host = [{"case": "op", "pass": "fwd", "who": who, "host_us": us} for who, us in times.items()]
         return latency.misses([*host, {"case": "op", "pass": "first", "who": "ours", "forward_s": first}])
 
     assert (misses(20, 1), misses(60, 1), misses(20, 3.5)) == ([], ["op fwd"], ["op first"])
+    assert (misses(20, 1, eager=14), misses(20, 1, eager=13)) == ([], ["op fwd"])
 
 
 def test_publishing(tmp_path):
@@ -165,7 +187,7 @@ def test_publishing(tmp_path):
     assert all(
         text.startswith("before\n") and text.endswith("-->\nafter\n") and "stale" not in text for text in (brief, full)
     )
-    assert "| 2.00× | **ours** " in full and "| rmsnorm | not run | not run | 21.5 |" in full
+    assert "| 2.00× | **ours** " in full and "| rmsnorm | not run | not run | not run | 21.5 |" in full
     assert "| Norms |  | 2.00× | `rmsnorm/32768x4096`, train |" in brief and "| 3.00× |" in brief
     labels = [element.text or "" for element in ElementTree.parse(tmp_path / "models.svg").iter()]
     assert "M2RNN, 410M" in labels and "3.00× upstream XMA" in labels
