@@ -85,7 +85,7 @@ struct AttentionBackwardArguments {
 template <class T, int DOWN, int CHUNK, int STAGES, int COLUMNS, bool SCORED> struct BackwardShared {
     // `scored` is q or k, and `valued` is dy or v.
     struct Stage {
-        Block<T, CHUNK, COLUMNS> scored, valued;
+        typename Resident<T, DOWN, CHUNK, COLUMNS>::Streamed scored, valued;
         Normalisers<CHUNK> normalisers;
     };
 

@@ -1,4 +1,4 @@
-// Attention's two kinds of product, on the matrix cores for 16-bit inputs and by plain multiply-adds for f32.
+// Attention's two kinds of product, on the matrix cores.
 //
 // Some rows are resident in a block, DOWN tiles of them to a warp, while chunks of the other side's stream past:
 //   compare   scores = resident chunkᵀ
@@ -6,6 +6,7 @@
 #pragma once
 #include "tile/reduce.cuh"
 #include "recurrent/sequences.cuh"
+#include "tile/split.cuh"
 #include "tile/staging.cuh"
 
 namespace xma {
@@ -83,65 +84,113 @@ template <class T, int DOWN, int CHUNK, int COLUMNS> struct Resident : Block<T, 
     }
 };
 
-// In f32 the block's rows are read through the cache, which leaves room in 64 KiB for chunks of the widest heads.
-template <int CHUNK, int COLUMNS> struct Resident<float, 1, CHUNK, COLUMNS> {
-    using Streamed = Block<float, CHUNK, COLUMNS>;
-    using Scores = Accumulator[1][CHUNK / TILE];
-    alignas(16) float weights[WARPS * TILE][CHUNK + 4];
+// A tile of f32 rows with its columns in the order of dense_column, which suits vector loads, and zeros past their
+// ends.
+DEVICE Accumulator load_dense_tile(const HeadRows<float>& from, int top, int left) {
+    constexpr int LOADS = PER_LANE / LANE_ROWS / 4;
+    Floats<4> held[LANE_ROWS][LOADS];
+    EACH_TILE(r, i, LANE_ROWS, LOADS) {
+        const int row = top + lane_row(r);
+        const int column = left + dense_column(tile_column(0)) + 4 * i;
+        const bool exists = row < from.rows && column < from.columns;
+        held[r][i] = exists ? load_floats<4>(from.at(row, column), from.columns - column) : Floats<4>{};
+    }
+    return tile_of([&](int e) { return held[which_row(e)][place_in_row(e) / 4].v[place_in_row(e) % 4]; });
+}
+
+// Rows of f32 in shared memory, split once for all the warps. Each tile has its columns in the order of dense_column.
+template <int ROWS, int COLUMNS> struct ThirdsBlock {
+    static constexpr int ACROSS = COLUMNS / TILE;
+    static constexpr int TILES = ROWS / TILE * ACROSS;
+    Swizzled<bf16, ROWS, COLUMNS> parts[3];
+
+    // The rows are ready after sync_block.
+    DEVICE void fetch(const HeadRows<float>& from) {
+        constexpr int AT_ONCE = REGULAR ? lesser(ceil_div(TILES, WARPS), 2) : 1;
+        NO_UNROLL
+        for (int first = warp() * AT_ONCE; first < TILES; first += WARPS * AT_ONCE) {
+            Accumulator tiles[AT_ONCE];
+            UNROLL
+            for (int i = 0; i < AT_ONCE; i++) {
+                tiles[i] = load_dense_tile(from, (first + i) / ACROSS * TILE, (first + i) % ACROSS * TILE);
+            }
+            UNROLL
+            for (int i = 0; i < AT_ONCE; i++) {
+                const Thirds thirds = Thirds::of(tiles[i]);
+                UNROLL
+                for (int part = 0; part < 3; part++) {
+                    store_fragment(parts[part].tile((first + i) / ACROSS * TILE, (first + i) % ACROSS * TILE),
+                                   thirds.parts[part]);
+                }
+            }
+        }
+    }
+
+    template <bool TRANSPOSED> DEVICE Thirds tile(int top, int left) const {
+        const auto part = [&](int i) { return load_fragment<RIGHT, TRANSPOSED>(parts[i].tile(top, left)); };
+        return {{part(0), part(1), part(2)}};
+    }
+};
+
+// f32 operands are split in three, since an exponential magnifies a score's error and the gradients' terms cancel.
+// The block's rows are read through the cache, which leaves room in 64 KiB for chunks of the widest heads.
+template <int DOWN, int CHUNK, int COLUMNS> struct Resident<float, DOWN, CHUNK, COLUMNS> {
+    using Streamed = ThirdsBlock<CHUNK, COLUMNS>;
+    using Scores = Accumulator[DOWN][CHUNK / TILE];
 
     DEVICE void fetch(const HeadRows<float>&) {}
 
     template <int WIDTH>
     DEVICE void compare(Scores& scores, const HeadRows<float>& resident, const Streamed& chunk) const {
-        UNROLL_BY(2)
-        for (int step = 0; step < resident.columns; step += 4) {
-            Floats<4> left[LANE_ROWS];
+        // Each tile is loaded an iteration ahead, since the compiler will not move it above a load of a fragment.
+        Accumulator next[DOWN];
+        UNROLL
+        for (int m = 0; m < DOWN; m++) {
+            next[m] = load_dense_tile(resident, (warp() * DOWN + m) * TILE, 0);
+        }
+        NO_UNROLL
+        for (int first = 0; first < WIDTH; first += TILE) {
+            Thirds left[DOWN];
             UNROLL
-            for (int r = 0; r < LANE_ROWS; r++) {
-                left[r] = load_floats<4>(resident.at(lesser(warp() * TILE + lane_row(r), resident.rows - 1), step),
-                                         resident.columns - step);
+            for (int m = 0; m < DOWN; m++) {
+                left[m] = Thirds::of(next[m]);
+                if (first + TILE < WIDTH) next[m] = load_dense_tile(resident, (warp() * DOWN + m) * TILE, first + TILE);
             }
-            EACH_ENTRY(m, c, e, 1, CHUNK / TILE) {
-                const Floats<4> right = load_floats<4, true>(chunk.at(c * TILE + tile_column(e), step).get(), 4);
+            UNROLL
+            for (int c = 0; c < CHUNK / TILE; c++) {
+                const Thirds right = chunk.template tile<false>(c * TILE, first);
                 UNROLL
-                for (int i = 0; i < 4; i++) {
-                    scores[m][c].v[e] = fmaf(left[which_row(e)].v[i], right.v[i], scores[m][c].v[e]);
+                for (int m = 0; m < DOWN; m++) {
+                    multiply_add(scores[m][c], left[m], right);
                 }
             }
         }
     }
 
     template <int ACROSS>
-    DEVICE void gather(Accumulator (&sums)[1][ACROSS], const Scores& scores, const Streamed& chunk) {
-        const int top = warp() * TILE;
-        EACH_ENTRY(m, c, e, 1, CHUNK / TILE) {
-            weights[top + tile_row(e)][c * TILE + tile_column(e)] = scores[m][c].v[e];
-        }
-        sync_warp();
+    DEVICE void gather(Accumulator (&sums)[DOWN][ACROSS], const Scores& scores, const Streamed& chunk) {
         UNROLL
-        for (int i = 0; i < ACROSS; i++) {
-            // Summed apart, so that the long sum has few roundings.
-            Accumulator added = {};
-            UNROLL_BY(4)
-            for (int step = 0; step < CHUNK; step++) {
-                UNROLL
-                for (int e = 0; e < PER_LANE; e++) {
-                    added.v[e] = fmaf(weights[top + tile_row(e)][step],
-                                      *chunk.at(step, i * TILE + tile_column(e)).get(), added.v[e]);
-                }
+        for (int c = 0; c < CHUNK / TILE; c++) {
+            Thirds left[DOWN];
+            UNROLL
+            for (int m = 0; m < DOWN; m++) {
+                left[m] = Thirds::of(scores[m][c]);
             }
             UNROLL
-            for (int e = 0; e < PER_LANE; e++) {
-                sums[0][i].v[e] += added.v[e];
+            for (int i = 0; i < ACROSS; i++) {
+                const Thirds right = chunk.template tile<true>(c * TILE, i * TILE);
+                UNROLL
+                for (int m = 0; m < DOWN; m++) {
+                    multiply_add(sums[m][i], left[m], right);
+                }
             }
         }
-        sync_warp();
     }
 
-    template <int ACROSS> DEVICE void write(const HeadRows<float>& to, const Accumulator (&sums)[1][ACROSS]) {
-        EACH_ENTRY(m, i, e, 1, ACROSS) {
-            const int row = warp() * TILE + tile_row(e);
-            const int column = i * TILE + tile_column(e);
+    template <int ACROSS> DEVICE void write(const HeadRows<float>& to, const Accumulator (&sums)[DOWN][ACROSS]) {
+        EACH_ENTRY(m, i, e, DOWN, ACROSS) {
+            const int row = (warp() * DOWN + m) * TILE + tile_row(e);
+            const int column = i * TILE + dense_column(tile_column(e));
             if (row < to.rows && column < to.columns) *to.at(row, column) = sums[m][i].v[e];
         }
     }

@@ -11,7 +11,7 @@ struct AttentionForwardArguments {
 template <class T, int DOWN, int CHUNK, int STAGES, int COLUMNS> struct ForwardShared {
     Resident<T, DOWN, CHUNK, COLUMNS> q;
     struct {
-        Block<T, CHUNK, COLUMNS> k, v;
+        typename Resident<T, DOWN, CHUNK, COLUMNS>::Streamed k, v;
     } stages[STAGES];
 };
 

@@ -268,6 +268,8 @@ template <class Tile> DEVICE Vectors<typename Tile::Element> load_vectors(const 
     return {load_half(tile)};
 }
 
+template <class T> DEVICE Vectors<T> to_vectors(const Fragment<T>& twins) { return {twins}; }
+
 template <class T> DEVICE void multiply_add(Columns& c, const Fragment<T>& a, const Vectors<T>& b) {
     multiply_add(c.sums, a, b.rows);
 }
@@ -298,6 +300,7 @@ template <class Tile> DEVICE Factors<typename Tile::Element> load_factors(const 
 
 template <class T>
 DEVICE void add_outer_product(Accumulator& c, const Factors<T>& left, const Factors<T>& right, int t) {
+    if (t == 8) return;
     UNROLL
     for (int i = 0; i < PER_LANE; i++) {
         c.v[i] +=

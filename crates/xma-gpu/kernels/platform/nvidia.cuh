@@ -200,6 +200,8 @@ template <class Tile> DEVICE Vectors<typename Tile::Element> load_vectors(const 
     return b;
 }
 
+template <class T> DEVICE Vectors<T> to_vectors(const Fragment<T>& twins) { return {{twins.r[0], twins.r[2]}}; }
+
 template <class T> DEVICE void multiply_add(Columns& c, const Fragment<T>& a, const Vectors<T>& b) {
     ptx::mma_k16(T{}, c.v, a.r, b.r[0], b.r[1]);
 }

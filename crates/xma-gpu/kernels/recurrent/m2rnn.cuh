@@ -43,8 +43,8 @@ struct M2RnnBackwardArguments {
     float* dweight_parts;
     // Each block's own scratch.
     float* history;
-    // The f32 parts of dq, dk and dv hold two segments.
-    i64 odd_start;
+    // Which of dq, dk and dv are parts. Those hold two segments.
+    i64 are_parts[3], odd_start;
     float limit;
 };
 
@@ -132,8 +132,8 @@ struct PendingForget {
 };
 
 // The inputs of STEPS steps in shared memory, padded with zeros to ROWS x COLUMNS of state. Steps past the end have a
-// forget of 1, so they change nothing.
-template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct Steps {
+// forget of 1, so they change nothing. LOADERS neighbouring threads fetch them.
+template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD, int LOADERS = THREADS> struct Steps {
     static constexpr int KEY_STRIDE = Padded<T, STEPS, ROWS>::STRIDE;
     static constexpr int VALUE_STRIDE = Padded<T, STEPS, COLUMNS>::STRIDE;
     Padded<T, STEPS, ROWS> q, k;
@@ -146,14 +146,14 @@ template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct Steps
                                      i64 start) {
         // A copy, since the compiler would read it again after each store to shared memory.
         const StepSource<T> source = shared_source;
-        const int mine = fresh_thread();
+        const int mine = (u32)fresh_thread() % LOADERS;
         const int steps = lesser<i64>(STEPS, source.length - start);
         const auto fetch = [&](auto loader, auto& to, const T* first, const Tokens& tokens, int columns) {
             const T* piece = first + start * tokens.token_stride + loader.offset(tokens.step());
             loader.fetch(to, piece, tokens.step(), steps, columns);
         };
-        const ChunkLoader<T, STEPS, ROWS> keys(mine);
-        const ChunkLoader<T, STEPS, COLUMNS> values(mine);
+        const ChunkLoader<T, STEPS, ROWS, 1, LOADERS> keys(mine);
+        const ChunkLoader<T, STEPS, COLUMNS, 1, LOADERS> values(mine);
         fetch(keys, q, source.q, in.q, source.rows);
         fetch(keys, k, source.k, in.k, source.rows);
         fetch(values, v, source.v, in.v, in.value);
@@ -165,7 +165,7 @@ template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD> struct Steps
 
     // Ends with a barrier.
     DEVICE void finish_fetch(const M2RnnInputs& in, const PendingForget& pending) {
-        if (const int mine = fresh_thread(); mine < STEPS) {
+        if (const int mine = (u32)fresh_thread() % LOADERS; mine < STEPS) {
             forget[mine] = mine < pending.steps ? in.forget.data.value(pending.bits) : 1;
         }
         await_copies<0>();

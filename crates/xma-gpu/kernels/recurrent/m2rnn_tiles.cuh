@@ -1,10 +1,11 @@
-// What M2RNN's kernels on the matrix cores share, for 16-bit inputs; m2rnn.cuh has the formulas.
+// What M2RNN's kernels on the matrix cores share; m2rnn.cuh has the formulas. f32 takes split operands.
 //
 // Each warp keeps 16 rows of the state in registers, as WIDE tiles. One step's accumulator is the next one's fragment,
 // so the chain of steps passes through no memory and no barrier. Steps are taken in groups of eight, whose inputs are
 // loaded and whose outputs are stored as one matrix. A chunk is two groups.
 #pragma once
 #include "recurrent/m2rnn.cuh"
+#include "recurrent/split_vectors.cuh"
 #include "recurrent/square_weight.cuh"
 #include "tile/reduce.cuh"
 
@@ -12,11 +13,16 @@ namespace xma {
 
 constexpr int GROUP = 8;
 constexpr int CHUNK = 2 * GROUP;
-constexpr int BAND_ROWS = WARPS * TILE;
+// The warps that have rows. Any others are helpers, each for the rows of one of those.
+constexpr int ROW_WARPS = lesser(WARPS, 4);
+constexpr int ROW_THREADS = ROW_WARPS * WARP;
+constexpr int BAND_ROWS = ROW_WARPS * TILE;
+DEVICE int row_warp() { return WARPS == ROW_WARPS ? warp() : warp() & (ROW_WARPS - 1); }
 
-// Narrow states need the next step's work to fill their stalls. Wide ones would only outgrow the instruction cache.
-#define FOR_EACH_STEP(t)                             \
-    UNROLL_BY(WIDE == 1 ? GROUP : WIDE == 2 ? 2 : 1) \
+// Narrow states need the next step's work to fill their stalls. Wide ones are unrolled only by `wide`, since they would
+// outgrow the instruction cache.
+#define FOR_EACH_STEP(t, wide)                                                               \
+    UNROLL_BY(!in_pairs<T> ? (WIDE == 1 ? 2 : 1) : WIDE == 1 ? GROUP : WIDE == 2 ? 2 : wide) \
     for (int t = 0; t < GROUP; t++)
 
 // Calls body(tile, element, place in the band) for this lane's elements of the state.
@@ -27,7 +33,7 @@ template <int WIDE, class Body> DEVICE void each_element(const M2RnnInputs& in, 
     for (int j = 0; j < WIDE; j++) {
         UNROLL
         for (int e = 0; e < PER_LANE; e++) {
-            const int row = warp() * TILE + tile_row(e);
+            const int row = row_warp() * TILE + tile_row(e);
             const int column = j * TILE + tile_column(e);
             if (row < rows && column < columns) body(j, e, row * columns + column);
         }
@@ -52,27 +58,29 @@ DEVICE void store_state(const Accumulator (&h)[WIDE], const AnyFloats& to, const
     each_element<WIDE>(in, band, [&](int j, int e, int place) { mine.set(place, h[j].v[e]); });
 }
 
-// The state before a chunk, in 16 bits as the products take it. Two fill the room of one f32 checkpoint. A state of
-// whole tiles is stored as the lanes hold it.
+// The state before a chunk, in the inputs' dtype. Two of 16 bits fill the room of one checkpoint, and in f32 only every
+// other chunk has one. A state of whole tiles is stored as the lanes hold it.
 template <class T, int WIDE> struct Checkpoint {
     static_assert(CHECKPOINT_INTERVAL == 2 * CHUNK, "two checkpoints share a slot");
     Pack<T, PER_LANE> tiles[WIDE];
 
+    static DEVICE bool exists_before(i64 step) { return in_pairs<T> || !(step & CHUNK); }
+    // Where there is none, the one before that.
     static DEVICE T* before(i64 step, const M2RnnInputs& in, const Band& band) {
-        return (T*)band.checkpoint_at(in, step).address + (step & CHUNK ? band.rows * (int)in.value : 0);
+        return (T*)band.checkpoint_at(in, step).address + (in_pairs<T> && step & CHUNK ? band.rows * (int)in.value : 0);
     }
     static DEVICE bool is_whole_tiles(const M2RnnInputs& in) {
         return REGULAR || (in.key % TILE == 0 && in.value == WIDE * TILE);
     }
     static DEVICE int lane_place(int j) {
-        const u32 mine = fresh_thread();
+        const u32 mine = (u32)fresh_thread() % ROW_THREADS;
         return ((mine / WARP * WIDE + j) * WARP + mine % WARP) * PER_LANE;
     }
 
     static DEVICE void save(const Accumulator (&h)[WIDE], T* to, const M2RnnInputs& in, const Band& band) {
         if (!is_whole_tiles(in)) {
             each_element<WIDE>(in, band, [&](int j, int e, int place) { to[place] = narrow<T>(h[j].v[e]); });
-        } else if (warp() * TILE < band.rows) {
+        } else if (row_warp() * TILE < band.rows) {
             UNROLL
             for (int j = 0; j < WIDE; j++) {
                 store_floats(to + lane_place(j), bit_cast<Floats<PER_LANE>>(h[j]), PER_LANE);
@@ -83,9 +91,14 @@ template <class T, int WIDE> struct Checkpoint {
     DEVICE void fetch(const T* from, const M2RnnInputs& in, const Band& band) {
         *this = {};
         if (!is_whole_tiles(in)) {
-            each_element<WIDE>(
-                in, band, [&](int j, int e, int place) { tiles[j].v[e / 2] |= (u32)from[place].bits << e % 2 * 16; });
-        } else if (warp() * TILE < band.rows) {
+            each_element<WIDE>(in, band, [&](int j, int e, int place) {
+                if constexpr (in_pairs<T>) {
+                    tiles[j].v[e / 2] |= (u32)from[place].bits << e % 2 * 16;
+                } else {
+                    tiles[j].v[e] = from[place];
+                }
+            });
+        } else if (row_warp() * TILE < band.rows) {
             UNROLL
             for (int j = 0; j < WIDE; j++) {
                 tiles[j] = load<PER_LANE>(from + lane_place(j), PER_LANE);
@@ -112,19 +125,25 @@ template <class T, int WIDE, bool BACK> struct Weight {
         }
     }
 
-    // Adds COUNT tiles of the product, from tile `first` on. Their products alternate, since each waits for its last.
+    // Adds what tile `from` of x gives to COUNT tiles of the product, from tile `first` on.
+    template <int COUNT>
+    DEVICE void apply(Accumulator (&sums)[COUNT], const Fragment<T>& x, int from, int first = 0) const {
+        UNROLL
+        for (int j = 0; j < COUNT; j++) {
+            if constexpr (HELD) {
+                multiply_add(sums[j], x, held[from][first + j]);
+            } else {
+                multiply_add(sums[j], x, shared.tile(from, first + j, BACK));
+            }
+        }
+    }
+
+    // The same for all of x. The tiles' products alternate, since each waits for its last.
     template <int COUNT>
     DEVICE void apply(Accumulator (&sums)[COUNT], const Fragment<T> (&x)[WIDE], int first = 0) const {
         UNROLL
         for (int from = 0; from < WIDE; from++) {
-            UNROLL
-            for (int j = 0; j < COUNT; j++) {
-                if constexpr (HELD) {
-                    multiply_add(sums[j], x[from], held[from][first + j]);
-                } else {
-                    multiply_add(sums[j], x[from], shared.tile(from, first + j, BACK));
-                }
-            }
+            apply(sums, x[from], from, first);
         }
     }
 };
@@ -136,7 +155,7 @@ template <class T, int WIDE> struct Group {
 
     template <class Buffer>
     DEVICE Group(const Buffer& steps, const T* keys, const T* values, int first) : forget(steps.forget + first) {
-        left = load_factors(Strided<T>{{keys, warp() * TILE}, Buffer::KEY_STRIDE});
+        left = load_factors(Strided<T>{{keys, row_warp() * TILE}, Buffer::KEY_STRIDE});
         UNROLL
         for (int j = 0; j < WIDE; j++) {
             right[j] = load_factors(Strided<T>{{values, j * TILE}, Buffer::VALUE_STRIDE});
@@ -144,41 +163,114 @@ template <class T, int WIDE> struct Group {
     }
 };
 
-// The state, and its copy in 16 bits.
-template <class T, int WIDE> struct State {
-    Accumulator h[WIDE];
-    Fragment<T> rounded[WIDE];
+struct Nothing {
+    template <class... Any> DEVICE void operator()(const Any&...) const {}
+};
 
-    DEVICE void round() {
+// The state, and its copy as an operand.
+template <class T, int WIDE> struct State {
+    using Operand = OperandOf<T>;
+    using Weight = xma::Weight<Operand, WIDE, false>;
+    // Where the registers allow it, each new tile goes straight into the next step's product, which the matrix cores
+    // then make beside the other tiles' tanh.
+    static constexpr bool LOOKS_AHEAD = in_pairs<T> && WIDE > 1 && WIDE <= 4;
+
+    Accumulator h[WIDE];
+    Fragment<Operand> rounded[WIDE];
+    // h W
+    Accumulator ahead[LOOKS_AHEAD ? WIDE : 1] = {};
+
+    State() = default;
+    DEVICE State(const Checkpoint<T, WIDE>& checkpoint, const Weight& weight) {
         UNROLL
         for (int j = 0; j < WIDE; j++) {
-            rounded[j] = to_fragment<T>(h[j]);
+            h[j] = bit_cast<Accumulator>(widen(checkpoint.tiles[j]));
+        }
+        start(weight);
+    }
+
+    DEVICE Checkpoint<T, WIDE> checkpoint() const {
+        Checkpoint<T, WIDE> checkpoint;
+        UNROLL
+        for (int j = 0; j < WIDE; j++) {
+            checkpoint.tiles[j] = narrow<T>(bit_cast<Floats<PER_LANE>>(h[j]));
+        }
+        return checkpoint;
+    }
+
+    // Comes once h has been set.
+    DEVICE void start(const Weight& weight) {
+        UNROLL
+        for (int j = 0; j < WIDE; j++) {
+            rounded[j] = to_fragment<Operand>(h[j]);
+        }
+        if constexpr (LOOKS_AHEAD) weight.apply(ahead, rounded);
+    }
+
+    // Returns z.
+    DEVICE Accumulator update(int j, const Accumulator& sums, float f) {
+        const Accumulator z = tile_of([&](int e) { return tanh_for<T>(sums.v[e]); });
+        h[j] = tile_of([&](int e) { return fmaf(1 - f, z.v[e], f * h[j].v[e]); });
+        return z;
+    }
+
+    template <int COUNT>
+    static DEVICE void add_inputs(Accumulator (&sums)[COUNT], const Group<T, WIDE>& group, int t, int first = 0) {
+        UNROLL
+        for (int j = 0; j < COUNT; j++) {
+            add_outer_product(sums[j], group.left, group.right[first + j], t);
         }
     }
 
-    // Takes step t of the group. seen(j, sums) is shown each tile of h W + k vᵀ.
-    template <class Seen>
-    DEVICE void advance(const Weight<T, WIDE, false>& weight, const Group<T, WIDE>& group, int t, Seen seen) {
-        const float f = group.forget[t];
-        constexpr int AT_ONCE = lesser(WIDE, 4);
-        UNROLL
-        for (int first = 0; first < WIDE; first += AT_ONCE) {
-            Accumulator sums[AT_ONCE] = {};
-            UNROLL
-            for (int j = 0; j < AT_ONCE; j++) {
-                add_outer_product(sums[j], group.left, group.right[first + j], t);
-            }
-            weight.apply(sums, rounded, first);
-            UNROLL
-            for (int j = first; j < first + AT_ONCE; j++) {
+    // Takes a group's steps, each after before_step(t). seen(t, j, z, before, after) is shown each tile of z, and of
+    // the rounded state.
+    template <int UNROLLED = 1, class BeforeStep, class Seen>
+    DEVICE void advance(const Weight& weight, const Group<T, WIDE>& group, BeforeStep before_step, Seen seen) {
+        if constexpr (LOOKS_AHEAD) add_inputs(ahead, group, 0);
+        FOR_EACH_STEP(t, UNROLLED) {
+            before_step(t);
+            const float f = group.forget[t];
+            Fragment<Operand> after[WIDE];
+            const auto finish = [&](int j, const Accumulator& sums) {
+                const Accumulator z = update(j, sums, f);
+                after[j] = to_fragment<Operand>(h[j]);
+                seen(t, j, z, rounded[j], after[j]);
+            };
+            if constexpr (LOOKS_AHEAD) {
+                Accumulator next[WIDE] = {};
+                add_inputs(next, group, t + 1);
                 UNROLL
-                for (int e = 0; e < PER_LANE; e++) {
-                    h[j].v[e] = fmaf(1 - f, rough_tanh(sums[j - first].v[e]), f * h[j].v[e]);
+                for (int j = 0; j < WIDE; j++) {
+                    finish(j, ahead[j]);
+                    weight.apply(next, after[j], j);
                 }
-                seen(j, sums[j - first]);
+                UNROLL
+                for (int j = 0; j < WIDE; j++) {
+                    ahead[j] = next[j];
+                }
+            } else {
+                constexpr int AT_ONCE = lesser(WIDE, 4);
+                UNROLL
+                for (int first = 0; first < WIDE; first += AT_ONCE) {
+                    Accumulator sums[AT_ONCE] = {};
+                    add_inputs(sums, group, t, first);
+                    weight.apply(sums, rounded, first);
+                    UNROLL
+                    for (int j = 0; j < AT_ONCE; j++) {
+                        finish(first + j, sums[j]);
+                    }
+                }
+            }
+            UNROLL
+            for (int j = 0; j < WIDE; j++) {
+                rounded[j] = after[j];
             }
         }
-        round();
+    }
+
+    template <class Buffer, class BeforeStep = Nothing>
+    DEVICE void skip(const Weight& weight, const Buffer& steps, int first, BeforeStep before_step = {}) {
+        advance(weight, Group<T, WIDE>(steps, steps.k[first], steps.v[first], first), before_step, Nothing{});
     }
 };
 

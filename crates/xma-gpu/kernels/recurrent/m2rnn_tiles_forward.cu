@@ -13,7 +13,7 @@ namespace xma {
 
 template <int WIDE, class T> struct ForwardShared {
     Job<T> job;
-    SharedWeight<T, WIDE> weight;
+    SharedWeight<OperandOf<T>, WIDE> weight;
     Steps<T, CHUNK, BAND_ROWS, WIDE * TILE, false> steps[2];
     RowSums<WARPS, WIDE * TILE> y[2];
 };
@@ -42,9 +42,9 @@ KERNEL void m2rnn_tiles_forward(const M2RnnForwardArguments& a, ForwardShared<WI
         if (begin < end) pending = shared.steps[(begin & CHUNK) != 0].start_fetch(in, in.v, shared.job.source, begin);
         State<T, WIDE> state;
         load_state(state.h, band.starts_from(in, a.state), in, band);
-        state.round();
         shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), REGULAR ? WIDE * TILE : in.value);
-        const Weight<T, WIDE, false> weight(shared.weight);
+        const Weight<OperandOf<T>, WIDE, false> weight(shared.weight);
+        state.start(weight);
         shared.steps[(begin & CHUNK) != 0].finish_fetch(in, pending);
 
         for (i64 start = begin; start < end; start += CHUNK) {
@@ -53,23 +53,20 @@ KERNEL void m2rnn_tiles_forward(const M2RnnForwardArguments& a, ForwardShared<WI
             const auto& steps = shared.steps[buffer];
             if (start + CHUNK < end)
                 pending = shared.steps[1 - buffer].start_fetch(in, in.v, shared.job.source, start + CHUNK);
-            if (in.checkpoints) {
+            if (in.checkpoints && Checkpoint<T, WIDE>::exists_before(start)) {
                 Checkpoint<T, WIDE>::save(state.h, Checkpoint<T, WIDE>::before(start, in, band), in, band);
             }
             NO_UNROLL
             for (int first = 0; first < count; first += GROUP) {
                 const Group<T, WIDE> group(steps, steps.k[first], steps.v[first], first);
-                const Vectors<T> q = load_vectors(Strided<T>{{steps.q[first], warp() * TILE}, steps.KEY_STRIDE});
+                const auto q = load_vectors(Strided<T>{{steps.q[first], warp() * TILE}, steps.KEY_STRIDE});
                 Columns y[WIDE] = {};
-                FOR_EACH_STEP(t) {
-                    state.advance(weight, group, t, [](int, const Accumulator&) {});
-                    UNROLL
-                    for (int j = 0; j < WIDE; j++) {
-                        Columns all = {};
-                        multiply_add(all, transposed(state.rounded[j]), q);
-                        keep_column(y[j], all, t);
-                    }
-                }
+                const auto add_y = [&](int t, int j, const Accumulator&, const auto&, const auto& after) {
+                    Columns all = {};
+                    multiply_add(all, transposed(after), q);
+                    keep_column(y[j], all, t);
+                };
+                state.template advance<WIDE == 4 ? 2 : 1>(weight, group, Nothing{}, add_y);
                 UNROLL
                 for (int j = 0; j < WIDE; j++) {
                     shared.y[buffer].put(warp(), first, j, y[j]);

@@ -2,6 +2,7 @@
 #pragma once
 #include "tile/memory.cuh"
 #include "tile/shared_tiles.cuh"
+#include "tile/split.cuh"
 
 namespace xma {
 
@@ -18,7 +19,8 @@ template <class T, int WIDE> struct SharedWeight {
         for (u32 place = thread(); place < COLUMNS * COLUMNS; place += THREADS) {
             const int row = place / COLUMNS;
             const int column = place % COLUMNS;
-            v[row * STRIDE + column] = narrow<T>(row < size && column < size ? square.get(row * size + column) : 0);
+            const float x = row < size && column < size ? square.get(row * size + column) : 0;
+            store_element(v + row * STRIDE, row, column, x);
         }
         sync_block();
     }

@@ -46,6 +46,18 @@ template <class T> DEVICE void store_piece(T* piece, int row, Floats<8> x) {
     }
 }
 
+// Stores one number of row number `row`.
+template <class T> DEVICE void store_element(T* elements, int row, int column, float x) {
+    if constexpr (same<T, split>) {
+        bf16* const piece = (bf16*)(elements + column / 8 * 8) + column % 8;
+        const bf16 high = narrow<bf16>(x);
+        piece[row / 4 % 2 * 8] = high;
+        piece[8 - row / 4 % 2 * 8] = narrow<bf16>(x - widen(high));
+    } else {
+        elements[column] = narrow<T>(x);
+    }
+}
+
 template <class To, class From> DEVICE Pack<To, 8> converted(const Pack<From, 8>& piece) {
     if constexpr (same<To, From>) {
         return piece;
@@ -119,6 +131,35 @@ DEVICE void multiply_add(Accumulator& c, const Fragment<split>& a, const Fragmen
     multiply_add(product, a.low, b.high);
     multiply_add(product, a.high, b.low);
     multiply_add(product, a.high, b.high);
+    c = c + product;
+}
+
+// An operand that is the sum of three in bf16, and so has all of f32's bits. A product takes six of the hardware's.
+struct Thirds {
+    Fragment<bf16> parts[3];
+
+    static DEVICE Thirds of(Accumulator rest) {
+        Thirds thirds;
+        UNROLL
+        for (int i = 0; i < 3; i++) {
+            thirds.parts[i] = to_fragment<bf16>(rest);
+            const Accumulator taken = to_accumulator(thirds.parts[i]);
+            rest = tile_of([&](int e) { return rest.v[e] - taken.v[e]; });
+        }
+        return thirds;
+    }
+};
+
+// As above, with the smallest terms first.
+DEVICE void multiply_add(Accumulator& c, const Thirds& a, const Thirds& b) {
+    Accumulator product = {};
+    UNROLL
+    for (int order = 2; order >= 0; order--) {
+        UNROLL
+        for (int i = 0; i <= order; i++) {
+            multiply_add(product, a.parts[i], b.parts[order - i]);
+        }
+    }
     c = c + product;
 }
 

@@ -40,10 +40,30 @@ impl Plan {
     /// Both passes get the same plan, since it decides the format of the checkpoints.
     fn choose(limits: &Limits, stream: &Stream, shape: &M2RnnShape, dtype: DType) -> Result<Self> {
         let [wide, needed] = [shape.value, shape.key].map(|size| size.div_ceil(TILE).next_power_of_two());
-        let tiles = [4, 2, 1].into_iter().filter(|&warps| dtype != DType::F32 && wide <= 8 && warps <= needed);
-        let columns = wide * TILE;
+        let widest = match dtype {
+            // Split operands keep 16 bits, whose errors even out only in sums of many terms.
+            DType::F32 if shape.key.min(shape.value) < TILE => 0,
+            // They also take twice the registers.
+            DType::F32 => 4,
+            _ => 8,
+        };
+        let most = needed.min(if wide * dtype.size() <= 8 { 4 } else { 2 });
+        let tiles = [4, 2, 1].into_iter().filter(|&warps| wide <= widest && warps <= most);
+        let tiles = tiles.map(|warps| Self::Tiles { warps, wide });
+        Self::first_to_fit(limits, stream, shape, dtype, tiles)
+    }
+
+    /// Tries the plain plans after the `preferred` ones.
+    fn first_to_fit(
+        limits: &Limits,
+        stream: &Stream,
+        shape: &M2RnnShape,
+        dtype: DType,
+        preferred: impl IntoIterator<Item = Self>,
+    ) -> Result<Self> {
+        let columns = shape.value.div_ceil(TILE).next_power_of_two() * TILE;
         let plain = [16, 8, 4].into_iter().filter(|&held| columns <= Kernel::THREADS && held <= columns / 4);
-        (tiles.map(|warps| Self::Tiles { warps, wide }).chain(plain.map(|held| Self::Plain { columns, held })))
+        (preferred.into_iter().chain(plain.map(|held| Self::Plain { columns, held })))
             .find(|plan| plan.shared_bytes(limits, dtype, Pass::Backward) <= limits.shared_bytes)
             .ok_or_else(|| {
                 stream.unsupported(format_args!("a value size of {}; the most is {}", shape.value, Kernel::THREADS))
@@ -57,8 +77,14 @@ impl Plan {
         }
     }
 
-    fn threads(self, limits: &Limits) -> usize {
+    /// Whether the pass is m2rnn_helped_backward.cu.
+    fn is_helped(self, pass: Pass) -> bool {
+        pass == Pass::Backward && matches!(self, Self::Tiles { warps: 4, wide: 4 })
+    }
+
+    fn threads(self, limits: &Limits, pass: Pass) -> usize {
         match self {
+            Self::Tiles { warps, .. } if self.is_helped(pass) => 2 * warps * limits.platform.warp(),
             Self::Tiles { warps, .. } => warps * limits.platform.warp(),
             Self::Plain { .. } => Kernel::THREADS,
         }
@@ -67,12 +93,12 @@ impl Plan {
     fn resident_blocks(self, limits: &Limits, dtype: DType, pass: Pass) -> usize {
         // The registers that each kernel needs allow this many threads.
         let threads = match (self, pass) {
-            (Self::Tiles { wide, .. }, Pass::Forward) => 768 / wide,
-            (Self::Tiles { wide, .. }, Pass::Backward) => 512 / wide,
+            (Self::Tiles { wide, .. }, Pass::Forward) => 1536 / (wide * dtype.size()),
+            (Self::Tiles { wide, .. }, Pass::Backward) => 1024 / (wide * dtype.size()),
             (Self::Plain { held: 5.., .. }, Pass::Backward) => 256,
             (Self::Plain { .. }, _) => 512,
         };
-        let by_registers = threads.max(Limits::LEAST_RESIDENT_THREADS) / self.threads(limits);
+        let by_registers = threads.max(Limits::LEAST_RESIDENT_THREADS) / self.threads(limits, pass);
         by_registers.min(limits.resident_blocks(self.shared_bytes(limits, dtype, pass))).max(1)
     }
 
@@ -86,19 +112,17 @@ impl Plan {
             Self::Tiles { warps, wide } => {
                 let (chunk, columns) = (16, wide * TILE);
                 let (inputs, sums) = (
-                    SMALL_FIELDS_BYTES + columns * (columns + 8) * 2 + 2 * steps(chunk, columns),
+                    SMALL_FIELDS_BYTES + columns * (columns + 8) * dtype.size() + 2 * steps(chunk, columns),
                     chunk * (columns + 4) * 4,
                 );
-                let history = chunk * (2 * self.threads(limits) + 2 * self.rows() * columns);
-                // g and dW, where they wait in shared memory.
-                let [g, dweight] = [wide >= 4, wide == 4 && warps == 4]
-                    .map(|parked| if parked { 4 * self.rows() * columns } else { 0 });
-                inputs
-                    + if pass == Pass::Backward {
-                        warps.div_ceil(wide) * sums + history + g + dweight
-                    } else {
-                        2 * warps * sums
-                    }
+                let state = dtype.size() * self.rows() * columns;
+                let history = chunk * (2 * warps * limits.platform.warp() + state);
+                let parked_g = if wide >= 4 { 4 * self.rows() * columns } else { 0 };
+                match pass {
+                    Pass::Forward => inputs + 2 * warps * sums,
+                    Pass::Backward if self.is_helped(pass) => inputs + history + 2 * state,
+                    Pass::Backward => inputs + history + warps.div_ceil(wide) * sums + parked_g,
+                }
             }
             Self::Plain { columns, .. } => {
                 let copy = columns * (self.rows() + 4) * 4;
@@ -148,7 +172,7 @@ impl Setup {
         let (shape, limits, dtype) = (op.shape()?, &gpu.limits, op.q.dtype());
         let plan = Plan::choose(limits, stream, &shape, dtype)?;
         let (bands, threads, shared_bytes) =
-            (shape.key.div_ceil(plan.rows()), plan.threads(limits), plan.shared_bytes(limits, dtype, pass));
+            (shape.key.div_ceil(plan.rows()), plan.threads(limits, pass), plan.shared_bytes(limits, dtype, pass));
         let resident = plan.resident_blocks(limits, dtype, pass);
         let (chains, is_plain) = (shape.sequences * shape.heads * bands, matches!(plan, Plan::Plain { .. }));
         let least = match parts_bytes(bands) as f64 / (PARTS_BYTES_PER_PROCESSOR * limits.processors) as f64 {
@@ -206,7 +230,16 @@ impl Setup {
         };
         let kernel = match self.plan {
             Plan::Tiles { wide, .. } => {
-                Kernel::new(tiles_file, tiles, [wide.into(), dtype.into()].iter().chain(results)).with_regular(
+                let kernel = if self.plan.is_helped(pass) {
+                    Kernel::new(
+                        "recurrent/m2rnn_helped_backward.cu",
+                        "m2rnn_helped_backward",
+                        [dtype.into()].iter().chain(results),
+                    )
+                } else {
+                    Kernel::new(tiles_file, tiles, [wide.into(), dtype.into()].iter().chain(results))
+                };
+                kernel.with_regular(
                     key.is_multiple_of(TILE)
                         && value == wide * TILE
                         && checkpoints.pointer().is_multiple_of(16)
@@ -227,7 +260,11 @@ impl Setup {
 
 pub(super) fn step(gpu: &Gpu, stream: &Stream, op: &M2Rnn<'_>, pool: &Pool<'_>, y: View<'_>) -> Result<()> {
     let (shape @ M2RnnShape { sequences, heads, key, value, .. }, dtype) = (op.shape()?, y.dtype());
-    let (plan, weight) = (Plan::choose(&gpu.limits, stream, &shape, dtype)?, op.weight.dtype());
+    let (limits, weight) = (&gpu.limits, op.weight.dtype());
+    let plan = match dtype {
+        DType::F32 => Plan::first_to_fit(limits, stream, &shape, dtype, [])?,
+        _ => Plan::choose(limits, stream, &shape, dtype)?,
+    };
     let kernel = match plan {
         Plan::Tiles { wide, .. } => {
             // A warp has four tiles in flight, if the state has as many.
@@ -311,6 +348,7 @@ impl M2RnnKernels for Gpu {
                 dstate: AnyFloats::of(&call.dstate),
                 dweight_parts: dweight_parts.view().address(),
                 history: history.view().address(),
+                are_parts: rows.each_ref().map(|gradient| gradient.has_parts().into()),
                 odd_start: segment.odd_start,
                 limit: op.gradient_clipping.map_or(f32::INFINITY, f32::abs),
             };

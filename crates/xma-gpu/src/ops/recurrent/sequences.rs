@@ -94,6 +94,10 @@ impl<'a> Summed<'a> {
         if result.shape()[2] == entries { 0 } else { result.len() / result.shape()[2] * entries * 4 }
     }
 
+    pub fn has_parts(&self) -> bool {
+        self.parts.is_some()
+    }
+
     fn written(&self) -> View<'_> {
         self.parts.as_ref().map_or(self.result, Tensor::view)
     }

@@ -64,9 +64,11 @@ pub(super) struct Plan {
 impl Plan {
     pub fn choose(gpu: &Gpu, pass: Pass, shape: &AttentionShape, dtype: DType) -> Option<Self> {
         let [key, value] = [shape.key, shape.value].map(|size| size.next_multiple_of(TILE));
-        let tallest = if dtype != DType::F32 && 2 * pass.result_tiles(shape) <= RESULT_TILES { 2 } else { 1 };
-        // Only NVIDIA's copies run in the background.
-        let stages = if gpu.limits.platform == crate::Platform::Nvidia { 2 } else { 1 };
+        // The split operands of f32 take half the room.
+        let room = if dtype == DType::F32 { RESULT_TILES / 2 } else { RESULT_TILES };
+        let tallest = if 2 * pass.result_tiles(shape) <= room { 2 } else { 1 };
+        // Only NVIDIA's copies run in the background, and f32 is split on its way.
+        let stages = if gpu.limits.platform == crate::Platform::Nvidia && dtype != DType::F32 { 2 } else { 1 };
         let longest = |down: usize| match dtype {
             DType::F32 => 32,
             _ => SCORE_TILES * TILE / down / (1 + usize::from(pass.is_scored())),
@@ -89,13 +91,12 @@ impl Plan {
     /// The size of the kernel's shared memory.
     fn shared_bytes(self) -> usize {
         let columns = self.key.max(self.value).next_power_of_two();
-        let (resident_row, row) = match self.dtype {
-            DType::F32 => (4 * (self.chunk + 4), 4 * (columns + 4)),
-            _ => (2 * columns, 2 * columns),
+        let (resident, row) = match self.dtype {
+            DType::F32 => (16, 6 * columns),
+            _ => (self.rows() * 2 * columns, 2 * columns),
         };
         let normaliser = if self.pass == Pass::Forward { 0 } else { 8 };
-        (1 + usize::from(self.pass.is_scored())) * self.rows() * resident_row
-            + self.stages * self.chunk * (2 * row + normaliser)
+        (1 + usize::from(self.pass.is_scored())) * resident + self.stages * self.chunk * (2 * row + normaliser)
     }
 
     /// Key ranges and dropout take registers, so they have kernels of their own.

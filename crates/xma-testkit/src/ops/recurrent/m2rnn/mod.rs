@@ -133,6 +133,10 @@ fn size_cases(cases: &mut Cases) {
     cases.in_each_dtype("[1, 1]", |dtype| dense(dtype, 3, 9, shared(2), [1, 1]));
     cases.small("[32, 32]", dense(BF16, 1, 4, shared(2), [32, 32]));
     cases.small("[65, 17]", dense(BF16, 1, 4, shared(2), [65, 17]));
+    // A GPU's backward pass has helper warps for these.
+    cases.small("[64, 64]", clipped(dense(BF16, 1, 21, shared(1), [64, 64])));
+    let helped = packed(F16, 1200, &[0., 1100., 1100., 1107., 1190.], shared(2), [70, 50]);
+    cases.medium("[70, 50] packed", clipped(helped));
     let tiles = [[32, 16], [48, 16], [64, 16], [128, 16], [256, 16], [16, 32], [48, 48], [64, 32], [64, 64], [16, 128]];
     let odd = [[3, 12], [1, 16], [16, 1], [64, 8], [33, 20], [100, 7], [20, 65]];
     for (index, sizes) in tiles.into_iter().chain(odd).enumerate() {
