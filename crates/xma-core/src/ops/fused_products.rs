@@ -16,7 +16,13 @@ pub trait FusedProductKernels {
     fn routed_sum(&self, stream: &Stream, call: Checked<&RoutedSum<'_>>) -> Result<bool>;
 
     /// The scratch that [`linear_loss`](Self::linear_loss) takes for each row, if it takes rows of these operands.
-    fn linear_loss_row_bytes(&self, x: &View<'_>, weight: &View<'_>, options: &LossOptions) -> Option<usize>;
+    fn linear_loss_row_bytes(
+        &self,
+        x: &View<'_>,
+        weight: &View<'_>,
+        options: &LossOptions,
+        summarizes: bool,
+    ) -> Option<usize>;
 
     /// Called only where [`linear_loss_row_bytes`](Self::linear_loss_row_bytes) has a value.
     fn linear_loss(&self, stream: &Stream, call: Checked<LinearLoss<'_>>) -> Result<()>;

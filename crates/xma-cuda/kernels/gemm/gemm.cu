@@ -10,19 +10,13 @@ struct GemmArguments {
     float scale;
 };
 
-// With a branch in place of the predicate, the compiler works out each address anew.
-DEVICE void add_in_cache(const void* pair, float first, float second, bool exists) {
-    asm volatile(
-        "{ .reg .pred exists; setp.ne.b32 exists, %3, 0; @exists red.global.add.v2.f32 [%0], {%1, %2}; }" ::"l"(pair),
-        "f"(first), "f"(second), "r"((int)exists)
-        : "memory");
-}
-
 // With TRANSPOSED, the lines of y are its columns.
 template <class G, int WIDTH, bool TRANSPOSED, bool ADDS, class T, class Y> struct Store {
     // Other results need their f32 sums, and are written at once.
     static constexpr bool PARKS = same<T, Y> && !ADDS;
     static constexpr int CHORES = PARKS ? WIDTH / 32 : 0;
+    // An element gets one such sum, so the order is fixed. A prefetch would only slow it.
+    static constexpr bool ADDS_IN_CACHE = ADDS && same<Y, float> && !TRANSPOSED;
     const GemmArguments& a;
     TileBias<G, WIDTH> bias;
     Parked<G, WIDTH, false, TRANSPOSED, T> parked;
@@ -34,7 +28,7 @@ template <class G, int WIDTH, bool TRANSPOSED, bool ADDS, class T, class Y> stru
         for (int half = 0; half < 2; half++) {
             bias.fetch(half, a.bias, tile.group, tile.column + half * (WIDTH / 2), a.product.n);
         }
-        if (ADDS && !TRANSPOSED) prefetch_old(tile);
+        if (ADDS && !TRANSPOSED && !ADDS_IN_CACHE) prefetch_old(tile);
     }
 
     // Two threads take each row, so that what is added to comes from the L2 cache.
@@ -56,8 +50,21 @@ template <class G, int WIDTH, bool TRANSPOSED, bool ADDS, class T, class Y> stru
         if (is_affine()) bias.add(sums, a.scale);
         if constexpr (PARKS) {
             parked.park(sums);
+        } else if (same<Y, float> && !ADDS && tile.part >= 0) {
+            // An odd tile out is made twice, and kept once.
+            if (tile.rows > 0) write_part(sums, tile);
         } else {
             write(sums, tile);
+        }
+    }
+
+    DEVICE void write_part(const float (&sums)[WIDTH / 2], const Tile& tile) const {
+        const int top = 16 * G::warp() + lane() / 4;
+        float* corner = a.product.parts + (tile.part * TILE_ROWS + top) * WIDTH + lane() % 4 * 2;
+        UNROLL
+        for (int pair = 0; pair < WIDTH / 4; pair++) {
+            const Floats<2> y = {{sums[2 * pair], sums[2 * pair + 1]}};
+            store_floats<true>(corner + pair % 2 * 8 * WIDTH + pair / 2 * 8, y, 2);
         }
     }
 
@@ -72,9 +79,7 @@ template <class G, int WIDTH, bool TRANSPOSED, bool ADDS, class T, class Y> stru
             return top + pair % 2 * 8 < tile.rows && left + pair / 2 * 8 < a.product.n;
         };
         const auto at = [&](int pair) { return corner + pair % 2 * 8 * down + pair / 2 * 8 * across; };
-        // The L2 cache adds f32 by itself, and nothing waits for it. An element gets one such sum, so the order is
-        // fixed.
-        if (ADDS && same<Y, float> && !TRANSPOSED) {
+        if (ADDS_IN_CACHE) {
             UNROLL
             for (int pair = 0; pair < WIDTH / 4; pair++) {
                 add_in_cache(at(pair), sums[2 * pair], sums[2 * pair + 1], exists(pair));
@@ -116,6 +121,38 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
 KERNEL void gemm(const GemmArguments& a, GemmShared<WIDTH>& shared) {
     using G = Gemm<WIDTH, A_K_MAJOR, B_K_MAJOR, GROUPING, GATHERS, false, T>;
     G::template run<Store<G, WIDTH, TRANSPOSED, ADDS, T, Y>>(a, shared);
+}
+
+struct SumSlabsArguments {
+    Operands product;
+    Matrix y;
+    // Those of the product's launch.
+    i64 blocks;
+};
+
+// Sets the last round's tiles of y to the sums of their parts. A thread takes four neighbours.
+template <int WIDTH, int GROUPING> KERNEL void sum_slabs(const SumSlabsArguments& a) {
+    constexpr int ELEMENTS = TILE_ROWS * WIDTH;
+    const Operands& p = a.product;
+    TileWalk<GROUPING, WIDTH> walk;
+    const Slabs slabs = Slabs::of(walk.count(p), ceil_div<u32>(p.k, DEPTH), a.blocks);
+    FOR_EACH_THREAD(index, slabs.spare * (ELEMENTS / 4)) {
+        Tile tile;
+        if (!walk.locate(p, slabs.whole + 4 * index / ELEMENTS, tile)) break;
+        const int row = 4 * index % ELEMENTS / WIDTH;
+        const int column = tile.column + 4 * index % WIDTH;
+        if (row >= tile.rows || column >= p.n) continue;
+        Floats<4> sum = {};
+        UNROLL_BY(4)
+        for (u32 slab = 0; slab < slabs.count; slab++) {
+            const Floats<4> part = load_floats<4, true>(p.parts + slab * slabs.spare * ELEMENTS + 4 * index, 4);
+            UNROLL
+            for (int i = 0; i < 4; i++) {
+                sum.v[i] += part.v[i];
+            }
+        }
+        store_floats<true>(a.y.at<float>(tile.row + row, column), sum, 4);
+    }
 }
 
 }  // namespace xma

@@ -149,6 +149,15 @@ template <int PENDING> DEVICE void await_stores_read() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
+// The L2 cache adds two f32 by itself, and nothing waits for it.
+// With a branch in place of the predicate, the compiler works out each address anew.
+DEVICE void add_in_cache(const void* pair, float first, float second, bool exists) {
+    asm volatile(
+        "{ .reg .pred exists; setp.ne.b32 exists, %3, 0; @exists red.global.add.v2.f32 [%0], {%1, %2}; }" ::"l"(pair),
+        "f"(first), "f"(second), "r"((int)exists)
+        : "memory");
+}
+
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 }  // namespace xma

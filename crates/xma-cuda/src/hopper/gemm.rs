@@ -2,9 +2,12 @@
 
 use super::prelude::*;
 
-use_kernel!("gemm/gemm_tiles.cuh": Operands, TILE_ROWS, DEPTH);
+use_kernel!("gemm/gemm_tiles.cuh": Operands, TILE_ROWS, DEPTH, SLAB_ROUNDS);
 use_kernel!("gemm/epilogue.cuh": Matrix, Bias);
-use_kernel!("gemm/gemm.cu": GemmArguments);
+use_kernel!("gemm/gemm.cu": GemmArguments, SumSlabsArguments);
+
+/// A sum of this length or more is worth cutting into slabs.
+const LONG_SUM: usize = 1 << 14;
 
 /// A matrix, or one for each group, whose dense lines start on 16 bytes.
 #[derive(Clone, Copy)]
@@ -151,7 +154,7 @@ pub(super) fn product(hopper: &Hopper, product: &Product<'_>) -> Result<bool> {
         return Ok(false);
     };
     let (a_k_major, b_k_major) = (!a.layout.transposed, b.layout.transposed);
-    let (groups, sizes @ [m, n, _]) =
+    let (groups, sizes @ [m, n, k]) =
         (b.layout.batch.max(out.layout.batch), [out.layout.rows, out.layout.columns, a.layout.columns]);
     let width = tile_width(n);
     let suits = match grouping {
@@ -170,9 +173,22 @@ pub(super) fn product(hopper: &Hopper, product: &Product<'_>) -> Result<bool> {
     operands.skips_empty_sums = (adds && product.bias.is_none()).into();
     let kernel =
         kernel!("gemm/gemm.cu", "gemm", width, a_k_major, b_k_major, code, false, false, adds, left.dtype(), y.dtype());
-    let arguments =
-        GemmArguments { product: operands, y: out.matrix(), bias: Bias::of(product.bias), scale: product.scale };
-    launch(hopper, kernel, tiles, &arguments).map(|()| true)
+    let arguments = |operands| GemmArguments {
+        product: operands,
+        y: out.matrix(),
+        bias: Bias::of(product.bias),
+        scale: product.scale,
+    };
+    let sets_plain_sums = y.dtype() == DType::F32 && !adds && product.bias.is_none() && product.scale == 1.0;
+    if !sets_plain_sums || groups > 1 || grouping == Some(Grouping::Sum) || k < LONG_SUM {
+        return launch(hopper, kernel, tiles, &arguments(operands)).map(|()| true);
+    }
+    let blocks = hopper.gpu.limits().processors / 2 * 2;
+    let parts = Tensor::empty(product.stream, DType::F32, &[SLAB_ROUNDS * blocks, TILE_ROWS, width])?;
+    operands.parts = parts.view().address();
+    launch(hopper, kernel, blocks / 2, &arguments(operands))?;
+    let sums = SumSlabsArguments { product: operands, y: out.matrix(), blocks };
+    hopper.launch(kernel!("gemm/gemm.cu", "sum_slabs", width, code), 8 * blocks, &sums).map(|()| true)
 }
 
 pub(super) fn routed_sum(hopper: &Hopper, stream: &Stream, call: &RoutedSum<'_>) -> Result<bool> {

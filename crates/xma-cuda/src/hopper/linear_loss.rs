@@ -16,10 +16,13 @@ fn operands(x: &View<'_>, weight: &View<'_>, options: &LossOptions) -> Option<(L
 }
 
 /// The largest logit and the sum; and the sum of the logits for smoothing, or two more for a summary.
-const FLOATS_PER_TILE: usize = 4;
+fn floats_per_tile(options: &LossOptions, summarizes: bool) -> usize {
+    if summarizes { 4 } else { 2 + usize::from(options.label_smoothing > 0.0) }
+}
 
-pub(super) fn row_bytes(x: &View<'_>, weight: &View<'_>, options: &LossOptions) -> Option<usize> {
-    operands(x, weight, options).map(|_| 4 * (FLOATS_PER_TILE * weight.shape()[0].div_ceil(LOGITS_WIDTH) + 1))
+pub(super) fn row_bytes(x: &View<'_>, weight: &View<'_>, options: &LossOptions, summarizes: bool) -> Option<usize> {
+    operands(x, weight, options)
+        .map(|_| 4 * (floats_per_tile(options, summarizes) * weight.shape()[0].div_ceil(LOGITS_WIDTH) + 1))
 }
 
 pub(super) fn run(hopper: &Hopper, stream: &Stream, call: &LinearLoss<'_>) -> Result<()> {
@@ -27,7 +30,7 @@ pub(super) fn run(hopper: &Hopper, stream: &Stream, call: &LinearLoss<'_>) -> Re
     let (x, weight, all_tiles) = operands(&call.x, &call.weight, &call.options).ok_or_else(unsupported)?;
     let (rows, classes, options) = (x.layout.rows, weight.layout.rows, &call.options);
     let (tiles, summarizes) = (classes.div_ceil(LOGITS_WIDTH), call.summaries.is_some());
-    let scratch = Tensor::empty(stream, DType::F32, &[FLOATS_PER_TILE * tiles + 1, rows])?;
+    let scratch = Tensor::empty(stream, DType::F32, &[floats_per_tile(options, summarizes) * tiles + 1, rows])?;
     let at = |line: usize| scratch.view().address() + (line * rows * size_of::<f32>()) as u64;
     let mut sums = TileSums {
         exponentials: at(0),

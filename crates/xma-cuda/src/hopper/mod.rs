@@ -102,8 +102,14 @@ impl FusedProductKernels for Hopper {
         gemm::routed_sum(self, stream, &call)
     }
 
-    fn linear_loss_row_bytes(&self, x: &View<'_>, weight: &View<'_>, options: &LossOptions) -> Option<usize> {
-        linear_loss::row_bytes(x, weight, options)
+    fn linear_loss_row_bytes(
+        &self,
+        x: &View<'_>,
+        weight: &View<'_>,
+        options: &LossOptions,
+        summarizes: bool,
+    ) -> Option<usize> {
+        linear_loss::row_bytes(x, weight, options, summarizes)
     }
 
     fn linear_loss(&self, stream: &Stream, call: Checked<LinearLoss<'_>>) -> Result<()> {

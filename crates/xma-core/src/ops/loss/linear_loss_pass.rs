@@ -5,7 +5,7 @@
 
 use super::cross_entropy::{LossGradient, LossRows};
 use crate::ops::basic::linear::{flat, flat_mut};
-use crate::ops::fused_products::{LinearLoss, fused_kernels};
+use crate::ops::fused_products::{FusedProductKernels, LinearLoss, fused_kernels};
 use crate::ops::prelude::*;
 use crate::ops::{
     CopyInto, CrossEntropy, DispatchTokens, Fill, GroupedLinear, Linear, LossOptions, PackSequence, PaddingSide,
@@ -78,6 +78,9 @@ pub(super) struct Gradients<'a> {
     pub dx: Option<ViewMut<'a>>,
     pub dweight: Option<ViewMut<'a>>,
     pub dbias: Option<ViewMut<'a>>,
+    /// Keeps the logits' gradients for [`LossPass::weight_gradient`]. It is as [`LossPass::logits_layout`] says, in the
+    /// dtype of `x`, and starts on 16 bytes.
+    pub dlogits: Option<ViewMut<'a>>,
 }
 
 #[derive(Clone, Copy)]
@@ -95,6 +98,22 @@ struct Chunk<'a> {
     order: View<'a>,
     /// Absent if the products take all the rows.
     offsets: Option<View<'a>>,
+}
+
+/// The rows in sorted order, as [`LossOrder`] describes them.
+struct Sorted {
+    x: Tensor,
+    order: Tensor,
+    places: Tensor,
+    labels: Tensor,
+    offsets: Tensor,
+}
+
+/// Copies the rows of `x` that count, and sets the others to zero. Zero times a NaN in an ignored row would reach the
+/// weight's gradient.
+fn clear_ignored(stream: &Stream, x: View<'_>, offsets: View<'_>, cleared: ViewMut<'_>) -> Result<()> {
+    let cleared = cleared.reshape(&[1, x.shape()[0], x.shape()[1]])?;
+    PackSequence::unpack(x, offsets, cleared).padding_side(PaddingSide::Right).run(stream)
 }
 
 fn gather(stream: &Stream, x: View<'_>, order: View<'_>, y: ViewMut<'_>) -> Result<()> {
@@ -120,6 +139,44 @@ impl<'a> LossPass<'a> {
         self.linear.weight.shape()[0]
     }
 
+    /// The shape and strides of this many rows of logits. With an odd vocabulary, each is padded to start on a vector
+    /// boundary.
+    pub fn logits_layout(&self, rows: usize) -> [[usize; 2]; 2] {
+        [[rows, self.classes()], [self.classes().next_multiple_of(8), 1]]
+    }
+
+    /// The backend's fused kernels if they take the sorted `x`, and their scratch for each row.
+    fn fused<'s>(
+        &self,
+        stream: &'s Stream,
+        x: View<'_>,
+        summarizes: bool,
+    ) -> Option<(&'s dyn FusedProductKernels, usize)> {
+        let kernels = fused_kernels(stream, &[x])?;
+        Some((kernels, kernels.linear_loss_row_bytes(&x, &self.linear.weight, &self.options, summarizes)?))
+    }
+
+    /// `x` is room for the sorted rows.
+    fn sort(&self, stream: &Stream, mut x: Tensor, chunk: usize) -> Result<Sorted> {
+        let rows = self.labels.len();
+        let mut order = Tensor::empty(stream, DType::I32, &[rows])?;
+        let mut places = Tensor::empty(stream, DType::I32, &[rows])?;
+        let mut labels = Tensor::empty(stream, DType::I64, &[rows])?;
+        let mut offsets = Tensor::empty(stream, DType::I32, &[rows.div_ceil(chunk), 2])?;
+        let sort = LossOrder {
+            labels: self.labels.reshape(&[rows])?,
+            ignore_index: self.options.ignore_index,
+            chunk,
+            order: order.view_mut(),
+            places: places.view_mut(),
+            sorted_labels: labels.view_mut(),
+            offsets: offsets.view_mut(),
+        };
+        stream.kernels(Backend::linear_loss)?.order(stream, Checked(sort))?;
+        gather(stream, flat(self.linear.x)?, order.view(), x.view_mut())?;
+        Ok(Sorted { x, order, places, labels, offsets })
+    }
+
     /// Rows in each chunk: as even as can be, within the budget.
     fn chunk_rows(&self, bytes_per_row: usize) -> usize {
         let (rows, most) = (self.labels.len(), (self.scratch_budget / bytes_per_row).max(1));
@@ -136,7 +193,7 @@ impl<'a> LossPass<'a> {
         mut summaries: Option<RowSummaries<'_>>,
         mut gradients: Option<Gradients<'_>>,
     ) -> Result<()> {
-        let (kernels, rows, classes) = (stream.kernels(Backend::linear_loss)?, self.labels.len(), self.classes());
+        let (kernels, rows) = (stream.kernels(Backend::linear_loss)?, self.labels.len());
         if rows == 0 {
             let mut sums = gradients.into_iter().flat_map(|to| [to.dweight, to.dbias]).flatten();
             return sums.try_for_each(|sum| Fill::new(sum, 0.0).run(stream));
@@ -145,33 +202,16 @@ impl<'a> LossPass<'a> {
         let room = |dtype, is_needed: bool, [rows, width]: [usize; 2]| {
             Tensor::empty(stream, dtype, &[if is_needed { rows } else { 0 }, width])
         };
-        let mut x = room(dtype, true, [rows, width])?;
+        let x = room(dtype, true, [rows, width])?;
         let dentropy = gradients.as_ref().and_then(|to| to.dentropy);
-        let fused = fused_kernels(stream, &[x.view()]).filter(|_| dentropy.is_none()).and_then(|kernels| {
-            let row_bytes = kernels.linear_loss_row_bytes(&x.view(), &self.linear.weight, &self.options)?;
-            Some((kernels, row_bytes))
-        });
+        let fused = self.fused(stream, x.view(), summaries.is_some()).filter(|_| dentropy.is_none());
         let skips = fused.is_some() || !kernels.matmul_outruns_groups();
-        // Rows of an odd vocabulary are padded so that each starts on a vector boundary.
-        let padded = classes.next_multiple_of(8);
+        let mut kept = gradients.as_mut().and_then(|to| to.dlogits.take());
+        let (has_own_dlogits, [_, [padded, _]]) = (gradients.is_some() && kept.is_none(), self.logits_layout(rows));
         let logits_bytes = fused.map_or(padded * DType::F32.size(), |(_, bytes)| bytes);
-        let chunk = self.chunk_rows(logits_bytes + if gradients.is_some() { padded * dtype.size() } else { 0 });
+        let chunk = self.chunk_rows(logits_bytes + if has_own_dlogits { padded * dtype.size() } else { 0 });
 
-        let mut order = Tensor::empty(stream, DType::I32, &[rows])?;
-        let mut places = Tensor::empty(stream, DType::I32, &[rows])?;
-        let mut labels = Tensor::empty(stream, DType::I64, &[rows])?;
-        let mut offsets = Tensor::empty(stream, DType::I32, &[rows.div_ceil(chunk), 2])?;
-        let sort = LossOrder {
-            labels: self.labels.reshape(&[rows])?,
-            ignore_index: self.options.ignore_index,
-            chunk,
-            order: order.view_mut(),
-            places: places.view_mut(),
-            sorted_labels: labels.view_mut(),
-            offsets: offsets.view_mut(),
-        };
-        kernels.order(stream, Checked(sort))?;
-        gather(stream, flat(self.linear.x)?, order.view(), x.view_mut())?;
+        let Sorted { x, order, places, labels, offsets } = self.sort(stream, x, chunk)?;
         let mut dloss = room(DType::F32, gradients.is_some(), [rows, 1])?;
         if let Some(to) = &gradients {
             gather(stream, column(to.dloss)?, order.view(), dloss.view_mut())?;
@@ -181,20 +221,21 @@ impl<'a> LossPass<'a> {
         let mut dx = room(DType::F32, gradients.as_ref().is_some_and(|to| to.dx.is_some()), [rows, width])?;
         let mut cleared = room(dtype, !skips, [chunk, width])?;
         let mut logits = room(DType::F32, fused.is_none(), [chunk, padded])?;
-        let mut dlogits = room(dtype, gradients.is_some(), [chunk, padded])?;
+        let mut own_dlogits = room(dtype, has_own_dlogits, [chunk, padded])?;
         for start in (0..rows).step_by(chunk) {
             let len = chunk.min(rows - start);
-            let (shape, strides) = ([len, classes], [padded, 1]);
+            let [shape, strides] = self.logits_layout(len);
+            let mut dlogits = match &mut kept {
+                Some(kept) => Some(kept.reborrow().narrow(0, start, len)?),
+                None => has_own_dlogits.then(|| own_dlogits.strided_mut(0, &shape, &strides)).transpose()?,
+            };
             let [x, labels, order] = [&x, &labels, &order].map(|all| all.view().narrow(0, start, len));
             let (x, labels, order) = (x?, labels?, order?);
             let offsets = offsets.view().select(0, start / chunk)?;
             let chunk = if skips {
                 Chunk { x, labels, order, offsets: Some(offsets) }
             } else {
-                // Zero times a NaN in an ignored row would reach the weight's gradient.
-                PackSequence::unpack(x, offsets, cleared.view_mut().narrow(0, 0, len)?.reshape(&[1, len, width])?)
-                    .padding_side(PaddingSide::Right)
-                    .run(stream)?;
+                clear_ignored(stream, x, offsets, cleared.view_mut().narrow(0, 0, len)?)?;
                 Chunk { x: cleared.view().narrow(0, 0, len)?, labels, order, offsets: None }
             };
             let call = LinearLoss {
@@ -209,11 +250,8 @@ impl<'a> LossPass<'a> {
                 summaries: summaries
                     .as_mut()
                     .map(|to| RowSummaries { entropy: to.entropy.reborrow(), top: to.top.reborrow() }),
-                gradients: match gradients {
-                    Some(_) => Some((
-                        dloss.view().select(1, 0)?.narrow(0, start, len)?,
-                        dlogits.strided_mut(0, &shape, &strides)?,
-                    )),
+                gradients: match &mut dlogits {
+                    Some(to) => Some((dloss.view().select(1, 0)?.narrow(0, start, len)?, to.reborrow())),
                     None => None,
                 },
             };
@@ -223,10 +261,11 @@ impl<'a> LossPass<'a> {
                     self.through_logits(stream, &chunk, call, dentropy, logits.strided_mut(0, &shape, &strides)?)?
                 }
             }
-            let Some(to) = &mut gradients else { continue };
+            let (Some(to), Some(dlogits)) = (&mut gradients, dlogits) else { continue };
             let dx = to.dx.is_some().then(|| dx.view_mut().narrow(0, start, len)).transpose()?;
             let write = if start == 0 { Write::Set } else { Write::Add };
-            self.add_gradients(stream, &chunk, dlogits.strided(0, &shape, &strides)?, dx, to, write)?;
+            let [dweight, dbias] = [&mut to.dweight, &mut to.dbias].map(|sum| sum.as_mut().map(ViewMut::reborrow));
+            self.add_gradients(stream, &chunk, dlogits.view(), [dx, dweight, dbias], write)?;
         }
 
         gather(stream, column(sorted_losses.view())?, places.view(), losses.reshape(&[rows, 1])?)?;
@@ -277,12 +316,9 @@ impl<'a> LossPass<'a> {
         stream: &Stream,
         chunk: &Chunk<'_>,
         dlogits: View<'_>,
-        dx: Option<ViewMut<'_>>,
-        to: &mut Gradients<'_>,
+        [dx, dweight, dbias]: [Option<ViewMut<'_>>; 3],
         write: Write,
     ) -> Result<()> {
-        let dweight = to.dweight.as_mut().map(ViewMut::reborrow);
-        let dbias = to.dbias.as_mut().map(ViewMut::reborrow);
         match chunk.offsets {
             Some(offsets) => (self.grouped(chunk.x, offsets)?.backward(dlogits).dx(dx, Write::Set))
                 .dweight(one_group_mut(dweight)?, write)
@@ -293,6 +329,34 @@ impl<'a> LossPass<'a> {
                 .dbias(dbias, write)
                 .run(stream),
         }
+    }
+
+    /// Writes `factor` times the weight's gradient, from the logits' gradients that a pass has kept.
+    pub fn weight_gradient(
+        &self,
+        stream: &Stream,
+        dlogits: View<'_>,
+        factor: View<'_>,
+        (dweight, write): (ViewMut<'_>, Write),
+    ) -> Result<()> {
+        let (rows, shape) = (self.labels.len(), [self.labels.len(), self.linear.weight.shape()[1]]);
+        let room = || Tensor::empty(stream, self.linear.x.dtype(), &shape);
+        let (Sorted { mut x, order, labels, offsets, .. }, mut scaled) = (self.sort(stream, room()?, rows)?, room()?);
+        CopyInto::new(x.view(), scaled.view_mut()).scale_by(factor).run(stream)?;
+        let (order, labels, offsets) = (order.view(), labels.view(), offsets.view().select(0, 0)?);
+        let outruns_groups = stream.kernels(Backend::linear_loss)?.matmul_outruns_groups();
+        let chunk = if self.fused(stream, scaled.view(), false).is_some() || !outruns_groups {
+            Chunk { x: scaled.view(), labels, order, offsets: Some(offsets) }
+        } else {
+            clear_ignored(stream, scaled.view(), offsets, x.view_mut())?;
+            Chunk { x: x.view(), labels, order, offsets: None }
+        };
+        if [x.dtype(), DType::F32].contains(&dweight.dtype()) {
+            return self.add_gradients(stream, &chunk, dlogits, [None, Some(dweight), None], write);
+        }
+        let mut wide = Tensor::empty(stream, DType::F32, dweight.shape())?;
+        self.add_gradients(stream, &chunk, dlogits, [None, Some(wide.view_mut()), None], Write::Set)?;
+        CopyInto::new(wide.view(), dweight).write(write).run(stream)
     }
 
     /// Backward with a gradient for each row's loss, which makes the logits again. `results` are of `x`, the weight
@@ -313,7 +377,8 @@ impl<'a> LossPass<'a> {
         let [dx, dweight, dbias] = std::array::from_fn(|_| wanted.next().flatten());
         let dx = dx.map(flat_mut).transpose()?;
         let mut losses = Tensor::empty(stream, DType::F32, &[self.labels.len()])?;
-        self.run(stream, losses.view_mut(), None, Some(Gradients { dloss, dentropy, dx, dweight, dbias }))?;
+        let gradients = Gradients { dloss, dentropy, dx, dweight, dbias, dlogits: None };
+        self.run(stream, losses.view_mut(), None, Some(gradients))?;
         write_results(stream, sums.each_ref().map(Tensor::view), None, results)
     }
 }

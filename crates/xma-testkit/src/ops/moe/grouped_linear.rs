@@ -128,6 +128,11 @@ fn size_cases(cases: &mut Cases) {
     let transposed = case(BF16, &[140, 3, 260], 0, [256, 256]).laid_out("weight", Layout::Transposed);
     cases.medium("ragged tiles of a transposed weight", transposed.typed("dweight", F32));
     cases.medium("deep", case(BF16, &[9, 20], 0, [4096, 136]));
+    // Hopper cuts the sums of a last round of tiles into slabs.
+    for (rows, spare, inputs) in [(0, 9, 16), (130, 3, 264), (300, 0, 8)] {
+        let long = case(BF16, &[rows], spare, [inputs, 16_456]).without("bias dbias dweight").typed("dx", F32);
+        cases.medium(format!("a long sum for {rows} rows of {inputs}"), long);
+    }
     cases.medium("wide", case(BF16, &[9, 20], 0, [72, 3420]));
     let skewed: Vec<_> = (0..64).map(|expert| if expert == 41 { 1500 } else { expert % 3 }).collect();
     cases.medium("skewed", case(BF16, &skewed, 0, [128, 128]));
