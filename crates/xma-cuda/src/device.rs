@@ -164,6 +164,10 @@ impl Device {
                 driver!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
                 driver!(cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
                 driver!(cuFuncSetAttribute(function, most_shared, shared_bytes as i32))?;
+                if self.is_hopper {
+                    let past_eight = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
+                    driver!(cuFuncSetAttribute(function, past_eight, 1))?;
+                }
                 if let Some(percent) = kernel.carveout().filter(|_| self.overlaps_kernels) {
                     let carveout = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
                     driver!(cuFuncSetAttribute(function, carveout, percent))?;

@@ -163,10 +163,17 @@ unsafe impl Driver for CudaStream {
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         let current = self.device.enter()?;
         let (function, shared_bytes) = self.device.function(&current, &launch.kernel)?;
-        // SAFETY: an attribute is plain data.
-        let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        // SAFETY: attributes are plain data.
+        let [mut overlap, mut cluster]: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
         overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         overlap.value.programmaticStreamSerializationAllowed = 1;
+        cluster.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        cluster.value.clusterDim.x = launch.cluster;
+        cluster.value.clusterDim.y = 1;
+        cluster.value.clusterDim.z = 1;
+        let overlaps = launch.kernel.overlaps() && self.device.overlaps_kernels;
+        let mut both = [overlap, cluster];
+        let attributes = &mut both[usize::from(!overlaps)..1 + usize::from(launch.cluster > 1)];
         let config = sys::CUlaunchConfig {
             gridDimX: launch.blocks,
             gridDimY: 1,
@@ -176,8 +183,8 @@ unsafe impl Driver for CudaStream {
             blockDimZ: 1,
             sharedMemBytes: shared_bytes as u32,
             hStream: self.raw,
-            attrs: &mut overlap,
-            numAttrs: (launch.kernel.overlaps() && self.device.overlaps_kernels).into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
         // SAFETY: promised by the caller. The driver only reads the arguments.
         let status =

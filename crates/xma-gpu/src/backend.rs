@@ -49,7 +49,7 @@ impl Gpu {
     }
 
     /// Offers work to each override in order. Returns whether one has queued it.
-    pub(crate) fn offer(&self, take: impl Fn(&dyn Overrides) -> Result<bool>) -> Result<bool> {
+    pub(crate) fn offer(&self, mut take: impl FnMut(&dyn Overrides) -> Result<bool>) -> Result<bool> {
         for overrides in &self.overrides {
             if take(&**overrides)? {
                 return Ok(true);
@@ -74,7 +74,7 @@ impl Gpu {
     }
 
     /// Compiles kernels side by side, before their launches would in turn. Each has named its argument.
-    pub(crate) fn compile(&self, kernels: impl IntoIterator<Item = Kernel>) {
+    pub fn compile(&self, kernels: impl IntoIterator<Item = Kernel>) {
         self.driver.compile(&Vec::from_iter(kernels));
     }
 

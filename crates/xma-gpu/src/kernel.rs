@@ -238,6 +238,8 @@ pub struct Launch<'a> {
     pub kernel: Kernel,
     /// Blocks in the grid: at least one.
     pub blocks: u32,
+    /// Blocks in a cluster, for a kernel of Hopper's that leaves this to its launch. Otherwise 1.
+    pub cluster: u32,
     /// [`Kernel::argument_bytes`] bytes, which the driver copies.
     pub arguments: *const c_void,
     borrow: PhantomData<&'a ()>,
@@ -246,6 +248,6 @@ pub struct Launch<'a> {
 impl<'a> Launch<'a> {
     pub(crate) fn new<A: KernelStruct>(kernel: Kernel, blocks: u32, arguments: &'a A) -> Self {
         let kernel = kernel.taking::<A>();
-        Self { kernel, blocks, arguments: std::ptr::from_ref(arguments).cast(), borrow: PhantomData }
+        Self { kernel, blocks, cluster: 1, arguments: std::ptr::from_ref(arguments).cast(), borrow: PhantomData }
     }
 }

@@ -10,7 +10,8 @@ pub use crate::backend::Gpu;
 pub use crate::faults::FaultFlag;
 pub use crate::kernel::Parameter;
 pub use crate::ops::attention::append_kv::{Cache, have_whole_packs};
-pub use crate::ops::attention::paged_attention::PromptKernel;
+pub use crate::ops::attention::attention::DropoutInputs;
+pub use crate::ops::attention::paged_attention::{DecodeKernel, PagedArguments, PromptKernel};
 pub use crate::ops::basic::project::{
     ProjectArguments, ProjectKernel, Setup as ProjectSetup, has_tiled_epilogue, parts_of,
 };
@@ -20,7 +21,7 @@ pub use crate::ops::quantized::{QuantizedWeight, format_code, span_of};
 pub use crate::ops::recurrent::gated_scan::{GatedArguments, GatedKernels, GatedScanKernel, ScanTiles};
 pub use crate::ops::recurrent::sequences::{CheckedSequences, Sequences, Tokens};
 pub use crate::ops::{AttentionProblem, Grouping, LossArguments, Product, activation_code};
-use crate::{Kernel, KernelStruct};
+use crate::{Kernel, KernelStruct, Launch};
 
 /// A backend's own kernels, or a vendor's library. Every method declines by default, which leaves the work to the next
 /// override and at last to the shared kernels.
@@ -45,7 +46,7 @@ pub trait Overrides: Send + Sync {
     fn attention_gradients(
         &self,
         _problem: &AttentionProblem<'_>,
-        _call: &AttentionBackward<'_>,
+        _call: &mut AttentionBackward<'_>,
         _normalisers: View<'_>,
     ) -> Result<bool> {
         Ok(false)
@@ -53,6 +54,11 @@ pub trait Overrides: Send + Sync {
 
     /// A kernel for the sequences of paged attention that have many queries.
     fn paged_prompts(&self, _op: &PagedAttention<'_>, _y: View<'_>) -> Option<&dyn PromptKernel> {
+        None
+    }
+
+    /// A kernel for paged attention with one query for each sequence.
+    fn paged_decoding(&self, _op: &PagedAttention<'_>) -> Option<&dyn DecodeKernel> {
         None
     }
 
@@ -90,6 +96,22 @@ pub trait Overrides: Send + Sync {
 /// The arguments describe memory of `gpu`'s stream, which holds all that the kernel reads and which it may write.
 pub unsafe fn launch(gpu: &Gpu, kernel: Kernel, blocks: usize, arguments: &impl KernelStruct) -> Result<()> {
     gpu.launch(kernel, blocks, arguments)
+}
+
+/// Queues a kernel that was not compiled for one size of cluster, on exactly this many clusters of `cluster` blocks.
+///
+/// # Safety
+/// As for [`launch`]. The grid is within the device's limits.
+pub unsafe fn launch_clusters(
+    gpu: &Gpu,
+    kernel: Kernel,
+    [clusters, cluster]: [usize; 2],
+    arguments: &impl KernelStruct,
+) -> Result<()> {
+    let mut launch = Launch::new(kernel, (clusters * cluster) as u32, arguments);
+    launch.cluster = cluster as u32;
+    // SAFETY: promised by the caller.
+    unsafe { gpu.driver.launch(&launch) }
 }
 
 /// Writes the sum of the rows of `x` to `y`.

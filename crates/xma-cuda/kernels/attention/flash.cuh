@@ -16,7 +16,8 @@
 //   a Job with no rows  ─────── resident_full ──────>  ends
 //
 // A pass must release the resident stage once for each job, even one with no chunks, and both tensors of each chunk.
-// BY_KEYS, the producer's lanes also copy the queries' normalisers, and arrive at full[0] after them.
+// BY_KEYS, each chunk comes for every head of the group in turn, and the producer's lanes also copy the queries'
+// normalisers, and arrive at full[0] after them.
 //
 // The warpgroups may also ping-pong with await_exp_unit and release_exp_unit, on named barriers 1 and 2:
 //

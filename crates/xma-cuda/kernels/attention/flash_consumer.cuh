@@ -145,6 +145,32 @@ template <class Layout> struct FlashConsumer {
         }
     }
 
+    // A function from an element of a chunk's accumulator to whether dropout keeps it.
+    static DEVICE auto kept_elements(const Flash& f, int chunk, int head) {
+        const DropoutMask mask(f.dropout, job().sequence, head);
+        const u32 top = job().row_origin + row(0);
+        const u32 left = job().streamed_origin + first_column(f, job().first + chunk * CHUNK);
+        return [=](int i) {
+            const u32 resident = top + i / 2 % 2 * 8;
+            const u32 streamed = left + i / 4 * 8 + i % 2;
+            return Layout::BY_KEYS ? mask.keeps(streamed, resident) : mask.keeps(resident, streamed);
+        };
+    }
+
+    // Adds the job's rows, times a factor, to an f32 tensor. A launch adds once to an element, so the order is fixed.
+    template <int COUNT>
+    DEVICE void add_to(const Tokens& out, int columns, const float (&sums)[COUNT], float factor) const {
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            const float* first = (float*)out.data.address + place_of(out, row(half)) + lane() % 4 * 2;
+            const int width = row(half) < job().rows ? columns : 0;
+            UNROLL
+            for (int i = 2 * half; i < COUNT; i += 4) {
+                add_in_cache(first + i / 4 * 8, sums[i] * factor, sums[i + 1] * factor, i / 4 * 8 < width);
+            }
+        }
+    }
+
     template <class T, int COUNT>
     DEVICE void write_from_registers(const Tokens& out, int columns, const float (&sums)[COUNT],
                                      const float (&factors)[2]) const {
@@ -164,6 +190,13 @@ template <class Layout> struct FlashConsumer {
     template <class T, int COUNT>
     DEVICE void write(const Tokens& out, int columns, const float (&sums)[COUNT], const float (&factors)[2]) const {
         if (Layout::IS_CRAMPED) return write_from_registers<T>(out, columns, sums, factors);
+        write_staged<T>(out, columns, sums, factors, [](int row) { return row; });
+    }
+
+    // Row r of the accumulators is row_of(r) of the job.
+    template <class T, int COUNT, class RowOf>
+    DEVICE void write_staged(const Tokens& out, int columns, const float (&sums)[COUNT], const float (&factors)[2],
+                             RowOf row_of) const {
         const u8* staging = shared().staging[thread() / WARP - 4];
         const int top = row(0) - lane() / 4 + lane() / 8;
         const int left = lane() % 8 * 8;
@@ -185,8 +218,8 @@ template <class Layout> struct FlashConsumer {
             UNROLL
             for (int line = 0; line < 16; line += 4) {
                 const Pack<T, 8> pack = *(const Pack<T, 8>*)(staging + swizzled(line + lane() / 8, lane()));
-                if (top + line < job().rows && 64 * panel + left < columns) {
-                    store<true>(first + line * out.token_stride + 64 * panel, pack, 8);
+                if (row_of(top + line) < job().rows && 64 * panel + left < columns) {
+                    store<true>(first + (row_of(top + line) - top) * out.token_stride + 64 * panel, pack, 8);
                 }
             }
         }
@@ -199,14 +232,14 @@ template <class Layout> struct FlashConsumer {
     // Writes y = sums / total, and if it is wanted lse = offset + log(total). A sink joins the total.
     template <class T, int COUNT>
     DEVICE void write_softmax(const Flash& f, const Tokens& y, const Tokens& lse, const float (&sums)[COUNT],
-                              const float (&offsets)[2], const float (&lanes_totals)[2]) const {
+                              const float (&offsets)[2], const float (&lanes_totals)[2], float boost = 1) const {
         float factors[2];
         UNROLL
         for (int half = 0; half < 2; half++) {
             float total = sum_over<4>(lanes_totals[half]);
             float offset = offsets[half];
             const float fade = f.sinks.address ? add_sink(offset, total, f.sinks.get(job().head)) : 1;
-            factors[half] = total == 0 ? 0 : fade * fast_reciprocal(total);
+            factors[half] = total == 0 ? 0 : boost * fade * fast_reciprocal(total);
             if (lse.data.address && lane() % 4 == 0 && row(half) < job().rows) {
                 ((float*)lse.data.address)[place_of(lse, row(half))] = offset + __logf(total);
             }

@@ -8,11 +8,11 @@ struct FlashForwardArguments {
     Tokens y, lse;
 };
 
-template <int KEY, int VALUE, int CHUNK, bool ADJUSTS, class T>
+template <int KEY, int VALUE, int CHUNK, bool ADJUSTS, bool DROPS, class T>
 KERNEL void flash_forward(const FlashForwardArguments& a, typename ForwardLayout<KEY, VALUE, CHUNK>::Shared& shared) {
     using Layout = ForwardLayout<KEY, VALUE, CHUNK>;
     run_flash<Layout>(a.flash, shared, FlashProducer<Layout>{},
-                      [&](FlashConsumer<Layout>& c) { attend<ADJUSTS, T>(c, a.flash, a.y, a.lse); });
+                      [&](FlashConsumer<Layout>& c) { attend<ADJUSTS, DROPS, T>(c, a.flash, a.y, a.lse); });
 }
 
 }  // namespace xma

@@ -7,8 +7,8 @@ namespace xma {
 
 template <int KEY, int VALUE, int CHUNK> using ForwardLayout = FlashLayout<KEY / 64, VALUE / 64, CHUNK, 1, false>;
 
-// One job. With ADJUSTS there may be a softcap or ALiBi.
-template <bool ADJUSTS, class T, class Layout>
+// One job. With ADJUSTS there may be a softcap or ALiBi, and with DROPS there is dropout.
+template <bool ADJUSTS, bool DROPS, class T, class Layout>
 DEVICE void attend(FlashConsumer<Layout>& c, const Flash& f, const Tokens& y, const Tokens& lse) {
     constexpr int KEY = 64 * Layout::panels(0);
     constexpr int VALUE = 64 * Layout::panels(1);
@@ -52,6 +52,13 @@ DEVICE void attend(FlashConsumer<Layout>& c, const Flash& f, const Tokens& y, co
         for (int half = 0; half < 2; half++) {
             totals[half] = fmaf(totals[half], factors[half], terms.v[half]);
         }
+        if constexpr (DROPS) {
+            const auto is_kept = c.kept_elements(f, chunk, c.job().head);
+            UNROLL
+            for (int i = 0; i < CHUNK / 2; i++) {
+                if (!is_kept(i)) scores[i] = 0;
+            }
+        }
     };
 
     if (c.chunks == 0) {
@@ -93,7 +100,8 @@ DEVICE void attend(FlashConsumer<Layout>& c, const Flash& f, const Tokens& y, co
         c.release(c.pipe, 1);
         c.pipe.advance();
     }
-    c.template write_softmax<T>(f, y, lse, sums, {largest[0] * f.scale, largest[1] * f.scale}, totals);
+    c.template write_softmax<T>(f, y, lse, sums, {largest[0] * f.scale, largest[1] * f.scale}, totals,
+                                DROPS ? f.dropout.boost : 1);
 }
 
 }  // namespace xma

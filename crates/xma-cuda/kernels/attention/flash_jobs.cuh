@@ -1,5 +1,6 @@
 // The arguments that Hopper's passes of attention share, and how a pass is cut into jobs.
 #pragma once
+#include "attention/dropout.cuh"
 #include "attention/options.cuh"
 #include "pipeline/pipeline.cuh"
 
@@ -13,6 +14,7 @@ struct Flash {
     Sequences resident, streamed;
     AnyFloats sinks, slopes;
     Indices key_ranges;
+    DropoutInputs dropout;
     // Whether the streamed maps are ragged. Those have one axis of tokens, where entries of the batch lie this far
     // apart.
     u32 is_ragged, ragged_batch_step;
@@ -25,6 +27,11 @@ struct Flash {
     // for each of its `row_tiles`. They are taken `section` at a time, so that their streamed side fits in the L2
     // cache, and within a section the longest jobs are drawn first.
     u32 heads, group, batch_heads, section, row_tiles, key, value;
+    // A launch may take a part of a pass: its heads and row tiles start here, and it streams only these places.
+    u32 first_batch_head, first_row_tile;
+    int streamed_begin, streamed_end;
+    // Whether a job streams whole runs of RESIDENT_ROWS, though it sees only part of the first and the last.
+    u32 streams_whole_tiles;
     // A softcap of 0 is none.
     float scale, softcap;
 };
@@ -38,6 +45,8 @@ struct Job {
     int chunks;
     // The streamed place that is level with row 0.
     float level;
+    // For dropout: the sequence, and the places of row 0 and of streamed place 0 in it, with any padding.
+    int sequence, row_origin, streamed_origin;
 };
 
 // streamed_of(index) is a streamed sequence. `streamed_start` is the token of a ragged map at which that starts, and 0
@@ -47,9 +56,9 @@ DEVICE Job job_of(const Flash& f, u32 number, StreamedOf streamed_of, int& strea
     const u32 first_head = number / (f.section * f.row_tiles) * f.section;
     const u32 within = number - first_head * f.row_tiles;
     const u32 width = lesser(f.section, f.batch_heads - first_head);
-    const u32 batch_head = first_head + within % width;
+    const u32 batch_head = f.first_batch_head + first_head + within % width;
     // Under a causal mask the last queries and the first keys take longest.
-    u32 row_tile = BY_KEYS ? within / width : f.row_tiles - 1 - within / width;
+    u32 row_tile = f.first_row_tile + (BY_KEYS ? within / width : f.row_tiles - 1 - within / width);
     u32 index = batch_head / f.heads;
     if (f.resident.offsets) {
         // Packed sequence g has the row tiles from offsets[g] / RESIDENT_ROWS + g on, which is enough for any length.
@@ -69,9 +78,11 @@ DEVICE Job job_of(const Flash& f, u32 number, StreamedOf streamed_of, int& strea
     };
     const int least = near(BY_KEYS ? level + f.youngest : level - f.oldest);
     const int most = near(BY_KEYS ? level + f.oldest : level - f.youngest);
-    const int begin = greater(least, 0);
-    const int end = lesser<int>(most + rows, streamed.length);
-    const int first = begin / CHUNK * CHUNK;
+    const int begin = greater(least, f.streamed_begin);
+    const int end = lesser<int>(lesser(most + rows, f.streamed_end), streamed.length);
+    const int grain = f.streams_whole_tiles ? RESIDENT_ROWS : CHUNK;
+    const int first = begin & -grain;
+    const int last = lesser<int>((end + grain - 1) & -grain, streamed.length);
     streamed_start = (u32)streamed.batch * f.ragged_batch_step + streamed.start;
     return {(int)resident.batch,
             (int)(batch_head % f.heads),
@@ -81,8 +92,11 @@ DEVICE Job job_of(const Flash& f, u32 number, StreamedOf streamed_of, int& strea
             (int)streamed.length,
             least,
             most,
-            begin < end ? ceil_div(end - first, CHUNK) : 0,
-            (float)level};
+            begin < end ? ceil_div(last - first, CHUNK) : 0,
+            (float)level,
+            (int)index,
+            top + (BY_KEYS ? skipped : 0),
+            BY_KEYS ? 0 : skipped};
 }
 
 }  // namespace xma

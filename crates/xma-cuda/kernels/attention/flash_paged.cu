@@ -1,20 +1,24 @@
 // Prompts over a paged cache: the forward pass, with a whole warpgroup that gathers each chunk's keys and values.
 //
-// Slots that none of a job's queries sees may hold anything, and blocks may have any size, which does not suit the TMA.
-// Each warp copies a quarter of a chunk's rows, and writes zeros in place of those slots.
+// Each warp takes a quarter of a chunk's rows. The TMA copies them where blocks are whole boxes and the job sees them
+// all. Slots that none of its queries sees may hold anything, so otherwise the lanes copy, and write zeros in their
+// place.
 #include "attention/flash_forward.cuh"
 #include "attention/kv_cache.cuh"
 
 namespace xma {
 
+constexpr int BOX_ROWS = 16;
+
 struct FlashPagedArguments {
-    // The streamed sequences are not used.
+    // The streamed sequences are not used. With `has_boxes`, the streamed maps are the caches, by place, head and
+    // block.
     Flash flash;
     Tokens y;
     Cache k, v;
     Indices table, lengths;
     FaultFlag length_fault, block_fault;
-    i64 table_row, table_step, blocks, block_size, longest;
+    i64 table_row, table_step, blocks, block_size, longest, has_boxes;
     // Sequences with fewer are left alone.
     i64 least_queries;
 };
@@ -51,6 +55,27 @@ template <class Layout> struct PagedProducer {
         }
     }
 
+    // Lane r has the block and the place of the warp's row r.
+    DEVICE void load_boxes(const u8* to, int tensor, Mbarrier& full, int lanes_block, int lanes_place, int head) const {
+        const u32 rows = ptx::shared_address(to) + uniform(thread() / WARP) * ROWS_OF_WARP * LINE_BYTES;
+        if (lane() == 0) {
+            full.arrive_expecting(Layout::panels(tensor) * ROWS_OF_WARP * LINE_BYTES);
+        } else {
+            full.arrive();
+        }
+        UNROLL
+        for (int first = 0; first < ROWS_OF_WARP; first += BOX_ROWS) {
+            const int block = __shfl_sync(~0u, lanes_block, first);
+            const int place = __shfl_sync(~0u, lanes_place, first);
+            if (!is_elected()) continue;
+            UNROLL
+            for (int panel = 0; panel < Layout::panels(tensor); panel++) {
+                tma_load(rows + (panel * CHUNK + first) * LINE_BYTES, a.flash.streamed_maps[tensor], full, 64 * panel,
+                         place, head, block);
+            }
+        }
+    }
+
     // A bad length makes every block bad, and so every result NaN.
     DEVICE void stream(Shared& s, const Job& job, i64 sequence, bool has_bad_length,
                        PipelineStage<Layout::STAGES>& pipe) const {
@@ -64,13 +89,19 @@ template <class Layout> struct PagedProducer {
             const i64 block = is_seen && !has_bad_length ? a.table[sequence * a.table_row + page * a.table_step] : -1;
             const bool is_good = (u64)block < a.blocks;
             if (is_seen && !is_good && !has_bad_length) a.block_fault.raise();
+            const u32 place = key - page * (u32)a.block_size;
+            const bool takes_boxes = __all_sync(~0u, is_good) && a.has_boxes;
             UNROLL
             for (int i = 0; i < 2; i++) {
-                const u64 row = (u64)(i == 0 ? a.k : a.v).row<u16>(block, key - page * (u32)a.block_size, head);
-                const u64 stand_in = is_seen && i == 0 ? (u64)&NOT_NUMBERS : 0;
+                const u8* to = s.streamed + Layout::streamed_offset(pipe.stage, i);
                 s.empty[pipe.stage][i].await(!pipe.phase);
-                copy_rows(s.streamed + Layout::streamed_offset(pipe.stage, i), is_good ? row : stand_in,
-                          Layout::panels(i));
+                if (takes_boxes) {
+                    load_boxes(to, i, s.full[pipe.stage][i], block, place, head);
+                    continue;
+                }
+                const u64 row = (u64)(i == 0 ? a.k : a.v).row<u16>(block, place, head);
+                const u64 stand_in = is_seen && i == 0 ? (u64)&NOT_NUMBERS : 0;
+                copy_rows(to, is_good ? row : stand_in, Layout::panels(i));
                 s.full[pipe.stage][i].arrive_after_copies();
             }
         }
@@ -113,7 +144,7 @@ template <int SIZE, int CHUNK, bool ADJUSTS, class T>
 KERNEL void flash_paged(const FlashPagedArguments& a, typename ForwardLayout<SIZE, SIZE, CHUNK>::Shared& shared) {
     using Layout = ForwardLayout<SIZE, SIZE, CHUNK>;
     run_flash<Layout>(a.flash, shared, PagedProducer<Layout>{a},
-                      [&](FlashConsumer<Layout>& c) { attend<ADJUSTS, T>(c, a.flash, a.y, Tokens{}); });
+                      [&](FlashConsumer<Layout>& c) { attend<ADJUSTS, false, T>(c, a.flash, a.y, Tokens{}); });
 }
 
 }  // namespace xma

@@ -39,6 +39,23 @@ DEVICE void end_jobs(typename Layout::Shared& s, const PipelineStage<Layout::RES
     }
 }
 
+// A warp draws the block's jobs and hands them over, and calls stream(job, start) for each. `start` is as job_of leaves
+// it.
+template <class Layout, class Stream>
+DEVICE void for_each_job(const Flash& f, typename Layout::Shared& s, Stream stream) {
+    PipelineStage<Layout::RESIDENT_STAGES> resident;
+    for (u32 number = blockIdx.x, next; number < f.batch_heads * f.row_tiles; number = __shfl_sync(~0u, next, 0)) {
+        if (lane() == 0) next = gridDim.x + atomicAdd(f.drawn, 1);
+        int start;
+        const Job job =
+            job_of<Layout::CHUNK, Layout::BY_KEYS>(f, number, [&](u32 index) { return f.streamed[index]; }, start);
+        if (job.rows <= 0) continue;
+        load_resident<Layout>(f, s, job, resident);
+        stream(job, start);
+    }
+    end_jobs<Layout>(s, resident);
+}
+
 template <class Layout> struct FlashProducer {
     using Shared = typename Layout::Shared;
     static constexpr int CHUNK = Layout::CHUNK;
@@ -54,12 +71,15 @@ template <class Layout> struct FlashProducer {
     // At a tensor's `full`.
     static DEVICE constexpr int arrivals(int tensor) { return BY_KEYS && tensor == 0 ? 1 + WARP : 1; }
 
-    static DEVICE void load_normalisers(Normaliser* to, const Normaliser* from, int zeros, int left) {
+    static DEVICE void load_normalisers(float (&to)[2][BY_KEYS ? CHUNK : 4], const Normaliser* from, int zeros,
+                                        int left) {
         UNROLL
-        for (int row = lane(); row < CHUNK; row += WARP) {
+        for (int i = 0; i < 2 * CHUNK / WARP; i++) {
+            const int row = i / 2 * WARP + lane();
             const bool exists = (u32)(row - zeros) < left;
-            asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(ptx::shared_address(to + row)),
-                         "l"(from + (exists ? row - zeros : 0)), "r"(exists ? 8 : 0)
+            asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
+                             ptx::shared_address(to[i % 2] + normaliser_place(row))),
+                         "l"((const float*)(from + (exists ? row - zeros : 0)) + i % 2), "r"(exists ? 4 : 0)
                          : "memory");
         }
     }
@@ -74,19 +94,14 @@ template <class Layout> struct FlashProducer {
     }
 
     DEVICE void run(const Flash& f, Shared& s) const {
-        PipelineStage<Layout::RESIDENT_STAGES> resident;
         PipelineStage<Layout::STAGES> pipe;
-        for (u32 number = blockIdx.x, next; number < f.batch_heads * f.row_tiles; number = __shfl_sync(~0u, next, 0)) {
-            if (lane() == 0) next = gridDim.x + atomicAdd(f.drawn, 1);
-            int start;
-            const Job job = job_of<CHUNK, BY_KEYS>(f, number, [&](u32 index) { return f.streamed[index]; }, start);
-            if (job.rows <= 0) continue;
-            load_resident<Layout>(f, s, job, resident);
+        for_each_job<Layout>(f, s, [&](const Job& job, int start) {
             NO_UNROLL
-            for (u32 member = 0; member < (BY_KEYS ? f.group : 1); member++) {
-                const int head = BY_KEYS ? job.head * f.group + member : job.head / f.group;
+            for (int step = 0; step < job.chunks; step++) {
+                const int place = job.first + Layout::chunk_at(step, job.chunks) * CHUNK;
                 NO_UNROLL
-                for (int chunk = 0, place = job.first; chunk < job.chunks; chunk++, place += CHUNK, pipe.advance()) {
+                for (u32 member = 0; member < (BY_KEYS ? f.group : 1); member++, pipe.advance()) {
+                    const int head = BY_KEYS ? job.head * f.group + member : job.head / f.group;
                     const int zeros = Layout::zero_rows(f, job.end - place);
                     UNROLL
                     for (int i = 0; i < 2; i++) {
@@ -114,8 +129,7 @@ template <class Layout> struct FlashProducer {
                     }
                 }
             }
-        }
-        end_jobs<Layout>(s, resident);
+        });
     }
 };
 

@@ -4,17 +4,19 @@ use super::prelude::*;
 
 use_kernel!("attention/flash_jobs.cuh": Flash, RESIDENT_ROWS);
 use_kernel!("attention/flash_forward.cu": FlashForwardArguments);
-use_kernel!("attention/flash_backward.cu": FlashBackwardArguments);
 use_kernel!("attention/flash_fp8.cu": FlashFp8Arguments);
+
+/// A producer warpgroup and two consumers.
+pub(super) const THREADS: usize = 384;
 
 /// What the jobs of a section may read between them, to find it in the L2 cache.
 const SECTION_BYTES: usize = 24 << 20;
 
 /// How a pass is cut into jobs.
 #[derive(Clone, Copy)]
-struct Pass {
-    by_keys: bool,
-    chunk: usize,
+pub(super) struct Pass {
+    pub by_keys: bool,
+    pub chunk: usize,
 }
 
 /// The axes of `[batch, length, heads, size]` beside the last, the tokens' first.
@@ -58,16 +60,16 @@ pub(super) fn suits_heads(dtype: DType, [key, value]: [usize; 2], scale: f32, ad
         && scale >= if adjusts { 1e-6 } else { 1e-30 }
 }
 
-fn adjusts(op: &Attention<'_>) -> bool {
+pub(super) fn adjusts(op: &Attention<'_>) -> bool {
     op.softcap.is_some() || op.alibi_slopes.is_some()
 }
 
 /// The sizes that keys and values are padded to, if the 16-bit passes take the problem.
-fn padded_sizes(problem: &AttentionProblem<'_>, others: &[View<'_>]) -> Option<[usize; 2]> {
+pub(super) fn padded_sizes(problem: &AttentionProblem<'_>, others: &[View<'_>]) -> Option<[usize; 2]> {
     let (op, AttentionShape { key, value, .. }) = (&problem.op, problem.shape);
     let suits = suits_heads(op.q.dtype(), [key, value], op.score_scale(), adjusts(op))
         && op.softcap.is_none_or(|cap| cap < 1e30)
-        && (op.seeded_dropout().is_none() && can_map_key_ranges(op))
+        && can_map_key_ranges(op)
         && [op.q, op.k, op.v].iter().chain(others).all(is_mappable)
         && has_few_jobs(problem);
     suits.then(|| [key, value].map(|size| size.next_multiple_of(64)))
@@ -79,8 +81,15 @@ pub(super) fn forward_chunk([key, value]: [usize; 2]) -> usize {
 }
 
 /// How many heads a section has. It has jobs for a few rounds, so that the last are short and the blocks end together.
-pub(super) fn section(hopper: &Hopper, batch_heads: usize, row_tiles: usize, streamed_bytes: usize) -> u32 {
-    let rounds = (3 * hopper.gpu.limits().processors).div_ceil(row_tiles);
+pub(super) fn section(
+    hopper: &Hopper,
+    batch_heads: usize,
+    row_tiles: usize,
+    streamed_bytes: usize,
+    by_keys: bool,
+) -> u32 {
+    // A job of resident keys takes a whole group of heads, so the longest are longer.
+    let rounds = (if by_keys { 6 } else { 3 } * hopper.gpu.limits().processors).div_ceil(row_tiles);
     let widest = (SECTION_BYTES / streamed_bytes.max(1)).max(rounds);
     batch_heads.div_ceil(batch_heads.div_ceil(widest)) as u32
 }
@@ -93,7 +102,7 @@ impl Pass {
     }
 
     /// Maps of the resident tensors, of which there may be one, and of the streamed ones.
-    fn maps(
+    pub fn maps(
         self,
         hopper: &Hopper,
         problem: &AttentionProblem<'_>,
@@ -116,16 +125,9 @@ impl Pass {
         Ok(maps)
     }
 
-    /// `arguments` adds what only this pass has.
-    fn launch<A: KernelStruct>(
-        self,
-        hopper: &Hopper,
-        problem: &AttentionProblem<'_>,
-        kernel: Kernel,
-        maps: [TensorMap; 4],
-        arguments: impl FnOnce(Flash) -> A,
-    ) -> Result<()> {
-        let (op, shape, processors) = (&problem.op, problem.shape, hopper.gpu.limits().processors);
+    /// What the whole pass is launched with, but for its counter.
+    pub fn flash(self, hopper: &Hopper, problem: &AttentionProblem<'_>, maps: [TensorMap; 4]) -> Flash {
+        let (op, shape) = (&problem.op, problem.shape);
         let group = shape.heads / shape.kv_heads;
         let mut sides = [(&problem.queries, shape.queries, shape.heads), (&problem.keys, shape.keys, shape.kv_heads)];
         sides.rotate_left(self.by_keys.into());
@@ -136,10 +138,9 @@ impl Pass {
         };
         let streamed_bytes =
             (streamed_length * (shape.key + shape.value) * op.q.dtype().size() * streamed_heads).div_ceil(heads);
-        let drawn = Tensor::zeros(problem.stream, DType::I32, &[])?;
         let (youngest, oldest) = op.visible_ages().into_inner();
         let ragged = self.ragged(op, if self.by_keys { &op.q } else { &op.k });
-        let flash = Flash {
+        Flash {
             resident_maps: [maps[0], maps[1]],
             streamed_maps: [maps[2], maps[3]],
             resident: resident.argument(),
@@ -149,7 +150,7 @@ impl Pass {
             key_ranges: problem.key_ranges(),
             is_ragged: ragged.is_some().into(),
             ragged_batch_step: ragged.map_or(0, |(_, step)| step as u32),
-            drawn: drawn.view().address(),
+            dropout: problem.dropout(),
             youngest,
             oldest,
             first_age: op.first_age(0, 0),
@@ -157,14 +158,49 @@ impl Pass {
             heads: heads as u32,
             group: group as u32,
             batch_heads: batch_heads as u32,
-            section: section(hopper, batch_heads, row_tiles, streamed_bytes),
+            section: section(hopper, batch_heads, row_tiles, streamed_bytes, self.by_keys),
             row_tiles: row_tiles as u32,
             key: shape.key as u32,
             value: shape.value as u32,
             scale: op.score_scale(),
             softcap: op.softcap.unwrap_or(0.0),
-        };
-        hopper.launch(kernel.with_threads(384), processors.min(batch_heads * row_tiles), &arguments(flash))
+            streamed_end: i32::MAX,
+            ..Flash::default()
+        }
+    }
+}
+
+/// The counters from which launches draw their jobs.
+pub(super) struct Counters<'a> {
+    stream: &'a Stream,
+    /// Made when the first is needed, since that takes a launch.
+    zeros: Option<Tensor>,
+    left: usize,
+}
+
+impl<'a> Counters<'a> {
+    pub fn new(stream: &'a Stream, launches: usize) -> Self {
+        Self { stream, zeros: None, left: launches }
+    }
+
+    fn next(&mut self) -> Result<u64> {
+        let zeros = self.zeros.take().map_or_else(|| Tensor::zeros(self.stream, DType::I32, &[self.left]), Ok)?;
+        self.left -= 1;
+        Ok(self.zeros.insert(zeros).view().select(0, self.left)?.address())
+    }
+
+    /// `arguments` adds what only this pass has.
+    pub fn launch<A: KernelStruct>(
+        &mut self,
+        hopper: &Hopper,
+        kernel: Kernel,
+        flash: Flash,
+        arguments: impl FnOnce(Flash) -> A,
+    ) -> Result<()> {
+        let (jobs, processors) =
+            (flash.batch_heads as usize * flash.row_tiles as usize, hopper.gpu.limits().processors);
+        let drawn = self.next()?;
+        hopper.launch(kernel.with_threads(THREADS), processors.min(jobs), &arguments(Flash { drawn, ..flash }))
     }
 }
 
@@ -175,45 +211,12 @@ pub(super) fn forward(
     lse: Option<View<'_>>,
 ) -> Result<bool> {
     let (Some(sizes @ [key, value]), op) = (padded_sizes(problem, &[y]), &problem.op) else { return Ok(false) };
-    let pass = Pass { by_keys: false, chunk: forward_chunk(sizes) };
-    let kernel = kernel!("attention/flash_forward.cu", "flash_forward", key, value, pass.chunk, adjusts(op), y.dtype());
+    let (pass, drops) = (Pass { by_keys: false, chunk: forward_chunk(sizes) }, op.seeded_dropout().is_some());
+    let kernel =
+        kernel!("attention/flash_forward.cu", "flash_forward", key, value, pass.chunk, adjusts(op), drops, y.dtype());
     let maps = pass.maps(hopper, problem, &[op.q], &[op.k, op.v])?;
     let arguments = |flash| FlashForwardArguments { flash, y: problem.tokens(y), lse: problem.tokens(lse) };
-    pass.launch(hopper, problem, kernel, maps, arguments).map(|()| true)
-}
-
-pub(super) fn backward(
-    hopper: &Hopper,
-    problem: &AttentionProblem<'_>,
-    call: &AttentionBackward<'_>,
-    normalisers: View<'_>,
-) -> Result<bool> {
-    let (op, [dq, dk, dv]) = (&problem.op, [call.dq.view(), call.dk.view(), call.dv.view()]);
-    let Some(sizes @ [key, value]) = padded_sizes(problem, &[call.dy, dq, dk, dv]) else { return Ok(false) };
-    // Each pass as whether the keys are resident, whether it makes dq or dk, whether it makes dv, and its chunk.
-    // The sums leave the scores less room in the registers.
-    let of_keys = match key + value {
-        ..=128 => vec![(true, true, true, 128)],
-        129..=256 => vec![(true, true, true, 64)],
-        _ => vec![(true, true, false, 64), (true, false, true, forward_chunk(sizes))],
-    };
-    let of_queries = (false, true, false, if key.max(value) <= 128 { 128 } else { 64 });
-    for (by_keys, scored, values, chunk) in of_keys.into_iter().chain([of_queries]) {
-        let (pass, file) = (Pass { by_keys, chunk }, "attention/flash_backward.cu");
-        let (queries, keys) = ([op.q, call.dy], [op.k, op.v]);
-        let (resident, streamed, dscored) = if by_keys { (keys, queries, dk) } else { (queries, keys, dq) };
-        let kernel =
-            kernel!(file, "flash_backward", key, value, chunk, by_keys, scored, values, adjusts(op), dq.dtype());
-        let arguments = |flash| FlashBackwardArguments {
-            flash,
-            dscored: problem.tokens(dscored),
-            dv: problem.tokens(dv),
-            normalisers: normalisers.address(),
-            tokens: normalisers.shape()[1],
-        };
-        pass.launch(hopper, problem, kernel, pass.maps(hopper, problem, &resident, &streamed)?, arguments)?;
-    }
-    Ok(true)
+    Counters::new(problem.stream, 1).launch(hopper, kernel, pass.flash(hopper, problem, maps), arguments).map(|()| true)
 }
 
 impl AttentionFp8Kernels for Hopper {
@@ -246,7 +249,8 @@ impl AttentionFp8Kernels for Hopper {
             k_scales: op.k.scales.address(),
             v_scales: op.v.scales.address(),
         };
-        pass.launch(self, problem, kernel!("attention/flash_fp8.cu", "flash_fp8", size, y.dtype()), maps, arguments)?;
+        let kernel = kernel!("attention/flash_fp8.cu", "flash_fp8", size, y.dtype());
+        Counters::new(stream, 1).launch(self, kernel, pass.flash(self, problem, maps), arguments)?;
         out.take().map_or(Ok(()), |out| CopyInto::new(out.view(), call.into_inner().y).run(stream))
     }
 }

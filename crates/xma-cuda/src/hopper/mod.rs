@@ -2,13 +2,16 @@
 //! rest to the shared kernels.
 
 mod attention;
+mod attention_backward;
 mod byte_gemm;
 mod gate;
 mod gated;
 mod gemm;
 mod linear_loss;
 mod paged_attention;
+mod paged_decode;
 mod project;
+mod score_tiles;
 mod streamed;
 mod tensor_map;
 
@@ -19,7 +22,9 @@ use xma_core::backend::{AttentionFp8Kernels, Checked, ScanShape};
 use xma_core::internal::{FusedProductKernels, Gate, GateGradient, LinearLoss, RoutedSum};
 use xma_core::ops::{AttentionBackward, LossOptions, PagedAttention, ProjectForward};
 use xma_core::{Result, Stream, View};
-use xma_gpu::overrides::{self, AttentionProblem, GatedKernels, Gpu, Overrides, Product, ProjectKernel, PromptKernel};
+use xma_gpu::overrides::{
+    self, AttentionProblem, DecodeKernel, GatedKernels, Gpu, Overrides, Product, ProjectKernel, PromptKernel,
+};
 use xma_gpu::{Kernel, KernelStruct, Sources, sources_in};
 
 use crate::device::Device;
@@ -62,14 +67,18 @@ impl Overrides for Hopper {
     fn attention_gradients(
         &self,
         problem: &AttentionProblem<'_>,
-        call: &AttentionBackward<'_>,
+        call: &mut AttentionBackward<'_>,
         normalisers: View<'_>,
     ) -> Result<bool> {
-        attention::backward(self, problem, call, normalisers)
+        attention_backward::run(self, problem, call, normalisers)
     }
 
     fn paged_prompts(&self, op: &PagedAttention<'_>, y: View<'_>) -> Option<&dyn PromptKernel> {
         paged_attention::suits(op, y).then_some(self)
+    }
+
+    fn paged_decoding(&self, op: &PagedAttention<'_>) -> Option<&dyn DecodeKernel> {
+        paged_decode::suits(op).then_some(self)
     }
 
     fn project(&self, call: &ProjectForward<'_>) -> Option<&dyn ProjectKernel> {

@@ -1,9 +1,9 @@
 //! Prompts over a paged cache: kernels/attention/flash_paged.cu.
 
-use super::attention::{Flash, RESIDENT_ROWS, axes, forward_chunk, is_mappable, section, suits_heads};
+use super::attention::{Counters, Flash, RESIDENT_ROWS, axes, forward_chunk, is_mappable, section, suits_heads};
 use super::prelude::*;
 
-use_kernel!("attention/flash_paged.cu": FlashPagedArguments);
+use_kernel!("attention/flash_paged.cu": FlashPagedArguments, BOX_ROWS);
 
 fn as_batch(view: View<'_>) -> Result<View<'_>> {
     view.broadcast_to(&[&[1], view.shape()].concat())
@@ -15,13 +15,10 @@ fn adjusts(op: &PagedAttention<'_>) -> bool {
 
 pub(super) fn suits(op: &PagedAttention<'_>, y: View<'_>) -> bool {
     let Ok(PagedAttentionShape { sequences, tokens, heads, dim, longest, .. }) = op.shape() else { return false };
-    let has_whole_pieces = |cache: View<'_>| {
-        cache.address().is_multiple_of(16) && cache.strides()[..3].iter().all(|stride| stride.is_multiple_of(8))
-    };
     suits_heads(op.q.dtype(), [dim; 2], op.score_scale(), adjusts(op))
         && op.softcap.is_none_or(|cap| cap < 1e30)
         && (op.k_cache.dtype() == op.q.dtype() && op.k_scale.is_none() && op.v_scale.is_none())
-        && [op.k_cache, op.v_cache].into_iter().all(has_whole_pieces)
+        && have_whole_packs([op.k_cache, op.v_cache], 8)
         && [op.q, y].into_iter().all(|view| as_batch(view).is_ok_and(|view| is_mappable(&view)))
         && (tokens / RESIDENT_ROWS + sequences).saturating_mul(heads).max(longest) < 1 << 30
 }
@@ -38,10 +35,15 @@ impl PromptKernel for Hopper {
         let (faults, row_tiles, size) =
             (PagedAttention::faults(stream), tokens / RESIDENT_ROWS + sequences, dim.next_multiple_of(64));
         let q = self.map(op.q.address(), 2, dim, axes(&as_batch(op.q)?), RESIDENT_ROWS)?;
-        let drawn = Tensor::zeros(stream, DType::I32, &[])?;
+        let has_boxes =
+            block_size.is_multiple_of(BOX_ROWS) && blocks > 0 && [op.k_cache, op.v_cache].iter().all(is_mappable);
+        let map = |cache: View<'_>| match has_boxes {
+            true => self.map(cache.address(), 2, dim, axes(&cache), BOX_ROWS),
+            false => Ok(TensorMap::BLANK),
+        };
         let flash = Flash {
-            drawn: drawn.view().address(),
             resident_maps: [q, TensorMap::BLANK],
+            streamed_maps: [map(op.k_cache)?, map(op.v_cache)?],
             resident: queries.argument(),
             sinks: AnyFloats::of(&op.sinks),
             slopes: AnyFloats::of(&op.alibi_slopes),
@@ -50,17 +52,19 @@ impl PromptKernel for Hopper {
             group: (heads / kv_heads) as u32,
             batch_heads: heads as u32,
             // The device alone knows the lengths. Those of whole prompts are the number of tokens.
-            section: section(self, heads, row_tiles, 4 * tokens * dim * kv_heads / heads),
+            section: section(self, heads, row_tiles, 4 * tokens * dim * kv_heads / heads, false),
             row_tiles: row_tiles as u32,
+            streamed_end: i32::MAX,
             key: dim as u32,
             value: dim as u32,
             scale: op.score_scale(),
             softcap: op.softcap.unwrap_or(0.0),
             ..Flash::default()
         };
-        let arguments = FlashPagedArguments {
+        let results = Tokens::of(&as_batch(y)?, heads);
+        let arguments = |flash| FlashPagedArguments {
             flash,
-            y: Tokens::of(&as_batch(y)?, heads),
+            y: results,
             k: Cache::of(op.k_cache, None),
             v: Cache::of(op.v_cache, None),
             table: Indices::of(&op.block_table),
@@ -72,10 +76,11 @@ impl PromptKernel for Hopper {
             blocks,
             block_size,
             longest,
+            has_boxes: has_boxes.into(),
             least_queries: self.least_queries(),
         };
         let kernel =
             kernel!("attention/flash_paged.cu", "flash_paged", size, forward_chunk([size; 2]), adjusts(op), y.dtype());
-        self.launch(kernel.with_threads(384), self.gpu.limits().processors.min(heads * row_tiles), &arguments)
+        Counters::new(stream, 1).launch(self, kernel, flash, arguments)
     }
 }

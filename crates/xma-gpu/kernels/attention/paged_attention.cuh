@@ -36,9 +36,51 @@ struct PagedArguments {
     i64 table_row, table_step, tokens, kv_heads, group, dim, blocks, block_size, longest, window, splits;
     // Sequences with more are left to another kernel.
     i64 most_queries;
+    // The tiles of rows in all, and for each sequence. Where the latter is 0, sequence s has those from
+    // offsets[s] · group / ROWS + s on, which is enough for any length.
+    i64 row_tiles, row_tiles_each;
     // A softcap of 0 is none.
     float scale, softcap;
 };
+
+// What a product with a key is multiplied by, before `capped`.
+DEVICE float score_scale(const PagedArguments& a, int kv_head) {
+    return a.scale * a.k.scale(kv_head) * (a.softcap ? fast_reciprocal(a.softcap) : LOG2_E);
+}
+
+template <class T> DEVICE float capped(const PagedArguments& a, float x) {
+    return a.softcap ? (in_pairs<T> ? rough_tanh(x) : tanhf(x)) * a.softcap * LOG2_E : x;
+}
+
+// What a score gains for each position of its key's age.
+DEVICE float age_slope(const PagedArguments& a, i64 head) {
+    return a.slopes.address ? -LOG2_E * a.slopes.get(head) : 0;
+}
+
+// A power of two near a magnitude, and its inverse. Queries in bf16 are divided by it to become f16.
+struct Unit {
+    float size, inverse;
+
+    static DEVICE Unit near(float magnitude) {
+        const u32 exponent = greater(1u, lesser(bit_cast<u32>(magnitude) >> 23, 253u));
+        return {bit_cast<float>(exponent << 23), bit_cast<float>((254 - exponent) << 23)};
+    }
+};
+
+// Writes one column of one split of a row's sum of values.
+template <class T>
+DEVICE void publish_split(const PagedArguments& a, i64 token, i64 head, int split, int column, Running softmax,
+                          float sum) {
+    // A sink is one more share, with a total of 1 and no values.
+    if (a.sinks.address && split == 0) join(softmax, sum, {a.sinks.get(head) * LOG2_E, 1}, 0);
+    if (a.splits == 1) {
+        a.y.row<T>(token, head)[column] = narrow<T>(softmax.total == 0 ? 0 : sum / softmax.total);
+        return;
+    }
+    const i64 part = (token * a.kv_heads * a.group + head) * a.splits + split;
+    a.parts[part * a.dim + column] = sum;
+    if (column == 0) a.softmaxes[part] = softmax;
+}
 
 // A key and its value. Null past a share, which reads as zeros. A bad block's key reads as NaN.
 template <class C> struct alignas(16) KeySource {
@@ -57,26 +99,19 @@ template <int ROWS, int GRAIN> struct Share {
     bool is_bad;
     float scale;
 
-    // Packed sequence s has the row tiles from offsets[s] · group / ROWS + s on, which is enough for any length.
-    static DEVICE i64 count(const PagedArguments& given) {
-        const i64 row_tiles = given.queries.offsets ? given.tokens * given.group / ROWS + given.queries.count
-                                                    : given.tokens * ceil_div<i64>(given.group, ROWS);
-        return row_tiles * given.splits * given.kv_heads;
-    }
+    static DEVICE i64 count(const PagedArguments& given) { return given.row_tiles * given.splits * given.kv_heads; }
 
     // Heads come first, so that a page is read at one time whatever its layout.
     // This awaits earlier kernels, as late as it can.
     DEVICE Share(const PagedArguments& given, i64 item) : a(given) {
         const i64 rest = divide(item, a.kv_heads);
         const i64 row_tile = divide(rest, a.splits);
-        const i64 each = ceil_div<i64>(a.group, ROWS);
+        const i64 each = a.row_tiles_each;
         kv_head = item - rest * a.kv_heads;
         split = rest - row_tile * a.splits;
         if (a.queries.offsets) await_earlier_kernels();
-        const auto first_row_tile = [&](i64 s) {
-            return a.queries.offsets ? a.queries.offsets[s] * a.group / ROWS + s : s * each;
-        };
-        sequence = a.queries.offsets ? entry_at(row_tile, a.queries.count, first_row_tile) : divide(row_tile, each);
+        const auto first_row_tile = [&](i64 s) { return each ? s * each : a.queries.offsets[s] * a.group / ROWS + s; };
+        sequence = each ? divide(row_tile, each) : entry_at(row_tile, a.queries.count, first_row_tile);
         const Sequence queries = a.queries[sequence];
         const i64 top = (row_tile - first_row_tile(sequence)) * ROWS;
         const i64 query = divide(top, a.group);
@@ -94,7 +129,7 @@ template <int ROWS, int GRAIN> struct Share {
         const i64 size = ceil_div<u32>(ceil_div<u32>(last - first, a.splits), GRAIN) * GRAIN;
         begin = lesser<i64>(first + split * size, last);
         end = lesser<i64>(begin + size, last);
-        scale = a.scale * a.k.scale(kv_head) * (a.softcap ? fast_reciprocal(a.softcap) : LOG2_E);
+        scale = score_scale(a, kv_head);
     }
 
     DEVICE int query_of(int row) const { return (u32)(skipped + row) / (u32)a.group; }
@@ -112,13 +147,11 @@ template <int ROWS, int GRAIN> struct Share {
 
     DEVICE RowMask mask_of(int row) const {
         if (row >= rows) return {};
-        return {begin_of(row), lesser(end_of(row), end), end_of(row) - 1,
-                a.slopes.address ? -LOG2_E * a.slopes.get(head_of(row)) : 0};
+        return {begin_of(row), lesser(end_of(row), end), end_of(row) - 1, age_slope(a, head_of(row))};
     }
 
     template <class T> DEVICE float score(const RowMask& mask, u32 key, float product) const {
-        float x = product * scale;
-        if (a.softcap) x = (in_pairs<T> ? rough_tanh(x) : tanhf(x)) * a.softcap * LOG2_E;
+        const float x = capped<T>(a, product * scale);
         return key >= mask.begin && key < mask.end ? fmaf(mask.slope, (int)(mask.position - key), x) : -infinity();
     }
 
@@ -139,16 +172,7 @@ template <int ROWS, int GRAIN> struct Share {
     // Writes one column of a row's sum of values.
     template <class T> DEVICE void publish(int row, int column, Running softmax, float sum) const {
         if (is_bad) softmax.total = not_a_number();
-        sum *= a.v.scale(kv_head);
-        // A sink is one more share, with a total of 1 and no values.
-        if (a.sinks.address && split == 0) join(softmax, sum, {a.sinks.get(head_of(row)) * LOG2_E, 1}, 0);
-        if (a.splits == 1) {
-            a.y.row<T>(token_of(row), head_of(row))[column] = narrow<T>(softmax.total == 0 ? 0 : sum / softmax.total);
-            return;
-        }
-        const i64 part = (token_of(row) * a.kv_heads * a.group + head_of(row)) * a.splits + split;
-        a.parts[part * a.dim + column] = sum;
-        if (column == 0) a.softmaxes[part] = softmax;
+        publish_split<T>(a, token_of(row), head_of(row), split, column, softmax, sum * a.v.scale(kv_head));
     }
 };
 

@@ -131,9 +131,9 @@ DEVICE void load_queries(Fragment<typename Stage::Operand> (&q)[DEEP], float (&u
     UNROLL
     for (int r = 0; r < LANE_ROWS; r++) {
         const float top = RESCALES ? over_row(largest[r], [](float x, float y) { return fmaxf(x, y); }) : 1;
-        const u32 exponent = greater(1u, lesser(bit_cast<u32>(top) >> 23, 253u));
-        units[r] = bit_cast<float>(exponent << 23);
-        inverses[r] = bit_cast<float>((254 - exponent) << 23);
+        const Unit unit = Unit::near(top);
+        units[r] = unit.size;
+        inverses[r] = unit.inverse;
     }
     UNROLL
     for (int d = 0; d < DEEP; d++) {

@@ -40,7 +40,12 @@ def dropout_seed(op: str, rate: float, seed: Tensor | int | None, device: torch.
 
 
 def needs_gradients(*tensors: object) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+    if torch.is_grad_enabled():
+        # A generator would take twice as long.
+        for tensor in tensors:
+            if tensor is not None and isinstance(tensor, Tensor) and tensor.requires_grad:
+                return True
+    return False
 
 
 def may_train(*tensors: object) -> bool:

@@ -15,6 +15,16 @@ pub trait PromptKernel {
     fn run(&self, stream: &Stream, op: &PagedAttention<'_>, queries: &CheckedSequences, y: View<'_>) -> Result<()>;
 }
 
+/// A backend's kernel for calls with one query for each sequence.
+pub trait DecodeKernel {
+    /// It has named its argument.
+    fn kernel(&self, op: &PagedAttention<'_>, shape: PagedAttentionShape) -> Kernel;
+    /// How many parts it leaves of each row, for the shared kernel to merge, if it takes a call of this size. With 1 it
+    /// sets `y`.
+    fn splits(&self, op: &PagedAttention<'_>, shape: PagedAttentionShape) -> Option<usize>;
+    fn run(&self, op: &PagedAttention<'_>, shape: PagedAttentionShape, arguments: PagedArguments) -> Result<()>;
+}
+
 fn has_prompts(op: &PagedAttention<'_>, shape: PagedAttentionShape) -> bool {
     op.cu_seqlens_q.is_some() && shape.tokens > shape.sequences
 }
@@ -98,7 +108,7 @@ impl PagedAttentionKernels for Gpu {
         }
         let (plan, group, window) =
             (Plan::new(self, op, shape), heads / kv_heads, op.window.unwrap_or(longest).min(longest));
-        let (queries, row_tiles) = match op.cu_seqlens_q {
+        let (queries, all_tiles) = match op.cu_seqlens_q {
             Some(offsets) => (
                 CheckedSequences::checked(self, stream, offsets, tokens, tokens, faults.offsets)?,
                 tokens * group / plan.rows + sequences,
@@ -106,7 +116,15 @@ impl PagedAttentionKernels for Gpu {
             None => (CheckedSequences::even(sequences, 1), tokens * group.div_ceil(plan.rows)),
         };
         let prompts = self.overridden(|overrides| has_prompts(op, shape).then(|| overrides.paged_prompts(op, y))?);
-        let splits = plan.splits(row_tiles * kv_heads, window);
+        let decoding = self.overridden(|overrides| overrides.paged_decoding(op)).and_then(|decoding| {
+            self.compile([decoding.kernel(op, shape), plan.kernel.overlapping().taking::<PagedArguments>()]);
+            Some((decoding, decoding.splits(op, shape)?))
+        });
+        let splits = decoding.map_or_else(|| plan.splits(all_tiles * kv_heads, window), |(_, splits)| splits);
+        let most_queries = prompts.map_or(queries.argument().length, |prompts| prompts.least_queries() - 1);
+        let each = (most_queries * group).div_ceil(plan.rows);
+        let (row_tiles, row_tiles_each) =
+            if sequences * each <= all_tiles { (sequences * each, each) } else { (all_tiles, 0) };
         let parts = if splits > 1 { tokens * heads * splits } else { 0 };
         let scratch = Tensor::empty(stream, DType::F32, &[parts * (2 + dim)])?;
         let arguments = PagedArguments {
@@ -134,12 +152,19 @@ impl PagedAttentionKernels for Gpu {
             longest,
             window,
             splits,
-            most_queries: prompts.map_or(tokens, |prompts| prompts.least_queries() - 1),
+            most_queries,
+            row_tiles,
+            row_tiles_each,
             scale: op.score_scale(),
             softcap: op.softcap.unwrap_or(0.0),
         };
-        let grid = (row_tiles * kv_heads * splits).div_ceil(plan.shares_in_block);
-        self.launch(plan.kernel.overlapping().with_own_carveout(grid > self.limits.processors), grid, &arguments)?;
+        if let Some((decoding, _)) = decoding {
+            decoding.run(op, shape, arguments)?;
+        } else {
+            let grid = (row_tiles * kv_heads * splits).div_ceil(plan.shares_in_block);
+            let kernel = plan.kernel.overlapping().with_own_carveout(grid > self.limits.processors);
+            self.launch(kernel, grid, &arguments)?;
+        }
         if splits > 1 {
             let merge =
                 kernel!("attention/paged_attention_plain.cu", "paged_attention_merge", y.dtype()).with_threads(128);

@@ -185,8 +185,12 @@ fn cases(cases: &mut Cases) {
     cases.small("lse in 16 bits", usual.typed("lse", BF16).refused_for("lse"));
     cases.properties(36, random_case);
     cases.list.iter_mut().for_each(allow_repeated_keys);
-    let tiled = Demand::Tiled(10_925, &["q", "k", "v", "y", "lse", "dy", "dq", "dk", "dv"]);
-    cases.huge("past 2^31", dense(BF16, 3, [64, 64], [16, 16], 64).enable("causal").demand(tiled));
+    // Hopper stores the gradients of the scores for some heads at a time, or with large groups for some queries.
+    let copies = |count| Demand::Tiled(count, &["q", "k", "v", "y", "lse", "dy", "dq", "dk", "dv"]);
+    cases.huge("pieces of heads", dense(BF16, 3, [140, 140], [4, 1], 72).enable("causal").demand(copies(1200)));
+    cases.huge("pieces of queries", dense(BF16, 1, [600, 40], [64, 1], 72).demand(copies(100)));
+    cases.huge("pieces of queries, wide", dense(BF16, 1, [600, 9], [64, 1], 200).demand(copies(100)));
+    cases.huge("past 2^31", dense(BF16, 3, [64, 64], [16, 16], 64).enable("causal").demand(copies(10_925)));
 }
 
 /// Each option, over lengths that end inside a tile and that let whole tiles be skipped.
@@ -314,6 +318,7 @@ fn dropout_cases(cases: &mut Cases) {
     }
     let sequences = with_sinks(with_alibi(packed(BF16, [85, 143], UNEVEN, 16)));
     cases.medium("dropout, packed", with_dropout(sequences, 0.5));
+    cases.medium("dropout, packed, heads of 128", with_dropout(packed(BF16, [85, 143], UNEVEN, 128), 0.5));
     cases.medium("dropout of most weights", usual(BF16).set("dropout", 0.95));
     cases.medium("dropout of 0", usual(BF16).set("dropout", 0.0));
     cases.medium("dropout, an i32 seed", usual(BF16).holding("seed", &[-7.0]).typed("seed", DType::I32));
@@ -384,6 +389,11 @@ fn size_cases(cases: &mut Cases) {
     for size in [64, 128, 256] {
         cases.medium(format!("a batch with heads of {size}"), dense(BF16, 2, [256, 384], [4, 2], size));
     }
+    // Hopper stores the gradients of the scores, in folded rows of tiles, and takes two heads together if it has many.
+    let stored = |lengths, heads| dense(BF16, 1, lengths, heads, 128);
+    cases.medium("stored scores in a window", stored([650, 700], [2, 1]).set("window", 130.0));
+    cases.medium("stored scores of late keys", at_positions(stored([520, 400], [1, 1]), [0.0, 190.0]).enable("causal"));
+    cases.medium("stored scores of many heads", stored([130, 9], [136, 34]));
     for dtype in FLOATS {
         let many_keys = dense(dtype, 1, [3, 70_000], [1, 1], 16);
         // A sum that stalls shows only when its terms lean one way, and then those of `dq` all but cancel.

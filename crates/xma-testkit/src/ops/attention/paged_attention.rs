@@ -119,6 +119,10 @@ fn in_fp8(case: Case) -> Case {
     with_scales(case).typed(CACHES, DType::F8E4M3).holding("k_scale", &[0.7, 1.3])
 }
 
+fn patched(case: &Case, argument: &'static str, bad: f64, places: std::ops::Range<usize>) -> Case {
+    case.clone().edit(argument, |operand| operand.values = operand.values.clone().patched(bad, places.clone()))
+}
+
 fn cases(cases: &mut Cases) {
     let (step, chunk) = (decode(BF16, USUAL, &[5, 150, 16]), prefill(BF16, USUAL, &[(3, 3), (40, 90), (1, 17)]));
     cases.golden(golden!["paged_attention/decode", "paged_attention/prefill"], empty);
@@ -176,6 +180,7 @@ fn cases(cases: &mut Cases) {
     hazards(cases);
     shapes(cases);
     long_prompts(cases);
+    hopper_steps(cases);
     for offsets in [[1.0, 3.0, 43.0, 44.0], [0.0, 9.0, 3.0, 44.0], [0.0, 3.0, 43.0, 45.0]] {
         let bad = chunk.clone().holding("cu_seqlens_q", &offsets);
         cases.small(format!("offsets of {offsets:?}"), bad.demand(Demand::Fault("cu_seqlens_q")));
@@ -229,9 +234,6 @@ fn long_prompts(cases: &mut Cases) {
     cases.medium("long prompts with every option", options.typed("block_table kv_lengths", DType::I64));
     cases.medium("long prompts with heads before tokens", usual.clone().laid_out(CACHES, Layout::HeadsFirst));
     cases.medium("long prompts in a graph", usual.clone().demand(Demand::Replayed));
-    let patched = |case: &Case, argument, bad, places: std::ops::Range<usize>| {
-        case.clone().edit(argument, |operand| operand.values = operand.values.clone().patched(bad, places.clone()))
-    };
     let row = 2 * usual.width("block_table");
     cases.medium(
         "long prompts past freed blocks",
@@ -243,6 +245,33 @@ fn long_prompts(cases: &mut Cases) {
     }
     let many_jobs = prefill(BF16, Sizes { heads: 80, kv_heads: 8, dim: 40, block: 16 }, &[(400, 400)]);
     cases.medium("a long prompt with more jobs than blocks", many_jobs);
+}
+
+/// Hopper has a kernel of its own for one query each, with groups of up to 8 and heads of 64, 128 or 256.
+fn hopper_steps(cases: &mut Cases) {
+    let sizes = |heads, dim, block| Sizes { heads, kv_heads: 2, dim, block };
+    for (dtype, heads, dim, block) in [(BF16, 8, 128, 16), (F16, 14, 64, 8), (BF16, 16, 256, 24), (F16, 2, 128, 256)] {
+        let step = decode(dtype, sizes(heads, dim, block), &[1301, 0, 1, 8, 37]);
+        cases.medium(format!("a step of {heads} heads of {dim}"), step.clone());
+        cases.medium(format!("a step of {heads} heads of {dim} in FP8"), in_fp8(step));
+    }
+    let usual = decode(BF16, sizes(6, 128, 16), &[700, 90, 3]);
+    let options = with_sinks(with_slopes(with_scales(usual.clone()))).set("softcap", 3.0).set("window", 83.0);
+    cases.medium("a step with every option", options.typed("block_table kv_lengths", DType::I64));
+    cases.medium("a step with a negative scale", usual.clone().set("scale", -0.1));
+    cases.medium("a step with heads before tokens", usual.clone().laid_out(CACHES, Layout::HeadsFirst));
+    cases.medium("a step in a graph", usual.clone().demand(Demand::Replayed));
+    let far = in_fp8(usual.clone()).drawn("q", Values::Bell(0.0, 1e12)).set("scale", 1e-13);
+    cases.medium("a step of FP8 with queries past f16", far);
+    cases.medium("a step past freed blocks", patched(&usual, "block_table", -1.0, 0..41).set("window", 44.0));
+    for (argument, bad, place) in [("kv_lengths", -1.0, 1), ("kv_lengths", 9999.0, 0), ("block_table", 500.0, 30)] {
+        let case = patched(&usual, argument, bad, place..place + 1);
+        cases.medium(format!("a step with {bad} in {argument}"), case.demand(Demand::Fault(argument)));
+    }
+    cases.medium("a step over many splits", with_sinks(decode(BF16, sizes(4, 64, 16), &[40_003])));
+    let lengths = Vec::from_iter((0..150).map(|sequence| if sequence == 7 { 5000 } else { sequence % 40 }));
+    cases.medium("a step of a large batch", decode(BF16, sizes(4, 64, 16), &lengths));
+    cases.medium("a step of a large batch in FP8", in_fp8(decode(BF16, sizes(4, 64, 16), &lengths)));
 }
 
 fn shapes(cases: &mut Cases) {

@@ -54,7 +54,7 @@ impl<'a> Problem<'a> {
         self.op.key_ranges.as_ref().map(Indices::of).unwrap_or_default()
     }
 
-    fn dropout(&self) -> DropoutInputs {
+    pub fn dropout(&self) -> DropoutInputs {
         let Some((Dropout { threshold, boost, .. }, seed)) = self.op.seeded_dropout() else {
             return DropoutInputs::default();
         };
@@ -184,7 +184,7 @@ impl AttentionKernels for Gpu {
             Fill::new(call.dv.reborrow(), 0.0).run(stream)?;
         }
         let normalisers = problem.normalisers(&call)?;
-        if !self.offer(|overrides| overrides.attention_gradients(&problem, &call, normalisers.view()))? {
+        if !self.offer(|overrides| overrides.attention_gradients(&problem, &mut call, normalisers.view()))? {
             problem.shared_backward(&call, &normalisers)?;
         }
         problem.queries.fill_tail(self, &call.dq.view())?;

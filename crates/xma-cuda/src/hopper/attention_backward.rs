@@ -1,0 +1,187 @@
+//! Attention's gradients: kernels/attention/flash_backward.cu and flash_dq.cu.
+
+use std::ops::Range;
+
+use super::attention::{Counters, Flash, Pass, THREADS, adjusts, forward_chunk, padded_sizes};
+use super::prelude::*;
+use super::score_tiles::{Mask, Piece, SCORE_TILE, ScoreTiles, TILE_BYTES};
+
+use_kernel!("attention/flash_backward.cu": FlashBackwardArguments);
+use_kernel!("attention/flash_dq.cu": FlashDqArguments, DQ_CHUNK);
+
+/// A pass that makes the scores again.
+#[derive(Clone, Copy)]
+struct Gradients {
+    pass: Pass,
+    /// Whether it makes dq or dk.
+    scored: bool,
+    /// Whether it makes dv.
+    values: bool,
+}
+
+struct Backward<'a> {
+    hopper: &'a Hopper,
+    problem: &'a AttentionProblem<'a>,
+    dy: View<'a>,
+    normalisers: View<'a>,
+    /// The sizes that keys and values are padded to.
+    sizes: [usize; 2],
+}
+
+impl Flash {
+    fn narrowed(self, batch_heads: Range<usize>, row_tiles: Range<usize>) -> Self {
+        let count = batch_heads.len() as u32;
+        Self {
+            first_batch_head: batch_heads.start as u32,
+            batch_heads: count,
+            section: count.div_ceil(count.div_ceil(self.section)),
+            first_row_tile: row_tiles.start as u32,
+            row_tiles: row_tiles.len() as u32,
+            ..self
+        }
+    }
+}
+
+impl Backward<'_> {
+    /// The passes of dk and of dq, and that of dv if the registers do not hold it beside dk. The sums leave the scores
+    /// less room in the registers.
+    fn passes(&self) -> ([Gradients; 2], Option<Gradients>) {
+        let [key, value] = self.sizes;
+        let pass = |by_keys, scored, values, chunk| Gradients { pass: Pass { by_keys, chunk }, scored, values };
+        let is_wide = key + value > 256;
+        let has_room = key + value <= 128 && self.problem.op.seeded_dropout().is_none();
+        let of_keys = pass(true, true, !is_wide, if has_room { 128 } else { 64 });
+        let of_queries = pass(false, true, false, if key.max(value) <= 128 { 128 } else { 64 });
+        ([of_keys, of_queries], is_wide.then(|| pass(true, false, true, forward_chunk(self.sizes))))
+    }
+
+    fn kernel(&self, Gradients { pass: Pass { by_keys, chunk }, scored, values }: Gradients) -> Kernel {
+        let (op, [key, value], file) = (&self.problem.op, self.sizes, "attention/flash_backward.cu");
+        let (drops, dtype) = (op.seeded_dropout().is_some(), op.q.dtype());
+        kernel!(file, "flash_backward", key, value, chunk, by_keys, scored, values, adjusts(op), drops, dtype)
+            .with_threads(THREADS)
+            .taking::<FlashBackwardArguments>()
+    }
+
+    /// The heads that a job of flash_dq.cu can take together.
+    fn most_together(&self) -> usize {
+        let group = self.problem.shape.heads / self.problem.shape.kv_heads;
+        if group.is_multiple_of(2) && self.sizes[0] <= 192 { 2 } else { 1 }
+    }
+
+    fn dq_kernel(&self) -> Kernel {
+        kernel!(
+            "attention/flash_dq.cu",
+            "flash_dq",
+            self.sizes[0],
+            self.sizes[1],
+            self.most_together(),
+            self.dy.dtype()
+        )
+        .with_threads(THREADS)
+        .taking::<FlashDqArguments>()
+    }
+
+    /// Only the device knows the lengths of packed or padded sequences, and so the room that their scores take. With
+    /// narrow heads, two products take less time than the scores' way through memory.
+    fn may_store_scores(&self) -> bool {
+        let op = &self.problem.op;
+        op.cu_seqlens_q.is_none() && op.key_ranges.is_none() && self.sizes.iter().sum::<usize>() > 128
+    }
+
+    fn flash(&self, pass: Pass) -> Result<Flash> {
+        let op = &self.problem.op;
+        let mut sides = [[op.q, self.dy], [op.k, op.v]];
+        sides.rotate_left(pass.by_keys.into());
+        Ok(pass.flash(self.hopper, self.problem, pass.maps(self.hopper, self.problem, &sides[0], &sides[1])?))
+    }
+
+    fn arguments(&self, flash: Flash, [dscored, dv]: [View<'_>; 2], ds: ScoreTiles) -> FlashBackwardArguments {
+        FlashBackwardArguments {
+            flash,
+            dscored: self.problem.tokens(dscored),
+            dv: self.problem.tokens(dv),
+            normalisers: self.normalisers.address(),
+            tokens: self.normalisers.shape()[1],
+            ds,
+        }
+    }
+
+    /// `results` are dq or dk, and dv.
+    fn run_whole(&self, counters: &mut Counters<'_>, gradients: Gradients, results: [View<'_>; 2]) -> Result<()> {
+        let arguments = |flash| self.arguments(flash, results, ScoreTiles::default());
+        counters.launch(self.hopper, self.kernel(gradients), self.flash(gradients.pass)?, arguments)
+    }
+
+    /// For each piece, the keys' pass stores the gradients of the scores, and flash_dq.cu reads them.
+    fn run_in_pieces(
+        &self,
+        counters: &mut Counters<'_>,
+        of_keys: Gradients,
+        (mask, pieces): &(Mask, Vec<Piece>),
+        [dq, dk, dv]: [View<'_>; 3],
+    ) -> Result<()> {
+        let (problem, shape, of_dq) = (self.problem, self.problem.shape, Pass { by_keys: false, chunk: DQ_CHUNK });
+        let group = shape.heads / shape.kv_heads;
+        let tiles = pieces.iter().map(|piece| piece.kv_heads.len() * group * mask.area(&piece.rows)).max();
+        let scratch = Tensor::empty(problem.stream, dq.dtype(), &[tiles.unwrap_or(0), TILE_BYTES / 2])?;
+        let keys_flash = Flash { streams_whole_tiles: 1, ..self.flash(of_keys.pass)? };
+        let dq_flash = of_dq.flash(self.hopper, problem, of_dq.maps(self.hopper, problem, &[], &[problem.op.k])?);
+        for piece @ Piece { kv_heads, rows } in pieces {
+            let ds = mask.argument(piece, shape, scratch.view().address());
+            // Keys that no query sees still get their zeros, unless the gradients are added to.
+            let columns = if dk.dtype() == DType::F32 { mask.columns(rows) } else { 0..keys_flash.row_tiles as usize };
+            let [streamed_begin, streamed_end] = [rows.start, rows.end].map(|row| (row * SCORE_TILE) as i32);
+            let flash = Flash { streamed_begin, streamed_end, ..keys_flash.narrowed(kv_heads.clone(), columns) };
+            counters.launch(self.hopper, self.kernel(of_keys), flash, |flash| self.arguments(flash, [dk, dv], ds))?;
+
+            let has_many_jobs = 4 * kv_heads.len() * group * rows.len() >= 3 * self.hopper.gpu.limits().processors;
+            let together = if has_many_jobs { self.most_together() } else { 1 };
+            let [first, end] = [kv_heads.start, kv_heads.end].map(|head| head * group / together);
+            let [heads, group] = [shape.heads, group].map(|heads| (heads / together) as u32);
+            let flash = Flash { heads, group, ..dq_flash.narrowed(first..end, rows.clone()) };
+            let arguments = |flash| FlashDqArguments { flash, dq: problem.tokens(dq), ds, together: together as i32 };
+            counters.launch(self.hopper, self.dq_kernel(), flash, arguments)?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn run(
+    hopper: &Hopper,
+    problem: &AttentionProblem<'_>,
+    call: &mut AttentionBackward<'_>,
+    normalisers: View<'_>,
+) -> Result<bool> {
+    let (stream, shape, [dq, dk, dv]) =
+        (problem.stream, problem.shape, [call.dq.view(), call.dk.view(), call.dv.view()]);
+    let Some(sizes) = padded_sizes(problem, &[call.dy, dq, dk, dv]) else { return Ok(false) };
+    let backward = Backward { hopper, problem, dy: call.dy, normalisers, sizes };
+    let ([of_keys, of_queries], of_values) = backward.passes();
+    let kernels = [of_keys, of_queries].into_iter().chain(of_values).map(|gradients| backward.kernel(gradients));
+    hopper.gpu.compile(kernels.chain(backward.may_store_scores().then(|| backward.dq_kernel())));
+
+    let plan = backward.may_store_scores().then(|| Mask::of(&problem.op, shape)).and_then(|mask| {
+        let (kv_heads, group) = (shape.sequences * shape.kv_heads, shape.heads / shape.kv_heads);
+        mask.pieces(kv_heads, group, hopper.gpu.limits().processors).map(|pieces| (mask, pieces))
+    });
+    let counters = &mut Counters::new(stream, 1 + 2 * plan.as_ref().map_or(1, |(_, pieces)| pieces.len()));
+    if let Some(of_values) = of_values {
+        backward.run_whole(counters, of_values, [dk, dv])?;
+    }
+    let Some(plan @ (mask, pieces)) = &plan else {
+        backward.run_whole(counters, of_keys, [dk, dv])?;
+        return backward.run_whole(counters, of_queries, [dq, dv]).map(|()| true);
+    };
+    if pieces.iter().all(|piece| piece.rows.len() == mask.rows()) {
+        return backward.run_in_pieces(counters, of_keys, plan, [dq, dk, dv]).map(|()| true);
+    }
+    // Several pieces have queries for one key, so its gradients are summed in f32.
+    let dk_sum = Tensor::zeros(stream, DType::F32, dk.shape())?;
+    let dv_sum = of_keys.values.then(|| Tensor::zeros(stream, DType::F32, dv.shape())).transpose()?;
+    backward.run_in_pieces(counters, of_keys, plan, [dq, dk_sum.view(), dv_sum.as_ref().map_or(dv, Tensor::view)])?;
+    if let Some(dv_sum) = dv_sum {
+        CopyInto::new(dv_sum.view(), call.dv.reborrow()).run(stream)?;
+    }
+    CopyInto::new(dk_sum.view(), call.dk.reborrow()).run(stream).map(|()| true)
+}
