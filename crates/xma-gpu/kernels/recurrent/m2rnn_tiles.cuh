@@ -14,7 +14,7 @@ namespace xma {
 constexpr int GROUP = 8;
 constexpr int CHUNK = 2 * GROUP;
 // The warps that have rows. Any others are helpers, each for the rows of one of those.
-constexpr int ROW_WARPS = lesser(WARPS, 4);
+constexpr int ROW_WARPS = WARPS < 4 ? WARPS : 4;
 constexpr int ROW_THREADS = ROW_WARPS * WARP;
 constexpr int BAND_ROWS = ROW_WARPS * TILE;
 DEVICE int row_warp() { return WARPS == ROW_WARPS ? warp() : warp() & (ROW_WARPS - 1); }

@@ -22,6 +22,9 @@ use xma_testkit::{Size, Suite};
 
 type Compile = Box<dyn Fn(&Kernel) -> xma_core::Result<Compiled> + Sync>;
 
+/// Kernels that are launched only on targets with this much shared memory.
+const LEAST_SHARED_BYTES: [(&str, usize); 1] = [("m2rnn_helped_backward", 200 << 10)];
+
 fn limits_of(target: &str) -> xma_core::Result<Limits> {
     Ok(Limits {
         platform: if target.starts_with("sm_") { Platform::Nvidia } else { xma_rocm::platform_of(target)? },
@@ -76,7 +79,8 @@ fn specialisations(
     // The plain cases are few, and the others are tried only for a kernel that needs some option.
     let mut suites = ["dense", ""].into_iter().map(|case| Suite::new().size(Size::Small).case(case).threads(1));
     let mut of_suite: Vec<Kernel> = Vec::new();
-    for name in kernel_names(sources) {
+    let fits = |name: &&str| LEAST_SHARED_BYTES.iter().all(|(of, least)| of != name || *least <= limits.shared_bytes);
+    for name in kernel_names(sources).filter(fits) {
         while !kernels.iter().any(|kernel| kernel.name() == name) {
             if let Some(&kernel) = of_suite.iter().find(|kernel| kernel.name() == name) {
                 kernels.push(kernel);
