@@ -14,6 +14,9 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 /// Marks the variants that Metal and DX12 are never given.
 const ONLY_FOR_VULKAN: &str = "enable wgpu_cooperative_matrix;";
 
+/// It is for bf16 matrices, which lavapipe lacks.
+const ONLY_ON_HARDWARE: &str = "recurrent.linear_attention.scan_in_chunks";
+
 /// The name, without its extension, and the text of each WGSL file. A dot follows the name of a subfolder.
 fn shaders_in(folder: &Path) -> Result<Vec<(String, String)>> {
     let mut shaders = Vec::new();
@@ -53,6 +56,7 @@ fn main() -> Result {
         let kernels = source.lines().filter_map(|line| line.strip_prefix("fn ")?.strip_suffix("(group: u32) {"));
         missing.extend(kernels.map(|kernel| format!("{file}.{kernel}")).filter(|name| !name.starts_with("prelude.")));
     }
+    missing.remove(ONLY_ON_HARDWARE);
     let (kernels, shaders) = (missing.len(), shaders_in(folder.as_ref())?);
     let mut translated = 0;
     for (name, source) in &shaders {

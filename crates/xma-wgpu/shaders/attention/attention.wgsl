@@ -1,6 +1,6 @@
 // y = softmax(scale · q kᵀ) v. With p = exp(scores − lse) and ds = p · (dy vᵀ − mean), backward sets
 //   dq = scale · ds k;  dk = scale · dsᵀ q;  dv = pᵀ dy
-// each in a pass of its own, as `y`. With BY_KEYS, k and v are resident, and q and dy are streamed; otherwise the
+// as y0, y0 and y1, and forward's y is y1. With BY_KEYS, k and v are resident, and q and dy are streamed; otherwise the
 // other way round. Dropout's factors multiply dy vᵀ, and the p of y and of dv.
 
 // A workgroup's rows, and the places of the streamed sequence that they can see.
@@ -130,9 +130,12 @@ fn weight_factors(chunk: Chunk, own: u32, quad: u32) -> vec4f {
     return dropout_factors(job.resident.index, chunk.head, row, quad_places(chunk, quad));
 }
 
-fn y_starts() -> vec4u {
+fn y_starts(tensor: Place) -> vec4u {
     var starts: vec4u;
-    for r in 0..OWN { starts[r] = select(OUT_OF_RANGE, y_token(row_token(r), job.head), has_row(own_row(r))); }
+    for r in 0..OWN {
+        let start = row_start(tensor, row_token(r) * tensor.inner + job.head);
+        starts[r] = select(OUT_OF_RANGE, start, has_row(own_row(r)));
+    }
     return starts;
 }
 
@@ -157,7 +160,7 @@ fn forward(group: u32) {
         factors[r] = softmax.factor;
         if place_in_row() == 0u && has_row(own_row(r)) { lse_set(lse_token(row_token(r), job.head), softmax.lse); }
     }
-    store_accumulator(y_starts(), args.value, factors, vec4<bool>());
+    store_accumulator(1u, y_starts(args.y1), factors, vec4<bool>());
 }
 
 // Sets [token, head, 2] to each query's lse, or the largest float if it sees nothing, and its mean, dy · y − dlse.
@@ -195,7 +198,7 @@ fn quad_normalisers(turn: u32, quad: u32, part: u32) -> vec4f {
     return chunk_normalisers[((2u * turn + part) * CHUNK + quad_start(quad)) / 4u];
 }
 
-// SCORED, it makes dq or dk, and otherwise dv.
+// It makes whichever of y0 and y1 are given.
 fn backward(group: u32) {
     if !find_job(group) { return; }
     begin_job(group);
@@ -211,11 +214,11 @@ fn backward(group: u32) {
         brought = fetch_normalisers(next);
         stage(next);
         var weights = products(0u, chunk);
-        var dweights: Scores;
-        if SCORED != 0u { dweights = products(1u, chunk); }
+        var dscores: Scores;
+        if y0_given { dscores = products(1u, chunk); }
         for r in 0..OWN {
             var lse: array<vec4f, QUADS>;
-            var terms: array<vec4f, QUADS>;
+            var factors: array<vec4f, QUADS>;
             for q in 0..QUADS {
                 var mean = vec4f(own_normalisers[r].y);
                 lse[q] = vec4f(own_normalisers[r].x);
@@ -223,22 +226,28 @@ fn backward(group: u32) {
                     lse[q] = quad_normalisers(index % 2u, q, 0u);
                     mean = quad_normalisers(index % 2u, q, 1u);
                 }
-                terms[q] = weight_factors(chunk, r, q);
-                if SCORED != 0u { terms[q] = dweights[r][q] * terms[q] - mean; }
+                factors[q] = weight_factors(chunk, r, q);
+                dscores[r][q] = dscores[r][q] * factors[q] - mean;
             }
             if is_plain(chunk, r) {
-                for q in 0..QUADS { weights[r][q] = weights_of(weights[r][q] * args.scale - lse[q]) * terms[q]; }
+                for q in 0..QUADS {
+                    weights[r][q] = weights_of(weights[r][q] * args.scale - lse[q]);
+                    dscores[r][q] *= weights[r][q];
+                }
             } else {
                 for q in 0..QUADS {
                     let capped_dots = capped(weights[r][q] * args.scale);
                     let scores = masked_scores(capped_dots, chunk, r, q, slopes_get(chunk.head));
-                    if SCORED != 0u && args.softcap != 0.0 { terms[q] *= 1.0 - capped_dots * capped_dots; }
                     let is_hidden = bitcast<vec4u>(scores) == vec4u(0xff800000u);
-                    weights[r][q] = select(weights_of(scores - lse[q]) * terms[q], vec4f(), is_hidden);
+                    if args.softcap != 0.0 { dscores[r][q] *= 1.0 - capped_dots * capped_dots; }
+                    weights[r][q] = select(weights_of(scores - lse[q]), vec4f(), is_hidden);
+                    dscores[r][q] = select(dscores[r][q] * weights[r][q], vec4f(), is_hidden);
                 }
             }
+            for q in 0..QUADS { weights[r][q] *= factors[q]; }
         }
-        accumulate(weights, 1u - SCORED, chunk);
+        if y0_given { accumulate(dscores, 0u, chunk); }
+        if y1_given { accumulate(weights, 1u, chunk); }
         chunk = next;
     }
     if suspends(group) { return; }
@@ -248,7 +257,8 @@ fn backward(group: u32) {
         let place = job.top + own_row(r);
         is_padding[r] = ranges_given && BY_KEYS != 0u && (place < unpadded.x || place >= unpadded.y);
     }
-    store_accumulator(y_starts(), width_of(1u - SCORED), vec4f(select(1.0, args.scale, SCORED != 0u)), is_padding);
+    store_accumulator(0u, y_starts(args.y0), vec4f(args.scale), is_padding);
+    store_accumulator(1u, y_starts(args.y1), vec4f(1.0), is_padding);
 }
 
 // lse' = ln(exp(lse) + exp(part_lse)), and y' is the mean of y and part_y under those weights. It replaces both.

@@ -1,24 +1,18 @@
 // The products of prelude/flash.wgsl on cooperative matrices. A subgroup has MATRIX rows, which stay in its registers,
-// and LANES lanes share each. The next chunk is on its way to the threads' registers while this one is used.
+// and a few lanes share each. The next chunk is on its way to the threads' registers while this one is used.
 
-const LANES = SUBGROUP / MATRIX;
 // In units of 16 bytes. An odd pitch keeps neighbouring rows in different banks.
 const PITCHES = vec2u(KEY_STEPS, VALUE_STEPS) * (MATRIX / 8u) | vec2u(1u);
-const OWN_PITCH = CHUNK / 4u + 1u;
 var<workgroup> chunk_rows: array<vec4f, CHUNK * (PITCHES.x + PITCHES.y)>;
-// Each subgroup's scores, weights or sums, between its matrices and its threads.
-var<workgroup> exchange: array<vec4f, ROWS * OWN_PITCH>;
 
 var<private> resident: array<FragmentA, KEY_STEPS + VALUE_STEPS>;
 var<private> accumulator: array<Accumulator, PARTS * BLOCKS>;
 var<private> fetched: array<vec4u, KEY_LOADS + VALUE_LOADS>;
 
-fn own_row(own: u32) -> u32 { return subgroup.x * MATRIX + lane() % MATRIX; }
+fn own_row(own: u32) -> u32 { return subgroup.x * MATRIX + lane_row(); }
 fn place_in_row() -> u32 { return lane() / MATRIX; }
-fn quad_start(quad: u32) -> u32 { return 4u * (place_in_row() * QUADS + quad); }
+fn quad_start(quad: u32) -> u32 { return lane_column(quad); }
 fn part_column(part: u32) -> u32 { return part * CHUNK + quad_start(0u); }
-fn own_exchange() -> u32 { return subgroup.x * MATRIX * OWN_PITCH; }
-fn row_exchange() -> u32 { return own_row(0u) * OWN_PITCH; }
 
 fn across_rows(values: vec4f, is_sum: bool) -> vec4f {
     var whole = values.x;
@@ -32,35 +26,15 @@ fn across_rows(values: vec4f, is_sum: bool) -> vec4f {
 // Rescaling takes the sums through memory, so it waits until a weight would pass 2⁸. Dropout needs that room itself.
 fn must_rescale(growth: vec4f) -> bool { return subgroupAny(growth.x > select(5.5, 0.0, HAS_DROPOUT != 0u)); }
 
-// Vulkan's exponential keeps a NaN.
-fn weights_of(x: vec4f) -> vec4f { return select(exp(x), vec4f(), x < vec4f(-87.3)); }
-
-// This thread's share of CHUNK columns of its subgroup's rows.
-fn to_threads(sums: array<Accumulator, BLOCKS>) -> Scores {
-    subgroupBarrier();
-    for b in 0..BLOCKS {
-        let at = own_exchange() + b * MATRIX / 4u;
-        coopStoreT(sums[b], &exchange[at], OWN_PITCH);
-    }
-    subgroupBarrier();
-    var own: Scores;
-    for q in 0..QUADS { own[0][q] = exchange[row_exchange() + quad_start(q) / 4u]; }
-    return own;
-}
-
 fn read_part(part: u32) -> Sums {
     var sums: array<Accumulator, BLOCKS>;
     for b in 0..BLOCKS { sums[b] = accumulator[part * BLOCKS + b]; }
-    return to_threads(sums);
+    return Sums(to_lanes(sums));
 }
 
 fn write_part(part: u32, sums: Sums) {
-    subgroupBarrier();
-    for q in 0..QUADS { exchange[row_exchange() + quad_start(q) / 4u] = sums[0][q]; }
-    subgroupBarrier();
-    for b in 0..BLOCKS {
-        accumulator[part * BLOCKS + b] = coopLoadT<Accumulator>(&exchange[own_exchange() + b * MATRIX / 4u], OWN_PITCH);
-    }
+    let matrices = from_lanes(sums[0]);
+    for b in 0..BLOCKS { accumulator[part * BLOCKS + b] = matrices[b]; }
 }
 
 // The row and the unit of one of this thread's loads. The row may be past the chunk.
@@ -142,25 +116,25 @@ fn products(tensor: u32, chunk: Chunk) -> Scores {
             for b in 0..BLOCKS { sums[b] = plus_step(sums[b], 1u, step, b); }
         }
     }
-    return to_threads(sums);
+    return Scores(to_lanes(sums));
+}
+
+fn accumulate_step(weights: FragmentA, tensor: u32, block: u32, step: u32) {
+    let start = chunk_index(tensor, block * MATRIX, step * MATRIX / 8u);
+    let streamed = coopLoadT<FragmentB>(&chunk_rows[start], PITCHES[tensor]);
+    let at = tensor * FIRST_PARTS * BLOCKS + step;
+    accumulator[at] = coopMultiplyAdd(weights, streamed, accumulator[at]);
 }
 
 // accumulator += weights · the chunk of a tensor.
 fn accumulate(weights: Scores, tensor: u32, chunk: Chunk) {
-    subgroupBarrier();
-    for q in 0..QUADS {
-        if q % 2u == 0u {
-            let bits = to_operands(weights[0][q], weights[0][q | 1u]);
-            exchange[row_exchange() + quad_start(q) / 8u] = bits;
-        }
-    }
-    subgroupBarrier();
+    share_operands(weights[0]);
     for b in 0..BLOCKS {
-        let own = coopLoadT<FragmentA>(&exchange[own_exchange() + b * MATRIX / 8u], OWN_PITCH);
-        for p in 0..RESULT_STEPS {
-            let at = chunk_index(tensor, b * MATRIX, p * MATRIX / 8u);
-            let streamed = coopLoadT<FragmentB>(&chunk_rows[at], PITCHES[tensor]);
-            accumulator[p] = coopMultiplyAdd(own, streamed, accumulator[p]);
+        let own = coopLoadT<FragmentA>(&exchange[operands_at(b)], OWN_PITCH);
+        if tensor == 0u {
+            for step in 0..KEY_STEPS { accumulate_step(own, 0u, b, step); }
+        } else {
+            for step in 0..VALUE_STEPS { accumulate_step(own, 1u, b, step); }
         }
     }
 }

@@ -1,5 +1,6 @@
 // The products of prelude/flash.wgsl in f32 multiply-adds, for any dtype. Eight threads share each OWN rows. Both sides
-// pass through workgroup memory in slices, so that any head fits.
+// pass through workgroup memory in slices, so that any head fits. While one is used, the next is on its way to the
+// threads' registers. So a chunk's products come first, in order, and then its sums.
 
 // The columns of a slice, in fours. One more keeps neighbouring rows in different banks.
 const PITCH = 9u;
@@ -18,36 +19,76 @@ fn part_column(part: u32) -> u32 { return 32u * part + 4u * place_in_row(); }
 
 fn across_rows(values: vec4f, is_sum: bool) -> vec4f { return reduce_across(values, 16u, 2u, is_sum); }
 fn must_rescale(growth: vec4f) -> bool { return true; }
-fn weights_of(x: vec4f) -> vec4f { return exponentials(x); }
 fn read_part(part: u32) -> Sums { return accumulator[part]; }
 fn write_part(part: u32, sums: Sums) { accumulator[part] = sums; }
 
-fn begin_chunks(first: Chunk) {}
-fn stage(next: Chunk) {}
+var<private> fetched_resident: array<Fetched, ROW_LOADS>;
+var<private> fetched_streamed: array<Fetched, QUADS>;
+var<private> next_chunk: Chunk;
+
+// 32 columns of both sides, for `products`.
+fn fetch_columns(tensor: u32, chunk: Chunk, start: u32) {
+    let column = start + thread % 4u * 8u;
+    for i in 0..ROW_LOADS { fetched_resident[i] = resident_fetch(tensor, (i * THREADS + thread) / 4u, column); }
+    for i in 0..QUADS { fetched_streamed[i] = streamed_fetch(tensor, chunk, (i * THREADS + thread) / 4u, column); }
+}
+
+// Every column of DEPTH streamed rows, for `accumulate`.
+const DEPTH = CHUNK / SLICES;
+const UNITS = 4u * SLICES;
+
+fn fetch_rows(tensor: u32, chunk: Chunk, first: u32) {
+    for i in 0..QUADS {
+        let row = first + (i * THREADS + thread) / UNITS;
+        fetched_streamed[i] = streamed_fetch(tensor, chunk, row, thread % UNITS * 8u);
+    }
+}
+
+fn begin_chunks(first: Chunk) {
+    next_chunk = first;
+    fetch_columns(0u, first, 0u);
+}
+
+fn stage(next: Chunk) {
+    // The chunk before may have been passed over.
+    if IS_IN_PIECES != 0u { fetch_columns(0u, next_chunk, 0u); }
+    next_chunk = next;
+}
+
+// The fours of columns, two at a time so that one's reads overlap the other's sums.
+generator column_steps(COLUMNS) {
+    for (var pair = 0u; 8u * pair < COLUMNS; pair++) {
+        for second in 0..2 {
+            let step = 2u * pair + second;
+            yield step;
+        }
+    }
+}
 
 // Of a tensor's resident rows with its chunk.
 fn products(tensor: u32, chunk: Chunk) -> Scores {
     var sums: Scores;
     for (var start = 0u; start < width_of(tensor); start += 32u) {
-        let column = start + thread % 4u * 8u;
-        var resident: array<Fetched, ROWS * 4u / THREADS>;
-        var streamed: array<Fetched, QUADS>;
-        for i in 0..ROW_LOADS { resident[i] = resident_fetch(tensor, (i * THREADS + thread) / 4u, column); }
-        for i in 0..QUADS { streamed[i] = streamed_fetch(tensor, chunk, (i * THREADS + thread) / 4u, column); }
         workgroupBarrier();
         for i in 0..ROW_LOADS {
-            let both = resident_quads(tensor, resident[i]);
+            let both = resident_quads(tensor, fetched_resident[i]);
             for q in 0..2 { by_rows[(i * THREADS + thread) / 4u * PITCH + thread % 4u * 2u + q] = both[q]; }
         }
         for i in 0..QUADS {
             // The rows that the eight threads read together become neighbours.
             let place = 32u * i + thread / 4u % 4u * 8u + thread / 16u;
-            let both = streamed_quads(tensor, streamed[i]);
+            let both = streamed_quads(tensor, fetched_streamed[i]);
             for q in 0..2 { by_chunk[place * PITCH + thread % 4u * 2u + q] = both[q]; }
         }
+        if start + 32u < width_of(tensor) {
+            fetch_columns(tensor, chunk, start + 32u);
+        } else if tensor == 0u && FIRST_PARTS > 0u {
+            fetch_columns(1u, chunk, 0u);
+        } else {
+            fetch_rows(tensor_of(0u), chunk, 0u);
+        }
         workgroupBarrier();
-        let steps = (min(width_of(tensor) - start, 32u) + 3u) / 4u;
-        for (var step = 0u; step < steps; step++) {
+        for step in column_steps(min(width_of(tensor) - start, 32u)) {
             var own: array<vec4f, OWN>;
             for r in 0..OWN { own[r] = by_rows[own_row(r) * PITCH + step]; }
             for q in 0..QUADS {
@@ -61,32 +102,35 @@ fn products(tensor: u32, chunk: Chunk) -> Scores {
     return sums;
 }
 
-// accumulator += weights · the chunk of a tensor. A slice has every column of DEPTH rows.
+// accumulator += weights · the chunk of a tensor.
 fn accumulate(weights: Scores, tensor: u32, chunk: Chunk) {
-    const DEPTH = CHUNK / SLICES;
-    const UNITS = 4u * SLICES;
     workgroupBarrier();
     for r in 0..OWN {
         for q in 0..QUADS { by_rows[own_row(r) * WEIGHT_PITCH + quad_start(q) / 4u] = weights[r][q]; }
     }
     for (var first = 0u; first < CHUNK; first += DEPTH) {
-        var streamed: array<Fetched, QUADS>;
-        for i in 0..QUADS {
-            streamed[i] = streamed_fetch(tensor, chunk, first + (i * THREADS + thread) / UNITS, thread % UNITS * 8u);
-        }
         workgroupBarrier();
         for i in 0..QUADS {
-            let both = streamed_quads(tensor, streamed[i]);
+            let both = streamed_quads(tensor, fetched_streamed[i]);
             for q in 0..2 { by_chunk[2u * (i * THREADS + thread) + q] = both[q]; }
+        }
+        if first + DEPTH < CHUNK {
+            fetch_rows(tensor, chunk, first + DEPTH);
+        } else if tensor != tensor_of(PARTS - 1u) {
+            fetch_rows(1u, chunk, 0u);
+        } else {
+            fetch_columns(0u, next_chunk, 0u);
         }
         workgroupBarrier();
         for (var row = 0u; row < DEPTH; row += 4u) {
             var own: array<vec4f, OWN>;
             for r in 0..OWN { own[r] = by_rows[own_row(r) * WEIGHT_PITCH + (first + row) / 4u]; }
             for p in 0..PARTS {
-                var other: mat4x4f;
-                for i in 0..4 { other[i] = by_chunk[(row + i) * 2u * UNITS + part_column(p) / 4u]; }
-                for r in 0..OWN { accumulator[p][r][0] = plus_product(accumulator[p][r][0], other, own[r]); }
+                if tensor_of(p) == tensor {
+                    var other: mat4x4f;
+                    for i in 0..4 { other[i] = by_chunk[(row + i) * 2u * UNITS + part_column(part_within(p)) / 4u]; }
+                    for r in 0..OWN { accumulator[p][r][0] = plus_product(accumulator[p][r][0], other, own[r]); }
+                }
             }
         }
     }

@@ -98,10 +98,10 @@ fn forward(group: u32) {
     for r in 0..OWN {
         let row = own_row(r);
         factors[r] *= with_sink(row_head(row), running_largest[r], totals[r]).factor;
-        let start = y_token(job.queries.start + row_query(row), row_head(row));
+        let start = y1_token(job.queries.start + row_query(row), row_head(row));
         if row_query(row) < job.queries.length { starts[r] = start; }
     }
-    store_accumulator(starts, args.key, select(factors, vec4f(not_a_number()), given == OUT_OF_RANGE), vec4<bool>());
+    store_accumulator(1u, starts, select(factors, vec4f(not_a_number()), given == OUT_OF_RANGE), vec4<bool>());
 }
 
 // cache[slot] = x / scale

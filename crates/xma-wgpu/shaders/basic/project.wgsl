@@ -165,7 +165,8 @@ fn write_outputs(job: Job) {
     if OUTPUT == HEADS {
         write_head(token, args.first_output + output, own, other);
     } else {
-        y_write2(token * args.y.inner_stride + output, end - output, select(own, activate2(own)[0] * other, OUTPUT == GATED));
+        let values = select(own, activate2(own)[0] * other, OUTPUT == GATED);
+        y_write2(token * args.y.inner_stride + output, end - output, values);
     }
 }
 

@@ -25,6 +25,14 @@ var<private> running_largest: vec4f;
 var<private> running_total: vec4f;
 
 fn width_of(tensor: u32) -> u32 { return select(args.key, args.value, tensor == 1u); }
+
+// The accumulator has the first tensor's columns in FIRST_PARTS, and then the second's. Either may have none.
+fn tensor_of(part: u32) -> u32 { return u32(part >= FIRST_PARTS); }
+fn part_within(part: u32) -> u32 { return part - tensor_of(part) * FIRST_PARTS; }
+
+// Every GPU's exponential keeps a NaN.
+fn weights_of(x: vec4f) -> vec4f { return select(exp(x), vec4f(), x < vec4f(-87.3)); }
+
 fn quad_places(chunk: Chunk, quad: u32) -> vec4u { return chunk.first + quad_start(quad) + vec4u(0u, 1u, 2u, 3u); }
 
 // Whether a row's scores are just its scaled products, as those of most chunks are.
@@ -112,16 +120,29 @@ fn suspends(group: u32) -> bool {
     return true;
 }
 
-// `starts` are those of the thread's rows in y, or OUT_OF_RANGE. Rows that are `blank` get zeros.
-fn store_accumulator(starts: vec4u, width: u32, factors: vec4f, blank: vec4<bool>) {
+// A tensor's share of the accumulator goes to y0 or y1. `starts` are those of the thread's rows there, or OUT_OF_RANGE.
+// Rows that are `blank` get zeros.
+fn store_accumulator(tensor: u32, starts: vec4u, factors: vec4f, blank: vec4<bool>) {
     for p in 0..PARTS {
-        let part = read_part(p);
-        for r in 0..OWN {
-            for q in 0..PART_QUADS {
-                let column = part_column(p) + 4u * q;
-                let values = select(part[r][q] * factors[r], vec4f(), blank[r]);
-                if starts[r] != OUT_OF_RANGE && column < width { y_set4(starts[r] + column, width - column, values); }
+        if tensor_of(p) == tensor {
+            let part = read_part(p);
+            for r in 0..OWN {
+                for q in 0..PART_QUADS {
+                    let column = part_column(part_within(p)) + 4u * q;
+                    let values = select(part[r][q] * factors[r], vec4f(), blank[r]);
+                    if starts[r] != OUT_OF_RANGE && column < width_of(tensor) {
+                        store_quad(tensor, starts[r] + column, width_of(tensor) - column, values);
+                    }
+                }
             }
         }
+    }
+}
+
+fn store_quad(tensor: u32, index: u32, left: u32, values: vec4f) {
+    if tensor == 0u {
+        y0_set4(index, left, values);
+    } else {
+        y1_set4(index, left, values);
     }
 }

@@ -13,39 +13,52 @@ const DW = 2u;
 // Further vectors along the columns: after those of the value, or of the key.
 const BETA = select(1u + IS_REVERSE, 3u, BY_KEYS != 0u);
 const DG = 4u;
+const DK = 5u;
 
-// Where the sequence starts in x.
+// Where the sequence starts in x, and in q and k.
 var<private> x_first: u32;
+var<private> key_first: u32;
 
 fn step_of(turn: u32) -> u32 { return select(turn, strip.s.length - 1u - turn, IS_REVERSE != 0u); }
 // A token's head among those of the contiguous tensors.
 fn entry_of(turn: u32) -> u32 { return (strip.s.start + step_of(turn)) * args.heads + strip.head; }
 
-fn along_key(vector: u32, turn: u32, channel: u32) -> vec4f {
-    let key_head = strip.head / (args.heads / args.key_heads);
-    let start = ((strip.s.start + step_of(turn)) * args.key_heads + key_head) * args.key;
-    if vector == Q { return q_load4(start, channel, args.key); }
-    if vector == K { return k_load4(start, channel, args.key); }
-    if IS_PER_CHANNEL != 0u { return decay_load4(entry_of(turn) * args.key, channel, args.key); }
-    return vec4f(decay_get(entry_of(turn)));
+// All but x are f32.
+fn along_key(vector: u32, turn: u32, channel: u32) -> vec4u {
+    let at = key_first + step_of(turn) * args.key_heads * args.key + channel;
+    let left = args.key - channel;
+    if vector == Q { return q_fetch(at, 1u, left); }
+    if vector == K { return k_fetch(at, 1u, left); }
+    if vector == DG { return dg_fetch(entry_of(turn) * args.key + channel, 1u, left); }
+    if vector == DK { return dk_fetch(entry_of(turn) * args.key + channel, 1u, left); }
+    if IS_PER_CHANNEL != 0u { return decay_fetch(entry_of(turn) * args.key + channel, 1u, left); }
+    return vec4u(decay_bits(entry_of(turn)));
 }
 
-fn along_value(vector: u32, turn: u32, channel: u32) -> vec4f {
-    if vector == X { return x_load4(x_first + step_of(turn) * args.x.middle_stride, channel, args.value); }
-    if vector == Z { return z_load4(entry_of(turn) * args.value, channel, args.value); }
-    return dw_load4(entry_of(turn) * args.value, channel, args.value);
+fn along_value(vector: u32, turn: u32, channel: u32) -> vec4u {
+    let left = args.value - channel;
+    if vector == X { return x_fetch(x_first + step_of(turn) * args.x.middle_stride + channel, 1u, left); }
+    if vector == Z { return z_fetch(entry_of(turn) * args.value + channel, 1u, left); }
+    return dw_fetch(entry_of(turn) * args.value + channel, 1u, left);
 }
 
-fn load_rows(vector: u32, turn: u32, row: u32) -> vec4f {
+fn fetch_rows(vector: u32, turn: u32, row: u32) -> vec4u {
     if BY_KEYS != 0u { return along_value(vector, turn, row); }
     return along_key(vector, turn, row);
 }
 
-fn load_columns(vector: u32, turn: u32, column: u32) -> vec4f {
-    if vector == BETA { return vec4f(beta_get(entry_of(turn))); }
-    if vector == DG { return dg_load4(entry_of(turn) * args.key, column, args.key); }
+fn fetch_columns(vector: u32, turn: u32, column: u32) -> vec4u {
+    if vector == BETA { return vec4u(beta_bits(entry_of(turn))); }
     if BY_KEYS != 0u { return along_key(vector, turn, column); }
     return along_value(vector, turn, column);
+}
+
+fn rows_from(vector: u32, bits: vec4u, row: u32) -> vec4f {
+    return select(bitcast<vec4f>(bits), x_quad(bits, row), BY_KEYS != 0u && vector == X);
+}
+
+fn columns_from(vector: u32, bits: vec4u, column: u32) -> vec4f {
+    return select(bitcast<vec4f>(bits), x_quad(bits, column), BY_KEYS == 0u && vector == X);
 }
 
 fn store_results(turn: u32, column: u32, results: array<vec4f, 3>) {
@@ -55,7 +68,7 @@ fn store_results(turn: u32, column: u32, results: array<vec4f, 3>) {
         if out_given { out_set4(out_token(strip.s.start + step_of(turn), strip.head) + column, left, results[0]); }
         kept_set4(at, left, results[1]);
     } else {
-        dk_set4(at, left, results[0] + select(vec4f(), dk_get4(at, left), IS_REVERSE != 0u));
+        dk_set4(at, left, results[0]);
         dg_set4(at, left, results[1]);
         if IS_REVERSE == 0u { dq_set4(at, left, results[2]); }
     }
@@ -64,6 +77,7 @@ fn store_results(turn: u32, column: u32, results: array<vec4f, 3>) {
 fn begin_scan(group: u32) -> bool {
     if !begin_strip(group) { return false; }
     x_first = x_token(strip.s.start, strip.head);
+    key_first = (strip.s.start * args.key_heads + strip.head / (args.heads / args.key_heads)) * args.key;
     return true;
 }
 
@@ -126,7 +140,7 @@ fn reverse(group: u32) {
     }
     end_strip();
     let at = strip.state * args.value + strip_column();
-    let left = select(0u, columns_left(strip_column(), args.value), thread % SLICES == 0u);
+    let left = select(0u, columns_left(strip_column(), args.value), own_slice() == 0u);
     skip_terms_set4(at, left, skip_terms_get4(at, left) + dskip);
 }
 
@@ -190,7 +204,7 @@ fn keys_forward(group: u32) {
 fn keys_reverse(group: u32) {
     if !begin_scan(group) { return; }
     var dg = vec4f();
-    if args.first_step > 0u { dg = load_columns(DG, args.first_step - 1u, strip_column()); }
+    if args.first_step > 0u { dg = dg_load4(entry_of(args.first_step - 1u) * args.key, strip_column(), args.key); }
     for turn in turns() {
         let step = step_of(turn.index);
         if ends_span(step) {
@@ -221,7 +235,7 @@ fn keys_reverse(group: u32) {
         }
         written = sum_slices(written);
         dg = select(dg + (columns_at(DG, turn) - key * written), vec4f(), step == 0u && args.has_state == 0u);
-        set_result(0u, turn, beta * (written + query * sum_slices(vec4f(direct)).x));
+        set_result(0u, turn, columns_at(DK, turn) + beta * (written + query * sum_slices(vec4f(direct)).x));
         set_result(1u, turn, dg);
     }
     end_strip();

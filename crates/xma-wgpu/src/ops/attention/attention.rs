@@ -5,6 +5,9 @@ use crate::ops::prelude::*;
 
 const INPUTS: &[&str] = &["resident0", "resident1", "streamed0", "streamed1"];
 
+/// What a pass makes of the first streamed tensor, and of the second.
+type Results<'a> = [Option<View<'a>>; 2];
+
 /// Slopes, sinks, key ranges, the seed, normalisers and the carry.
 type PassScratch = Scratch<6>;
 
@@ -58,10 +61,14 @@ impl<'a> Problem<'a> {
         (lines, if by_keys { self.shape.heads / self.shape.kv_heads } else { 1 })
     }
 
-    fn chunks(&self, by_keys: bool, y: View<'_>) -> Chunks {
+    fn resident_heads(&self, by_keys: bool) -> usize {
+        if by_keys { self.shape.kv_heads } else { self.shape.heads }
+    }
+
+    fn chunks(&self, by_keys: bool, y: Results<'_>) -> Chunks {
         let (lines, members) = self.lines_and_members(by_keys);
         let count = self.sides(by_keys)[1].longest.div_ceil(self.tiles.chunk) * members;
-        Chunks::new(self.tiles, count, lines * y.shape()[2], y.shape()[3])
+        Chunks::new(self.tiles, count, lines * self.resident_heads(by_keys), y.map(|view| view.is_some()))
     }
 
     /// One buffer for the options' small tensors, `normalisers` and the carry, since a kernel has only eight bindings.
@@ -92,13 +99,14 @@ impl<'a> Problem<'a> {
     }
 
     /// A pass that sets `y`.
-    fn launch<'l>(&'l self, function: &'static str, by_keys: bool, dy: Option<View<'l>>, y: View<'l>) -> Launch<'l> {
+    fn launch<'l>(&'l self, function: &'static str, by_keys: bool, dy: Option<View<'l>>, y: Results<'l>) -> Launch<'l> {
         let (op, [resident, streamed], (lines, members)) =
             (&self.op, self.sides(by_keys), self.lines_and_members(by_keys));
         let mut tensors = [Some(op.q), dy, Some(op.k), Some(op.v)];
         tensors.rotate_left(if by_keys { 2 } else { 0 });
         // Both sides are named by the query head, but for keys that are resident.
-        let heads = [y.shape()[2], y.shape()[2], self.shape.heads, self.shape.heads];
+        let own = self.resident_heads(by_keys);
+        let heads = [own, own, self.shape.heads, self.shape.heads];
         let mut launch = resident.describe(self.gpu.kernel("attention/attention", function));
         for ((name, view), heads) in INPUTS.iter().copied().zip(tensors).zip(heads) {
             launch = launch.reads(name, view.map(|view| Operand::tokens(view, heads)).unwrap_or_default());
@@ -113,7 +121,8 @@ impl<'a> Problem<'a> {
         launch
             .reads("streamed_offsets", if op.cu_seqlens_q.is_some() { streamed } else { resident }.offsets())
             .constant("BY_KEYS", by_keys.into())
-            .writes("y", Operand::strided(y))
+            .writes("y0", strided(y[0]))
+            .writes("y1", strided(y[1]))
             .count("streamed_longest", streamed.longest)
             .count("lines", lines)
             .count("members", members)
@@ -136,19 +145,24 @@ impl AttentionKernels for Wgpu {
     fn forward(&self, stream: &Stream, call: Checked<AttentionForward<'_>>) -> Result<()> {
         let (y, lse) = (call.y.view(), view_of(&call.lse));
         let problem = Problem::new(self, stream, call.op, None, &[&[y], lse.as_slice()].concat())?;
-        let chunks = problem.chunks(false, y);
+        let chunks = problem.chunks(false, [None, Some(y)]);
         let scratch = problem.scratch(0, chunks.carried())?;
         let [.., carry] = scratch.views()?;
-        let launch = problem.with_options(problem.launch("forward", false, None, y), &scratch)?;
+        let launch = problem.with_options(problem.launch("forward", false, None, [None, Some(y)]), &scratch)?;
         chunks.run(launch.writes("lse", strided(lse)), INPUTS, carry, [true; 2])?;
         problem.sequences[0].fill_tail(self, y)?;
         lse.map_or(Ok(()), |lse| problem.sequences[0].fill_tail_with(self, lse, f32::NEG_INFINITY))
     }
 
     fn backward(&self, stream: &Stream, call: Checked<AttentionBackward<'_>>) -> Result<()> {
-        let passes = [(false, true, call.dq.view()), (true, true, call.dk.view()), (true, false, call.dv.view())];
-        let problem = Problem::new(self, stream, call.op, Some(call.dy), &passes.map(|(.., y)| y))?;
-        let chunks = passes.map(|(by_keys, is_scored, y)| problem.chunks(by_keys, y).with_two_products(is_scored));
+        let [dq, dk, dv] = [&call.dq, &call.dk, &call.dv].map(ViewMut::view);
+        let problem = Problem::new(self, stream, call.op, Some(call.dy), &[dq, dk, dv])?;
+        let mut passes = vec![(false, [Some(dq), None])];
+        match problem.tiles.holds_both() {
+            true => passes.push((true, [Some(dk), Some(dv)])),
+            false => passes.extend([(true, [Some(dk), None]), (true, [None, Some(dv)])]),
+        }
+        let chunks = Vec::from_iter(passes.iter().map(|&(by_keys, y)| problem.chunks(by_keys, y)));
         let carried = chunks.iter().map(Chunks::carried).max().unwrap_or(0);
         let scratch = problem.scratch(2 * call.lse.len(), carried)?;
         let [_, sinks, .., normalisers, carry] = scratch.views()?;
@@ -165,15 +179,10 @@ impl AttentionKernels for Wgpu {
             .count("value", problem.shape.value)
             .in_packs(&["y", "dy"])
             .run_items(8 * call.lse.len())?;
-        for ((by_keys, is_scored, y), chunks) in passes.into_iter().zip(chunks) {
+        for ((by_keys, y), chunks) in passes.into_iter().zip(chunks) {
             let launch = problem.launch("backward", by_keys, Some(call.dy), y).reads("normalisers", normalisers);
-            chunks.run(
-                problem.with_options(launch, &scratch)?.constant("SCORED", is_scored.into()),
-                INPUTS,
-                carry,
-                [true; 2],
-            )?;
-            problem.sides(by_keys)[0].fill_tail(self, y)?;
+            chunks.run(problem.with_options(launch, &scratch)?, INPUTS, carry, [true; 2])?;
+            y.into_iter().flatten().try_for_each(|y| problem.sides(by_keys)[0].fill_tail(self, y))?;
         }
         let AttentionBackward { dsinks, dsinks_write, .. } = call.into_inner();
         let Some((terms, dsinks)) = sink_terms.zip(dsinks) else { return Ok(()) };

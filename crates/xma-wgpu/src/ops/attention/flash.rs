@@ -56,7 +56,8 @@ impl Tiles {
         }
         if let Some(matrices) = gpu.device.matrices_for(&dtypes).filter(|matrices| widest <= MOST_STEPS * matrices.edge)
         {
-            let (edge, most) = (matrices.edge, if rows > 4 * matrices.edge { 8 } else { 4 });
+            // Small workgroups overlap better, but wide heads take too long to stage for so few rows.
+            let (edge, most) = (matrices.edge, if rows > 4 * matrices.edge && widest > 64 { 8 } else { 4 });
             let tiles = |subgroups| Self { rows: subgroups * edge, chunk: 2 * edge, matrices: Some(matrices), ..small };
             if let Some(tiles) = [most, 4].map(tiles).into_iter().find(|tiles| tiles.bytes_on(matrices) <= room) {
                 return Ok(tiles);
@@ -70,6 +71,11 @@ impl Tiles {
     fn bytes_on(&self, matrices: Cooperative) -> usize {
         let pitches: usize = self.widths.iter().map(|width| (width.next_multiple_of(matrices.edge) / 8) | 1).sum();
         16 * (self.chunk * (pitches + 1) + self.rows * (self.chunk / 4 + 1))
+    }
+
+    /// Whether a thread has registers for the sums of both tensors.
+    pub fn holds_both(&self) -> bool {
+        self.widths[0] + self.widths[1] <= 128
     }
 
     fn threads(&self) -> usize {
@@ -92,28 +98,24 @@ pub(crate) struct Chunks {
     pub tiles: Tiles,
     count: usize,
     each: usize,
-    width: usize,
+    /// The parts of the accumulator for each tensor.
+    parts: [usize; 2],
     groups: usize,
     /// Whether the keys come in several pieces, each of which all the chunks pass over.
     pub is_in_pieces: bool,
-    /// Whether the second tensors are multiplied with each other too.
-    has_two_products: bool,
 }
 
 impl Chunks {
-    /// `width` is that of the result.
-    pub fn new(tiles: Tiles, count: usize, groups: usize, width: usize) -> Self {
+    /// `is_summed` says which streamed tensors are summed into the results `y0` and `y1`.
+    pub fn new(tiles: Tiles, count: usize, groups: usize, is_summed: [bool; 2]) -> Self {
         // The iterations of a thread's loops for one chunk, at most.
-        let loops = tiles.matrices.map_or(30 * tiles.widths[0].max(tiles.widths[1]).div_ceil(32) + 40, |_| 8);
-        Self { tiles, count, each: LOOP_BUDGET / loops, width, groups, is_in_pieces: false, has_two_products: false }
-    }
-
-    pub fn with_two_products(self, has_two_products: bool) -> Self {
-        Self { has_two_products, ..self }
+        let loops = tiles.matrices.map_or(20 * tiles.widths[0].max(tiles.widths[1]).div_ceil(32) + 32, |_| 8);
+        let parts = [0, 1].map(|tensor| usize::from(is_summed[tensor]) * tiles.widths[tensor].div_ceil(tiles.part()));
+        Self { tiles, count, each: LOOP_BUDGET / loops, parts, groups, is_in_pieces: false }
     }
 
     fn parts(&self) -> usize {
-        self.width.div_ceil(self.tiles.part())
+        self.parts[0] + self.parts[1]
     }
 
     /// The floats that one dispatch hands to the next.
@@ -127,6 +129,7 @@ impl Chunks {
     fn describe<'a>(&self, launch: Launch<'a>, inputs: &'static [&'static str]) -> Launch<'a> {
         let (Tiles { rows, chunk, matrices, dtype, widths }, threads) = (self.tiles, self.tiles.threads());
         let launch = (launch.constant("ROWS", rows).constant("CHUNK", chunk).constant("PARTS", self.parts()))
+            .constant("FIRST_PARTS", self.parts[0])
             .constant("IS_IN_PIECES", self.is_in_pieces.into())
             .count("key", widths[0])
             .count("value", widths[1]);
@@ -137,11 +140,11 @@ impl Chunks {
                 .constant("QUADS", chunk / 32)
                 .constant("PART_QUADS", 1)
                 .constant("ROW_LOADS", 4 * rows / threads)
-                .constant("SLICES", self.parts().next_power_of_two());
+                .constant("SLICES", self.parts[0].max(self.parts[1]).next_power_of_two());
         };
         let (edge, lanes) = (matrices.edge, matrices.subgroup_size / matrices.edge);
         let steps = widths.map(|width| width.div_ceil(edge));
-        let resident = steps[0] + if self.has_two_products { steps[1] } else { 0 };
+        let resident = steps[0] + if self.parts[0] > 0 { steps[1] } else { 0 };
         let loads = steps.map(|steps| (chunk * steps * edge / 8).div_ceil(threads));
         (matrices.describe(launch.with_library("attention/on_matrices"), rows / edge, dtype).in_packs(inputs))
             .constant("OWN", self.tiles.own_rows())
@@ -152,7 +155,6 @@ impl Chunks {
             .constant("VALUE_STEPS", steps[1])
             .constant("RESIDENT_STEPS", resident)
             .constant("ROUNDS", resident.div_ceil(2 * chunk / edge))
-            .constant("RESULT_STEPS", self.width.div_ceil(edge))
             .constant("KEY_LOADS", loads[0])
             .constant("VALUE_LOADS", loads[1])
     }

@@ -26,7 +26,7 @@ impl PagedAttentionKernels for Wgpu {
             None => Sequences::new(self, stream, q, None)?,
         };
         let caches = [(op.k_cache, "b..."), (op.v_cache, "b...")];
-        let mut chunks = Chunks::new(tiles, longest.div_ceil(tiles.chunk), kv_heads * lines * each, dim);
+        let mut chunks = Chunks::new(tiles, longest.div_ceil(tiles.chunk), kv_heads * lines * each, [false, true]);
         chunks.is_in_pieces = !self.is_one_piece(caches);
 
         // The small tensors are copied into one buffer, since a kernel has only eight bindings.
@@ -53,7 +53,8 @@ impl PagedAttentionKernels for Wgpu {
                 .reads("v_scale", v_scale)
                 .reads("slopes", slopes)
                 .reads("sinks", sinks)
-                .writes("y", Operand::strided(y))
+                .writes("y0", None)
+                .writes("y1", Operand::strided(y))
                 .count("lines", lines)
                 .count("each", each)
                 .count("members", members)

@@ -22,7 +22,7 @@ pub(super) struct Tiling {
 impl Tiling {
     pub fn choose(device: &Device, matrices: Cooperative, size: [usize; 2], batches: usize, along: [bool; 2]) -> Self {
         let large = Self { matrices, subgroups: [2, 2], accumulators: [4, 4], steps: 2, along };
-        let small = Self { accumulators: [2, 2], steps: 4, ..large };
+        let small = Self { accumulators: [2, 2], ..large };
         let [down, across] = large.tile();
         let tiles = batches * size[0].div_ceil(down) * size[1].div_ceil(across);
         let is_filled = 2 * size[0] > down && 2 * size[1] > across;

@@ -86,7 +86,7 @@ impl<'a> Buffers<'a> {
             Pass::Forward => ("forward", [3, 2, 2]),
             Pass::Reverse => ("reverse", [3, 3, 2]),
             Pass::KeysForward => ("keys_forward", [3, 4, 3]),
-            Pass::KeysReverse => ("keys_reverse", [3, 5, 2]),
+            Pass::KeysReverse => ("keys_reverse", [3, 6, 2]),
         };
         let (by_keys, [dq, dk, dg]) = (matches!(pass, Pass::KeysForward | Pass::KeysReverse), self.by_channel);
         let launch = (gpu.kernel("recurrent/gated_scan", function).constant("SPAN", SPAN))

@@ -5,7 +5,7 @@ const INTERVAL: usize = M2RnnShape::CHECKPOINT_INTERVAL;
 /// The widest state whose backward pass takes a whole interval in one dispatch.
 const WIDEST: usize = 512;
 /// For m2rnn_blocks.wgsl: each padded value size, the rows of its band, and the workgroup memory that it needs.
-const BLOCKED: [[usize; 3]; 3] = [[16, 32, 0], [32, 32, 20 << 10], [64, 16, 32 << 10]];
+const BLOCKED: [[usize; 3]; 4] = [[16, 32, 0], [32, 32, 20 << 10], [64, 32, 44 << 10], [64, 16, 32 << 10]];
 /// Its steps in a dispatch, which bound the scratch for their parts.
 const BLOCKED_STEPS: usize = 256;
 

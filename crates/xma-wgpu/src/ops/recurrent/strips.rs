@@ -19,6 +19,11 @@ pub(crate) struct Strips {
 }
 
 impl Strips {
+    pub fn describe<'a>(&self, launch: Launch<'a>) -> Launch<'a> {
+        (launch.count("heads", self.heads).count("depth", self.depth).count("width", self.width))
+            .flag("is_transposed", self.is_transposed)
+    }
+
     pub fn run(&self, sequences: &Sequences, launch: Launch<'_>) -> Result<()> {
         let (states, [depth_quads, quads]) =
             (sequences.count * self.heads, [self.depth, self.width].map(|n| n.div_ceil(4)));
@@ -37,19 +42,16 @@ impl Strips {
         let (of_rows, of_columns) = (row_vectors * held * slices, (column_vectors + results) * strip_quads);
         let stages_rows = of_rows + of_columns <= room;
         let steps = room / (of_columns + if stages_rows { of_rows } else { 0 });
-        // A thread has up to four loads of each vector in flight.
-        let steps = 1 << steps.min(MOST_STEPS).min((4 * strip_quads / held).max(4)).ilog2();
-        let launch = (launch.threads(threads).constant("SLICES", slices).constant("HELD", held))
+        // A thread has registers for about two loads of each vector.
+        let steps = 1 << steps.min(MOST_STEPS).min((2 * slices.min(strip_quads / held)).max(4)).ilog2();
+        let launch = (self.describe(launch).threads(threads).constant("SLICES", slices).constant("HELD", held))
             .constant("STEPS", steps)
             .constant("STAGES_ROWS", stages_rows.into())
             .constant("ROW_LOADS", if stages_rows { (steps * held).div_ceil(strip_quads) } else { 0 })
+            .constant("COLUMN_LOADS", steps.div_ceil(slices))
             .constant("ROW_VECTORS", row_vectors)
             .constant("COLUMN_VECTORS", column_vectors)
-            .constant("RESULTS", results)
-            .count("heads", self.heads)
-            .count("depth", self.depth)
-            .count("width", self.width)
-            .flag("is_transposed", self.is_transposed);
+            .constant("RESULTS", results);
         let (step_iterations, groups) = (32 + slices / 2 + 4 * held, states * quads.div_ceil(strip_quads));
         let mut segments = sequences.segments(LOOP_BUDGET.div_ceil(step_iterations).next_multiple_of(steps));
         segments.try_for_each(|segment| sequences.scan(&launch, segment, step_iterations, groups))
