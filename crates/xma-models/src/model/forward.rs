@@ -51,11 +51,21 @@ impl LanguageModel {
     pub(crate) fn forward(&self, tokens: &Tokens<'_>, caches: &mut [Vec<Tensor>], logits: ViewMut<'_>) -> Result<()> {
         let (stream, config) = (self.stream(), self.config());
         let mut x = self.embed(tokens.ids)?;
-        for (branch, caches) in config.branches.iter().zip(caches) {
+        // After the last mixer, only the tokens whose logits are wanted go on.
+        let is_mixer = |branch: &Branch| matches!(branch.body, Body::Attention(_) | Body::Recurrent(_));
+        let mixed = config.branches.iter().rposition(is_mixer).map_or(0, |last| last + 1);
+        let mut branches = config.branches.iter().zip(caches);
+        for (branch, caches) in branches.by_ref().take(mixed) {
             self.add_branch(branch, tokens, caches, &mut x)?;
         }
         if let Some([_, wanted]) = tokens.packing {
+            if wanted.is_empty() {
+                return Ok(());
+            }
             x = xma::embedding(stream, Embedding::new(x.view(), wanted))?;
+        }
+        for (branch, caches) in branches {
+            self.add_branch(branch, tokens, caches, &mut x)?;
         }
         let weight = if config.is_tied { config.embedding } else { config.head };
         let head = Linear { weight, bias: None, outputs: config.vocabulary };
