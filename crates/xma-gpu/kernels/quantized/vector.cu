@@ -26,6 +26,15 @@ struct VectorArguments {
     VectorPart parts[2];
 };
 
+struct ChoicesArguments {
+    ProjectArguments project;
+    // Each choice has its number of blocks.
+    VectorPart part;
+    const i32* experts;
+    // The choices that have the same row of x.
+    i64 sharing;
+};
+
 // One token's block of x. Each of the four lanes has two of its quads.
 template <bool IS_FLOAT> struct BlockOfX {
     Floats<8> own;
@@ -156,6 +165,7 @@ struct Vector {
     const ProjectArguments& a;
     const VectorPart& part;
     VectorSums<TOKENS>& shared;
+    const u32 matrix = 0, first_of_x = 0, first_of_y = 0;
     const u32 blocks = part.weight.blocks;
     // In f32 they could overflow where the result does not.
     double squares[TOKENS] = {};
@@ -173,7 +183,7 @@ struct Vector {
         UNROLL
         for (int t = 0; t < TILES; t++) {
             tiles.v[t] =
-                part.weight.tile(0, tile_of_pairs<OUTPUT>(a, first_pair(item), t) - (u32)part.first_row / TILE);
+                part.weight.tile(matrix, tile_of_pairs<OUTPUT>(a, first_pair(item), t) - (u32)part.first_row / TILE);
         }
         return tiles;
     }
@@ -194,7 +204,7 @@ struct Vector {
         if constexpr (present<NORM>) x.norm_weights = load<N>((const NORM*)a.norm_weight + column, N);
         UNROLL
         for (int t = 0; t < TOKENS; t++) {
-            x.rows[t] = load<N>((const X*)a.x + t * a.x_stride + column, N);
+            x.rows[t] = load<N>((const X*)a.x + (first_of_x + t) * a.x_stride + column, N);
         }
         return x;
     }
@@ -223,10 +233,11 @@ struct Vector {
     // The warps take turns at the outputs.
     DEVICE void finish(float (&sums)[TOKENS][TILES * VECTOR_ROWS], u32 item, u32 turn) const {
         const u32 pair = first_pair(item) + lane() % PAIRS;
-        const bool finishes = warp() == turn % WARPS && lane() / PAIRS < TOKENS && pair < ceil_div<u32>(a.outputs, 2);
+        const int token = lane() / PAIRS;
+        const bool finishes = warp() == turn % WARPS && token < TOKENS && pair < ceil_div<u32>(a.outputs, 2);
         Epilogue<OUTPUT, ACTIVATION, C> epilogue;
         if (finishes) {
-            epilogue = {pair_at<OUTPUT>(a, pair), lane() / PAIRS};
+            epilogue = {pair_at<OUTPUT>(a, pair), first_of_y + token};
             epilogue.prepare(a);
         }
         const int r = lane() / BLOCK_LANES;
@@ -239,9 +250,8 @@ struct Vector {
         sync_block();
         if (!finishes) return;
         float h[2];
-        shared.pairs[turn % 2].add_up(h, epilogue.pair, tile_of_pairs<OUTPUT>(a, first_pair(item), 0), epilogue.token,
-                                      0, WARPS);
-        if constexpr (present<NORM>) apply_norm(h, shared.squares[epilogue.token], a);
+        shared.pairs[turn % 2].add_up(h, epilogue.pair, tile_of_pairs<OUTPUT>(a, first_pair(item), 0), token, 0, WARPS);
+        if constexpr (present<NORM>) apply_norm(h, shared.squares[token], a);
         epilogue.finish(a, h);
     }
 
@@ -306,6 +316,17 @@ KERNEL void quantized_vector(const VectorArguments& a, VectorSums<TOKENS>& share
     } else {
         Vector<G, TOKENS, TILES, KEPT, OUTPUT, ACTIVATION, X, NORM, C>{a.project, a.parts[1], shared}.run(item);
     }
+}
+
+// One row for each choice of an expert.
+template <int F, int KEPT, int OUTPUT, int ACTIVATION, class X>
+KERNEL void quantized_choices(const ChoicesArguments& a, VectorSums<1>& shared) {
+    let_later_kernels_start();
+    await_earlier_kernels();
+    const u32 choice = blockIdx.x / (u32)a.part.blocks;
+    const u32 expert = a.experts[choice];
+    Vector<F, 1, 2, KEPT, OUTPUT, ACTIVATION, X, none, none>{a.project, a.part, shared, expert, choice / (u32)a.sharing, choice}
+        .run(blockIdx.x % (u32)a.part.blocks);
 }
 
 }  // namespace xma

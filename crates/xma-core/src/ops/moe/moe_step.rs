@@ -41,9 +41,9 @@ pub struct MoeStepForward<'a> {
 /// A [`MoeStep`] whose tokens have been routed, for [`ProjectKernels::experts`](crate::backend::ProjectKernels::experts).
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct RoutedStep<'a> {
+pub struct RoutedStep<'a, Op = Moe<'a>> {
     /// Its `x` is `[tokens, width]`, with at least one token.
-    pub moe: Moe<'a>,
+    pub moe: Op,
     /// Contiguous i32 `[tokens, top_k]`, each one of the experts.
     pub experts: View<'a>,
     /// Contiguous f32, of the same shape.

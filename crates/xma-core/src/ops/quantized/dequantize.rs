@@ -1,7 +1,8 @@
 use super::weight::scatter_columns;
+use crate::backend::RoutedStep;
 use crate::ops::basic::linear::flat_mut;
 use crate::ops::prelude::*;
-use crate::ops::{Quantized, QuantizedLinear, QuantizedLinearForward};
+use crate::ops::{Quantized, QuantizedLinear, QuantizedLinearForward, QuantizedMoeStep};
 
 /// The values of a quantised weight: all its rows, or as an [`Embedding`](crate::ops::Embedding) those that `ids` names.
 /// Rows are counted through all the matrices. Each value is worked out in f32 and rounded once.
@@ -57,6 +58,11 @@ pub trait QuantizedKernels {
         call: Checked<QuantizedLinearForward<'_>>,
         offsets: Option<Checked<View<'_>>>,
     ) -> Result<()>;
+
+    /// Runs the experts without sorting the tokens, or returns false. Here the tiles may have any strides.
+    fn experts(&self, _: &Stream, _: Checked<RoutedStep<'_, QuantizedMoeStep<'_>>>) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 impl DequantizeForward<'_> {

@@ -1,3 +1,4 @@
+use crate::backend::RoutedStep;
 use crate::check::Check;
 use crate::ops::prelude::*;
 use crate::ops::{
@@ -70,9 +71,8 @@ impl QuantizedMoeStep<'_> {
     }
 
     /// Each run of sorted rows times its expert's matrix. The runs cover all the rows.
-    fn multiply(&self, stream: &Stream, x: &Tensor, mut weight: Weight<'_>, offsets: &Tensor) -> Result<Tensor> {
+    fn multiply(&self, stream: &Stream, x: &Tensor, weight: Weight<'_>, offsets: &Tensor) -> Result<Tensor> {
         let shape = [x.shape()[0], shape_of("weight", weight)?[1]];
-        weight.enter(CHECK.0, stream)?;
         match weight {
             Weight::Quantized(weight) => {
                 let mut y = Tensor::empty(stream, x.dtype(), &shape)?;
@@ -96,7 +96,9 @@ impl QuantizedMoeStep<'_> {
 }
 
 impl QuantizedMoeStepForward<'_> {
-    fn queue(self, stream: &Stream) -> Result<()> {
+    fn queue(mut self, stream: &Stream) -> Result<()> {
+        self.op.up.enter(CHECK.0, stream)?;
+        self.op.down.enter(CHECK.0, stream)?;
         let (op, rows, count) = (self.op, self.y.shape()[0], self.op.gate.shape()[0]);
         if rows == 0 {
             return Ok(());
@@ -106,6 +108,10 @@ impl QuantizedMoeStepForward<'_> {
         let route = Route::new(logits.view(), op.top_k).renormalize(op.renormalize);
         let [mut experts, mut weights] = route.allocate(stream)?;
         route.forward(experts.view_mut(), weights.view_mut()).run(stream)?;
+        let routed = RoutedStep { moe: op, experts: experts.view(), weights: weights.view(), y: self.y.reborrow() };
+        if stream.kernels(Backend::quantized)?.experts(stream, Checked(routed))? {
+            return Ok(());
+        }
         let indices = |shape: &[usize]| Tensor::empty(stream, DType::I32, shape);
         let mut order = indices(&[rows * op.top_k])?;
         let (mut places, mut offsets) = (indices(experts.shape())?, indices(&[count + 1])?);

@@ -138,7 +138,7 @@ impl Setup {
 }
 
 /// The kernels index the weight's rows and columns with 32 bits.
-fn is_small(shape: &[usize]) -> bool {
+pub(crate) fn is_small(shape: &[usize]) -> bool {
     shape.iter().all(|&size| size < 1 << 30)
 }
 

@@ -14,9 +14,12 @@ impl ExpertMatrices {
 }
 
 /// With no more choices than experts, few experts are chosen twice.
+pub(crate) fn are_few(tokens: usize, top_k: usize, experts: usize) -> bool {
+    tokens <= FEW_TOKENS || tokens * top_k <= experts
+}
+
 pub(crate) fn takes(moe: &Moe<'_>) -> bool {
-    let (tokens, experts) = (moe.x.shape()[0], moe.gate.shape()[0]);
-    (tokens <= FEW_TOKENS || tokens * moe.top_k <= experts)
+    are_few(moe.x.shape()[0], moe.top_k, moe.gate.shape()[0])
         && matches!(moe.glu, Some(GateLayout::Halves | GateLayout::Interleaved))
         && moe.up_bias.or(moe.down_bias).is_none()
         && [moe.up, moe.down].iter().all(|weight| weight.strides()[2] == 1 && weight.shape()[2] < 1 << 30)

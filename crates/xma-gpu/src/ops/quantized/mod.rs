@@ -1,5 +1,6 @@
 //! Ops on quantised weights. Many rows of `x` are left to dense products with slabs of the weight.
 
+mod experts;
 mod tiles;
 mod vector;
 
@@ -89,6 +90,10 @@ impl QuantizedKernels for Gpu {
 
     fn takes(&self, op: &QuantizedLinear<'_>) -> bool {
         op.x.shape()[0] <= if suits_tiles(op.x) { MOST_ROWS } else { MOST_PLAIN_ROWS }
+    }
+
+    fn experts(&self, stream: &Stream, call: Checked<RoutedStep<'_, QuantizedMoeStep<'_>>>) -> Result<bool> {
+        experts::launch(self, stream, &call)
     }
 
     fn multiply(

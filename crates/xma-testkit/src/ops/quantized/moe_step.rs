@@ -32,6 +32,9 @@ fn cases(cases: &mut Cases) {
     let of = |dtype, rows| case(dtype, rows, [64, 96], [Some(Q4K), Some(Q6K)]);
     cases.in_each_dtype("a few tokens", |dtype| of(dtype, 3));
     cases.small("one token", of(BF16, 1).typed("y", F32));
+    cases.small("long rows", case(BF16, 1, [4160, 32], [Some(INT4), Some(Q6K)]));
+    cases.medium("wide experts", case(F16, 2, [64, 2112], [Some(Q4K), Some(INT4)]));
+    cases.small("NaN spoils one token", of(BF16, 3).drawn("x", Values::Bell(0.0, 1.0).patched(f64::NAN, 70..71)));
     cases.small("no tokens", of(BF16, 0));
     cases.small("in a graph", of(BF16, 3).demand(Demand::Replayed));
     cases.small("out of memory", of(BF16, 3).demand(Demand::SurvivesOutOfMemory));
