@@ -24,20 +24,52 @@ struct FlashBackwardArguments {
 template <int KEY, int VALUE, int CHUNK, bool BY_KEYS, bool SCORED>
 using BackwardLayout = FlashLayout<KEY / 64, VALUE / 64, CHUNK, 1 + SCORED, BY_KEYS>;
 
-// A warp stores its 16 lines of a chunk's panel.
-template <class Layout>
-DEVICE void store_scores(const FlashConsumer<Layout>& c, const ScoreTiles& ds, const u32 (&pairs)[16], int head,
-                         int chunk) {
-    const Job& job = c.job();
-    const int warp = uniform(fresh_thread() / WARP - 4);
-    u8* const lines = ds.panel(job.batch, head, job.first + chunk * Layout::CHUNK, job.token + 16 * warp) +
-                      warp % 4 * 16 * LINE_BYTES;
-    if constexpr (Layout::IS_CRAMPED) {
-        store_shuffled(lines, pairs, job.rows - 16 * warp);
-    } else {
-        store_staged(lines, pairs, job.rows - 16 * warp, c.shared().staging[warp]);
+// Stores a warp's 16 lines of each chunk's panel, if there are tiles.
+template <class Layout> struct ScoreWriter {
+    const FlashConsumer<Layout>& c;
+    const ScoreTiles& tiles;
+
+    static DEVICE int warp() { return uniform(fresh_thread() / WARP - 4); }
+    DEVICE int keys() const { return c.job().rows - 16 * warp(); }
+    DEVICE u8* lines(int head, int chunk) const {
+        const Job& job = c.job();
+        u8* const panel = tiles.panel(job.batch, head, job.first + chunk * Layout::CHUNK, job.token + 16 * warp());
+        return panel + warp() % 4 * 16 * LINE_BYTES;
     }
-}
+
+    DEVICE void start(const u32 (&pairs)[16], int head, int chunk) const {
+        if (!tiles.address) return;
+        if constexpr (Layout::IS_CRAMPED) {
+            store_shuffled(lines(head, chunk), pairs, keys());
+        } else {
+            stage_lines(c.shared().staging[warp()], pairs);
+        }
+    }
+
+    DEVICE void finish(int head, int chunk) const {
+        if (tiles.address && !Layout::IS_CRAMPED) store_staged(lines(head, chunk), c.shared().staging[warp()], keys());
+    }
+};
+
+// The lse or the mean of the query of each accumulator element. Products keep shared memory so busy that a load takes
+// long, so these are loaded before a wait for those, and not after it.
+template <class Layout> struct ThreadNormalisers {
+    float v[Layout::BY_KEYS ? Layout::CHUNK / 4 : 2];
+
+    DEVICE ThreadNormalisers(const FlashConsumer<Layout>& c, const Normaliser (&resident)[2], bool is_mean) {
+        UNROLL
+        for (u32 i = 0; i < sizeof(v) / sizeof(float); i++) {
+            if (Layout::BY_KEYS) {
+                v[i] = ((const Pack<float, 4>*)c.shared().normalisers[c.pipe.stage][is_mean])[i / 4 * 4 + lane() % 4]
+                           .v[i % 4];
+            } else {
+                v[i] = is_mean ? resident[i].mean : resident[i].lse;
+            }
+        }
+    }
+
+    DEVICE float operator[](int i) const { return v[Layout::BY_KEYS ? i / 4 * 2 + i % 2 : i / 2 % 2]; }
+};
 
 // SCORED asks for dq or dk, and VALUES for dv. Wide heads leave registers for only one at a time.
 template <int KEY, int VALUE, int CHUNK, bool BY_KEYS, bool SCORED, bool VALUES, bool ADJUSTS, bool DROPS, class T>
@@ -58,18 +90,18 @@ KERNEL void flash_backward(const FlashBackwardArguments& a,
                                                c.job().token + lesser(c.row(half), c.job().rows - 1)];
             }
         }
-        // The lse or the mean of the query of accumulator element i.
-        const auto normaliser = [&](bool is_mean, int i) {
-            if (!BY_KEYS) return is_mean ? resident[i / 2 % 2].mean : resident[i / 2 % 2].lse;
-            const Pack<float, 4> four =
-                ((const Pack<float, 4>*)shared.normalisers[c.pipe.stage][is_mean])[i / 8 * 4 + lane() % 4];
-            return four.v[i / 4 % 2 * 2 + i % 2];
-        };
 
         const int iterations = BY_KEYS ? c.chunks * a.flash.group : c.chunks;
         if (iterations == 0) c.release_resident();
+        const ScoreWriter<Layout> writer = {c, a.ds};
+        int step = 0;
+        int member = 0;
+        const auto finish_last_store = [&] {
+            const int head = c.job().head * a.flash.group + (member ? member : a.flash.group) - 1;
+            writer.finish(head, Layout::chunk_at(member ? step : step - 1, c.chunks));
+        };
         NO_UNROLL
-        for (int iteration = 0, step = 0, member = 0; iteration < iterations; iteration++) {
+        for (int iteration = 0; iteration < iterations; iteration++) {
             const int chunk = Layout::chunk_at(step, c.chunks);
             const auto head = [&] { return BY_KEYS ? c.job().head * a.flash.group + member : c.job().head; };
             float p[CHUNK / 2], ds[CHUNK / 2];
@@ -80,6 +112,7 @@ KERNEL void flash_backward(const FlashBackwardArguments& a,
             c.template start_scores<T, KEY / 16>(p, 0);
             if (SCORED && Layout::IS_CRAMPED) c.await(c.pipe, 1);
             if constexpr (SCORED) c.template start_scores<T, VALUE / 16>(ds, 1);
+            if (STORES && iteration > 0) finish_last_store();
             // A bit for each element that dropout takes, so that it is drawn once and holds few registers.
             u32 dropped[CHUNK / 64] = {};
             if constexpr (DROPS) {
@@ -92,15 +125,17 @@ KERNEL void flash_backward(const FlashBackwardArguments& a,
             }
             const auto is_dropped = [&](int i) { return DROPS && dropped[i / 32] >> i % 32 & 1; };
             const auto await_ds = [&] {
+                const ThreadNormalisers<Layout> mean(c, resident, true);
                 wgmma_wait<0>();
                 if (SCORED) fence_registers(ds);
                 if (iteration == iterations - 1) c.release_resident();
                 if (!VALUES) c.release(c.pipe, 1);
                 UNROLL
                 for (int i = 0; SCORED && i < CHUNK / 2; i++) {
-                    ds[i] = (is_dropped(i) ? 0 : ds[i]) * boost - normaliser(true, i);
+                    ds[i] = (is_dropped(i) ? 0 : ds[i]) * boost - mean[i];
                 }
             };
+            const ThreadNormalisers<Layout> lse(c, resident, false);
             wgmma_wait<SCORED>();
             fence_registers(p);
             // The softcap's slope goes straight into ds, since there are no registers to keep it.
@@ -112,8 +147,10 @@ KERNEL void flash_backward(const FlashBackwardArguments& a,
             c.await_exp_unit();
             UNROLL
             for (int i = 0; i < CHUNK / 2; i++) {
-                p[i] = fast_exp2(fmaf(p[i], scale, -normaliser(false, i)));
+                p[i] = fast_exp2(fmaf(p[i], scale, -lse[i]));
             }
+            // The narrowest heads are faster without it.
+            if (SCORED && !ADJUSTS && KEY + VALUE > 128) c.finish_before_wait(p, c.pipe, 1);
             if (!ADJUSTS) await_ds();
             if constexpr (SCORED) {
                 UNROLL
@@ -126,10 +163,9 @@ KERNEL void flash_backward(const FlashBackwardArguments& a,
             }
             if constexpr (VALUES) {
                 UNROLL
-                for (int i = 0; i < CHUNK / 2; i++) {
-                    if (is_dropped(i)) p[i] = 0;
+                for (int i = 0; i < CHUNK / 2; i += 2) {
+                    rounded_p[i / 2] = round_pair<T>(is_dropped(i) ? 0 : p[i], is_dropped(i + 1) ? 0 : p[i + 1]);
                 }
-                round_all<T>(rounded_p, p);
                 if (!SCORED) {
                     fence_registers(rounded_p);
                     sync_warp();
@@ -138,9 +174,7 @@ KERNEL void flash_backward(const FlashBackwardArguments& a,
                 }
                 c.template start_sum<T>(dv, rounded_p, c.pipe, 1);
             }
-            if constexpr (STORES) {
-                if (a.ds.address) store_scores(c, a.ds, rounded_ds, head(), chunk);
-            }
+            if constexpr (STORES) writer.start(rounded_ds, head(), chunk);
             wgmma_wait<0>();
             if constexpr (SCORED) {
                 fence_registers(dscored);
@@ -158,6 +192,7 @@ KERNEL void flash_backward(const FlashBackwardArguments& a,
                 step++;
             }
         }
+        if (STORES && iterations > 0) finish_last_store();
         // Results leave through the same staging area.
         if (STORES && !Layout::IS_CRAMPED && is_elected()) await_stores_read<0>();
         const auto finish = [&](const Tokens& out, int columns, const auto& sums, float factor) {

@@ -54,6 +54,14 @@ template <class Layout> struct FlashConsumer {
         if (lane() == 0) shared().empty[at.stage][tensor].arrive();
     }
 
+    // The compiler moves a wgmma_wait above the arithmetic that was to run beside the product, but not above a loop. So
+    // this awaits again a tensor that has long arrived.
+    template <int N>
+    static DEVICE void finish_before_wait(float (&results)[N], const PipelineStage<STAGES>& at, int tensor) {
+        fence_registers(results);
+        await(at, tensor);
+    }
+
     // Where exponentials are most of the work, the warpgroups ping-pong: one has the exponential unit while the other
     // multiplies. Together they would queue for that unit, and then both leave it idle.
     static constexpr bool PING_PONGS =

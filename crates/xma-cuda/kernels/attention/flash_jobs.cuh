@@ -18,7 +18,7 @@ struct Flash {
     // Whether the streamed maps are ragged. Those have one axis of tokens, where entries of the batch lie this far
     // apart.
     u32 is_ragged, ragged_batch_step;
-    // Counts the jobs that have been drawn, from 0.
+    // Counts the jobs that have been drawn, from 0. It may be absent if no block has more than two.
     u32* drawn;
     // The ages that are visible, and that of the first key to the first query if the caller has placed them.
     signed64 youngest, oldest, first_age;
@@ -35,6 +35,13 @@ struct Flash {
     // A softcap of 0 is none.
     float scale, softcap;
 };
+
+// The number of the block's job after this one, for one thread to call. Without a counter, the longest jobs are
+// followed by the shortest.
+DEVICE u32 draw_job(const Flash& f, u32 last) {
+    if (f.drawn) return gridDim.x + atomicAdd(f.drawn, 1);
+    return last < gridDim.x ? 2 * gridDim.x - 1 - last : ~0u;
+}
 
 // With no rows, it ends a block's work.
 struct Job {

@@ -108,9 +108,8 @@ template <class Layout> struct PagedProducer {
     }
 
     // One thread draws for all four warps. The two places take turns, so that one barrier is enough.
-    static DEVICE u32 draw(const Flash& f, Shared& s, u32 round) {
-        if (round == 0) return blockIdx.x;
-        if (thread() == WARP) s.drawn[round % 2] = gridDim.x + atomicAdd(f.drawn, 1);
+    static DEVICE u32 draw(const Flash& f, Shared& s, u32 round, u32 last) {
+        if (thread() == WARP) s.drawn[round % 2] = draw_job(f, last);
         sync_named(3, WARPGROUP);
         return s.drawn[round % 2];
     }
@@ -118,9 +117,8 @@ template <class Layout> struct PagedProducer {
     DEVICE void run(const Flash& f, Shared& s) const {
         PipelineStage<Layout::RESIDENT_STAGES> resident;
         PipelineStage<Layout::STAGES> pipe;
-        for (u32 round = 0;; round++) {
-            const u32 number = draw(f, s, round);
-            if (number >= f.batch_heads * f.row_tiles) break;
+        for (u32 round = 0, number = blockIdx.x; number < f.batch_heads * f.row_tiles;
+             number = draw(f, s, ++round, number)) {
             u32 sequence;
             bool has_bad_length;
             const auto keys_of = [&](u32 index) {

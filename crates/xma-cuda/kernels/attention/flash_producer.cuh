@@ -45,7 +45,7 @@ template <class Layout, class Stream>
 DEVICE void for_each_job(const Flash& f, typename Layout::Shared& s, Stream stream) {
     PipelineStage<Layout::RESIDENT_STAGES> resident;
     for (u32 number = blockIdx.x, next; number < f.batch_heads * f.row_tiles; number = __shfl_sync(~0u, next, 0)) {
-        if (lane() == 0) next = gridDim.x + atomicAdd(f.drawn, 1);
+        if (lane() == 0) next = draw_job(f, number);
         int start;
         const Job job =
             job_of<Layout::CHUNK, Layout::BY_KEYS>(f, number, [&](u32 index) { return f.streamed[index]; }, start);

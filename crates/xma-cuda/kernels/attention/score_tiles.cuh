@@ -34,7 +34,8 @@ struct ScoreTiles {
 // The two ways to store a warp's rounded accumulator as 16 lines of a panel. Only `keys` of the lines exist, and the
 // others get zeros.
 
-DEVICE void store_staged(u8* lines, const u32 (&pairs)[16], int keys, const u8* staging) {
+// In two steps, since each use of shared memory takes long beside the products: the second can wait for an idle time.
+DEVICE void stage_lines(const u8* staging, const u32 (&pairs)[16]) {
     if (is_elected()) await_stores_read<0>();
     sync_warp();
     UNROLL
@@ -42,6 +43,9 @@ DEVICE void store_staged(u8* lines, const u32 (&pairs)[16], int keys, const u8* 
         const u32 words[4] = {pairs[4 * tile], pairs[4 * tile + 1], pairs[4 * tile + 2], pairs[4 * tile + 3]};
         ptx::stmatrix_x4(Place<u8>(staging, swizzled(lane() % 16, 2 * tile + lane() / 16)), words);
     }
+}
+
+DEVICE void store_staged(u8* lines, const u8* staging, int keys) {
     if (keys < 16) {
         sync_warp();
         NO_UNROLL

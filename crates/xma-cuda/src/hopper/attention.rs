@@ -199,7 +199,7 @@ impl<'a> Counters<'a> {
     ) -> Result<()> {
         let (jobs, processors) =
             (flash.batch_heads as usize * flash.row_tiles as usize, hopper.gpu.limits().processors);
-        let drawn = self.next()?;
+        let drawn = if jobs > 2 * processors { self.next()? } else { 0 };
         hopper.launch(kernel.with_threads(THREADS), processors.min(jobs), &arguments(Flash { drawn, ..flash }))
     }
 }
