@@ -19,7 +19,7 @@ mod tests;
 
 /// Quick dispatches or uploads in a submission: enough to share its cost, and few enough that the device starts early.
 const BATCH: usize = 64;
-const FIRST_BATCH: usize = 16;
+const LEAST_BATCH: usize = 4;
 /// The room for one dispatch's arguments. The ledger's take the first.
 pub(crate) const ARGUMENT_BYTES: usize = 1024;
 /// How long a wait polls before it sleeps.
@@ -95,6 +95,8 @@ pub(crate) struct Queue {
     reports: VecDeque<(Pending, bool)>,
     /// Whether nothing has been given to the device since it was last awaited.
     is_idle: bool,
+    /// The dispatches since then.
+    since_wait: usize,
     /// Whether an application queues work of its own between this stream's.
     pub is_shared: bool,
     /// Code `n` is entry `n - 1`.
@@ -119,6 +121,7 @@ impl Queue {
             arguments: vec![0; ARGUMENT_BYTES],
             reports: VecDeque::new(),
             is_idle: true,
+            since_wait: 0,
             is_shared: false,
             meanings: Vec::new(),
             fault: None,
@@ -143,8 +146,9 @@ impl Queue {
         self.arguments.extend_from_slice(bytemuck::cast_slice(dispatch.arguments));
         self.arguments.resize(start + ARGUMENT_BYTES, 0);
         self.batch.pass.push(&dispatch, group);
-        // An idle device should not wait for a full batch.
-        let enough = if self.is_idle { FIRST_BATCH } else { BATCH };
+        // After a wait the device has nothing to do. So batches start small, and grow with the work ahead of them.
+        self.since_wait += 1;
+        let enough = (self.since_wait / 4).clamp(LEAST_BATCH, BATCH);
         if self.batch.pass.dispatches.len() >= enough { self.submit() } else { Ok(()) }
     }
 
@@ -312,6 +316,7 @@ impl Queue {
         self.collect_reports(true);
         self.open(pending, read)?;
         self.is_idle = true;
+        self.since_wait = 0;
         Ok(())
     }
 

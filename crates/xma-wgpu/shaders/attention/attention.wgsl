@@ -22,17 +22,33 @@ fn copy_seed(group: u32) {
     if item_of(group) < 2u { seed_set_bits(thread, given_long(0u)[thread]); }
 }
 
+// Under a causal mask the last queries have the most to do, and the first keys.
+fn by_length(rank: u32, lines: u32) -> u32 { return select(lines - 1u - rank, rank, BY_KEYS != 0u); }
+
+// About this many workgroups start in order of length, so that the GPU is not left waiting for a long one.
+const SORTED_GROUPS = 512u;
+
+// A workgroup's head of a sequence, of `count` with `each` lines, and the rank of its line.
+fn longest_first(group: u32, each: u32, count: u32) -> vec2u {
+    let together = max(SORTED_GROUPS / each, 1u);
+    let first = group / (together * each) * together;
+    let present = min(together, count - first);
+    let within = group - first * each;
+    return vec2u(first + within % present, within / present);
+}
+
 // False if the workgroup has no rows.
 fn find_job(group: u32) -> bool {
-    // Under a causal mask the last queries have the most to do, so they start first.
-    let line = select(args.lines - 1u - group % args.lines, group % args.lines, BY_KEYS != 0u);
-    job.head = group / args.lines;
     if args.is_packed == 0u {
         let each = args.lines / args.sequences;
-        job.resident = sequence_at(line / each);
-        job.top = line % each * ROWS;
+        let turn = longest_first(group, each, args.resident_heads * args.sequences);
+        job.head = turn.x / args.sequences;
+        job.resident = sequence_at(turn.x % args.sequences);
+        job.top = by_length(turn.y, each) * ROWS;
         job.streamed = Sequence(job.resident.index, job.resident.index * args.streamed_longest, args.streamed_longest);
     } else {
+        let line = by_length(group % args.lines, args.lines);
+        job.head = group / args.lines;
         job.resident = last_starting_by(line, ROWS, 1u);
         job.top = (line - job.resident.start / ROWS - job.resident.index) * ROWS;
         let start = streamed_offsets_bits(job.resident.index);

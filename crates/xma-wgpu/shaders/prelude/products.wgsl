@@ -9,7 +9,7 @@ const GROUPED_TERMS = 2u;
 
 // A tile's lines are its rows of a, or its columns of b. `ends` are those of the lines and of the terms.
 struct Source { start: u32, first_line: u32, ends: vec2u, strides: vec2u }
-struct Tile { batch: u32, first_term: u32, first_bias: u32, a: Source, b: Source }
+struct Tile { batch: u32, first_term: u32, first_bias: u32, a: Source, b: Source, resumes: bool, suspends: bool }
 var<private> tile: Tile;
 
 // From the whole's tokens to this piece's. Those before it become 0.
@@ -23,6 +23,7 @@ fn find_tile(group: u32) -> bool {
     var rows = vec2u(down * TILE_DOWN, args.rows);
     var terms = vec2u(args.first_term, args.end_term);
     var b_entry = batch;
+    var carries = vec2u(args.resumes, args.suspends) != vec2u();
     if GROUPING == GROUPED_ROWS {
         let expert = last_starting_by(down, TILE_DOWN, 1u);
         let first = expert.start + (down - expert.start / TILE_DOWN - expert.index) * TILE_DOWN;
@@ -33,14 +34,20 @@ fn find_tile(group: u32) -> bool {
     } else if GROUPING == GROUPED_TERMS {
         let expert = sequence_at(args.first_expert + batch);
         let run = within_piece(expert.start + vec2u(0u, expert.length));
+        // Only the dispatches that have some of its terms take an expert. The first takes one that has none.
+        let taken = args.first_token + terms;
         terms = vec2u(max(terms.x, run.x), min(terms.y, run.y));
+        if select(terms.x >= terms.y, carries.x, expert.length == 0u) { return false; }
+        carries.x = carries.x && taken.x > expert.start;
+        carries.y = carries.y && expert.length > 0u && expert.start + expert.length > taken.y;
     }
     let a_strides = vec2u(args.a.middle_stride, args.a.inner_stride);
     let a = Source(batch * args.a.outer_stride, rows.x, vec2u(rows.y, terms.y), a_strides);
     let b_strides = vec2u(args.b.inner_stride, args.b.middle_stride);
     let first_column = group % across * TILE_ACROSS;
     let b = Source(b_entry * args.b.outer_stride, first_column, vec2u(args.columns, terms.y), b_strides);
-    tile = Tile(batch, terms.x, select(0u, b_entry * args.bias.middle_stride, GROUPING == GROUPED_ROWS), a, b);
+    let first_bias = select(0u, b_entry * args.bias.middle_stride, GROUPING == GROUPED_ROWS);
+    tile = Tile(batch, terms.x, first_bias, a, b, carries.x, carries.y);
     return rows.x < rows.y;
 }
 
@@ -62,8 +69,8 @@ fn results_of(down: u32, across: u32, sums: vec4f) -> Results {
     let left = args.columns - column;
     let carried = tile.batch * args.carry.outer_stride + row * args.carry.middle_stride + column;
     var total = sums;
-    if carry_given && args.resumes != 0u { total += carry_get4(carried, left); }
-    if carry_given && args.suspends != 0u {
+    if carry_given && tile.resumes { total += carry_get4(carried, left); }
+    if carry_given && tile.suspends {
         carry_set4(carried, left, total);
         return Results();
     }

@@ -77,7 +77,10 @@ fn cases(cases: &mut Cases) {
             cases.medium(format!("ragged tiles, {operands} transposed"), case(dtype, &[261, 131], 143));
             cases.medium(format!("aligned tiles, {operands} transposed"), case(dtype, &[264, 200], 136));
         }
-        // Enough of them for wgpu's largest, in each gradient too.
+        // Each takes one of wgpu's tilings.
+        cases.medium(format!("a split sum, {operands} transposed"), case(F16, &[72, 4112], 80).adding_to("y"));
+        cases.medium(format!("a wave of aligned tiles, {operands} transposed"), case(F16, &[100, 72, 80], 88));
+        cases.medium(format!("a wave of smaller aligned tiles, {operands} transposed"), case(F16, &[100, 40, 48], 56));
         cases.medium(format!("many aligned tiles, {operands} transposed"), case(F16, &[201, 72, 80], 88));
     }
     for (m, k, n) in [(1, 1, 9), (9, 1, 7), (1, 33, 12), (12, 33, 1), (0, 5, 3), (5, 0, 3), (5, 3, 0), (130, 72, 136)] {

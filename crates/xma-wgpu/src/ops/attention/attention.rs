@@ -124,6 +124,7 @@ impl<'a> Problem<'a> {
             .writes("y0", strided(y[0]))
             .writes("y1", strided(y[1]))
             .count("streamed_longest", streamed.longest)
+            .count("resident_heads", own)
             .count("lines", lines)
             .count("members", members)
             .count("heads", self.shape.heads)

@@ -75,7 +75,7 @@ impl Tiles {
 
     /// Whether a thread has registers for the sums of both tensors.
     pub fn holds_both(&self) -> bool {
-        self.widths[0] + self.widths[1] <= 128
+        self.widths[0] + self.widths[1] <= if self.matrices.is_some() { 128 } else { 256 }
     }
 
     fn threads(&self) -> usize {

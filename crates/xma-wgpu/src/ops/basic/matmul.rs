@@ -1,6 +1,6 @@
 //! `matmul` and `grouped_linear`.
 
-use super::matmul_cooperative::Tiling;
+use super::matmul_cooperative::{Tiling, parts_of_sum};
 use crate::ops::prelude::*;
 
 /// The side of the smaller tile of matmul.wgsl.
@@ -58,8 +58,28 @@ impl<'a> Product<'a> {
         Self { matrices: [a, b, y], bias: None, scale: 1.0, write: Write::Set, groups: None }
     }
 
-    /// The terms are cut last, so that a sum is carried for only one piece of `y` at a time.
     pub fn run(self, gpu: &Wgpu, stream: &Stream) -> Result<()> {
+        let [a, b, y] = self.matrices;
+        let ((rows, columns), (_, terms)) = (rows_and_width(y), rows_and_width(a));
+        let is_plain = self.groups.is_none()
+            && self.bias.is_none()
+            && y.is_contiguous()
+            && y.shape().iter().rev().nth(1) == Some(&rows);
+        let matrices = gpu.device.matrices_for(&[a.dtype(), b.dtype()]).filter(|_| is_plain && !y.is_empty());
+        let parts = matrices.map_or(1, |matrices| parts_of_sum(matrices, [rows, columns], terms));
+        if parts == 1 || 4 * parts * y.len() > gpu.most_bound_bytes(4) {
+            return self.run_in_pieces(gpu, stream);
+        }
+        // Each part of the sum is one product of a batch.
+        let sums = Tensor::empty(stream, DType::F32, &[parts, rows, columns])?;
+        let a = a.reshape(&[rows, parts, terms / parts])?.transpose(0, 1)?;
+        let b = b.reshape(&[parts, terms / parts, columns])?;
+        Product { scale: self.scale, ..Product::new(a, b, sums.view()) }.run_in_pieces(gpu, stream)?;
+        gpu.add_up(stream, sums.view().reshape(&[parts, y.len()])?, y.reshape(&[y.len()])?, self.write)
+    }
+
+    /// The terms are cut last, so that a sum is carried for only one piece of `y` at a time.
+    fn run_in_pieces(self, gpu: &Wgpu, stream: &Stream) -> Result<()> {
         let [a, b, y] = self.matrices;
         let (_, terms) = rows_and_width(a);
         gpu.in_pieces([(y, "emn"), (a, "em."), (b, "e.n")], [(self.bias, "en")], |[y, a, b], [bias], outer| {

@@ -1,11 +1,30 @@
 //! The tiles of a product on cooperative matrices.
 
+use std::ops::RangeInclusive;
+
 use crate::cooperative::Cooperative;
 use crate::device::Device;
 use crate::ops::prelude::*;
 
 /// With fewer, a large GPU is better filled by smaller tiles.
 const ENOUGH_TILES: usize = 200;
+
+/// So many large tiles give most of its processors one each.
+const ONE_WAVE: RangeInclusive<usize> = 96..=128;
+/// The matrices along the terms in a part of a sum that is split. With fewer, adding the parts costs what it saves.
+const LEAST_PART_STEPS: usize = 128;
+
+/// Those of a result, or none if they would be half empty.
+fn large_tiles(matrices: Cooperative, size: [usize; 2]) -> usize {
+    let side = 8 * matrices.edge;
+    size.iter().map(|&length| if 2 * length > side { length.div_ceil(side) } else { 0 }).product()
+}
+
+/// The equal parts that a long sum is split into, where its result has too few tiles to fill the GPU.
+pub(super) fn parts_of_sum(matrices: Cooperative, size: [usize; 2], terms: usize) -> usize {
+    let most = (ONE_WAVE.end() / large_tiles(matrices, size).max(1)).min(terms / (LEAST_PART_STEPS * matrices.edge));
+    (1..=most).rfind(|parts| terms.is_multiple_of(8 * parts)).unwrap_or(1)
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
@@ -21,14 +40,20 @@ pub(super) struct Tiling {
 
 impl Tiling {
     pub fn choose(device: &Device, matrices: Cooperative, size: [usize; 2], batches: usize, along: [bool; 2]) -> Self {
-        let large = Self { matrices, subgroups: [2, 2], accumulators: [4, 4], steps: 2, along };
-        let small = Self { accumulators: [2, 2], ..large };
-        let [down, across] = large.tile();
-        let tiles = batches * size[0].div_ceil(down) * size[1].div_ceil(across);
-        let is_filled = 2 * size[0] > down && 2 * size[1] > across;
-        let chosen = if is_filled && tiles >= ENOUGH_TILES { large } else { small };
-        let fits = 16 * chosen.units() <= device.workgroup_bytes();
-        Self { steps: if fits { chosen.steps } else { chosen.steps / 2 }, ..chosen }
+        // A short stage leaves registers for a further workgroup, but reads too little of a run across the terms.
+        let steps = if along == [true; 2] { 1 } else { 2 };
+        let large = Self { matrices, subgroups: [2, 2], accumulators: [4, 4], steps, along };
+        let small = Self { accumulators: [2, 2], steps: 2, ..large };
+        // The same tile as `large`, for a processor that has only one.
+        let lone = Self { subgroups: [4, 4], ..small };
+        let tiles = batches * large_tiles(matrices, size);
+        let fits = |tiling: Self| 16 * tiling.units() <= device.workgroup_bytes();
+        let has_threads = 16 * matrices.subgroup_size <= device.most_threads.min(32 * matrices.edge);
+        match tiles {
+            ENOUGH_TILES.. => Self { steps: if fits(large) { large.steps } else { 1 }, ..large },
+            _ if ONE_WAVE.contains(&tiles) && fits(lone) && has_threads => lone,
+            _ => small,
+        }
     }
 
     pub fn tile(&self) -> [usize; 2] {

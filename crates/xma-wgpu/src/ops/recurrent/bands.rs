@@ -28,7 +28,8 @@ impl Bands {
             return Self::new(stream, 1, size, 4 * THREADS, matrices);
         }
         let quads = size.div_ceil(4).next_power_of_two().max(2);
-        let slices = if held * matrices > 4 { quads } else { quads.min(8) };
+        // Every slice works out the gates, so a GRU has as few as its registers allow.
+        let slices = quads.min(if matrices > 1 && held == 1 { 4 } else { 8 });
         Ok(Self { rows: 1, quads, matrices, slices })
     }
 
