@@ -132,11 +132,13 @@ struct TailArguments {
 
 // Sets the tokens past the last offset to the filler, or to NaN after bad offsets.
 template <class = void> KERNEL void fill_tail(const TailArguments& a) {
-    const i64 width = a.rows.width;
     const i64 first = a.end[0] * a.rows.heads;
-    FOR_EACH_THREAD(index, (a.rows.tokens * a.rows.heads - first) * width) {
-        const i64 row = divide(index, width);
-        a.rows.out.data.set(a.rows.index(first + row) + index - row * width, a.end[1] ? not_a_number() : a.filler);
+    const float filler = a.end[1] ? not_a_number() : a.filler;
+    FOR_EACH_WARP(row, a.rows.tokens * a.rows.heads - first) {
+        const i64 start = a.rows.index(first + row);
+        for (i64 column = lane(); column < a.rows.width; column += WARP) {
+            a.rows.out.data.set(start + column, filler);
+        }
     }
 }
 
