@@ -18,11 +18,11 @@ from transformers_step import MODELS, random_model
 import xma_rs.transformers
 
 
-def losses(name: str, batches: Tensor, precision: str, is_ours: bool) -> Tensor:
+def losses(name: str, batches: Tensor, precision: str, is_ours: bool, seed: int) -> Tensor:
     dtype, device = torch.bfloat16 if precision == "bfloat16" else torch.float32, batches.device.type
     if name in MODELS:
         # Every run starts from the same weights, which bf16 can hold.
-        model = random_model(name, small=True, device="cpu", dtype=torch.bfloat16)
+        model = random_model(name, small=True, device="cpu", dtype=torch.bfloat16, seed=seed)
         for weight in model.parameters():
             weight.data = weight.data.to(dtype)
     else:
@@ -45,10 +45,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--precision", choices=["bfloat16", "autocast"], default="bfloat16")
+    parser.add_argument("--precision", choices=["bfloat16", "autocast", "float32"], default="bfloat16")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--seed", type=int, default=0, help="of a small model's weights")
     options = parser.parse_args()
 
     text = options.text.read_text("utf-8-sig")
@@ -61,10 +62,10 @@ def main() -> None:
         parser.error(f"{options.text} has {len(ids)} tokens; expected {needed}")
     batches = torch.tensor(ids[:needed], device="cuda" if torch.cuda.is_available() else "cpu")
     batches = batches.view(options.steps, options.batch, options.length)
-    exact = losses(options.model, batches, "float32", False)
+    exact = losses(options.model, batches, "float32", False, options.seed)
     print(json.dumps({"stack": "plain in float32", "mean_loss": exact.mean().item()}), flush=True)
     for stack in "plain", "ours":
-        found = losses(options.model, batches, options.precision, stack == "ours")
+        found = losses(options.model, batches, options.precision, stack == "ours", options.seed)
         gaps = (found - exact).abs()
         figures = {"mean_loss": found.mean(), "mean_gap": gaps.mean(), "largest_gap": gaps.max()}
         print(json.dumps({"stack": stack} | {name: value.item() for name, value in figures.items()}), flush=True)

@@ -60,11 +60,11 @@ MODELS: dict[str, tuple[str, Sizes, Sizes]] = {
 }
 
 
-def random_model(name: str, small: bool, device: str, dtype: torch.dtype) -> Any:
+def random_model(name: str, small: bool, device: str, dtype: torch.dtype, seed: int = 0) -> Any:
     kind, sizes, changes = MODELS[name]
     sizes = sizes | SMALL | changes if small else sizes
     config = transformers.AutoConfig.for_model(kind, **sizes, tie_word_embeddings=True, use_cache=False)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
 

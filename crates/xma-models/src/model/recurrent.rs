@@ -86,11 +86,15 @@ impl LanguageModel {
         pools: &mut [Tensor],
     ) -> Result<Tensor> {
         let (stream, tokens, outputs) = (self.stream(), input.x.shape()[0], mixer.input.outputs);
-        let mut projected = self.scratch(&[tokens, outputs.next_multiple_of(ROW_ALIGNMENT)])?;
+        // A gated step works in f32 and waits for its states, so rounding its inputs would only lose accuracy.
+        let is_gated_step = matches!(mixer.cell, Cell::Delta { .. } | Cell::Mamba2 { .. })
+            && runs.iter().all(|run| matches!(run, Run::Steps { .. }));
+        let dtype = if is_gated_step { DType::F32 } else { self.activations() };
+        let mut projected = Tensor::empty(stream, dtype, &[tokens, outputs.next_multiple_of(ROW_ALIGNMENT)])?;
         self.project_normed(mixer.input, input).forward(projected.view_mut().narrow(1, 0, outputs)?).run(stream)?;
         let mut columns = Columns { projected: projected.view(), replaced: Vec::new() };
         if let Some(convolution) = &mixer.convolution {
-            let convolved = self.scratch(&[tokens, convolution.columns.len()])?;
+            let convolved = Tensor::empty(stream, dtype, &[tokens, convolution.columns.len()])?;
             columns.replace(convolution.columns.clone(), convolved, |x, mut y| {
                 runs.iter().try_for_each(|run| self.convolve(convolution, run, x, &mut pools[1], y.reborrow()))
             })?;
@@ -98,7 +102,7 @@ impl LanguageModel {
         self.make_gates(mixer, &mut columns)?;
 
         let Heads { count, size, .. } = mixer.cell.values();
-        let mut y = self.scratch(&[tokens, count, size])?;
+        let mut y = Tensor::empty(stream, dtype, &[tokens, count, size])?;
         for run in runs {
             self.scan(&mixer.cell, run, &columns, &mut pools[0], rows_of!(run, y.view_mut()))?;
         }
