@@ -56,19 +56,36 @@ template <bool IS_SIGMOID, bool RENORMALIZE, class X> struct Scores {
 };
 
 // Sets the experts, best first, and their weights.
-template <bool IS_SIGMOID, bool RENORMALIZE, class X> KERNEL void route_forward(const RouteArguments& a) {
+template <int KEPT, bool IS_SIGMOID, bool RENORMALIZE, class X> KERNEL void route_forward(const RouteArguments& a) {
     let_later_kernels_start();
     await_earlier_kernels();
     FOR_EACH_WARP(token, a.extent.rows) {
         const X* logits = a.logits.row<X>(token);
         i32* experts = a.experts + token * a.top_k;
+        const auto key_of = [&](i64 expert) {
+            float rank = widen(logits[expert]);
+            if (IS_SIGMOID && a.bias.address) rank = sigmoid(rank).value + a.bias.get(expert);
+            return rank_key(rank, expert);
+        };
+        // Each choice waits for the one before, so a lane's first keys stay in registers.
+        u64 keys[KEPT];
+        UNROLL
+        for (int i = 0; i < KEPT; i++) {
+            const int expert = i * WARP + lane();
+            const u64 key = key_of(lesser<i64>(expert, a.extent.width - 1));
+            keys[i] = expert < a.extent.width ? key : 0;
+        }
         u64 last = ~0ull;
+        NO_UNROLL
         for (int j = 0; j < a.top_k; j++) {
             u64 best = 0;
-            for (i64 expert = lane(); expert < a.extent.width; expert += WARP) {
-                float rank = widen(logits[expert]);
-                if (IS_SIGMOID && a.bias.address) rank = sigmoid(rank).value + a.bias.get(expert);
-                const u64 key = rank_key(rank, expert);
+            UNROLL
+            for (int i = 0; i < KEPT; i++) {
+                best = greater<u64>(best, keys[i] < last ? keys[i] : 0);
+            }
+            NO_UNROLL
+            for (i64 expert = KEPT * WARP + lane(); expert < a.extent.width; expert += WARP) {
+                const u64 key = key_of(expert);
                 if (key < last) best = greater(best, key);
             }
             last = max_over<WARP>(best);

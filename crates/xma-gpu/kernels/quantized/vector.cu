@@ -325,7 +325,8 @@ KERNEL void quantized_choices(const ChoicesArguments& a, VectorSums<1>& shared) 
     await_earlier_kernels();
     const u32 choice = blockIdx.x / (u32)a.part.blocks;
     const u32 expert = a.experts[choice];
-    Vector<F, 1, 2, KEPT, OUTPUT, ACTIVATION, X, none, none>{a.project, a.part, shared, expert, choice / (u32)a.sharing, choice}
+    Vector<F, 1, 2, KEPT, OUTPUT, ACTIVATION, X, none, none>{a.project, a.part, shared, expert, choice / (u32)a.sharing,
+                                                             choice}
         .run(blockIdx.x % (u32)a.part.blocks);
 }
 

@@ -4,6 +4,9 @@ use crate::ops::prelude::*;
 
 use_kernel!("moe/route.cu": RouteArguments, MarkRoutedArguments, RouterLossArguments);
 
+/// The experts that a lane ranks in registers.
+const MOST_KEPT: usize = 8;
+
 /// `weights` is their gradient beside `dlogits`.
 fn launch(
     gpu: &Gpu,
@@ -14,8 +17,9 @@ fn launch(
     dlogits: Option<View<'_>>,
 ) -> Result<()> {
     let (is_sigmoid, dtype) = (op.scoring == Scoring::Sigmoid, op.logits.dtype());
+    let kept = Extent::of(&op.logits).width.div_ceil(gpu.warp()).next_power_of_two().min(MOST_KEPT);
     let kernel = match dlogits {
-        None => kernel!("moe/route.cu", "route_forward", is_sigmoid, op.renormalize, dtype).overlapping(),
+        None => kernel!("moe/route.cu", "route_forward", kept, is_sigmoid, op.renormalize, dtype).overlapping(),
         Some(dlogits) => kernel!("moe/route.cu", "route_backward", is_sigmoid, op.renormalize, dtype, dlogits.dtype()),
     };
     let arguments = RouteArguments {

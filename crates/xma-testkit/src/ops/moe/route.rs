@@ -121,7 +121,7 @@ fn cases(cases: &mut Cases) {
     cases.small("smooth", usual(F32).drawn("logits", Values::Bell(0.0, 1.0)));
     cases.small("f32 weights", usual(BF16).typed("weights dweights", F32));
     cases.medium("a bf16 gradient", usual(F32).typed("dlogits", BF16));
-    for (count, top_k) in [(1, 1), (8, 1), (8, 8), (65, 4), (40, 35)] {
+    for (count, top_k) in [(1, 1), (8, 1), (8, 8), (65, 4), (40, 35), (600, 9)] {
         cases.in_each_dtype(format!("{top_k} of {count}"), |dtype| {
             case(dtype, &[9, count], top_k).when(top_k == 1, |case| case.cancelling("dlogits", 1.0))
         });
