@@ -64,7 +64,13 @@ def gated_delta_rule(*sizes: int, packed: bool = False, slow: bool = False) -> R
     }
     if q.shape[3] == v.shape[3] == 128:
         contestants["flash_qla"] = lambda: lib("flash_qla").chunk_gated_delta_rule(*args, **theirs)[0]
-    return Race(args, contestants, traffic(args, v), judge=lambda: plain_gated_scan(*args, normalize=True))
+
+    def plain() -> Tensor:
+        lengths = [q.shape[1]] if offsets is None else offsets.diff().tolist()
+        sequences = zip(*(tensor.split(lengths, 1) for tensor in args), strict=True)
+        return torch.cat([plain_gated_scan(*sequence, normalize=True) for sequence in sequences], 1)
+
+    return Race(args, contestants, traffic(args, v), judge=plain)
 
 
 @case("kda/B4_S4096_N32_128x128", 4, 4096, 32, 32, 128, 128)
