@@ -34,7 +34,7 @@ type Work<S> = Box<dyn Fn(&mut S) -> Result<()> + Send + Sync>;
 
 /// A sequence of ops on the tensors of a state, which is queued with one call however long it is.
 ///
-/// CUDA and ROCm record the launches, and replay them as a device graph. Other backends call the work again. So that
+/// CUDA, ROCm and wgpu record the launches, and replay those. The CPU calls the work again. So that
 /// both agree, the work must queue the same ops on the same tensors whenever it is called: what changes between
 /// replays goes into the tensors. The graph keeps the work, and with it whatever that owns, such as weights.
 ///

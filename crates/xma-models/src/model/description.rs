@@ -314,12 +314,21 @@ impl ModelConfig {
     }
 
     /// The operations that a prompt of `tokens` takes in the branches' matrix products and in attention, where a
-    /// multiply-add counts as two. Recurrences, and the head's one row, are left out.
+    /// multiply-add counts as two. Recurrences are left out, as are the head and a last MLP, which take one row.
     pub fn prompt_flops(&self, tokens: usize) -> f64 {
         let tokens = tokens as f64;
         let in_branches =
             self.weights.all().iter().filter(|weight| matches!(weight.role, Role::Product { .. } | Role::Router));
-        let products: f64 = in_branches.map(|weight| weight.elements_read() as f64).sum();
+        let of_mlp = |mlp: &Mlp| [mlp.gate_and_up.weight, mlp.down.weight];
+        let last = match self.branches.last().map(|branch| &branch.body) {
+            Some(Body::Mlp(mlp)) => of_mlp(mlp).to_vec(),
+            Some(Body::Experts(it)) => {
+                [it.router, it.gate_and_up, it.down].into_iter().chain(it.shared.iter().flat_map(of_mlp)).collect()
+            }
+            _ => Vec::new(),
+        };
+        let skipped: f64 = last.iter().map(|&id| self.weights.get(id).elements_read() as f64).sum();
+        let products = in_branches.map(|weight| weight.elements_read() as f64).sum::<f64>() - skipped;
         let attention = self.branches.iter().map(|branch| match &branch.body {
             Body::Attention(attention) => {
                 let seen = attention.window.map_or(tokens, |window| tokens.min(window as f64));

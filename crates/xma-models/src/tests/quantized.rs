@@ -123,8 +123,8 @@ fn rounded_weights_take_the_bytes_that_were_foreseen() {
         fixture.tensors.remove("lm_head.weight");
         let model = LanguageModel::load_with(&cpu(), fixture.save(2), None, Some(mode)).unwrap();
         let foreseen = model.config().weight_bytes(DType::F32);
-        // The last tile of the embedding is padded.
-        assert!((foreseen..foreseen + 8 * 40).contains(&model.bytes_per_token()), "{mode:?}");
+        // The last tile of the embedding is padded with 8 rows of 40 bytes.
+        assert_eq!(model.bytes_per_token(), foreseen + 8 * 40, "{mode:?}");
     }
 }
 
