@@ -17,6 +17,7 @@ template <int N, int ACROSS, class X> KERNEL void sum_rows(const SumRowsArgument
     constexpr int DOWN = THREADS / ACROSS;
     constexpr int STRIP = ACROSS * N;
     constexpr int RUN = 32 * DOWN;
+    await_earlier_kernels();
     const i64 width = a.extent.width;
     const i64 strips = ceil_div<i64>(width, STRIP);
     FOR_EACH_BLOCK(item, a.parts * strips) {

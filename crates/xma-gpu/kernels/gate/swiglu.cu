@@ -49,6 +49,8 @@ template <int N, int ACTIVATION, class GATE, class UP, class Y> KERNEL void swig
 // `y` holds dy.
 template <int N, int ACTIVATION, class GATE, class UP, class DY, class DGATE, class DUP>
 KERNEL void swiglu_backward(const SwigluArguments& a) {
+    let_later_kernels_start();
+    await_earlier_kernels();
     for_each_pack<N>(a.extent, [&](i64 row, i64 column, i64 left) {
         const Pack<DY, N> stored = load<N>(a.y.row<DY>(row) + column, left);
         const Gated<N> x = load_gated<N, GATE, UP>(a, row, column, left);

@@ -127,6 +127,8 @@ KERNEL void rmsnorm_backward(const RmsNormBackwardArguments& a, RmsNormBackwardS
     using Z = typename O::Gate;
     using BIAS = typename O::Bias;
     constexpr bool GATE_LAST = present<Z> && !O::GATE_FIRST;
+    let_later_kernels_start();
+    await_earlier_kernels();
     const RmsNormInputs& in = a.inputs;
     const Group<O::GROUPED> group = {in};
     const R all_columns = {0, (typename R::Index)in.extent.width, 0};

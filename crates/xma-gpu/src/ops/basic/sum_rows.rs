@@ -29,7 +29,8 @@ pub(crate) fn sum_parts_of_rows(gpu: &Gpu, x: View<'_>, parts: Parts<'_>, y: Vie
         rows_per_part: ROWS_PER_PART,
         add,
     };
-    let kernel = kernel!("basic/sum_rows.cu", "sum_rows", pack, ACROSS, x.dtype());
+    let kernel =
+        kernel!("basic/sum_rows.cu", "sum_rows", pack, ACROSS, x.dtype()).overlapping().with_own_carveout(true);
     gpu.launch(
         kernel.with_regular(is_regular(&[&x], pack) && extent.width % (ACROSS * pack) == 0),
         parts * extent.width.div_ceil(ACROSS * pack),

@@ -14,11 +14,10 @@ fn launch(
     let (plan, code) = (Elementwise::new(&shaped, operands), activation_code(stream, activation)?);
     let [gate, up, y, dgate, dup] = operands.map(Operand::element);
     let kernel = match dgate {
-        None => kernel!("gate/swiglu.cu", "swiglu_forward", plan.pack, code, gate, up, y)
-            .overlapping()
-            .with_own_carveout(true),
+        None => kernel!("gate/swiglu.cu", "swiglu_forward", plan.pack, code, gate, up, y),
         Some(_) => kernel!("gate/swiglu.cu", "swiglu_backward", plan.pack, code, gate, up, y, dgate, dup),
     };
+    let kernel = kernel.overlapping().with_own_carveout(true);
     let [gate, up, y, dgate, dup] = plan.rows;
     let arguments = SwigluArguments { extent: plan.extent, gate, up, y, dgate, dup };
     gpu.launch_packs(plan.fitted(kernel), plan.extent, plan.pack, &arguments)

@@ -156,6 +156,7 @@ impl RmsNormKernels for Gpu {
         })?;
         let parameters = norm.parameters(&[&call.dy, &call.dsum, &call.dx, &call.dresidual]);
         let kernel = plan.kernel(self, "norm/rmsnorm.cu", "rmsnorm_backward", &parameters, resident_threads);
+        let kernel = kernel.overlapping().with_own_carveout(true);
 
         // Each block sums dweight over its rows, so the grid is only what fills the device, unless that makes a long sum.
         // A cluster must lie within one group of multiprocessors, which leaves some places empty.
