@@ -87,9 +87,10 @@ impl DecodeKernel for Hopper {
 
     fn splits(&self, op: &PagedAttention<'_>, shape: PagedAttentionShape) -> Option<usize> {
         let work = Work::of(self, op, shape);
-        // Where only memory's rate counts, the shared kernel reads 16 bits a little faster.
-        let is_large = op.k_cache.dtype().size() == 2 && work.heads > work.processors && work.bytes >= 1 << 17;
-        (!is_large).then(|| work.splits())
+        // The shared kernel reads long 16-bit heads of 128 a little faster, if they fill the device in one round.
+        let fills_once = (work.processors + 1..=2 * work.processors).contains(&work.heads);
+        let is_slower = op.k_cache.dtype().size() == 2 && shape.dim == 128 && work.bytes >= 1 << 17 && fills_once;
+        (!is_slower).then(|| work.splits())
     }
 
     fn run(&self, op: &PagedAttention<'_>, shape: PagedAttentionShape, paged: PagedArguments) -> Result<()> {

@@ -224,7 +224,7 @@ template <class T, int WIDE> struct State {
 
     // Takes a group's steps, each after before_step(t). seen(t, j, z, before, after) is shown each tile of z, and of
     // the rounded state.
-    template <int UNROLLED = 1, class BeforeStep, class Seen>
+    template <int UNROLLED = (WARPS > ROW_WARPS ? 2 : 1), class BeforeStep, class Seen>
     DEVICE void advance(const Weight& weight, const Group<T, WIDE>& group, BeforeStep before_step, Seen seen) {
         if constexpr (LOOKS_AHEAD) add_inputs(ahead, group, 0);
         FOR_EACH_STEP(t, UNROLLED) {

@@ -156,7 +156,9 @@ impl RmsNormKernels for Gpu {
         })?;
         let parameters = norm.parameters(&[&call.dy, &call.dsum, &call.dx, &call.dresidual]);
         let kernel = plan.kernel(self, "norm/rmsnorm.cu", "rmsnorm_backward", &parameters, resident_threads);
-        let kernel = kernel.overlapping().with_own_carveout(true);
+        // Only a short call gains by an early start, and long rows lose by it.
+        let is_short = plan.cluster == 1 && op.x.len() <= 1 << 22;
+        let kernel = if is_short { kernel.overlapping().with_own_carveout(true) } else { kernel };
 
         // Each block sums dweight over its rows, so the grid is only what fills the device, unless that makes a long sum.
         // A cluster must lie within one group of multiprocessors, which leaves some places empty.

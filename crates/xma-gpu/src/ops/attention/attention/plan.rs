@@ -64,12 +64,12 @@ pub(super) struct Plan {
 impl Plan {
     pub fn choose(gpu: &Gpu, pass: Pass, shape: &AttentionShape, dtype: DType) -> Option<Self> {
         let [key, value] = [shape.key, shape.value].map(|size| size.next_multiple_of(TILE));
-        // The split operands of f32 take half the room.
-        let room = if dtype == DType::F32 { RESULT_TILES / 2 } else { RESULT_TILES };
-        let tallest = if 2 * pass.result_tiles(shape) <= room { 2 } else { 1 };
+        // The split operands of f32 leave no room for a second tile.
+        let tallest = if dtype != DType::F32 && 2 * pass.result_tiles(shape) <= RESULT_TILES { 2 } else { 1 };
         // Only NVIDIA's copies run in the background, and f32 is split on its way.
         let stages = if gpu.limits.platform == crate::Platform::Nvidia && dtype != DType::F32 { 2 } else { 1 };
         let longest = |down: usize| match dtype {
+            DType::F32 if key.max(value) <= 64 => 64,
             DType::F32 => 32,
             _ => SCORE_TILES * TILE / down / (1 + usize::from(pass.is_scored())),
         };
