@@ -3,7 +3,7 @@
 python benches/transformers_drift.py book.txt
 python benches/transformers_drift.py book.txt --model qwen3_5 --batch 8 --length 512
 
-The model is a checkpoint, or one of transformers_step.py's small ones, which then learns the text's bytes from the start.
+The model is a checkpoint, or a small one of transformers_step.py, which learns the text's bytes from the start.
 """
 
 import argparse
