@@ -1,5 +1,7 @@
 //! Attention: kernels/attention/flash.cuh and its passes.
 
+use std::sync::atomic::Ordering;
+
 use super::prelude::*;
 
 use_kernel!("attention/flash_jobs.cuh": Flash, RESIDENT_ROWS);
@@ -199,7 +201,9 @@ impl<'a> Counters<'a> {
     ) -> Result<()> {
         let (jobs, processors) =
             (flash.batch_heads as usize * flash.row_tiles as usize, hopper.gpu.limits().processors);
-        let drawn = if jobs > 2 * processors { self.next()? } else { 0 };
+        // The first call draws however small it is, so that a longer one has no kernel to compile.
+        let is_first = !hopper.has_drawn.swap(true, Ordering::Relaxed);
+        let drawn = if is_first || jobs > 2 * processors { self.next()? } else { 0 };
         hopper.launch(kernel.with_threads(THREADS), processors.min(jobs), &arguments(Flash { drawn, ..flash }))
     }
 }

@@ -15,6 +15,8 @@ mod score_tiles;
 mod streamed;
 mod tensor_map;
 
+use std::sync::atomic::AtomicBool;
+
 use std::sync::LazyLock;
 
 use include_dir::include_dir;
@@ -36,15 +38,17 @@ struct Hopper {
     gpu: Gpu,
     /// Absent where launches are only listed.
     device: Option<&'static Device>,
+    /// Whether attention has drawn jobs from a counter.
+    has_drawn: AtomicBool,
 }
 
 pub(crate) fn kernels(gpu: Gpu, device: &'static Device) -> Box<dyn Overrides> {
-    Box::new(Hopper { gpu, device: Some(device) })
+    Box::new(Hopper { gpu, device: Some(device), has_drawn: AtomicBool::new(false) })
 }
 
 /// For a `Gpu` that only lists its launches. Tensor maps are left blank.
 pub fn plans_only(gpu: Gpu) -> Box<dyn Overrides> {
-    Box::new(Hopper { gpu, device: None })
+    Box::new(Hopper { gpu, device: None, has_drawn: AtomicBool::new(false) })
 }
 
 impl Hopper {

@@ -31,8 +31,8 @@ struct ChoicesArguments {
     // Each choice has its number of blocks.
     VectorPart part;
     const i32* experts;
-    // The choices that have the same row of x.
-    i64 sharing;
+    // All the choices, and those that have the same row of x.
+    i64 choices, sharing;
 };
 
 // One token's block of x. Each of the four lanes has two of its quads.
@@ -323,11 +323,14 @@ template <int F, int KEPT, int OUTPUT, int ACTIVATION, class X>
 KERNEL void quantized_choices(const ChoicesArguments& a, VectorSums<1>& shared) {
     let_later_kernels_start();
     await_earlier_kernels();
-    const u32 choice = blockIdx.x / (u32)a.part.blocks;
-    const u32 expert = a.experts[choice];
-    Vector<F, 1, 2, KEPT, OUTPUT, ACTIVATION, X, none, none>{a.project, a.part, shared, expert, choice / (u32)a.sharing,
-                                                             choice}
-        .run(blockIdx.x % (u32)a.part.blocks);
+    FOR_EACH_BLOCK(item, a.choices * a.part.blocks) {
+        const u32 choice = (u32)item / (u32)a.part.blocks;
+        const u32 expert = a.experts[choice];
+        const u32 token = choice / (u32)a.sharing;
+        Vector<F, 1, 2, KEPT, OUTPUT, ACTIVATION, X, none, none>{a.project, a.part, shared, expert, token, choice}.run(
+            (u32)item % (u32)a.part.blocks);
+        sync_block();
+    }
 }
 
 }  // namespace xma

@@ -8,9 +8,8 @@ use crate::ops::{CopyInto, Fill, Linear, LossOptions, Reduction};
 /// all at once. Rows whose labels are ignored are skipped, and may hold anything.
 ///
 /// The logits are never rounded. With a mean or a sum, forward makes the gradients too, unrounded, if it is given
-/// [`saved`](FusedLinearCrossEntropyForward::saved), and backward only scales them. (With few rows in bf16, it saves
-/// the logits' gradients in place of the weight's.) Otherwise backward makes the logits again. `x` and `weight` share a
-/// dtype.
+/// [`saved`](FusedLinearCrossEntropyForward::saved), and backward only scales them. Otherwise backward makes the logits
+/// again. `x` and `weight` share a dtype.
 ///
 /// ```
 /// # use xma::{DType, Tensor, ops::*};
@@ -133,21 +132,6 @@ impl<'a> FusedLinearCrossEntropy<'a> {
         (room - self.options.multiplier.abs().log2().ceil().clamp(-60.0, 60.0)).exp2()
     }
 
-    /// Whether the logits' gradients fit in the room of the weight's, and are saved in its place. That spares the f32
-    /// gradient's way through memory, which with few rows takes longer than the products. Backward then scales `x`,
-    /// which in f16 could overflow.
-    fn saves_dlogits(&self) -> bool {
-        let [[rows, _], [padded, _]] = self.pass().logits_layout(self.labels.len());
-        let fits = rows.checked_mul(padded).is_some_and(|len| len > 0 && len <= 2 * self.gradient_lens()[1]);
-        self.x.dtype() == DType::BF16 && fits
-    }
-
-    /// The room of the weight's gradient, as the logits' gradients.
-    fn as_dlogits<'v>(&self, room: View<'v>) -> Result<View<'v>> {
-        let [shape, strides] = self.pass().logits_layout(self.labels.len());
-        room.as_halves(DType::BF16, &shape, &strides)
-    }
-
     /// Sets a mean or summed `loss`, and `saved`: the lifted gradients of the sum, then the reduction's weight.
     fn pass_saving(&self, stream: &Stream, loss: ViewMut<'_>, mut saved: ViewMut<'_>) -> Result<()> {
         let mut sums = [None, None, None];
@@ -157,12 +141,7 @@ impl<'a> FusedLinearCrossEntropy<'a> {
             Fill::new(padding, 0.0).run(stream)?;
             (*sum, saved) = ((len > 0).then_some(part), rest);
         }
-        let [dx, mut dweight, dbias] = sums;
-        let room = dweight.take_if(|_| self.saves_dlogits());
-        let mut dlogits = room.map(|room| self.as_dlogits(room.alias()).map(ViewMut::trusted)).transpose()?;
-        let [shape @ [rows, _], strides @ [padded, _]] = self.pass().logits_layout(self.labels.len());
-        let is_unaligned = dlogits.as_ref().is_some_and(|to| !to.address().is_multiple_of(16));
-        let mut aligned = is_unaligned.then(|| Tensor::empty(stream, DType::BF16, &[rows, padded])).transpose()?;
+        let [dx, dweight, dbias] = sums;
         let lift = Tensor::full(stream, DType::F32, &[], self.lift().into())?;
         let gradients = Gradients {
             dloss: per_row(lift.view(), self.labels.len())?,
@@ -170,16 +149,10 @@ impl<'a> FusedLinearCrossEntropy<'a> {
             dx: dx.map(|dx| flat_mut(dx.reshape(self.x.shape())?)).transpose()?,
             dweight: dweight.map(|dweight| dweight.reshape(self.weight.shape())).transpose()?,
             dbias,
-            dlogits: match &mut aligned {
-                Some(aligned) => Some(aligned.strided_mut(0, &shape, &strides)?),
-                None => dlogits.as_mut().map(ViewMut::reborrow),
-            },
         };
         reduced(stream, self.options, self.labels, loss, saved.select(0, 0)?, |losses| {
             self.pass().run(stream, losses, None, Some(gradients))
-        })?;
-        let Some((aligned, dlogits)) = aligned.zip(dlogits) else { return Ok(()) };
-        CopyInto::new(aligned.strided(0, &shape, &strides)?, dlogits).run(stream)
+        })
     }
 }
 
@@ -215,8 +188,7 @@ impl FusedLinearCrossEntropyBackward<'_> {
     fn queue(self, stream: &Stream) -> Result<()> {
         let mut op = self.op;
         let made;
-        let mut results =
-            [(self.dx, self.dx_write), (self.dweight, self.dweight_write), (self.dbias, self.dbias_write)];
+        let results = [(self.dx, self.dx_write), (self.dweight, self.dweight_write), (self.dbias, self.dbias_write)];
         let mut saved = match (op.options.reduction, self.saved) {
             (Reduction::None, _) => {
                 return op.pass().backward_by_rows(stream, per_row(self.dloss, op.labels.len())?, None, results);
@@ -240,9 +212,6 @@ impl FusedLinearCrossEntropyBackward<'_> {
             .scale(op.lift().recip())
             .scale_by(saved.select(0, 0)?)
             .run(stream)?;
-        if let Some(dweight) = results[1].0.take_if(|_| op.saves_dlogits()) {
-            op.pass().weight_gradient(stream, op.as_dlogits(sums[1])?, factor.view(), (dweight, results[1].1))?;
-        }
         write_results(stream, sums, Some(factor.view()), results)
     }
 }

@@ -78,9 +78,6 @@ pub(super) struct Gradients<'a> {
     pub dx: Option<ViewMut<'a>>,
     pub dweight: Option<ViewMut<'a>>,
     pub dbias: Option<ViewMut<'a>>,
-    /// Keeps the logits' gradients for [`LossPass::weight_gradient`]. It is as [`LossPass::logits_layout`] says, in the
-    /// dtype of `x`, and starts on 16 bytes.
-    pub dlogits: Option<ViewMut<'a>>,
 }
 
 #[derive(Clone, Copy)]
@@ -141,7 +138,7 @@ impl<'a> LossPass<'a> {
 
     /// The shape and strides of this many rows of logits. With an odd vocabulary, each is padded to start on a vector
     /// boundary.
-    pub fn logits_layout(&self, rows: usize) -> [[usize; 2]; 2] {
+    fn logits_layout(&self, rows: usize) -> [[usize; 2]; 2] {
         [[rows, self.classes()], [self.classes().next_multiple_of(8), 1]]
     }
 
@@ -206,10 +203,9 @@ impl<'a> LossPass<'a> {
         let dentropy = gradients.as_ref().and_then(|to| to.dentropy);
         let fused = self.fused(stream, x.view(), summaries.is_some()).filter(|_| dentropy.is_none());
         let skips = fused.is_some() || !kernels.matmul_outruns_groups();
-        let mut kept = gradients.as_mut().and_then(|to| to.dlogits.take());
-        let (has_own_dlogits, [_, [padded, _]]) = (gradients.is_some() && kept.is_none(), self.logits_layout(rows));
+        let (has_dlogits, [_, [padded, _]]) = (gradients.is_some(), self.logits_layout(rows));
         let logits_bytes = fused.map_or(padded * DType::F32.size(), |(_, bytes)| bytes);
-        let chunk = self.chunk_rows(logits_bytes + if has_own_dlogits { padded * dtype.size() } else { 0 });
+        let chunk = self.chunk_rows(logits_bytes + if has_dlogits { padded * dtype.size() } else { 0 });
 
         let Sorted { x, order, places, labels, offsets } = self.sort(stream, x, chunk)?;
         let mut dloss = room(DType::F32, gradients.is_some(), [rows, 1])?;
@@ -221,14 +217,11 @@ impl<'a> LossPass<'a> {
         let mut dx = room(DType::F32, gradients.as_ref().is_some_and(|to| to.dx.is_some()), [rows, width])?;
         let mut cleared = room(dtype, !skips, [chunk, width])?;
         let mut logits = room(DType::F32, fused.is_none(), [chunk, padded])?;
-        let mut own_dlogits = room(dtype, has_own_dlogits, [chunk, padded])?;
+        let mut all_dlogits = room(dtype, has_dlogits, [chunk, padded])?;
         for start in (0..rows).step_by(chunk) {
             let len = chunk.min(rows - start);
             let [shape, strides] = self.logits_layout(len);
-            let mut dlogits = match &mut kept {
-                Some(kept) => Some(kept.reborrow().narrow(0, start, len)?),
-                None => has_own_dlogits.then(|| own_dlogits.strided_mut(0, &shape, &strides)).transpose()?,
-            };
+            let mut dlogits = has_dlogits.then(|| all_dlogits.strided_mut(0, &shape, &strides)).transpose()?;
             let [x, labels, order] = [&x, &labels, &order].map(|all| all.view().narrow(0, start, len));
             let (x, labels, order) = (x?, labels?, order?);
             let offsets = offsets.view().select(0, start / chunk)?;
@@ -331,34 +324,6 @@ impl<'a> LossPass<'a> {
         }
     }
 
-    /// Writes `factor` times the weight's gradient, from the logits' gradients that a pass has kept.
-    pub fn weight_gradient(
-        &self,
-        stream: &Stream,
-        dlogits: View<'_>,
-        factor: View<'_>,
-        (dweight, write): (ViewMut<'_>, Write),
-    ) -> Result<()> {
-        let (rows, shape) = (self.labels.len(), [self.labels.len(), self.linear.weight.shape()[1]]);
-        let room = || Tensor::empty(stream, self.linear.x.dtype(), &shape);
-        let (Sorted { mut x, order, labels, offsets, .. }, mut scaled) = (self.sort(stream, room()?, rows)?, room()?);
-        CopyInto::new(x.view(), scaled.view_mut()).scale_by(factor).run(stream)?;
-        let (order, labels, offsets) = (order.view(), labels.view(), offsets.view().select(0, 0)?);
-        let outruns_groups = stream.kernels(Backend::linear_loss)?.matmul_outruns_groups();
-        let chunk = if self.fused(stream, scaled.view(), false).is_some() || !outruns_groups {
-            Chunk { x: scaled.view(), labels, order, offsets: Some(offsets) }
-        } else {
-            clear_ignored(stream, scaled.view(), offsets, x.view_mut())?;
-            Chunk { x: x.view(), labels, order, offsets: None }
-        };
-        if [x.dtype(), DType::F32].contains(&dweight.dtype()) {
-            return self.add_gradients(stream, &chunk, dlogits, [None, Some(dweight), None], write);
-        }
-        let mut wide = Tensor::empty(stream, DType::F32, dweight.shape())?;
-        self.add_gradients(stream, &chunk, dlogits, [None, Some(wide.view_mut()), None], Write::Set)?;
-        CopyInto::new(wide.view(), dweight).write(write).run(stream)
-    }
-
     /// Backward with a gradient for each row's loss, which makes the logits again. `results` are of `x`, the weight
     /// and the bias.
     pub fn backward_by_rows(
@@ -377,7 +342,7 @@ impl<'a> LossPass<'a> {
         let [dx, dweight, dbias] = std::array::from_fn(|_| wanted.next().flatten());
         let dx = dx.map(flat_mut).transpose()?;
         let mut losses = Tensor::empty(stream, DType::F32, &[self.labels.len()])?;
-        let gradients = Gradients { dloss, dentropy, dx, dweight, dbias, dlogits: None };
+        let gradients = Gradients { dloss, dentropy, dx, dweight, dbias };
         self.run(stream, losses.view_mut(), None, Some(gradients))?;
         write_results(stream, sums.each_ref().map(Tensor::view), None, results)
     }

@@ -29,6 +29,7 @@ fn multiply(
         project,
         part: VectorPart { weight: QuantizedWeight::new(&weight)?, first_row: 0, items, blocks },
         experts: experts.address(),
+        choices: experts.len(),
         sharing: experts.len() / x.shape()[0],
     };
     let (format, output) = (format_code(stream, weight.format)?, if activation.is_some() { GATED } else { PLAIN });

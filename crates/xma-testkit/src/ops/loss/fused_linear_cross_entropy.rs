@@ -115,12 +115,6 @@ fn cases(cases: &mut Cases) {
                 .medium(named("several tiles"), of_width(dtype, &[300, 520], 72, reduction).set("scratch_budget", 6e5));
         }
     }
-    // So few rows that their logits' gradients are saved in place of the weight's.
-    let labels = Values::Integers(0, 523).sprinkled(-100.0, 0.3);
-    let few = of_width(BF16, &[260, 523], 136, "mean").variable("bias", &[523]).drawn("labels", labels);
-    cases.medium("few rows", few.clone());
-    cases.medium("few rows, dweight in f16", few.clone().typed("dweight", F16));
-    cases.medium("few rows, in chunks", few.set("scratch_budget", 3e3));
     cases.small("TF32 allowed", case(F32, &[5, 128], "mean").enable("allow_tf32").accuracy(Accuracy::Tf32));
     for width in NARROW_WIDTHS {
         let halves = &[vec![-2048.0; width], vec![2048.0; width]].concat();
