@@ -54,8 +54,13 @@ def blank_docs(folder):
 
 
 def test_a_rehearsal_of_the_whole_loop(tmp_path):
-    environment = os.environ | {"RACE_REHEARSAL": "1", "RACE_ONLY": "ours,eager", "RACE_PHASE": "time"}
-    for script, *names in ["race.py", "ceiling", "cross_entropy/8", "sweep/rnn/B1_"], ["latency.py", "softmax"]:
+    # On the CPU a call's host time includes its work, so latency.py has no peer to be held to.
+    scripts = [
+        ("race.py", "ours,eager", "ceiling", "cross_entropy/8", "sweep/rnn/B1_"),
+        ("latency.py", "ours", "softmax"),
+    ]
+    for script, contestants, *names in scripts:
+        environment = os.environ | {"RACE_REHEARSAL": "1", "RACE_ONLY": contestants, "RACE_PHASE": "time"}
         subprocess.run(
             [sys.executable, RECORDED.with_name(script), tmp_path / script, *names], env=environment, check=True
         )

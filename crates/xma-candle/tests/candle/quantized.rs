@@ -27,7 +27,7 @@ fn errors_name_the_cause() -> Result<()> {
     assert!(ragged.unwrap_err().to_string().contains("a multiple of 32"));
     let x = random(0, &[4, 64], &device)?;
     let tiles = QuantizedWeight::quantize(&x, Quantize::Int8)?.tiles().clone();
-    for (tiles, mode) in [(tiles.to_dtype(DType::F32)?, Quantize::Int8), (tiles, Quantize::Int4)] {
+    for (tiles, mode) in [(tiles.to_dtype(DType::F32)?, Quantize::Int8), (tiles, Quantize::Fp8)] {
         let weight = QuantizedWeight::from_tiles(tiles, mode, [4, 64]);
         let error = xma_candle::quantized_linear(QuantizedLinear::new(&x, weight.view())).unwrap_err();
         assert!(error.to_string().contains("`tiles`"), "{error}");

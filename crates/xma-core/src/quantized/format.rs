@@ -116,8 +116,9 @@ impl Quantization {
         let block_scales = TILE * blocks * 4 * format.bits();
         let group_scales = block_scales + TILE * blocks * format.block_scale_bytes();
         let zeros = group_scales + TILE * groups * 4;
-        // Whole lines of a GPU's cache.
-        let bytes = (zeros + if format.has_zeros() { TILE * groups } else { 0 }).next_multiple_of(128);
+        // Whole lines of a GPU's cache. The zeros are rounded apart, so that int8's tiles cannot pass for FP8's.
+        let zero_bytes = if format.has_zeros() { TILE * groups } else { 0 };
+        let bytes = zeros.next_multiple_of(128) + zero_bytes.next_multiple_of(128);
         Ok(TileLayout { blocks, groups, block_scales, group_scales, zeros, bytes })
     }
 }

@@ -123,8 +123,9 @@ fn rounded_weights_take_the_bytes_that_were_foreseen() {
         fixture.tensors.remove("lm_head.weight");
         let model = LanguageModel::load_with(&cpu(), fixture.save(2), None, Some(mode)).unwrap();
         let foreseen = model.config().weight_bytes(DType::F32);
-        // The last tile of the embedding is padded with 8 rows of 40 bytes.
-        assert_eq!(model.bytes_per_token(), foreseen + 8 * 40, "{mode:?}");
+        // The last tile of the embedding is padded with 8 rows.
+        let row_bytes = if mode == Quantize::Fp8 { 40 } else { 48 };
+        assert_eq!(model.bytes_per_token(), foreseen + 8 * row_bytes, "{mode:?}");
     }
 }
 
