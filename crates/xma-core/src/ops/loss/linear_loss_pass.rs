@@ -5,7 +5,7 @@
 
 use super::cross_entropy::{LossGradient, LossRows};
 use crate::ops::basic::linear::{flat, flat_mut};
-use crate::ops::fused_products::{FusedProductKernels, LinearLoss, fused_kernels};
+use crate::ops::fused_products::{LinearLoss, fused_kernels};
 use crate::ops::prelude::*;
 use crate::ops::{
     CopyInto, CrossEntropy, DispatchTokens, Fill, GroupedLinear, Linear, LossOptions, PackSequence, PaddingSide,
@@ -97,22 +97,6 @@ struct Chunk<'a> {
     offsets: Option<View<'a>>,
 }
 
-/// The rows in sorted order, as [`LossOrder`] describes them.
-struct Sorted {
-    x: Tensor,
-    order: Tensor,
-    places: Tensor,
-    labels: Tensor,
-    offsets: Tensor,
-}
-
-/// Copies the rows of `x` that count, and sets the others to zero. Zero times a NaN in an ignored row would reach the
-/// weight's gradient.
-fn clear_ignored(stream: &Stream, x: View<'_>, offsets: View<'_>, cleared: ViewMut<'_>) -> Result<()> {
-    let cleared = cleared.reshape(&[1, x.shape()[0], x.shape()[1]])?;
-    PackSequence::unpack(x, offsets, cleared).padding_side(PaddingSide::Right).run(stream)
-}
-
 fn gather(stream: &Stream, x: View<'_>, order: View<'_>, y: ViewMut<'_>) -> Result<()> {
     DispatchTokens::new(x, order, 1).forward(y).run(stream)
 }
@@ -136,44 +120,6 @@ impl<'a> LossPass<'a> {
         self.linear.weight.shape()[0]
     }
 
-    /// The shape and strides of this many rows of logits. With an odd vocabulary, each is padded to start on a vector
-    /// boundary.
-    fn logits_layout(&self, rows: usize) -> [[usize; 2]; 2] {
-        [[rows, self.classes()], [self.classes().next_multiple_of(8), 1]]
-    }
-
-    /// The backend's fused kernels if they take the sorted `x`, and their scratch for each row.
-    fn fused<'s>(
-        &self,
-        stream: &'s Stream,
-        x: View<'_>,
-        summarizes: bool,
-    ) -> Option<(&'s dyn FusedProductKernels, usize)> {
-        let kernels = fused_kernels(stream, &[x])?;
-        Some((kernels, kernels.linear_loss_row_bytes(&x, &self.linear.weight, &self.options, summarizes)?))
-    }
-
-    /// `x` is room for the sorted rows.
-    fn sort(&self, stream: &Stream, mut x: Tensor, chunk: usize) -> Result<Sorted> {
-        let rows = self.labels.len();
-        let mut order = Tensor::empty(stream, DType::I32, &[rows])?;
-        let mut places = Tensor::empty(stream, DType::I32, &[rows])?;
-        let mut labels = Tensor::empty(stream, DType::I64, &[rows])?;
-        let mut offsets = Tensor::empty(stream, DType::I32, &[rows.div_ceil(chunk), 2])?;
-        let sort = LossOrder {
-            labels: self.labels.reshape(&[rows])?,
-            ignore_index: self.options.ignore_index,
-            chunk,
-            order: order.view_mut(),
-            places: places.view_mut(),
-            sorted_labels: labels.view_mut(),
-            offsets: offsets.view_mut(),
-        };
-        stream.kernels(Backend::linear_loss)?.order(stream, Checked(sort))?;
-        gather(stream, flat(self.linear.x)?, order.view(), x.view_mut())?;
-        Ok(Sorted { x, order, places, labels, offsets })
-    }
-
     /// Rows in each chunk: as even as can be, within the budget.
     fn chunk_rows(&self, bytes_per_row: usize) -> usize {
         let (rows, most) = (self.labels.len(), (self.scratch_budget / bytes_per_row).max(1));
@@ -190,7 +136,7 @@ impl<'a> LossPass<'a> {
         mut summaries: Option<RowSummaries<'_>>,
         mut gradients: Option<Gradients<'_>>,
     ) -> Result<()> {
-        let (kernels, rows) = (stream.kernels(Backend::linear_loss)?, self.labels.len());
+        let (kernels, rows, classes) = (stream.kernels(Backend::linear_loss)?, self.labels.len(), self.classes());
         if rows == 0 {
             let mut sums = gradients.into_iter().flat_map(|to| [to.dweight, to.dbias]).flatten();
             return sums.try_for_each(|sum| Fill::new(sum, 0.0).run(stream));
@@ -199,15 +145,34 @@ impl<'a> LossPass<'a> {
         let room = |dtype, is_needed: bool, [rows, width]: [usize; 2]| {
             Tensor::empty(stream, dtype, &[if is_needed { rows } else { 0 }, width])
         };
-        let x = room(dtype, true, [rows, width])?;
+        let mut x = room(dtype, true, [rows, width])?;
         let dentropy = gradients.as_ref().and_then(|to| to.dentropy);
-        let fused = self.fused(stream, x.view(), summaries.is_some()).filter(|_| dentropy.is_none());
+        let fused = fused_kernels(stream, &[x.view()]).filter(|_| dentropy.is_none()).and_then(|kernels| {
+            let row_bytes =
+                kernels.linear_loss_row_bytes(&x.view(), &self.linear.weight, &self.options, summaries.is_some())?;
+            Some((kernels, row_bytes))
+        });
         let skips = fused.is_some() || !kernels.matmul_outruns_groups();
-        let (has_dlogits, [_, [padded, _]]) = (gradients.is_some(), self.logits_layout(rows));
+        // Rows of an odd vocabulary are padded so that each starts on a vector boundary.
+        let padded = classes.next_multiple_of(8);
         let logits_bytes = fused.map_or(padded * DType::F32.size(), |(_, bytes)| bytes);
-        let chunk = self.chunk_rows(logits_bytes + if has_dlogits { padded * dtype.size() } else { 0 });
+        let chunk = self.chunk_rows(logits_bytes + if gradients.is_some() { padded * dtype.size() } else { 0 });
 
-        let Sorted { x, order, places, labels, offsets } = self.sort(stream, x, chunk)?;
+        let mut order = Tensor::empty(stream, DType::I32, &[rows])?;
+        let mut places = Tensor::empty(stream, DType::I32, &[rows])?;
+        let mut labels = Tensor::empty(stream, DType::I64, &[rows])?;
+        let mut offsets = Tensor::empty(stream, DType::I32, &[rows.div_ceil(chunk), 2])?;
+        let sort = LossOrder {
+            labels: self.labels.reshape(&[rows])?,
+            ignore_index: self.options.ignore_index,
+            chunk,
+            order: order.view_mut(),
+            places: places.view_mut(),
+            sorted_labels: labels.view_mut(),
+            offsets: offsets.view_mut(),
+        };
+        kernels.order(stream, Checked(sort))?;
+        gather(stream, flat(self.linear.x)?, order.view(), x.view_mut())?;
         let mut dloss = room(DType::F32, gradients.is_some(), [rows, 1])?;
         if let Some(to) = &gradients {
             gather(stream, column(to.dloss)?, order.view(), dloss.view_mut())?;
@@ -217,18 +182,20 @@ impl<'a> LossPass<'a> {
         let mut dx = room(DType::F32, gradients.as_ref().is_some_and(|to| to.dx.is_some()), [rows, width])?;
         let mut cleared = room(dtype, !skips, [chunk, width])?;
         let mut logits = room(DType::F32, fused.is_none(), [chunk, padded])?;
-        let mut all_dlogits = room(dtype, has_dlogits, [chunk, padded])?;
+        let mut dlogits = room(dtype, gradients.is_some(), [chunk, padded])?;
         for start in (0..rows).step_by(chunk) {
             let len = chunk.min(rows - start);
-            let [shape, strides] = self.logits_layout(len);
-            let mut dlogits = has_dlogits.then(|| all_dlogits.strided_mut(0, &shape, &strides)).transpose()?;
+            let (shape, strides) = ([len, classes], [padded, 1]);
             let [x, labels, order] = [&x, &labels, &order].map(|all| all.view().narrow(0, start, len));
             let (x, labels, order) = (x?, labels?, order?);
             let offsets = offsets.view().select(0, start / chunk)?;
             let chunk = if skips {
                 Chunk { x, labels, order, offsets: Some(offsets) }
             } else {
-                clear_ignored(stream, x, offsets, cleared.view_mut().narrow(0, 0, len)?)?;
+                // Zero times a NaN in an ignored row would reach the weight's gradient.
+                PackSequence::unpack(x, offsets, cleared.view_mut().narrow(0, 0, len)?.reshape(&[1, len, width])?)
+                    .padding_side(PaddingSide::Right)
+                    .run(stream)?;
                 Chunk { x: cleared.view().narrow(0, 0, len)?, labels, order, offsets: None }
             };
             let call = LinearLoss {
@@ -243,8 +210,11 @@ impl<'a> LossPass<'a> {
                 summaries: summaries
                     .as_mut()
                     .map(|to| RowSummaries { entropy: to.entropy.reborrow(), top: to.top.reborrow() }),
-                gradients: match &mut dlogits {
-                    Some(to) => Some((dloss.view().select(1, 0)?.narrow(0, start, len)?, to.reborrow())),
+                gradients: match gradients {
+                    Some(_) => Some((
+                        dloss.view().select(1, 0)?.narrow(0, start, len)?,
+                        dlogits.strided_mut(0, &shape, &strides)?,
+                    )),
                     None => None,
                 },
             };
@@ -254,11 +224,10 @@ impl<'a> LossPass<'a> {
                     self.through_logits(stream, &chunk, call, dentropy, logits.strided_mut(0, &shape, &strides)?)?
                 }
             }
-            let (Some(to), Some(dlogits)) = (&mut gradients, dlogits) else { continue };
+            let Some(to) = &mut gradients else { continue };
             let dx = to.dx.is_some().then(|| dx.view_mut().narrow(0, start, len)).transpose()?;
             let write = if start == 0 { Write::Set } else { Write::Add };
-            let [dweight, dbias] = [&mut to.dweight, &mut to.dbias].map(|sum| sum.as_mut().map(ViewMut::reborrow));
-            self.add_gradients(stream, &chunk, dlogits.view(), [dx, dweight, dbias], write)?;
+            self.add_gradients(stream, &chunk, dlogits.strided(0, &shape, &strides)?, dx, to, write)?;
         }
 
         gather(stream, column(sorted_losses.view())?, places.view(), losses.reshape(&[rows, 1])?)?;
@@ -309,9 +278,12 @@ impl<'a> LossPass<'a> {
         stream: &Stream,
         chunk: &Chunk<'_>,
         dlogits: View<'_>,
-        [dx, dweight, dbias]: [Option<ViewMut<'_>>; 3],
+        dx: Option<ViewMut<'_>>,
+        to: &mut Gradients<'_>,
         write: Write,
     ) -> Result<()> {
+        let dweight = to.dweight.as_mut().map(ViewMut::reborrow);
+        let dbias = to.dbias.as_mut().map(ViewMut::reborrow);
         match chunk.offsets {
             Some(offsets) => (self.grouped(chunk.x, offsets)?.backward(dlogits).dx(dx, Write::Set))
                 .dweight(one_group_mut(dweight)?, write)
@@ -342,8 +314,7 @@ impl<'a> LossPass<'a> {
         let [dx, dweight, dbias] = std::array::from_fn(|_| wanted.next().flatten());
         let dx = dx.map(flat_mut).transpose()?;
         let mut losses = Tensor::empty(stream, DType::F32, &[self.labels.len()])?;
-        let gradients = Gradients { dloss, dentropy, dx, dweight, dbias };
-        self.run(stream, losses.view_mut(), None, Some(gradients))?;
+        self.run(stream, losses.view_mut(), None, Some(Gradients { dloss, dentropy, dx, dweight, dbias }))?;
         write_results(stream, sums.each_ref().map(Tensor::view), None, results)
     }
 }
