@@ -171,7 +171,8 @@ unsafe impl Driver for CudaStream {
         cluster.value.clusterDim.x = launch.cluster;
         cluster.value.clusterDim.y = 1;
         cluster.value.clusterDim.z = 1;
-        let overlaps = launch.kernel.overlaps() && self.device.overlaps_kernels;
+        // Every kernel awaits the one before it by itself: see entry.cuh.
+        let overlaps = self.device.overlaps_kernels;
         let mut both = [overlap, cluster];
         let attributes = &mut both[usize::from(!overlaps)..1 + usize::from(launch.cluster > 1)];
         let config = sys::CUlaunchConfig {

@@ -132,14 +132,9 @@ impl Kernel {
         Self { regular, ..self }
     }
 
-    /// Promises that the kernel calls `await_earlier_kernels` as docs/kernels.md says.
+    /// Promises that the kernel calls `await_earlier_kernels` as docs/kernels.md says. Others do so at their start.
     pub fn overlapping(self) -> Self {
         Self { overlaps: true, ..self }
-    }
-
-    /// Whether the kernel may start before the one ahead of it has ended, on NVIDIA's GPUs from sm_90 on.
-    pub fn overlaps(&self) -> bool {
-        self.overlaps
     }
 
     /// For an overlapping kernel that needs more shared memory on a multiprocessor than the others leave.
@@ -205,10 +200,11 @@ impl Kernel {
     /// The text of `specialisation.cuh`, the one header that is not among [`SOURCES`](crate::SOURCES).
     pub fn specialisation(&self, platform: Platform) -> String {
         let [cdna, rdna] = platform.amd_generations();
-        let definitions: [(&str, &dyn fmt::Display); 14] = [
+        let definitions: [(&str, &dyn fmt::Display); 15] = [
             ("ELEMENT", &Parameter::Float(self.element)),
             ("CLUSTER", &self.cluster),
             ("REGULAR", &u8::from(self.regular)),
+            ("OVERLAPS", &u8::from(self.overlaps)),
             ("XMA_AMD", &u8::from(platform != Platform::Nvidia)),
             ("XMA_CDNA", &cdna),
             ("XMA_RDNA", &rdna),

@@ -49,5 +49,7 @@ __device__ unsigned xma_shared_bytes = xma::KernelSignature::SHARED_BYTES;
 
 extern "C" __global__ void BOUNDS(THREADS, RESIDENT_BLOCKS)
     IN_CLUSTERS KERNEL_NAME(const IN_PLACE xma::KernelArguments arguments) {
+    // The launch need not wait for the kernel before it to be retired, which takes about a microsecond.
+    if (!OVERLAPS) xma::await_earlier_kernels();
     xma::run_kernel(arguments);
 }
