@@ -1,5 +1,6 @@
 // The passes around a loss that makes its own logits: sorting its rows, and the entropy of stored logits.
 #include "loss/entropy.cuh"
+#include "tile/prefix.cuh"
 
 namespace xma {
 
@@ -11,31 +12,38 @@ struct LossOrderArguments {
     i64* sorted_labels;
 };
 
-// One block, in which each thread takes a run of rows. Rows whose labels count go first.
-template <class = void> KERNEL void loss_order(const LossOrderArguments& a, u32 (&counts)[THREADS]) {
-    const i64 run = ceil_div<i64>(a.rows, THREADS);
-    const i64 first = lesser(thread() * run, a.rows);
-    const i64 end = lesser(first + run, a.rows);
+// One block. Rows whose labels count go first.
+template <class = void> KERNEL void loss_order(const LossOrderArguments& a, ReductionScratch& scratch) {
+    // A thread takes this many neighbours at a time, so that their loads are in flight together.
+    constexpr int RUN = 4;
     u32 own = 0;
     UNROLL_BY(8)
-    for (i64 row = first; row < end; row++) {
+    for (i64 row = thread(); row < a.rows; row += THREADS) {
         own += a.labels[row] != a.ignore_index;
     }
-    counts[thread()] = own;
-    sync_block();
-    u32 live = 0;
-    u32 next_live = 0;
-    for (int other = 0; other < THREADS; other++) {
-        live += counts[other];
-        next_live += other < thread() ? counts[other] : 0;
-    }
-    u32 next_ignored = live + first - next_live;
-    for (i64 row = first; row < end; row++) {
-        const i64 label = a.labels[row];
-        const u32 place = label != a.ignore_index ? next_live++ : next_ignored++;
-        a.order[place] = row;
-        a.places[row] = place;
-        a.sorted_labels[place] = label;
+    const u32 live = sum_over<THREADS>(own, &scratch);
+    u32 earlier_live = 0;
+    for (i64 start = 0; start < a.rows; start += RUN * THREADS) {
+        const i64 first = start + RUN * thread();
+        i64 labels[RUN];
+        own = 0;
+        UNROLL
+        for (int i = 0; i < RUN; i++) {
+            labels[i] = first + i < a.rows ? a.labels[first + i] : a.ignore_index;
+            own += labels[i] != a.ignore_index;
+        }
+        const Prefix prefix = prefix_sum(own, scratch);
+        u32 next_live = earlier_live + prefix.before;
+        u32 next_ignored = live + first - next_live;
+        earlier_live += prefix.total;
+        UNROLL
+        for (int i = 0; i < RUN; i++) {
+            if (first + i >= a.rows) break;
+            const u32 place = labels[i] != a.ignore_index ? next_live++ : next_ignored++;
+            a.order[place] = first + i;
+            a.places[first + i] = place;
+            a.sorted_labels[place] = labels[i];
+        }
     }
     for (i64 chunk = thread(); chunk * a.chunk < a.rows; chunk += THREADS) {
         a.offsets[2 * chunk] = 0;

@@ -1,14 +1,14 @@
 // A stable counting sort. The choices are cut into runs; each run's experts are counted, the counts become starting
 // places in the order of expert and then run, and a warp walks each run in order. Bad choices count as one more expert.
 #include "tile/memory.cuh"
-#include "tile/reduce.cuh"
+#include "tile/prefix.cuh"
 
 namespace xma {
 
 struct SortArguments {
     Indices choices;
     i32 *order, *places, *offsets;
-    // [expert, run], zero at first.
+    // [expert, run], padded to a multiple of 4, and zero at first.
     u32* cursors;
     FaultFlag fault;
     i64 count, experts, runs, run_length;
@@ -25,26 +25,22 @@ template <class = void> KERNEL void sort_count(const SortArguments& a) {
 }
 
 // One block. Replaces each count by the sum of those before it, and sets the offsets.
-template <class = void> KERNEL void sort_scan(const SortArguments& a, u32 (&totals)[THREADS]) {
+template <class = void> KERNEL void sort_scan(const SortArguments& a, ReductionScratch& scratch) {
     const i64 all = (a.experts + 1) * a.runs;
-    const i64 each = ceil_div<i64>(all, THREADS);
-    const i64 first = thread() * each;
-    const i64 end = lesser(all, first + each);
-    u32 sum = 0;
-    UNROLL_BY(8)
-    for (i64 entry = first; entry < end; entry++) {
-        sum += a.cursors[entry];
-    }
-    totals[thread()] = sum;
-    sync_block();
-    sum = 0;
-    for (int before = 0; before < thread(); before++) {
-        sum += totals[before];
-    }
-    for (i64 entry = first; entry < end; entry++) {
-        const u32 count = a.cursors[entry];
-        a.cursors[entry] = sum;
-        sum += count;
+    u32 earlier = 0;
+    for (i64 start = 0; start < all; start += 4 * THREADS) {
+        const i64 first = start + 4 * thread();
+        Pack<u32, 4> counts = first < all ? load<4, true>(a.cursors + first, 4) : Pack<u32, 4>{};
+        const Prefix prefix = prefix_sum(counts.v[0] + counts.v[1] + counts.v[2] + counts.v[3], scratch);
+        u32 sum = earlier + prefix.before;
+        earlier += prefix.total;
+        UNROLL
+        for (int i = 0; i < 4; i++) {
+            const u32 count = counts.v[i];
+            counts.v[i] = sum;
+            sum += count;
+        }
+        if (first < all) store<true>(a.cursors + first, counts, 4);
     }
     sync_block();
     for (i64 expert = thread(); expert <= a.experts; expert += THREADS) {

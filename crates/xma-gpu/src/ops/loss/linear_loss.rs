@@ -26,7 +26,7 @@ impl LinearLossKernels for Gpu {
             offsets: call.offsets.address(),
             sorted_labels: call.sorted_labels.address(),
         };
-        self.launch(kernel!(FILE, "loss_order").with_threads(512), 1, &arguments)
+        self.launch(kernel!(FILE, "loss_order").with_threads(1024), 1, &arguments)
     }
 
     fn entropy(&self, stream: &Stream, call: Checked<LossEntropy<'_>>) -> Result<()> {

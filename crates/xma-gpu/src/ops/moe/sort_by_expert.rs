@@ -10,7 +10,7 @@ impl SortByExpertKernels for Gpu {
         let (count, experts) = (call.order.len(), call.offsets.len() - 1);
         let run_length = count.div_ceil((MOST_CURSORS / (experts + 1)).max(1)).next_multiple_of(256);
         let runs = count.div_ceil(run_length);
-        let cursors = Tensor::zeros(stream, DType::I32, &[experts + 1, runs])?;
+        let cursors = Tensor::zeros(stream, DType::I32, &[((experts + 1) * runs).next_multiple_of(4)])?;
         let arguments = SortArguments {
             choices: Indices::of(&call.op.experts),
             order: call.order.address(),
