@@ -23,12 +23,12 @@ struct AdamWArguments {
     const Rates* device_rates;  // replaces `rates` unless it is null
 };
 
-template <class S, int N = MANY_N> KERNEL void adamw(const AdamWArguments& a) {
+template <class S, int N = 16 / sizeof(S)> KERNEL void adamw(const AdamWArguments& a) {
     const float factor = a.clip.factor();
     Rates rates = a.rates;
     if (a.device_rates) rates = *a.device_rates;
     FOR_EACH_BLOCK(piece, a.parameters.pieces()) {
-        a.parameters.each_pack(piece, [&](const AdamWTensors& p, i64 index, i64 left) {
+        a.parameters.each_pack<N>(piece, [&](const AdamWTensors& p, i64 index, i64 left) {
             Floats<N> weight = load_floats<N>((S*)p.weight + index, left);
             Floats<N> first = load_floats<N>((S*)p.exp_avg + index, left);
             Floats<N> second = load_floats<N>((S*)p.exp_avg_sq + index, left);

@@ -16,15 +16,15 @@ template <class Entry> struct ManyTensors {
     DEVICE i64 pieces() const { return piece_ends[count - 1]; }
 
     // Calls body(entry, index, elements left) for this thread's packs of a piece.
-    template <class Body> DEVICE void each_pack(i64 piece, Body body) const {
+    template <int N = MANY_N, class Body> DEVICE void each_pack(i64 piece, Body body) const {
         int tensor = 0;
         while (piece >= piece_ends[tensor]) {
             tensor++;
         }
-        const i64 first = (piece - (tensor ? piece_ends[tensor - 1] : 0)) * PIECE + thread() * MANY_N;
+        const i64 first = (piece - (tensor ? piece_ends[tensor - 1] : 0)) * PIECE + thread() * N;
         UNROLL
-        for (int pack = 0; pack < MANY_PACKS; pack++) {
-            const i64 index = first + pack * THREADS * MANY_N;
+        for (int pack = 0; pack < PIECE / (THREADS * N); pack++) {
+            const i64 index = first + pack * THREADS * N;
             if (index < lengths[tensor]) body(entries[tensor], index, lengths[tensor] - index);
         }
     }
