@@ -79,16 +79,17 @@ impl Mask {
 
     /// Pieces for `kv_heads` groups of `group` heads. There are none if they would be too small to fill the device.
     pub fn pieces(&self, kv_heads: usize, group: usize, processors: usize) -> Option<Vec<Piece>> {
-        let budget = BUDGET_BYTES;
-        let (all, room) = (0..self.rows(), budget / TILE_BYTES / group);
+        let (all, room) = (0..self.rows(), BUDGET_BYTES / TILE_BYTES / group);
         let runs = |most: usize| {
             let each = kv_heads.div_ceil(kv_heads.div_ceil(most));
             (0..kv_heads).step_by(each).map(move |first| first..kv_heads.min(first + each))
         };
         // Whole heads are best, if the longest job of the keys' pass is then no more than a block's share of the work.
         let (fitting, tiles) = (room / self.area(&all).max(1), self.rows.iter().map(Range::len).sum::<usize>());
-        if fitting >= kv_heads || fitting * tiles >= processors * self.rows() {
-            return Some(runs(fitting).map(|kv_heads| Piece { kv_heads, rows: all.clone() }).collect());
+        let is_enough = |&heads: &usize| heads >= kv_heads || heads * tiles >= processors * self.rows();
+        // Half the budget is as fast as all of it.
+        if let Some(heads) = [fitting / 2, fitting].into_iter().find(is_enough) {
+            return Some(runs(heads).map(|kv_heads| Piece { kv_heads, rows: all.clone() }).collect());
         }
         let widest = |end: usize| self.rows[..end].iter().map(Range::len).max().unwrap_or(0).max(1);
         let least_height = LEAST_TILES_OF_JOB.div_ceil(group).next_multiple_of(2);
