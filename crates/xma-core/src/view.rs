@@ -117,6 +117,11 @@ impl<'a> View<'a> {
         Self::within(self.buffer, self.dtype, self.offset() + offset, shape, strides)
     }
 
+    /// The memory of these f32 elements, as twice as many of 16 bits.
+    pub(crate) fn as_halves(self, dtype: DType, shape: &[usize], strides: &[usize]) -> Result<Self> {
+        Self::within(self.buffer, dtype, 2 * self.offset(), shape, strides)
+    }
+
     fn within(buffer: &'a Allocation, dtype: DType, offset: usize, shape: &[usize], strides: &[usize]) -> Result<Self> {
         let layout = Layout::new("view", offset, shape, strides)?;
         let capacity = buffer.bytes() / dtype.size();

@@ -97,6 +97,11 @@ pub struct LinearLoss<'a> {
     pub losses: ViewMut<'a>,
     /// The f32 gradients of the losses, and those of the logits, whose rows are aligned and padded to 8.
     pub gradients: Option<(View<'a>, ViewMut<'a>)>,
+    /// Contiguous f32, by `order`, and only for bf16. With it, a row of the logits' gradients is its entry here times
+    /// what is stored, which may spare a pass over them. An ignored row's entry is 0.
+    pub factors: Option<ViewMut<'a>>,
+    /// Contiguous: each row of `x` that counts, times its factor.
+    pub scaled_x: Option<ViewMut<'a>>,
 }
 
 /// The backend's fused kernels, if it has any and no operand is empty.

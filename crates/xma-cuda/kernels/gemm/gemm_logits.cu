@@ -3,6 +3,8 @@
 // The product leaves, for each row of each tile, its largest u and its sum of exponentials, without the label's term.
 // For the gradient it also leaves each exponential, times the cap's slope, in 16 bits: unlike a rounded logit, that has
 // a small relative error. A second pass merges the sums, and scales the exponentials into the gradient where they lie.
+// bf16 has the range to hold usual exponentials without subtracting anything. A row's then share one factor, which goes
+// to the other operands of the gradient's products, and the second pass writes only the label's entry.
 // The rows are one group, which ends before the first ignored label.
 #include "gemm/epilogue.cuh"
 #include "loss/entropy.cuh"
@@ -27,6 +29,11 @@ struct TileSums {
 
 // Terms are stored times 2 to this power, clear of f16's underflow.
 template <class T> constexpr int LIFT = same<T, f16> ? 15 : 0;
+
+// What is subtracted from each u of a tile before its exponential is taken.
+template <class T> DEVICE float shift_of(const Logits& logits, float largest) {
+    return same<T, bf16> && fabsf(largest * logits.scale) <= 40 ? 0 : largest;
+}
 
 struct LogitsArguments {
     Operands product;
@@ -101,6 +108,7 @@ template <class G, int KIND, bool BIASED, bool SUMMARIZES, class T> struct Expon
             const float top_logit = reduce<4>(fmaxf(fmaxf(top[0], top[1]), fmaxf(top[2], top[3])),
                                               [](float x, float y) { return fmaxf(x, y); });
             const float largest = a.logits.u<KIND>(top_logit);
+            const float shift = shift_of<T>(a.logits, largest);
             int top_column = LOGITS_WIDTH;
             float weighted = 0;
             UNROLL
@@ -111,17 +119,17 @@ template <class G, int KIND, bool BIASED, bool SUMMARIZES, class T> struct Expon
             for (int i = 0; i < COUNT; i++) {
                 if (i / 2 % 2 != half) continue;
                 const float u = a.logits.u<KIND>(sums[i]);
-                const float term = fast_exp2(fmaf(u - largest, a.logits.scale * LOG2_E, LIFT<T>));
+                const float term = fast_exp2(fmaf(u - shift, a.logits.scale * LOG2_E, LIFT<T>));
                 if (SUMMARIZES) weighted = fmaf(term, Gaps::gap(u, largest), weighted);
                 sum[i / 4 % 4] += term;
                 sums[i] = KIND == CAPPED ? term * a.logits.slope_of_cap(sums[i]) : term;
             }
-            const Exponentials found = {largest,
-                                        sum_over<4>(sum[0] + sum[1] + (sum[2] + sum[3])) * (1.0f / (1 << LIFT<T>))};
+            const float to_largest = a.logits.term(shift, largest) * (1.0f / (1 << LIFT<T>));
+            const Exponentials found = {largest, sum_over<4>(sum[0] + sum[1] + (sum[2] + sum[3])) * to_largest};
             const float sum_of_u = sum_over<4>(total[half]);
             if (SUMMARIZES) {
                 top_column = reduce<4>(first + top_column, [](int x, int y) { return lesser(x, y); });
-                weighted = sum_over<4>(weighted) * (1.0f / (1 << LIFT<T>));
+                weighted = sum_over<4>(weighted) * to_largest;
             }
             if (lane() % 4 == 0 && row_of(half) < tile.rows) {
                 const i64 entry = row * a.sums.tiles + tile.column / LOGITS_WIDTH;
@@ -150,10 +158,33 @@ KERNEL void gemm_logits(const LogitsArguments& a, GemmShared<LOGITS_WIDTH>& shar
     G::template run<Exponentiate<G, KIND, BIASED, SUMMARIZES, T>>(a, shared);
 }
 
+// The gradient of row i of the logits is factors[order[i]] times what is stored.
+struct RowFactors {
+    // May be absent, and then all are 1.
+    float* factors;
+    // `scaled_x` is set to each row of x times its factor. Their rows are whole packs.
+    Matrix x, scaled_x;
+    i64 width;
+
+    // By the whole block.
+    template <class T> DEVICE void set(i64 row, const i32* order, float factor) const {
+        if (thread() == 0) factors[order[row]] = factor;
+        for (int column = 8 * thread(); scaled_x.address && column < width; column += 8 * THREADS) {
+            Floats<8> values = load_floats<8, true>(x.at<T>(row, column), 8);
+            UNROLL
+            for (int i = 0; i < 8; i++) {
+                values.v[i] *= factor;
+            }
+            store_floats<true>(scaled_x.at<T>(row, column), values, 8);
+        }
+    }
+};
+
 struct MergeArguments {
     LossArguments loss;
     TileSums sums;
     Summaries summaries;
+    RowFactors rows;
 };
 
 // The label's logit is not among the tiles' sums.
@@ -184,6 +215,7 @@ template <int KIND, class T> KERNEL void merge_logits(const MergeArguments& a, R
         if (index == a.loss.ignore_index) {
             if (thread() == 0) a.loss.losses[row] = 0;
             if (a.sums.tops) a.summaries.set_ignored(row);
+            if (a.rows.factors && thread() == 0) a.rows.factors[a.summaries.order[row]] = 0;
             continue;
         }
         const bool valid = index >= 0 && index < classes;
@@ -192,8 +224,10 @@ template <int KIND, class T> KERNEL void merge_logits(const MergeArguments& a, R
         const Exponentials* tiles = a.sums.exponentials + row * a.sums.tiles;
         Exponentials rest = {fmaxf(label.chosen, -LARGEST), 0};
         float sum_of_u = 0;
+        u32 shifted_tiles = 0;
         for (i64 tile = thread(); tile < a.sums.tiles; tile += THREADS) {
             rest = logits.merger()(rest, tiles[tile]);
+            shifted_tiles += tiles[tile].sum != 0 && shift_of<T>(logits, tiles[tile].largest) != 0;
             if (a.sums.sums_of_u) sum_of_u += a.sums.sums_of_u[row * a.sums.tiles + tile];
         }
         rest = reduce<THREADS>(rest, logits.merger(), &scratch);
@@ -204,9 +238,23 @@ template <int KIND, class T> KERNEL void merge_logits(const MergeArguments& a, R
 
         const Slope slope(a.loss, row, label, rest);
         const float gain = (1 + slope.pull) * slope.outer * (1.0f / (1 << LIFT<T>));
-        const float shift = -slope.spread * slope.outer;
+        const float offset = -slope.spread * slope.outer;
         const float at_label = slope.at<KIND>(logits, Floats<1>{chosen}, label, index).v[0];
         T* terms = a.sums.terms.at<T>(row, 0);
+        if (a.rows.factors) {
+            // These bounds keep x times the factor far from the ends of the range.
+            const float common = logits.term(0, slope.largest) * gain;
+            const bool is_usual = valid && offset == 0 && fabsf(common) > 0x1p-72f && fabsf(common) < 0x1p72f;
+            if (sum_over<THREADS>(shifted_tiles, &scratch) == 0 && is_usual) {
+                // The label's entry is the largest, so the factor makes up for its rounding.
+                const T entry = narrow<T>(at_label / common);
+                if (thread() == 0) terms[index] = entry;
+                const bool is_tiny = fminf(fabsf(widen(entry)), fabsf(at_label)) < 0x1p-100f;
+                a.rows.set<T>(row, a.summaries.order, is_tiny ? common : at_label / widen(entry));
+                continue;
+            }
+            a.rows.set<T>(row, a.summaries.order, 1);
+        }
         for (int start = 8 * thread(); start < classes; start += 8 * HELD * THREADS) {
             Pack<T, 8> held[HELD];
             float largest[HELD];
@@ -220,13 +268,13 @@ template <int KIND, class T> KERNEL void merge_logits(const MergeArguments& a, R
             UNROLL
             for (int slot = 0, column = start; slot < HELD; slot++, column += 8 * THREADS) {
                 if (column >= classes) break;
-                const float factor = logits.term(largest[slot], slope.largest) * gain;
+                const float factor = logits.term(shift_of<T>(logits, largest[slot]), slope.largest) * gain;
                 const int place = label.place<8>(column);
                 Floats<8> x = widen(held[slot]);
                 // `at_label` is also what a row without a valid label holds throughout.
                 UNROLL
                 for (int i = 0; i < 8; i++) {
-                    x.v[i] = i == place || !valid ? at_label : fmaf(x.v[i], factor, shift);
+                    x.v[i] = i == place || !valid ? at_label : fmaf(x.v[i], factor, offset);
                 }
                 store_floats<true>(terms + column, x, 8);
             }

@@ -137,10 +137,24 @@ pub(super) fn count_tiles(grouping: Option<Grouping>, groups: usize, rows: usize
     (tiles < 1 << 30).then_some(tiles)
 }
 
+/// A kernel on gemm.cuh, as it is launched.
+pub(super) fn on_pairs(kernel: Kernel) -> Kernel {
+    kernel.with_threads(384).with_cluster(2)
+}
+
+/// The kernels of [`product`] that set or add to an f32 gradient of a weight this wide, and that set a bf16 one.
+pub(super) fn grouped_sums(columns: usize, dtype: DType) -> impl Iterator<Item = Kernel> {
+    let (width, code) = (tile_width(columns), Grouping::Sum as usize);
+    let results = [(false, DType::F32), (true, DType::F32), (false, DType::BF16)];
+    results.into_iter().filter(move |&(_, y)| y == DType::F32 || y == dtype).map(move |(adds, y)| {
+        let kernel = kernel!("gemm/gemm.cu", "gemm", width, false, false, code, false, false, adds, dtype, y);
+        on_pairs(kernel).taking::<GemmArguments>()
+    })
+}
+
 pub(super) fn launch(hopper: &Hopper, kernel: Kernel, tiles: usize, arguments: &impl KernelStruct) -> Result<()> {
-    let kernel = kernel.with_threads(384).with_cluster(2);
     // Few tiles are each split between a pair of blocks.
-    hopper.launch(kernel, tiles.min(hopper.gpu.limits().processors / 2), arguments)
+    hopper.launch(on_pairs(kernel), tiles.min(hopper.gpu.limits().processors / 2), arguments)
 }
 
 /// A result whose lines are whole packs.

@@ -1,9 +1,9 @@
 //! The fused loss: kernels/gemm/gemm_logits.cu.
 
-use super::gemm::{Bias, Lines, Matrix, Operands, TILE_ROWS, count_tiles, launch};
+use super::gemm::{self, Bias, Lines, Matrix, Operands, TILE_ROWS, count_tiles, launch};
 use super::prelude::*;
 
-use_kernel!("gemm/gemm_logits.cu": TileSums, LogitsArguments, MergeArguments, LOGITS_WIDTH);
+use_kernel!("gemm/gemm_logits.cu": TileSums, RowFactors, LogitsArguments, MergeArguments, LOGITS_WIDTH);
 
 const FILE: &str = "gemm/gemm_logits.cu";
 
@@ -56,8 +56,20 @@ pub(super) fn run(hopper: &Hopper, stream: &Stream, call: &LinearLoss<'_>) -> Re
     let arguments =
         LogitsArguments { product, sums, bias: Bias::of(call.bias), labels: Indices::of(&call.labels), logits };
     let kernel = kernel!(FILE, "gemm_logits", logits.kind(), call.bias.is_some(), summarizes, dtype);
+    let merge = kernel!(FILE, "merge_logits", logits.kind(), dtype);
+    if call.gradients.is_some() {
+        // The number of rows decides how the weight's gradient is written.
+        let own = [gemm::on_pairs(kernel).taking::<LogitsArguments>(), merge.taking::<MergeArguments>()];
+        hopper.gpu.compile(own.into_iter().chain(gemm::grouped_sums(x.layout.columns, dtype)));
+    }
     launch(hopper, kernel, all_tiles, &arguments)?;
     let summaries = Summaries::of(call.order, call.summaries.as_ref());
-    let merge = kernel!(FILE, "merge_logits", logits.kind(), dtype);
-    hopper.launch(merge, rows, &MergeArguments { loss, sums, summaries })
+    let scaled_x = call.scaled_x.as_ref().map(|to| Lines::packs_of(to.view()).ok_or_else(unsupported)).transpose()?;
+    let factors = RowFactors {
+        factors: call.factors.pointer(),
+        x: x.matrix(),
+        scaled_x: scaled_x.map(|to| to.matrix()).unwrap_or_default(),
+        width: x.layout.columns,
+    };
+    hopper.launch(merge, rows, &MergeArguments { loss, sums, summaries, rows: factors })
 }

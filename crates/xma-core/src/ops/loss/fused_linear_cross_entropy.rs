@@ -1,5 +1,5 @@
 use super::cross_entropy::{loss_setters, per_row, reduced};
-use super::linear_loss_pass::{Gradients, LossPass, write_results};
+use super::linear_loss_pass::{Gradients, Kept, LossPass, write_results};
 use crate::ops::basic::linear::flat_mut;
 use crate::ops::prelude::*;
 use crate::ops::{CopyInto, Fill, Linear, LossOptions, Reduction};
@@ -8,8 +8,9 @@ use crate::ops::{CopyInto, Fill, Linear, LossOptions, Reduction};
 /// all at once. Rows whose labels are ignored are skipped, and may hold anything.
 ///
 /// The logits are never rounded. With a mean or a sum, forward makes the gradients too, unrounded, if it is given
-/// [`saved`](FusedLinearCrossEntropyForward::saved), and backward only scales them. Otherwise backward makes the logits
-/// again. `x` and `weight` share a dtype.
+/// [`saved`](FusedLinearCrossEntropyForward::saved), and backward only scales them. (With few rows in bf16, Hopper saves
+/// the logits' gradients in place of the weight's.) Otherwise backward makes the logits again. `x` and `weight` share a
+/// dtype.
 ///
 /// ```
 /// # use xma::{DType, Tensor, ops::*};
@@ -74,7 +75,7 @@ pub struct FusedLinearCrossEntropyForward<'a> {
                 + 1]
         },
         dtype = f32,
-        Contiguous
+        Aligned
     )]
     saved: Option<ViewMut<'a>>,
 }
@@ -132,6 +133,21 @@ impl<'a> FusedLinearCrossEntropy<'a> {
         (room - self.options.multiplier.abs().log2().ceil().clamp(-60.0, 60.0)).exp2()
     }
 
+    /// The `room` of the weight's gradient as the logits' gradients, if those are saved in its place. That spares the
+    /// f32 gradient's way through memory, which with few rows takes longer than the products. Backward then scales `x`,
+    /// which in f16 could overflow. Layouts have no say, since they may change before backward.
+    fn kept_in<'v>(&self, stream: &Stream, room: View<'v>) -> Result<Option<Kept<View<'v>>>> {
+        let [shape @ [rows, _], strides @ [padded, _]] = self.pass().logits_layout(self.labels.len());
+        let first = rows.next_multiple_of(FusedLinearCrossEntropyForward::ALIGNMENT);
+        let fits = rows > 0 && rows.saturating_mul(padded / 2).saturating_add(first) <= room.len();
+        let suits = self.x.dtype() == DType::BF16 && self.x.shape().last().is_some_and(|width| width.is_multiple_of(8));
+        if !(fits && suits && stream.backend().fused_products().is_some()) {
+            return Ok(None);
+        }
+        let dlogits = room.split(0, first)?.1.as_halves(DType::BF16, &shape, &strides)?;
+        Ok(Some(Kept { dlogits, factors: room.narrow(0, 0, rows)?.reshape(&[rows, 1])? }))
+    }
+
     /// Sets a mean or summed `loss`, and `saved`: the lifted gradients of the sum, then the reduction's weight.
     fn pass_saving(&self, stream: &Stream, loss: ViewMut<'_>, mut saved: ViewMut<'_>) -> Result<()> {
         let mut sums = [None, None, None];
@@ -142,6 +158,8 @@ impl<'a> FusedLinearCrossEntropy<'a> {
             (*sum, saved) = ((len > 0).then_some(part), rest);
         }
         let [dx, dweight, dbias] = sums;
+        let kept = dweight.as_ref().map(|room| self.kept_in(stream, room.alias())).transpose()?.flatten();
+        let dweight = dweight.filter(|_| kept.is_none());
         let lift = Tensor::full(stream, DType::F32, &[], self.lift().into())?;
         let gradients = Gradients {
             dloss: per_row(lift.view(), self.labels.len())?,
@@ -149,6 +167,8 @@ impl<'a> FusedLinearCrossEntropy<'a> {
             dx: dx.map(|dx| flat_mut(dx.reshape(self.x.shape())?)).transpose()?,
             dweight: dweight.map(|dweight| dweight.reshape(self.weight.shape())).transpose()?,
             dbias,
+            kept: kept
+                .map(|kept| Kept { dlogits: ViewMut::trusted(kept.dlogits), factors: ViewMut::trusted(kept.factors) }),
         };
         reduced(stream, self.options, self.labels, loss, saved.select(0, 0)?, |losses| {
             self.pass().run(stream, losses, None, Some(gradients))
@@ -188,7 +208,8 @@ impl FusedLinearCrossEntropyBackward<'_> {
     fn queue(self, stream: &Stream) -> Result<()> {
         let mut op = self.op;
         let made;
-        let results = [(self.dx, self.dx_write), (self.dweight, self.dweight_write), (self.dbias, self.dbias_write)];
+        let mut results =
+            [(self.dx, self.dx_write), (self.dweight, self.dweight_write), (self.dbias, self.dbias_write)];
         let mut saved = match (op.options.reduction, self.saved) {
             (Reduction::None, _) => {
                 return op.pass().backward_by_rows(stream, per_row(self.dloss, op.labels.len())?, None, results);
@@ -212,6 +233,11 @@ impl FusedLinearCrossEntropyBackward<'_> {
             .scale(op.lift().recip())
             .scale_by(saved.select(0, 0)?)
             .run(stream)?;
+        if let Some(kept) = op.kept_in(stream, sums[1])?
+            && let Some(dweight) = results[1].0.take()
+        {
+            op.pass().weight_gradient(stream, kept, factor.view(), (dweight, results[1].1))?;
+        }
         write_results(stream, sums, Some(factor.view()), results)
     }
 }

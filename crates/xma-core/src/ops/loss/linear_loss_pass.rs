@@ -5,10 +5,11 @@
 
 use super::cross_entropy::{LossGradient, LossRows};
 use crate::ops::basic::linear::{flat, flat_mut};
-use crate::ops::fused_products::{LinearLoss, fused_kernels};
+use crate::ops::fused_products::{FusedProductKernels, LinearLoss, fused_kernels};
 use crate::ops::prelude::*;
 use crate::ops::{
-    CopyInto, CrossEntropy, DispatchTokens, Fill, GroupedLinear, Linear, LossOptions, PackSequence, PaddingSide,
+    CombineTokens, CopyInto, CrossEntropy, DispatchTokens, Fill, GroupedLinear, Linear, LossOptions, PackSequence,
+    PaddingSide,
 };
 
 /// A stable sort that puts the rows whose labels are ignored last.
@@ -78,6 +79,16 @@ pub(super) struct Gradients<'a> {
     pub dx: Option<ViewMut<'a>>,
     pub dweight: Option<ViewMut<'a>>,
     pub dbias: Option<ViewMut<'a>>,
+    /// In place of `dweight`.
+    pub kept: Option<Kept<ViewMut<'a>>>,
+}
+
+/// The logits' gradients, from which [`LossPass::weight_gradient`] makes the weight's later.
+pub(super) struct Kept<V> {
+    /// bf16, in sorted order, as [`LossPass::logits_layout`] says, from a multiple of 16 bytes.
+    pub dlogits: V,
+    /// Contiguous f32 `[rows, 1]`, in the given order: what each row of those is still to be multiplied by.
+    pub factors: V,
 }
 
 #[derive(Clone, Copy)]
@@ -95,6 +106,21 @@ struct Chunk<'a> {
     order: View<'a>,
     /// Absent if the products take all the rows.
     offsets: Option<View<'a>>,
+}
+
+/// The rows in sorted order, as [`LossOrder`] describes them.
+struct Sorted {
+    order: Tensor,
+    places: Tensor,
+    labels: Tensor,
+    offsets: Tensor,
+}
+
+/// Copies the rows of `x` that count, and sets the others to zero. Zero times a NaN in an ignored row would reach the
+/// weight's gradient.
+fn clear_ignored(stream: &Stream, x: View<'_>, offsets: View<'_>, cleared: ViewMut<'_>) -> Result<()> {
+    let cleared = cleared.reshape(&[1, x.shape()[0], x.shape()[1]])?;
+    PackSequence::unpack(x, offsets, cleared).padding_side(PaddingSide::Right).run(stream)
 }
 
 fn gather(stream: &Stream, x: View<'_>, order: View<'_>, y: ViewMut<'_>) -> Result<()> {
@@ -120,6 +146,42 @@ impl<'a> LossPass<'a> {
         self.linear.weight.shape()[0]
     }
 
+    /// The shape and strides of this many rows of logits. With an odd vocabulary, each is padded to start on a vector
+    /// boundary.
+    pub fn logits_layout(&self, rows: usize) -> [[usize; 2]; 2] {
+        [[rows, self.classes()], [self.classes().next_multiple_of(8), 1]]
+    }
+
+    /// The backend's fused kernels if they take the sorted `x`, and their scratch for each row.
+    fn fused<'s>(
+        &self,
+        stream: &'s Stream,
+        x: View<'_>,
+        summarizes: bool,
+    ) -> Option<(&'s dyn FusedProductKernels, usize)> {
+        let kernels = fused_kernels(stream, &[x])?;
+        Some((kernels, kernels.linear_loss_row_bytes(&x, &self.linear.weight, &self.options, summarizes)?))
+    }
+
+    fn sort(&self, stream: &Stream, chunk: usize) -> Result<Sorted> {
+        let rows = self.labels.len();
+        let mut order = Tensor::empty(stream, DType::I32, &[rows])?;
+        let mut places = Tensor::empty(stream, DType::I32, &[rows])?;
+        let mut labels = Tensor::empty(stream, DType::I64, &[rows])?;
+        let mut offsets = Tensor::empty(stream, DType::I32, &[rows.div_ceil(chunk), 2])?;
+        let sort = LossOrder {
+            labels: self.labels.reshape(&[rows])?,
+            ignore_index: self.options.ignore_index,
+            chunk,
+            order: order.view_mut(),
+            places: places.view_mut(),
+            sorted_labels: labels.view_mut(),
+            offsets: offsets.view_mut(),
+        };
+        stream.kernels(Backend::linear_loss)?.order(stream, Checked(sort))?;
+        Ok(Sorted { order, places, labels, offsets })
+    }
+
     /// Rows in each chunk: as even as can be, within the budget.
     fn chunk_rows(&self, bytes_per_row: usize) -> usize {
         let (rows, most) = (self.labels.len(), (self.scratch_budget / bytes_per_row).max(1));
@@ -136,7 +198,7 @@ impl<'a> LossPass<'a> {
         mut summaries: Option<RowSummaries<'_>>,
         mut gradients: Option<Gradients<'_>>,
     ) -> Result<()> {
-        let (kernels, rows, classes) = (stream.kernels(Backend::linear_loss)?, self.labels.len(), self.classes());
+        let (kernels, rows) = (stream.kernels(Backend::linear_loss)?, self.labels.len());
         if rows == 0 {
             let mut sums = gradients.into_iter().flat_map(|to| [to.dweight, to.dbias]).flatten();
             return sums.try_for_each(|sum| Fill::new(sum, 0.0).run(stream));
@@ -147,31 +209,28 @@ impl<'a> LossPass<'a> {
         };
         let mut x = room(dtype, true, [rows, width])?;
         let dentropy = gradients.as_ref().and_then(|to| to.dentropy);
-        let fused = fused_kernels(stream, &[x.view()]).filter(|_| dentropy.is_none()).and_then(|kernels| {
-            let row_bytes =
-                kernels.linear_loss_row_bytes(&x.view(), &self.linear.weight, &self.options, summaries.is_some())?;
-            Some((kernels, row_bytes))
-        });
+        let fused = self.fused(stream, x.view(), summaries.is_some()).filter(|_| dentropy.is_none());
         let skips = fused.is_some() || !kernels.matmul_outruns_groups();
-        // Rows of an odd vocabulary are padded so that each starts on a vector boundary.
-        let padded = classes.next_multiple_of(8);
+        let kept = gradients.as_mut().and_then(|to| to.kept.take());
+        let (mut kept_dlogits, mut factors) = kept.map(|kept| (kept.dlogits, kept.factors)).unzip();
+        let has_own_dlogits = gradients.is_some() && kept_dlogits.is_none();
+        let [_, [padded, _]] = self.logits_layout(rows);
         let logits_bytes = fused.map_or(padded * DType::F32.size(), |(_, bytes)| bytes);
-        let chunk = self.chunk_rows(logits_bytes + if gradients.is_some() { padded * dtype.size() } else { 0 });
+        let chunk = self.chunk_rows(logits_bytes + if has_own_dlogits { padded * dtype.size() } else { 0 });
 
-        let mut order = Tensor::empty(stream, DType::I32, &[rows])?;
-        let mut places = Tensor::empty(stream, DType::I32, &[rows])?;
-        let mut labels = Tensor::empty(stream, DType::I64, &[rows])?;
-        let mut offsets = Tensor::empty(stream, DType::I32, &[rows.div_ceil(chunk), 2])?;
-        let sort = LossOrder {
-            labels: self.labels.reshape(&[rows])?,
-            ignore_index: self.options.ignore_index,
-            chunk,
-            order: order.view_mut(),
-            places: places.view_mut(),
-            sorted_labels: labels.view_mut(),
-            offsets: offsets.view_mut(),
-        };
-        kernels.order(stream, Checked(sort))?;
+        // The bias's gradient has no other operand to take the rows' factors.
+        let is_factored = fused.is_some()
+            && dtype == DType::BF16
+            && width.is_multiple_of(8)
+            && gradients.as_ref().is_some_and(|to| to.dbias.is_none());
+        let mut own_factors = room(DType::F32, is_factored && factors.is_none(), [rows, 1])?;
+        if let Some(unused) = factors.take_if(|_| !is_factored) {
+            Fill::new(unused, 1.0).run(stream)?;
+        }
+        let mut factors = is_factored.then(|| factors.unwrap_or_else(|| own_factors.view_mut()));
+        let scales_x = is_factored && gradients.as_ref().is_some_and(|to| to.dweight.is_some());
+
+        let Sorted { order, places, labels, offsets } = self.sort(stream, chunk)?;
         gather(stream, flat(self.linear.x)?, order.view(), x.view_mut())?;
         let mut dloss = room(DType::F32, gradients.is_some(), [rows, 1])?;
         if let Some(to) = &gradients {
@@ -181,21 +240,23 @@ impl<'a> LossPass<'a> {
         let mut sorted_losses = Tensor::empty(stream, DType::F32, &[rows])?;
         let mut dx = room(DType::F32, gradients.as_ref().is_some_and(|to| to.dx.is_some()), [rows, width])?;
         let mut cleared = room(dtype, !skips, [chunk, width])?;
+        let mut scaled_x = room(dtype, scales_x, [chunk, width])?;
         let mut logits = room(DType::F32, fused.is_none(), [chunk, padded])?;
-        let mut dlogits = room(dtype, gradients.is_some(), [chunk, padded])?;
+        let mut own_dlogits = room(dtype, has_own_dlogits, [chunk, padded])?;
         for start in (0..rows).step_by(chunk) {
             let len = chunk.min(rows - start);
-            let (shape, strides) = ([len, classes], [padded, 1]);
+            let [shape, strides] = self.logits_layout(len);
+            let mut dlogits = match &mut kept_dlogits {
+                Some(kept) => Some(kept.reborrow().narrow(0, start, len)?),
+                None => has_own_dlogits.then(|| own_dlogits.strided_mut(0, &shape, &strides)).transpose()?,
+            };
             let [x, labels, order] = [&x, &labels, &order].map(|all| all.view().narrow(0, start, len));
             let (x, labels, order) = (x?, labels?, order?);
             let offsets = offsets.view().select(0, start / chunk)?;
-            let chunk = if skips {
+            let mut chunk = if skips {
                 Chunk { x, labels, order, offsets: Some(offsets) }
             } else {
-                // Zero times a NaN in an ignored row would reach the weight's gradient.
-                PackSequence::unpack(x, offsets, cleared.view_mut().narrow(0, 0, len)?.reshape(&[1, len, width])?)
-                    .padding_side(PaddingSide::Right)
-                    .run(stream)?;
+                clear_ignored(stream, x, offsets, cleared.view_mut().narrow(0, 0, len)?)?;
                 Chunk { x: cleared.view().narrow(0, 0, len)?, labels, order, offsets: None }
             };
             let call = LinearLoss {
@@ -210,13 +271,12 @@ impl<'a> LossPass<'a> {
                 summaries: summaries
                     .as_mut()
                     .map(|to| RowSummaries { entropy: to.entropy.reborrow(), top: to.top.reborrow() }),
-                gradients: match gradients {
-                    Some(_) => Some((
-                        dloss.view().select(1, 0)?.narrow(0, start, len)?,
-                        dlogits.strided_mut(0, &shape, &strides)?,
-                    )),
+                gradients: match &mut dlogits {
+                    Some(dlogits) => Some((dloss.view().select(1, 0)?.narrow(0, start, len)?, dlogits.reborrow())),
                     None => None,
                 },
+                factors: factors.as_mut().map(ViewMut::reborrow),
+                scaled_x: scales_x.then(|| scaled_x.view_mut().narrow(0, 0, len)).transpose()?,
             };
             match fused {
                 Some((kernels, _)) => kernels.linear_loss(stream, Checked(call))?,
@@ -224,14 +284,44 @@ impl<'a> LossPass<'a> {
                     self.through_logits(stream, &chunk, call, dentropy, logits.strided_mut(0, &shape, &strides)?)?
                 }
             }
-            let Some(to) = &mut gradients else { continue };
+            let (Some(to), Some(dlogits)) = (&mut gradients, dlogits) else { continue };
+            if scales_x {
+                chunk.x = scaled_x.view().narrow(0, 0, len)?;
+            }
             let dx = to.dx.is_some().then(|| dx.view_mut().narrow(0, start, len)).transpose()?;
+            let [dweight, dbias] = [&mut to.dweight, &mut to.dbias].map(|sum| sum.as_mut().map(ViewMut::reborrow));
             let write = if start == 0 { Write::Set } else { Write::Add };
-            self.add_gradients(stream, &chunk, dlogits.strided(0, &shape, &strides)?, dx, to, write)?;
+            self.add_gradients(stream, &chunk, dlogits.view(), [dx, dweight, dbias], write)?;
         }
 
         gather(stream, column(sorted_losses.view())?, places.view(), losses.reshape(&[rows, 1])?)?;
-        gradients.and_then(|to| to.dx).map_or(Ok(()), |to| gather(stream, dx.view(), places.view(), to))
+        let Some(result) = gradients.and_then(|to| to.dx) else { return Ok(()) };
+        let factors = factors.as_ref().map(ViewMut::view);
+        CombineTokens::new(dx.view(), column(places.view())?).weights(factors).forward(result).run(stream)
+    }
+
+    /// Writes `factor` times the weight's gradient, from what a pass has kept.
+    pub fn weight_gradient(
+        &self,
+        stream: &Stream,
+        kept: Kept<View<'_>>,
+        factor: View<'_>,
+        (dweight, write): (ViewMut<'_>, Write),
+    ) -> Result<()> {
+        let (given, rows) = (flat(self.linear.x)?, self.labels.len());
+        let Sorted { order, labels, offsets, .. } = self.sort(stream, rows)?;
+        let (order, labels, offsets) = (order.view(), labels.view(), offsets.view().select(0, 0)?);
+        let mut factors = Tensor::empty(stream, DType::F32, &[rows, 1])?;
+        CopyInto::new(kept.factors, factors.view_mut()).scale_by(factor).run(stream)?;
+        let mut x = Tensor::empty(stream, given.dtype(), given.shape())?;
+        DispatchTokens::new(given, order, 1).weights(factors.view()).forward(x.view_mut()).run(stream)?;
+        let chunk = Chunk { x: x.view(), labels, order, offsets: Some(offsets) };
+        if [x.dtype(), DType::F32].contains(&dweight.dtype()) {
+            return self.add_gradients(stream, &chunk, kept.dlogits, [None, Some(dweight), None], write);
+        }
+        let mut wide = Tensor::empty(stream, DType::F32, dweight.shape())?;
+        self.add_gradients(stream, &chunk, kept.dlogits, [None, Some(wide.view_mut()), None], Write::Set)?;
+        CopyInto::new(wide.view(), dweight).write(write).run(stream)
     }
 
     fn grouped<'c>(&self, x: View<'c>, offsets: View<'c>) -> Result<GroupedLinear<'c>>
@@ -278,12 +368,9 @@ impl<'a> LossPass<'a> {
         stream: &Stream,
         chunk: &Chunk<'_>,
         dlogits: View<'_>,
-        dx: Option<ViewMut<'_>>,
-        to: &mut Gradients<'_>,
+        [dx, dweight, dbias]: [Option<ViewMut<'_>>; 3],
         write: Write,
     ) -> Result<()> {
-        let dweight = to.dweight.as_mut().map(ViewMut::reborrow);
-        let dbias = to.dbias.as_mut().map(ViewMut::reborrow);
         match chunk.offsets {
             Some(offsets) => (self.grouped(chunk.x, offsets)?.backward(dlogits).dx(dx, Write::Set))
                 .dweight(one_group_mut(dweight)?, write)
@@ -314,7 +401,7 @@ impl<'a> LossPass<'a> {
         let [dx, dweight, dbias] = std::array::from_fn(|_| wanted.next().flatten());
         let dx = dx.map(flat_mut).transpose()?;
         let mut losses = Tensor::empty(stream, DType::F32, &[self.labels.len()])?;
-        self.run(stream, losses.view_mut(), None, Some(Gradients { dloss, dentropy, dx, dweight, dbias }))?;
+        self.run(stream, losses.view_mut(), None, Some(Gradients { dloss, dentropy, dx, dweight, dbias, kept: None }))?;
         write_results(stream, sums.each_ref().map(Tensor::view), None, results)
     }
 }

@@ -100,6 +100,17 @@ fn cases(cases: &mut Cases) {
             let sparse = of_width(BF16, &[1500, 520], 72, reduction).variable("bias", &[520]).drawn("labels", labels);
             cases.medium(named(&format!("{share} of the labels ignored")), sparse.set("scratch_budget", 6e5));
         }
+        // Hopper stores a tile's exponentials in one way up to a largest logit of 40, and in another past it. With few
+        // rows it saves them for backward.
+        for rows in [40, 300] {
+            let wide = of_width(BF16, &[rows, 520], 72, reduction).variable("bias", &[520]).without("dbias");
+            for (name, bias) in
+                [("near 40", 37.0), ("near -40", -43.0), ("past the range of their exponentials", 100.0)]
+            {
+                let shifted = wide.clone().enable("frozen_bias").drawn("bias", Values::Bell(bias, 0.25));
+                cases.small(named(&format!("{rows} rows of logits {name}")), shifted);
+            }
+        }
         for width in NARROW_WIDTHS {
             let row = |value| vec![value; width];
             let scaled = of_width(F16, &[1, 2], width, reduction).holding("x", &[1.0]).holding("labels", &[0.0]);
