@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .accelerator import KernelBackend
 
+_CASTABLE = torch.float32, torch.float16, torch.bfloat16
+
 
 def check_backend(op: str, kernel_backend: KernelBackend | None) -> None:
     if kernel_backend is not None and not (
@@ -17,12 +19,13 @@ def check_backend(op: str, kernel_backend: KernelBackend | None) -> None:
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """The operands of a matrix product in autocast's dtype, if autocast is on."""
-    device = tensors[0].device.type
-    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+    """The operands of a matrix product in autocast's dtype, if autocast is on. All but the first may be None."""
+    # A device's name takes longer to get than all the rest.
+    device = "cuda" if tensors[0].is_cuda else "cpu" if tensors[0].is_cpu else None
+    if device is None or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
-    return tuple(t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors)
+    return tuple(t.to(dtype) if t is not None and t.dtype in _CASTABLE else t for t in tensors)
 
 
 def dropout_seed(op: str, rate: float, seed: Tensor | int | None, device: torch.device) -> Tensor | None:

@@ -12,7 +12,24 @@ from ._queues import launch
 
 
 class _RmsNorm(Op):
-    """The sum is kept in place of x and the residual: the next block holds it anyway."""
+    """The sum is kept in place of x and the residual: the next block holds it anyway.
+
+    With nothing to add, an eager call's sum is x itself. A gradient that comes back through it joins the norm's own in
+    one kernel.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        kernel, bit, place = self.forward.op.kernel, self.forward.bits["sum"], self.forward.outputs.index("sum")
+        residual, multiplier = self.places["residual"], self.places["multiplier"]
+
+        def without_a_copy(arguments: Values) -> Outputs:
+            if not arguments[-2] & bit or arguments[residual] is not None or arguments[multiplier] is not None:
+                return kernel(arguments)
+            outputs = kernel((*arguments[:-2], arguments[-2] & ~bit, arguments[-1]))
+            return *outputs[:place], arguments[0], *outputs[place + 1 :]
+
+        self.forward.op.kernel = without_a_copy
 
     def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
         residual = inputs[self.places["residual"]]

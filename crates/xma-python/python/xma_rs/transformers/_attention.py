@@ -13,6 +13,7 @@ from transformers.utils import logging
 
 from .. import functional
 from ._batch import NAME, Batch
+from ._projections import project
 from ._replacement import Forward, Module, Replacement, cache_in
 
 _logger = logging.get_logger("transformers.xma_rs")
@@ -51,43 +52,52 @@ def attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes heads before tokens, and returns tokens before heads."""
-    if attention_mask is not None and attention_mask.numel():
-        return _under_dense_mask(module, query, key, value, attention_mask, dropout, scaling, softcap, s_aux), None
-    if attention_mask is not None and xma_batch is None:
-        raise RuntimeError(f"xma_rs.transformers: {type(module).__name__} was not given the model's keyword arguments")
-    cu_seqlens, mask, key_ranges = xma_batch or Batch()
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options: dict[str, Any] = {"scale": scaling, "window": sliding_window, "softcap": softcap, "sinks": s_aux}
-    options |= {"dropout": dropout, "causal": getattr(module, "is_causal", True)}
-    if cu_seqlens is not None:
-        packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        y = functional.attention(*packed, cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens, **options)
-        return y.unflatten(0, q.shape[:2]), None
-    if mask is not None and key_ranges is not None and mask.shape[1] != k.shape[1]:
-        # A sliding cache has dropped the first keys.
-        key_ranges = key_ranges - (mask.shape[1] - k.shape[1])
-    return functional.attention(q, k, v, key_ranges=key_ranges, **options), None
+    q, k, v = _swapped(query, key, value)
+    options = {"dropout": dropout, "scale": scaling, "window": sliding_window, "softcap": softcap, "sinks": s_aux}
+    return _attend(module, q, k, v, attention_mask, xma_batch, options), None
 
 
-def _under_dense_mask(
+def _swapped(*tensors: Tensor) -> list[Tensor]:
+    """Heads for tokens, or the reverse."""
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def _attend(
     module: Module,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor,
-    dropout: float,
-    scaling: float | None,
-    softcap: float | None,
-    sinks: Tensor | None,
+    dense_mask: Tensor | None,
+    batch: Batch | None,
+    options: dict[str, Any],
 ) -> Any:
+    """Tokens come before heads. `options` are those of `functional.attention`."""
+    if dense_mask is not None and dense_mask.numel():
+        return _under_dense_mask(module, _swapped(q, k, v), dense_mask, options)
+    if dense_mask is not None and batch is None:
+        raise RuntimeError(f"xma_rs.transformers: {type(module).__name__} was not given the model's keyword arguments")
+    cu_seqlens, mask, key_ranges = batch or Batch()
+    options = options | {"causal": getattr(module, "is_causal", True)}
+    if cu_seqlens is not None:
+        packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        y = functional.attention(*packed, cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens, **options)
+        return y.unflatten(0, q.shape[:2])
+    if mask is not None and key_ranges is not None and mask.shape[1] != k.shape[1]:
+        # A sliding cache has dropped the first keys.
+        key_ranges = key_ranges - (mask.shape[1] - k.shape[1])
+    return functional.attention(q, k, v, key_ranges=key_ranges, **options)
+
+
+def _under_dense_mask(module: Module, qkv: list[Tensor], mask: Tensor, options: dict[str, Any]) -> Any:
     if not torch.compiler.is_compiling():
         _logger.warning_once("xma_rs: attention under a dense mask, or with a static cache, is left to PyTorch.")
-    if softcap is None and sinks is None:
-        return sdpa_attention_forward(module, q, k, v, mask, dropout=dropout, scaling=scaling)[0]
+    common, dtype = {"dropout": options["dropout"], "scaling": options["scale"]}, qkv[0].dtype
+    if options["softcap"] is None and options["sinks"] is None:
+        return sdpa_attention_forward(module, *qkv, mask, **common)[0]
     if mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, torch.finfo(q.dtype).min)
+        mask = torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
     eager = sys.modules[type(module).__module__].eager_attention_forward
-    return eager(module, q, k, v, mask, dropout=dropout, scaling=scaling, softcap=softcap)[0]
+    return eager(module, *qkv, mask, softcap=options["softcap"], **common)[0]
 
 
 @dataclass(frozen=True)
@@ -115,10 +125,11 @@ class Attention(Replacement):
         if args or module.config._attn_implementation != NAME:
             return original(module, *args, **kwargs)
         x, size = kwargs["hidden_states"], module.head_dim
-        q, k, v = module.q_proj(x), module.k_proj(x), module.v_proj(x).unflatten(-1, (-1, size))
+        q, k, v = project(x, module.q_proj, module.k_proj, module.v_proj)
         if self.norms == "token":
             q, k = module.q_norm(q), module.k_norm(k)
-        q, k = q.unflatten(-1, (-1, 2 * size if self.is_gated else size)), k.unflatten(-1, (-1, size))
+        q = torch.unflatten(q, -1, (-1, 2 * size if self.is_gated else size))
+        k, v = torch.unflatten(k, -1, (-1, size)), torch.unflatten(v, -1, (-1, size))
         if self.is_gated:
             q, gate = q.chunk(2, -1)
         if self.norms == "head":
@@ -128,22 +139,17 @@ class Attention(Replacement):
             pairs = cos.shape[-1] // 2 if self.doubles_tables else cos.shape[-1]
             q, k = functional.rope_qk(q, k, cos[..., :pairs], sin[..., :pairs])
 
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if (cache := cache_in(kwargs)) is not None:
-            k, v = cache.update(k, v, module.layer_idx)
+            k, v = _swapped(*cache.update(*_swapped(k, v), module.layer_idx))
         holder = module.config if self.window_in == "config" else module
-        y, _ = attend(
-            module,
-            q,
-            k,
-            v,
-            kwargs.get("attention_mask"),
-            dropout=module.attention_dropout if module.training else 0.0,
-            scaling=module.scaling,
-            sliding_window=holder.sliding_window if self.window_in else None,
-            s_aux=module.sinks if self.has_sinks else None,
-            xma_batch=kwargs.get("xma_batch"),
-        )
+        options = {
+            "dropout": module.attention_dropout if module.training else 0.0,
+            "scale": module.scaling,
+            "window": holder.sliding_window if self.window_in else None,
+            "softcap": None,
+            "sinks": module.sinks if self.has_sinks else None,
+        }
+        y = _attend(module, q, k, v, kwargs.get("attention_mask"), kwargs.get("xma_batch"), options)
         if self.is_gated:
             y = functional.swiglu(gate, y, activation="sigmoid")
         return module.o_proj(y.flatten(-2)), None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import functional
+from .. import _special_ops, functional
 from .._modules import is_plain_linear, is_untouched
 from ._replacement import Forward, Module, Replacement, cache_in, replacement_of
 
@@ -130,7 +130,8 @@ class Layer(Replacement):
             return original(module, *args, **kwargs)
         multiplier = 1.0 if self.multiplier is None else getattr(module, self.multiplier)
         (residual,), (mixer,) = args, _parts(module, self.mixers)
-        mixed = _first(mixer(hidden_states=module.input_layernorm(residual), **kwargs))
+        x, residual = _normalised_and_passed(module.input_layernorm, residual)
+        mixed = _first(mixer(hidden_states=x, **kwargs))
         total: Any
         x, total = functional.fused_residual_add_rmsnorm(
             mixed, residual, norm.weight, getattr(norm, how.eps), multiplier, weight_offset=how.offset
@@ -138,6 +139,15 @@ class Layer(Replacement):
         for part in _parts(module, self.feed_forwards):
             total = torch.add(total, _first(part(x)), alpha=multiplier)
         return total
+
+
+def _normalised_and_passed(norm: Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """`norm(x)`, and `x` for the residual, whose gradient the norm's kernel then adds to its own."""
+    how = replacement_of(norm)
+    if torch.compiler.is_compiling() or not (x.requires_grad and isinstance(how, Norm) and is_untouched(norm)):
+        return norm(x), x
+    out = _special_ops.rmsnorm(x, getattr(norm, how.eps), norm.weight, weight_offset=how.offset, also=("sum",))
+    return out["y"], out["sum"]
 
 
 def _parts(module: Module, names: tuple[str, ...]) -> list[nn.Module]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import layers
 from ._batch import Batch
+from ._projections import project
 from ._replacement import CACHE_NAMES, Forward, Module, Replacement, by_name, cache_in
 
 
@@ -92,33 +93,35 @@ def _sizes(module: Module) -> tuple[int, int, int]:
 
 
 def qwen3_5(module: Module, x: Tensor) -> _Projected:
-    gates = module.in_proj_z(x), module.in_proj_a(x), module.in_proj_b(x)
-    return _Projected([module.in_proj_qkv(x)], *gates, module.A_log, module.dt_bias, _sizes(module))
+    qkv, gate, decay, beta = project(x, module.in_proj_qkv, module.in_proj_z, module.in_proj_a, module.in_proj_b)
+    return _Projected([qkv], gate, decay, beta, module.A_log, module.dt_bias, _sizes(module))
 
 
 def qwen3_next(module: Module, x: Tensor) -> _Projected:
     """Its projections' outputs are in groups, one for each key head."""
     groups, key = module.num_k_heads, module.head_k_dim
     value = module.value_dim // groups
-    grouped = module.in_proj_qkvz(x).unflatten(-1, (groups, -1)).split([key, key, value, value], -1)
+    qkvz, ba = project(x, module.in_proj_qkvz, module.in_proj_ba)
+    grouped = qkvz.unflatten(-1, (groups, -1)).split([key, key, value, value], -1)
     q, k, v, gate = (part.flatten(-2) for part in grouped)
-    beta, decay = (part.flatten(-2) for part in module.in_proj_ba(x).unflatten(-1, (groups, 2, -1)).unbind(-2))
+    beta, decay = (part.flatten(-2) for part in ba.unflatten(-1, (groups, 2, -1)).unbind(-2))
     return _Projected([q, k, v], gate, decay, beta, module.A_log, module.dt_bias, _sizes(module))
 
 
 def olmo_hybrid(module: Module, x: Tensor) -> _Projected:
-    qkv = module.q_proj(x), module.k_proj(x), module.v_proj(x)
-    gates = module.g_proj(x), module.a_proj(x), module.b_proj(x)
+    parts = module.q_proj, module.k_proj, module.v_proj, module.g_proj, module.a_proj, module.b_proj
+    *qkv, gate, decay, beta = project(x, *parts)
     largest_beta = 2.0 if module.allow_neg_eigval else 1.0
-    return _Projected(qkv, *gates, module.A_log, module.dt_bias, _sizes(module), largest_beta)
+    return _Projected(qkv, gate, decay, beta, module.A_log, module.dt_bias, _sizes(module), largest_beta)
 
 
 def kimi_linear(module: Module, x: Tensor) -> _Projected:
     forget, heads = module.forget_gate, (module.num_heads, module.head_dim)
-    qkv = module.q_proj(x), module.k_proj(x), module.v_proj(x)
-    gate, decay = module.g_b_proj(module.g_a_proj(x)), forget.f_b_proj(forget.f_a_proj(x)).unflatten(-1, heads)
+    parts = module.q_proj, module.k_proj, module.v_proj, module.g_a_proj, forget.f_a_proj, module.b_proj
+    *qkv, gate, decay, beta = project(x, *parts)
+    gate, decay = module.g_b_proj(gate), forget.f_b_proj(decay).unflatten(-1, heads)
     sizes = module.head_dim, module.qkv_dim, module.qkv_dim
-    return _Projected(qkv, gate, decay, module.b_proj(x), forget.A_log.flatten(), forget.dt_bias.view(heads), sizes)
+    return _Projected(qkv, gate, decay, beta, forget.A_log.flatten(), forget.dt_bias.view(heads), sizes)
 
 
 @dataclass(frozen=True)
