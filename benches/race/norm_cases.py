@@ -38,11 +38,11 @@ def gated(x: Tensor, z: Tensor, group_size: int, norm_before_gate: bool) -> Race
     options = {"group_size": group_size, "norm_before_gate": norm_before_gate}
     contestants = {
         "ours": lambda: ours().gated_rmsnorm(x, z, weight, EPS, **options),
-        "fla": lambda: theirs("fla.modules.layernorm_gated"),
+        "fla": lambda: theirs("fla.modules.norm.layernorm_gated"),
         "mamba_ssm": lambda: theirs("mamba_ssm.ops.triton.layernorm_gated"),
     }
     if norm_before_gate:
-        contestants["fla_fused"] = lambda: lib("fla.modules.fused_norm_gate").rms_norm_gated(
+        contestants["fla_fused"] = lambda: lib("fla.modules.norm.fused_norm_gate").rms_norm_gated(
             x, z, weight, None, eps=EPS
         )
     return Race([x, z, weight], contestants | torch_pair(plain, x, z, weight), bytes=(3 * x.nbytes, 8 * x.nbytes))
@@ -72,7 +72,7 @@ def layer_norm(rows: int, width: int) -> Race:
     x, weight, bias = rand(rows, width), rand(width), rand(width)
     contestants = {
         "ours": lambda: ours().layer_norm(x, weight, bias, EPS),
-        "fla": lambda: lib("fla.modules.layernorm").layer_norm(x, weight, bias, eps=EPS),
+        "fla": lambda: lib("fla.modules.norm.layernorm").layer_norm(x, weight, bias, eps=EPS),
     }
     in_torch = torch_pair(lambda x, weight, bias: F.layer_norm(x, (width,), weight, bias, EPS), x, weight, bias)
     return Race([x, weight, bias], contestants | in_torch, bytes=(2 * x.nbytes, 5 * x.nbytes))
