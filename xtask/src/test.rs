@@ -59,7 +59,7 @@ fn cpu_steps(steps: &mut Steps, suite: &Path) {
     steps.step("Rust tests", || {
         cargo(&["test", "--no-fail-fast"]).args(WORKSPACE).env("XMA_CACHE_DIR", tools::simulator_cache()).run().into()
     });
-    steps.step("SmolLM2 answers as in transformers", downloaded_model);
+    steps.step("SmolLM2 answers as in transformers, and the manual's commands run", downloaded_model);
     // The medium cases take minutes, so only the best instruction set gets them.
     steps.step("conformance, cpu", || conformance(&mut command(suite), "cpu"));
     for &set in instruction_sets() {
@@ -76,7 +76,7 @@ fn downloaded_model() -> Outcome {
     };
     let printed = String::from_utf8_lossy(&output.stdout);
     match printed.lines().find(|line| line.contains("the Hub is out of reach")) {
-        _ if output.status.success() && printed.contains("1 passed") => Outcome::Passed,
+        _ if output.status.success() && printed.contains("2 passed") => command(example("generate")).run().into(),
         Some(line) => Outcome::NeedsHardware(line.into()),
         None => Outcome::Failed(format!("{printed}{}", String::from_utf8_lossy(&output.stderr))),
     }

@@ -24,6 +24,10 @@
 //! - They are on the CPU, or with the `cuda` feature on a CUDA device, where work is queued on candle's stream.
 //! - Gradients cannot be differentiated again.
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/candle.md")]
+mod candle_page {}
+
 mod autograd;
 #[macro_use]
 mod builder;

@@ -20,6 +20,10 @@
 //! # }
 //! ```
 
+#[cfg(all(doctest, feature = "hub"))]
+#[doc = include_str!("../../../docs/decoding.md")]
+mod decoding_page {}
+
 mod architectures;
 mod decode;
 mod error;

@@ -1,5 +1,7 @@
 //! The command, run as a user would run it.
 
+#[cfg(all(feature = "hub", unix))]
+mod documented;
 #[cfg(feature = "hub")]
 #[path = "../../../xma-models/src/gguf/tests/file.rs"]
 mod gguf_file;
