@@ -88,7 +88,11 @@ fn formula(expr: &Expr) -> Result<TokenStream> {
             match call.method.to_string().as_str() {
                 "div_ceil" => formula(&parse_quote!((#a + #b - 1) / #b)),
                 "next_multiple_of" => formula(&parse_quote!(#a.div_ceil(#b) * #b)),
-                _ => Err(Error::new_spanned(&call.method, "expected div_ceil or next_multiple_of")),
+                "max" => {
+                    let (a, b) = (formula(a)?, formula(b)?);
+                    Ok(quote!(Formula::Binary(Operator::Max, &#a, &#b)))
+                }
+                _ => Err(Error::new_spanned(&call.method, "expected div_ceil, next_multiple_of or max")),
             }
         }
         Expr::Binary(binary) => {

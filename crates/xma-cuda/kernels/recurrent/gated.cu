@@ -8,7 +8,7 @@ namespace xma {
 
 struct SpanArguments {
     // A box is a span of one head.
-    TensorMap q, k, dv, dy, z;
+    TensorMap q, k, dv, dy, z[2];
     GatedArguments scan;
 };
 
@@ -46,7 +46,9 @@ template <class Plan> struct BoxLoader : SpanLoader<Plan> {
         }
 
         DEVICE void values(typename Plan::Values& to, int which, int head, int left) {
-            boxes(to, which == SPAN_DV ? maps.dv : which == SPAN_DY ? maps.dy : maps.z, left, work.head + head);
+            const u32 own = work.head + head;
+            if (which == SPAN_Z) return boxes(to, maps.z[own % 2], left, maps.scan.z[0].readers > 1 ? own / 2 : own);
+            boxes(to, which == SPAN_DV ? maps.dv : maps.dy, left, own);
         }
 
         DEVICE void state(typename Plan::State& to, const T* from, int left) {
@@ -150,6 +152,7 @@ template <class Plan> struct BoxLoader : SpanLoader<Plan> {
 template <int... PLAN>
 KERNEL void gated_span_wgmma(const SpanArguments& a, typename SpanPlan<PLAN...>::Shared& shared) {
     using Plan = SpanPlan<PLAN...>;
+    await_earlier_kernels();
     span_block<Plan, WarpgroupProducts>(a.scan, shared, BoxLoader<Plan>{{a.scan, shared}, a});
 }
 

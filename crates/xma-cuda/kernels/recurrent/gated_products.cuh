@@ -31,7 +31,7 @@ struct WarpgroupProducts {
 
     template <int N> static DEVICE void hold(Accumulator (&sums)[N]) { fence_registers(flat(sums)); }
     static DEVICE void hold(Fragment<T>& fragment) { fence_registers(fragment.r); }
-    template <int N> static DEVICE void hold(Fragment<T> (&fragments)[N]) {
+    template <class Fragments, int N> static DEVICE void hold(Fragments (&fragments)[N]) {
         UNROLL
         for (int i = 0; i < N; i++) {
             hold(fragments[i]);

@@ -1,8 +1,8 @@
 // The gated scans of xma-gpu's kernels/gated, fed by the TMA. Copies that threads make queue with the scanners' own
 // loads from shared memory, and hold those up.
 //
-// A chunk's keys and notes go round one ring, and its values round a shorter one. No barrier spans the block. The last
-// warpgroup has three preparers, which take the chunks in turn, and the mover:
+// A chunk's keys and notes go round one ring, and its values round a shorter one. No barrier spans the block. After the
+// scanners come the preparers, which take the chunks in turn, and the last warp is the mover:
 //
 //   mover                            preparers                     scanners
 //   load the keys ── `has_keys` ───> prepare ───┐
@@ -17,16 +17,14 @@
 
 namespace xma {
 
-constexpr int PREPARERS = 3;
-
 struct RingArguments {
-    // A box is a chunk of one head. `values` is v or dy.
-    TensorMap q, k, values, residuals, results;
+    // A box is a chunk of one head. `values` is v or dy, and `results` is y or dv.
+    TensorMap q, k, values, results, residuals[2];
     GatedArguments scan;
 };
 
 // With PARKS, checkpoints go out through shared memory, so that the scanners need not wait for them.
-template <class Plan, int SLOTS, int VALUE_SLOTS, int PARKS> struct ScanRing {
+template <class Plan, int PREPARERS, int SLOTS, int VALUE_SLOTS, int PARKS> struct ScanRing {
     static constexpr int SCAN = Plan::SCAN;
     static constexpr int CHUNK = Plan::CHUNK;
     static constexpr u32 BOX_BYTES = CHUNK * LINE_BYTES;
@@ -52,6 +50,7 @@ template <class Plan, int SLOTS, int VALUE_SLOTS, int PARKS> struct ScanRing {
         const Mover<Plan> mover = {a, job};
         const int key_head = uniform(divide(job.head, a.q.readers));
         const int head = uniform(job.head);
+        const int residual_head = uniform(divide(job.head, greater<i64>(a.z[0].readers, 1)));
         const int batch = uniform(job.s.batch);
         const int start = uniform(job.s.start);
         const int length = uniform(job.s.length);
@@ -104,14 +103,14 @@ template <class Plan, int SLOTS, int VALUE_SLOTS, int PARKS> struct ScanRing {
             if (is_short(first)) {
                 copy_by_lanes(full, [&] { mover.fetch_values(to, first); });
             } else if (is_elected()) {
-                const auto load = [&](int top, const TensorMap& map) {
+                const auto load = [&](int top, const TensorMap& map, int entry) {
                     each_box(to, top, panels, [&](u32 box, int column) {
-                        tma_load(box, map, full, left + column, start + first, head, batch);
+                        tma_load(box, map, full, left + column, start + first, entry, batch);
                     });
                 };
                 full.arrive_expecting((1 + mover.reads_residuals) * panels * BOX_BYTES);
-                load(0, maps.values);
-                if (mover.reads_residuals) load(CHUNK, maps.residuals);
+                load(0, maps.values, head);
+                if (mover.reads_residuals) load(CHUNK, maps.residuals[head & 1], residual_head);
             }
         };
 
@@ -120,8 +119,9 @@ template <class Plan, int SLOTS, int VALUE_SLOTS, int PARKS> struct ScanRing {
             if (is_short(first)) {
                 mover.write_results(from, first);
             } else if (is_elected()) {
+                const TensorMap& map = SCAN == RESIDUALS ? maps.residuals[head & 1] : maps.results;
                 each_box(from, 0, panels, [&](u32 box, int column) {
-                    tma_store(maps.results, box, left + column, start + first, head, batch);
+                    tma_store(map, box, left + column, start + first, SCAN == RESIDUALS ? residual_head : head, batch);
                 });
             }
             commit_stores();
@@ -173,7 +173,7 @@ template <class Plan, int SLOTS, int VALUE_SLOTS, int PARKS> struct ScanRing {
     DEVICE void scan(const GatedArguments& a, const ScanJob<Plan>& job, int own) {
         Scanner<Plan, WarpgroupProducts> scanner = {{a, job, own * TILE}};
         const auto save = [&](T* checkpoint, const auto& tiles) {
-            if (!PARKS) return scanner.store_checkpoint(checkpoint, tiles);
+            if (!PARKS) return store_checkpoint(checkpoint, tiles);
             await_stores_read<0>();
             sync_warp();
             UNROLL
@@ -231,14 +231,20 @@ template <class Plan, int SLOTS, int VALUE_SLOTS, int PARKS> struct ScanRing {
         } else {
             if constexpr (WARPGROUPS > 2) give_up_registers<WARPGROUPS == 3 ? 136 : 96>();
             each_job(a, [&](const ScanJob<Plan>& job) {
-                own - Plan::SCANNERS < PREPARERS ? prepare(a, job, own - Plan::SCANNERS) : move(maps, job);
+                if (own - Plan::SCANNERS < PREPARERS) {
+                    prepare(a, job, own - Plan::SCANNERS);
+                } else if (own == WARPS - 1) {
+                    move(maps, job);
+                }
             });
         }
     }
 };
 
-template <int SLOTS, int VALUE_SLOTS, int PARKS, int... PLAN>
-KERNEL void gated_scan_ring(const RingArguments& a, ScanRing<ScanPlan<PLAN...>, SLOTS, VALUE_SLOTS, PARKS>& ring) {
+template <int PREPARERS, int SLOTS, int VALUE_SLOTS, int PARKS, int... PLAN>
+KERNEL void gated_scan_ring(const RingArguments& a,
+                            ScanRing<ScanPlan<PLAN...>, PREPARERS, SLOTS, VALUE_SLOTS, PARKS>& ring) {
+    await_earlier_kernels();
     ring.run(a);
 }
 

@@ -86,7 +86,7 @@ template <class Plan, class Products> struct ReadsSweeps {
             shared.rows[buffer].template fetch<TILE, THREADS>(top, mover, first, tensor.step(), tokens,
                                                               (int)a.value - left);
         };
-        fetch_rows(Z, work.z, a.z);
+        fetch_rows(Z, work.z, a.residuals_of(work.head));
         fetch_rows(DY, work.dy, a.y);
         if (DELTA) fetch_rows(DV, work.dv, a.dv);
 

@@ -52,9 +52,9 @@ template <class Record> struct ChannelWork {
             reads = (Record*)a.channels.reads + record;
         };
         share_out([&] { q = (Input*)first(a.q); }, [&] { k = (Input*)first(a.k); }, [&] { decay = first(a.log_decay); },
-                  [&] { z = (Input*)first(a.z); }, [&] { dy = (Input*)first(a.y); }, [&] { dv = (Input*)first(a.dv); },
-                  find_numbers, find_records, [&] { dq = (Input*)first(a.dq); }, [&] { dk = (Input*)first(a.dk); },
-                  [&] { ddecay = first(a.dlog_decay); });
+                  [&] { z = (Input*)first(a.residuals_of(own_head)); }, [&] { dy = (Input*)first(a.y); },
+                  [&] { dv = (Input*)first(a.dv); }, find_numbers, find_records, [&] { dq = (Input*)first(a.dq); },
+                  [&] { dk = (Input*)first(a.dk); }, [&] { ddecay = first(a.dlog_decay); });
         sync_block();
     }
 

@@ -92,6 +92,7 @@ template <int DEPTH, bool DELTA, bool IS_REVERSE> struct Joiner {
 
 template <int DEPTH, bool DELTA, bool IS_REVERSE>
 KERNEL void gated_join_segments(const JoinArguments& a, typename Joiner<DEPTH, DELTA, IS_REVERSE>::Shared& shared) {
+    await_earlier_kernels();
     const int strips = ceil_div<int>(a.value, TILE);
     FOR_EACH_BLOCK(index, a.chains * strips) {
         const i64 chain = divide(index, strips);

@@ -51,14 +51,15 @@ template <class Plan> struct Mover {
     const GatedArguments& a;
     const ScanJob<Plan>& job;
     const Tokens& values = SCAN == REVERSE ? a.y : a.v;
-    const Tokens& results = SCAN == OUTPUTS ? a.y : SCAN == RESIDUALS ? a.z : a.dv;
+    const Tokens& residuals = a.residuals_of(job.head);
+    const Tokens& results = SCAN == OUTPUTS ? a.y : SCAN == RESIDUALS ? residuals : a.dv;
     const bool writes = !job.summarizes(a) && (SCAN != RESIDUALS || Plan::DELTA);
-    const bool reads_residuals = SCAN == REVERSE && writes && a.z.data.address;
+    const bool reads_residuals = SCAN == REVERSE && writes && residuals.data.address;
     const int columns = job.is_transition ? 0 : (int)a.value - job.left();
     const Input* const q = a.q.first<Input>(job.s, job.head);
     const Input* const k = a.k.first<Input>(job.s, job.head);
     const Input* const x = values.first<Input>(job.s, job.head) + job.left();
-    const Input* const z = reads_residuals ? a.z.first<Input>(job.s, job.head) + job.left() : nullptr;
+    const Input* const z = reads_residuals ? residuals.first<Input>(job.s, job.head) + job.left() : nullptr;
     Input* const out = writes ? results.first<Input>(job.s, job.head) + job.left() : nullptr;
     const AnyFloats dstrengths = job.first_of(a.dstrength, job.head* job.value_strips(a) + job.strip);
     const Record* const records = job.records(a);
@@ -94,7 +95,7 @@ template <class Plan> struct Mover {
 
     DEVICE void fetch_values(typename Plan::Values& to, int first) const {
         fetch_rows(to, 0, x, values, first, columns);
-        if (reads_residuals) fetch_rows(to, CHUNK, z, a.z, first, columns);
+        if (reads_residuals) fetch_rows(to, CHUNK, z, residuals, first, columns);
     }
 
     DEVICE void write_results(const typename Plan::Values& from, int first) const {

@@ -8,7 +8,8 @@
 //
 // Both go along the values' axis with no sums across it, so warps that hold different columns of a state never wait for
 // each other. Backward scans forward again for the residuals z, and then in reverse for dv. With those known, the state
-// is a plain sum of outer products, and a third kernel makes dq, dk and dg from it.
+// is a plain sum of outer products, and a third kernel makes dq, dk and dg from it. Heads that share
+// their keys and lack the delta rule go another way: see group.cuh.
 #pragma once
 #include "gated/gate_rule.cuh"
 #include "recurrent/sequences.cuh"
@@ -40,6 +41,15 @@ struct ChannelScratch {
     float *bias_terms, *rate_terms;
 };
 
+// What the kernels of group.cuh leave for each other.
+struct GroupScratch {
+    // [span, strip], each a SpanGates.
+    void* gates;
+    // The checkpoints of the first spans lie in dv, which is written last. `checkpoints` has the others.
+    void* borrowed;
+    i64 borrowed_spans;
+};
+
 // A span's own tokens, which start at token `offset` of sequence number `sequence`.
 struct SpanPlace {
     Sequence s;
@@ -52,12 +62,15 @@ struct GatedArguments {
     Tokens q, k, v, log_decay, strength;
     GateRule gates;
     ChannelScratch channels;
-    // `y` is dy in backward. `z` is v unless this is the delta rule.
-    Tokens y, z, dw;
+    GroupScratch group;
+    // `y` is dy in backward.
+    Tokens y, dw;
+    // The residuals of the even heads and of the odd ones. They are v unless this is the delta rule.
+    Tokens z[2];
     // All but dv may be parts, with an entry for each block or warp that shares a token.
     Tokens dq, dk, dv, dlog_decay, dstrength;
     AnyFloats skip, state, final_state, dfinal_state, dstate;
-    // [sequence, segment, head, value]
+    // [sequence, segment, head, value], or [span, head, value] for group.cuh.
     float* skip_terms;
     // [head, token]
     TokenFactors* factors;
@@ -78,6 +91,8 @@ struct GatedArguments {
     DEVICE float skip_at(i64 head, int column) const {
         return skip.get(head * skip_width + lesser<u32>(column, value - 1) / ((u32)value / (u32)skip_width));
     }
+
+    DEVICE const Tokens& residuals_of(int head) const { return z[head & 1]; }
 
     DEVICE TokenFactors* factors_of(i64 head) const {
         return factors + head * sequences.length * (sequences.offsets ? 1 : sequences.count);

@@ -66,7 +66,7 @@ template <class Plan, int CHUNKS> struct ScanBlock {
 
     DEVICE void scan(const GatedArguments& a, const ScanJob<Plan>& job, int left) {
         Scanner<Plan, WarpProducts> scanner = {{a, job, left}};
-        const auto save = [&](T* checkpoint, const auto& tiles) { scanner.store_checkpoint(checkpoint, tiles); };
+        const auto save = [&](T* checkpoint, const auto& tiles) { store_checkpoint(checkpoint, tiles); };
         const int chunks = job.left() + left < job.width(a) ? job.chunks() : 0;
         scanner.begin();
         sync_block();

@@ -30,7 +30,7 @@ KERNEL void gated_scan_plain(const GatedArguments& a) {
         const TokenRun<T> keys = job.run<T>(a.k);
         const TokenRun<T> values = job.run<T>(SCAN == REVERSE ? a.y : a.v);
         const TokenRun<T> results = job.run<T>(SCAN == REVERSE ? a.dv : a.y);
-        const TokenRun<float> residuals = job.run<float>(a.z);
+        const TokenRun<float> residuals = job.run<float>(a.residuals_of(job.head));
         const TokenRun<float> dws = job.run<float>(a.dw);
         const TokenRun<ChannelGate<G>> channel_decays = job.run<ChannelGate<G>>(a.log_decay);
         const GateRun log_decays = job.gate(a.log_decay);
@@ -149,7 +149,7 @@ template <int DEPTH, class G, class T> KERNEL void gated_keys_plain(const GatedA
         const TokenRun<T> queries = job.run<T>(a.q);
         const TokenRun<T> keys = job.run<T>(a.k);
         const TokenRun<T> dys = job.run<T>(a.y);
-        const TokenRun<float> residuals = job.run<float>(a.z);
+        const TokenRun<float> residuals = job.run<float>(a.residuals_of(job.head));
         const TokenRun<float> dws = job.run<float>(a.dw);
         const TokenRun<ChannelGate<G>> channel_decays = job.run<ChannelGate<G>>(a.log_decay);
         const GateRun log_decays = job.gate(a.log_decay);

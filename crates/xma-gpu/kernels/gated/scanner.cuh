@@ -5,11 +5,6 @@
 
 namespace xma {
 
-// Scales each column, which is a token of a chunk's tile number `tile`.
-DEVICE Accumulator by_tokens(const Accumulator& x, const float* factors, int tile) {
-    return tile_of([&](int e) { return x.v[e] * factors[tile * TILE + tile_column(e)]; });
-}
-
 template <class Plan, class Products> struct Scanner : StripState<Plan> {
     using Keys = typename Plan::Keys;
     using Values = typename Plan::Values;
@@ -58,13 +53,6 @@ template <class Plan, class Products> struct Scanner : StripState<Plan> {
             }
         }
     };
-
-    template <int N> static DEVICE void round_all(Fragment<T> (&rounded)[N], const Accumulator (&tiles)[N]) {
-        UNROLL
-        for (int i = 0; i < N; i++) {
-            rounded[i] = to_fragment<T>(tiles[i]);
-        }
-    }
 
     DEVICE void load_values(Fragment<T> (&to)[TILES], const Values& values, int top) const {
         UNROLL
@@ -241,13 +229,6 @@ template <class Plan, class Products> struct Scanner : StripState<Plan> {
         Accumulator products = {};
         multiply_add(products, transposed(to_fragment<T>(dw)), load_fragment<RIGHT, false>(residuals));
         each_on_diagonal(products, [&](int token, float sum) { notes.dstrength[left / TILE][top + token] = sum; });
-    }
-
-    static DEVICE void store_checkpoint(T* checkpoint, const Fragment<T> (&tiles)[DEEP]) {
-        UNROLL
-        for (int d = 0; d < DEEP; d++) {
-            store_fragment_anywhere(((Cores<TILE, Plan::DEPTH>*)checkpoint)->tile(0, d * TILE), tiles[d]);
-        }
     }
 
     // save(checkpoint, tiles) stores the warp's 16 rows of one.

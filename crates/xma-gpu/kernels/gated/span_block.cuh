@@ -12,70 +12,10 @@
 // A block takes CHANNELS channels of one key head, for each of the heads that share it in turn, and a warp takes 16
 // tokens. A pass streams the values' axis through STAGES buffers. The delta rule has a pass for A before the one for P.
 #pragma once
+#include "gated/row_gradients.cuh"
 #include "gated/span_loader.cuh"
 
 namespace xma {
-
-// A number for each of a lane's rows of a tile.
-struct RowNumbers {
-    float v[LANE_ROWS];
-};
-
-DEVICE Fragment<T> by_rows(const Fragment<T>& fragment, const RowNumbers& factors) {
-    Accumulator tile = to_accumulator(fragment);
-    UNROLL
-    for (int e = 0; e < PER_LANE; e++) {
-        tile.v[e] *= factors.v[which_row(e)];
-    }
-    return to_fragment<T>(tile);
-}
-
-// The gradients of a warp's queries or keys, summed over the heads so far.
-template <int CHANNELS> struct RowGradients {
-    static constexpr int DEEP = CHANNELS / TILE;
-
-    Accumulator tiles[DEEP] = {};
-
-    // Takes each row's product with its own query or key, and adds how far that has moved to `sums`.
-    template <class Rows>
-    DEVICE void add_change(float* sums, float sign, float* dots, const Rows& rows, int top) const {
-        RowNumbers shares = {};
-        UNROLL
-        for (int d = 0; d < DEEP; d++) {
-            const Accumulator x = to_accumulator(load_fragment<LEFT, false>(rows.tile(top, d * TILE)));
-            UNROLL
-            for (int e = 0; e < PER_LANE; e++) {
-                shares.v[which_row(e)] = fmaf(x.v[e], tiles[d].v[e], shares.v[which_row(e)]);
-            }
-        }
-        UNROLL
-        for (int r = 0; r < LANE_ROWS; r++) {
-            const float dot = sum_along_row(shares.v[r]);
-            if (lane() & ROW_MATES) continue;
-            sums[top + lane_row(r)] += sign * (dot - dots[top + lane_row(r)]);
-            dots[top + lane_row(r)] = dot;
-        }
-    }
-
-    // A row of unit length cannot move along itself. `factors` are `scale` over the rows' norms.
-    template <class Rows>
-    DEVICE void through_norms(const float* dots, const float* factors, float scale, const Rows& rows, int top) {
-        RowNumbers along;
-        UNROLL
-        for (int r = 0; r < LANE_ROWS; r++) {
-            const float inverse_norm = scale == 0 ? 0 : factors[top + lane_row(r)] / scale;
-            along.v[r] = dots[top + lane_row(r)] * inverse_norm * inverse_norm;
-        }
-        UNROLL
-        for (int d = 0; d < DEEP; d++) {
-            const Accumulator x = to_accumulator(load_fragment<LEFT, false>(rows.tile(top, d * TILE)));
-            UNROLL
-            for (int e = 0; e < PER_LANE; e++) {
-                tiles[d].v[e] = fmaf(-along.v[which_row(e)], x.v[e], tiles[d].v[e]);
-            }
-        }
-    }
-};
 
 template <class Plan, class Products, class Loader> struct SpanJob {
     using Stage = typename Plan::Stage;
@@ -84,14 +24,12 @@ template <class Plan, class Products, class Loader> struct SpanJob {
     static constexpr int STEP = Plan::STEP;
     static constexpr int BLOCKS = Plan::BLOCKS;
     static constexpr int DEEP = CHANNELS / TILE;
-    static constexpr int GROUP = Products::GROUP;
     static constexpr bool DELTA = Plan::DELTA;
 
     const GatedArguments& a;
     typename Plan::Shared& shared;
     Loader loader;
-    // Row i has i + 1 tiles of scores. Warps that are four apart share a scheduler, so they get a short and a long row.
-    int block = Products::uniform(warp()) < 4 ? Products::uniform(warp()) : BLOCKS + 3 - Products::uniform(warp());
+    int block = own_block<Products>();
     RowGradients<CHANNELS> dq, dk;
 
     DEVICE int top() const { return block * TILE; }
@@ -116,24 +54,6 @@ template <class Plan, class Products, class Loader> struct SpanJob {
             shared.beyond[t] = 0;
         }
         sync_block();
-    }
-
-    // This thread's share of state · dstate in one stage.
-    static DEVICE float overlap(const Stage& stage) {
-        constexpr int PIECES = STEP * CHANNELS / 8;
-        float sum = 0;
-        UNROLL
-        for (int first = 0; first < PIECES; first += THREADS) {
-            const u32 piece = first + own_thread();
-            if (PIECES % THREADS && piece >= PIECES) break;
-            const Floats<8> x = widen(((const Pack<T, 8>*)stage.state.v)[piece]);
-            const Floats<8> y = widen(((const Pack<T, 8>*)stage.dstate.v)[piece]);
-            UNROLL
-            for (int i = 0; i < 8; i++) {
-                sum = fmaf(x.v[i], y.v[i], sum);
-            }
-        }
-        return sum;
     }
 
     // The pass for P, which also takes what the keys write past the span; or without QUERIES, the pass for A.
@@ -173,7 +93,7 @@ template <class Plan, class Products, class Loader> struct SpanJob {
                 if (part + 1 < STEP / TILE) {
                     load(operands[1 - part % 2], (part + 1) * TILE);
                 } else if (QUERIES) {
-                    through += overlap(stage);
+                    through += overlap(stage.state, stage.dstate);
                 }
                 Products::await(x, scores, dq.tiles, dk.tiles);
             }
@@ -189,10 +109,9 @@ template <class Plan, class Products, class Loader> struct SpanJob {
         sync_block();
 
         const auto& rows = QUERIES ? shared.q : shared.k;
-        const int group_start = block / GROUP * GROUP;
-        add_scores<false>(readers, shared.k, 0, group_start + GROUP);
+        readers.template add_scores<Products, false>(shared.scores, block, shared.k);
         readers.add_change(shared.within, 1, QUERIES ? shared.query_dots : shared.key_dots, rows, top());
-        add_scores<true>(dk, rows, group_start, BLOCKS);
+        dk.template add_scores<Products, true>(shared.scores, block, rows);
         dk.add_change(shared.within, -1, shared.key_dots, shared.k, top());
     }
 
@@ -222,28 +141,6 @@ template <class Plan, class Products, class Loader> struct SpanJob {
             for (int j = first; j < first + AT_ONCE; j++) {
                 if (j <= block) store_fragment(shared.score(block, j), to_fragment<T>(scores[j]));
             }
-        }
-    }
-
-    // Adds this warp's row of scores, or its column, times some blocks of `rows`.
-    template <bool IS_COLUMN>
-    DEVICE void add_scores(RowGradients<CHANNELS>& gradients, const typename Plan::Keys& rows, int first, int end) {
-        NO_UNROLL
-        for (; first < end; first += GROUP) {
-            Fragment<T> scores[GROUP] = {};
-            UNROLL
-            for (int i = 0; i < GROUP; i++) {
-                const int row = IS_COLUMN ? first + i : block;
-                const int column = IS_COLUMN ? block : first + i;
-                if (GROUP == 1 || column <= row) scores[i] = load_fragment<LEFT, IS_COLUMN>(shared.score(row, column));
-            }
-            Products::begin(gradients.tiles, scores);
-            UNROLL
-            for (int i = 0; i < GROUP; i++) {
-                Products::times_columns(gradients.tiles, scores[i], rows, (first + i) * TILE);
-            }
-            Products::commit();
-            Products::await(gradients.tiles, scores);
         }
     }
 
@@ -294,11 +191,8 @@ template <class Plan, class Products, class Loader> struct SpanJob {
             dk.through_norms(shared.key_dots, shared.reader, -1, shared.k, top());
         }
         sync_warp();
-        UNROLL
-        for (int d = 0; d < DEEP; d++) {
-            store_fragment(shared.q.tile(top(), d * TILE), to_fragment<T>(dq.tiles[d]));
-            store_fragment(shared.k.tile(top(), d * TILE), to_fragment<T>(dk.tiles[d]));
-        }
+        dq.store(shared.q, top());
+        dk.store(shared.k, top());
         sync_block();
         const auto write_rows = [&](const typename Plan::Keys& rows, const AnyFloats& to, const Tokens& tensor) {
             rows.template write<SPAN, THREADS>(own_thread(), (Input*)to.address, tensor.step(), work.tokens,

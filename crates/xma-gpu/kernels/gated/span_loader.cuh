@@ -10,7 +10,7 @@ enum { SPAN_DV, SPAN_DY, SPAN_Z };
 // A block's share of the tensors, from the span's first token and the block's first head. This lives in shared memory:
 // the sums leave no registers for it, and a spill would wait behind the pipeline's loads.
 struct SpanWork {
-    const Input *q, *k, *values[3];
+    const Input *q, *k, *dv, *dy;
     const T *state, *dstate;
     const TokenFactors* factors;
     float* dlog_decay;
@@ -97,11 +97,9 @@ template <class Plan> DEVICE void find_span_work(const GatedArguments& a, i64 in
         work.dlog_decay = a.dlog_decay.data.address ? a.dlog_decay.first<float>(s, part) : nullptr;
     };
     share_out([&] { work.q = a.q.first<Input>(s, head) + channel; },
-              [&] { work.k = a.k.first<Input>(s, head) + channel; },
-              [&] { work.values[SPAN_DV] = a.dv.first<Input>(s, head); },
-              [&] { work.values[SPAN_DY] = a.y.first<Input>(s, head); },
-              [&] { work.values[SPAN_Z] = a.z.first<Input>(s, head); }, find_numbers, find_scratch,
-              find_decay_gradients, [&] { work.dq = a.dq.data + a.dq.index(s, entry) + channel; },
+              [&] { work.k = a.k.first<Input>(s, head) + channel; }, [&] { work.dv = a.dv.first<Input>(s, head); },
+              [&] { work.dy = a.y.first<Input>(s, head); }, find_numbers, find_scratch, find_decay_gradients,
+              [&] { work.dq = a.dq.data + a.dq.index(s, entry) + channel; },
               [&] { work.dk = a.dk.data + a.dk.index(s, entry) + channel; });
 }
 
@@ -118,9 +116,11 @@ template <class Plan> struct SpanLoader {
         const SpanWork& work;
 
         DEVICE void values(typename Plan::Values& to, int which, int head, int left) const {
-            const Tokens& tensor = which == SPAN_DV ? a.dv : which == SPAN_DY ? a.y : a.z;
-            const Input* rows = work.values[which] + head * tensor.head_stride + left;
-            to.template fetch<SPAN, THREADS>(0, own_thread(), rows, tensor.step(), work.tokens, (int)a.value - left);
+            const Tokens& tensor = which == SPAN_DV ? a.dv : which == SPAN_DY ? a.y : a.residuals_of(work.head + head);
+            const Input* rows = which == SPAN_Z ? tensor.first<Input>({work.batch, work.start}, work.head + head)
+                                                : (which == SPAN_DV ? work.dv : work.dy) + head * tensor.head_stride;
+            to.template fetch<SPAN, THREADS>(0, own_thread(), rows + left, tensor.step(), work.tokens,
+                                             (int)a.value - left);
         }
 
         DEVICE void state(typename Plan::State& to, const T* from, int left) const {

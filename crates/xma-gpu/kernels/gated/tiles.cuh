@@ -238,6 +238,27 @@ template <int DEPTH> DEVICE T* checkpoint_at(const GatedArguments& a, void* all,
     return (T*)all + (span * a.heads + head) * (ceil_div<int>(a.value, TILE) * (TILE * DEPTH));
 }
 
+template <int N> DEVICE void round_all(Fragment<T> (&rounded)[N], const Accumulator (&tiles)[N]) {
+    UNROLL
+    for (int i = 0; i < N; i++) {
+        rounded[i] = to_fragment<T>(tiles[i]);
+    }
+}
+
+// Stores a warp's 16 rows of a checkpoint.
+template <int DEEP> DEVICE void store_checkpoint(T* rows, const Fragment<T> (&tiles)[DEEP]) {
+    // Each tile has a pointer of its own, which lets the compiler see constant offsets in global memory.
+    UNROLL
+    for (int d = 0; d < DEEP; d++) {
+        store_fragment_anywhere(((Cores<TILE, DEEP * TILE>*)(rows + d * TILE * 8))->tile(0, 0), tiles[d]);
+    }
+}
+
+// Scales each column, which is a token of a chunk's tile number `tile`.
+DEVICE Accumulator by_tokens(const Accumulator& x, const float* factors, int tile) {
+    return tile_of([&](int e) { return x.v[e] * factors[tile * TILE + tile_column(e)]; });
+}
+
 // Calls body(row, value) in the lanes that hold the tile's diagonal.
 template <class Body> DEVICE void each_on_diagonal(const Accumulator& tile, Body body) {
     UNROLL

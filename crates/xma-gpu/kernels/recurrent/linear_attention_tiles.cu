@@ -128,8 +128,8 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
                     element = first.get(place);
                 });
             }
-            // Several segments' loads are in flight together.
-            constexpr int AT_ONCE = greater(1, 8 / DEEP);
+            // Several segments' loads are in flight together. A state of 128 keys has its processor to itself.
+            constexpr int AT_ONCE = DEEP == 8 ? 2 : greater(1, 8 / DEEP);
             NO_UNROLL
             for (i64 other = item - earlier_segments; other < item; other += AT_ONCE) {
                 UNROLL

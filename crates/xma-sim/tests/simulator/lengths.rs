@@ -81,10 +81,15 @@ fn gated(stream: &Stream, tokens: usize) -> Result<()> {
     let [gate, rate] = tensors(stream, [&[1, tokens, 4], &[4]]);
     let delta = GatedScan::new(q.view(), q.view(), v.view()).decay(gate.view()).beta(gate.view());
     let mamba2 = GatedScan::mamba2(v.view(), gate.view(), rate.view(), q.view(), q.view());
-    [delta, delta.decay(v.view()).per_channel(true), mamba2].into_iter().try_for_each(|op| {
-        op.forward(y.view_mut()).run(stream)?;
-        op.backward(v.view(), dq.view_mut(), dk.view_mut(), y.view_mut()).run(stream)
-    })
+    let one = q.view().narrow(2, 0, 1)?;
+    let group = GatedScan::mamba2(v.view(), gate.view(), rate.view(), one, one);
+    [(delta, 2), (delta.decay(v.view()).per_channel(true), 2), (mamba2, 2), (group, 1)].into_iter().try_for_each(
+        |(op, key_heads)| {
+            let (dq, dk) = (dq.view_mut().narrow(2, 0, key_heads)?, dk.view_mut().narrow(2, 0, key_heads)?);
+            op.forward(y.view_mut()).run(stream)?;
+            op.backward(v.view(), dq, dk, y.view_mut()).run(stream)
+        },
+    )
 }
 
 /// A long first call must have compiled what short ones need, too.

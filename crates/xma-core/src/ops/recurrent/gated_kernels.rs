@@ -109,6 +109,8 @@ pub struct ScanForward<'a> {
     pub y: ViewMut<'a>,
     /// The state after each sequence.
     pub final_state: Option<ViewMut<'a>>,
+    /// Contiguous f32, perhaps empty, in which kernels may leave whatever helps their backward pass.
+    pub summaries: Option<ViewMut<'a>>,
     /// With it there are no other states, and no offsets.
     pub pool: Option<Pool<'a>>,
 }
@@ -123,6 +125,8 @@ pub struct ScanBackward<'a> {
     pub dy: View<'a>,
     /// The gradient of the final state. Zero if absent.
     pub dfinal_state: Option<View<'a>>,
+    /// As forward left them.
+    pub summaries: Option<View<'a>>,
     /// The gradient of `q`.
     pub dq: ViewMut<'a>,
     /// The gradient of `k`.
@@ -136,7 +140,7 @@ pub struct ScanBackward<'a> {
     pub dlog_decay: Option<ViewMut<'a>>,
     /// Kernels that make a decay for each channel take its gradient back through the gates, to this one of their input.
     pub ddecay: Option<ViewMut<'a>>,
-    /// With it they set these, as f32 `[heads, key]`: the bias's gradient, and each channel's share of the rate's.
+    /// With it they set these, as f32 `[1, 1, heads, key]`: the bias's gradient, and each channel's share of the rate's.
     pub gate_terms: [Option<ViewMut<'a>>; 2],
     /// Contiguous f32, given whenever `strength` is.
     pub dstrength: Option<ViewMut<'a>>,
@@ -214,7 +218,7 @@ pub struct GatesBackward<'a> {
     pub ddecay: Option<ViewMut<'a>>,
     /// The gradient of `beta`.
     pub dbeta: Option<ViewMut<'a>>,
-    /// Each token's share of the bias's gradient, shaped as `dlog_decay`.
+    /// Shares of the bias's gradient, as `[1, rows, heads, width]`; see [`GatedScanKernels::term_rows`].
     pub bias_terms: Option<ViewMut<'a>>,
     /// The same for the rate.
     pub rate_terms: Option<ViewMut<'a>>,
@@ -230,6 +234,10 @@ pub trait GatedScanKernels {
     /// Whether the scan's own kernels make its gates, which saves a pass over them.
     fn makes_gates(&self, _scan: &Scan<'_>, _is_step: bool) -> bool {
         false
+    }
+    /// The rows of [`GatesBackward::bias_terms`]. By default each token has its own.
+    fn term_rows(&self, tokens: usize) -> usize {
+        tokens
     }
     /// Sets the gates. It is not called if they are the inputs as they stand.
     fn gates(&self, stream: &Stream, call: Checked<GatesForward<'_>>) -> Result<()>;

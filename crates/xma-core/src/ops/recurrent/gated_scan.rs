@@ -26,7 +26,7 @@ use crate::ops::prelude::*;
 /// ```
 ///
 /// Tokens are as in [`M2Rnn`](crate::ops::M2Rnn). `q`, `k`, `v`, `y` and their gradients share a dtype. The state is
-/// carried in f32. Forward saves nothing: backward scans again.
+/// carried in f32. Backward scans again, so forward need save nothing.
 ///
 /// ```
 /// # use xma::{DType, Tensor, ops::*};
@@ -114,6 +114,24 @@ pub struct GatedScanForward<'a> {
         dtype = f32 | float, chosen, Contiguous
     )]
     final_state: Option<ViewMut<'a>>,
+    /// A GPU cuts few long sequences into segments, and these opaque summaries of them save backward a pass. There are
+    /// none without the delta rule, nor where there are too many heads or too few tokens for four segments.
+    #[saved(
+        [
+            beta.is_some() * delta_rule * sequences * heads,
+            tokens / (2048 * sequences).max(tokens * sequences * heads * value.max(64) / Self::COLUMNS + 1) * 7,
+            key.next_multiple_of(32) * (key.next_multiple_of(32) + value.next_multiple_of(16)),
+        ],
+        dtype = f32,
+        Contiguous
+    )]
+    summaries: Option<ViewMut<'a>>,
+}
+
+impl GatedScanForward<'_> {
+    /// A quarter of the columns of states that fill a large GPU. Segments also have at least 512 tokens. `summaries` has
+    /// room for seven for each whole four, since PyTorch's symbolic sizes are slow at an exact threshold.
+    const COLUMNS: usize = 35 * 128;
 }
 
 #[backward(rules)]
@@ -123,6 +141,9 @@ pub struct GatedScanBackward<'a> {
     dy: View<'a>,
     #[gradient]
     dfinal_state: Option<View<'a>>,
+    /// As forward left them on the same device. Without them they are made again.
+    #[saved]
+    summaries: Option<View<'a>>,
     #[gradient]
     dq: ViewMut<'a>,
     #[gradient]
@@ -245,10 +266,15 @@ fn kernels(stream: &Stream) -> Result<&dyn GatedScanKernels> {
 impl GatedScanForward<'_> {
     /// Validates the arguments and queues the work.
     pub fn run(self, stream: &Stream) -> Result<()> {
-        self.run_kernel(stream, &StandIns::default(), |stream, Checked(GatedScanForward { op, y, final_state })| {
-            let gates = PreparedGates::new(stream, &op, false)?;
-            kernels(stream)?.forward(stream, Checked(ScanForward { scan: gates.scan(), y, final_state, pool: None }))
-        })
+        self.run_kernel(
+            stream,
+            &StandIns::default(),
+            |stream, Checked(GatedScanForward { op, y, final_state, summaries })| {
+                let gates = PreparedGates::new(stream, &op, false)?;
+                let call = ScanForward { scan: gates.scan(), y, final_state, summaries, pool: None };
+                kernels(stream)?.forward(stream, Checked(call))
+            },
+        )
     }
 }
 
@@ -258,7 +284,7 @@ impl GatedStepForward<'_> {
         self.run_kernel(stream, &StandIns::default(), |stream, Checked(GatedStepForward { op, states, y })| {
             let gates = PreparedGates::new(stream, &op.scan, true)?;
             let pool = Some(Pool { states, slots: op.slots, is_new: op.is_new });
-            let call = ScanForward { scan: gates.scan(), y, final_state: None, pool };
+            let call = ScanForward { scan: gates.scan(), y, final_state: None, summaries: None, pool };
             kernels(stream)?.forward(stream, Checked(call))
         })
     }
@@ -281,7 +307,7 @@ impl GatedScanBackward<'_> {
     /// Validates the arguments and queues the work.
     pub fn run(self, stream: &Stream) -> Result<()> {
         self.run_kernel(stream, &StandIns::default(), |stream, Checked(call)| {
-            let GatedScanBackward { op, dy, dfinal_state, dq, dk, dv, dstate, .. } = call;
+            let GatedScanBackward { op, dy, dfinal_state, summaries, dq, dk, dv, dstate, .. } = call;
             let gates = PreparedGates::new(stream, &op, false)?;
             let scan = gates.scan();
             let skip_shape = [scan.shape.sequences, scan.shape.heads, scan.shape.value];
@@ -291,6 +317,7 @@ impl GatedScanBackward<'_> {
                 scan,
                 dy,
                 dfinal_state,
+                summaries,
                 dq,
                 dk,
                 dv,

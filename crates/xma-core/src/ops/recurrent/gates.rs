@@ -87,9 +87,10 @@ impl<'a> PreparedGates<'a> {
         let dbeta = dbeta.zip(gates.beta).map(|(gradient, gate)| gradient.reshape(gate.shape())).transpose()?;
         // A decay for each channel is as large as the keys, so kernels that make it also finish its gradient.
         let is_finished = self.scan.gates.is_some() && self.scan.is_per_channel();
-        let terms_shape = gates.decay.as_ref().map(|decay| &decay.shape()[if is_finished { 2 } else { 0 }..]);
+        let rows = if is_finished { 1 } else { kernels.term_rows(self.scan.shape.tokens) };
+        let terms_shape = gates.decay.map(|decay| [1, rows, decay.shape()[2], decay.shape()[3]]);
         let room_for = |(gradient, _): &WeightGradient<'_>| {
-            gradient.as_ref().and(terms_shape).map(|shape| Tensor::empty(stream, DType::F32, shape)).transpose()
+            gradient.as_ref().and(terms_shape).map(|shape| Tensor::empty(stream, DType::F32, &shape)).transpose()
         };
         let mut terms = [room_for(&weights[0])?, room_for(&weights[1])?];
         let mut gate_terms = terms.each_mut().map(|terms| terms.as_mut().map(Tensor::view_mut));

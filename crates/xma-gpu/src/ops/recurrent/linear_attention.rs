@@ -52,8 +52,15 @@ struct Plan {
 }
 
 impl Plan {
-    /// `chains` is the number of states that the launch scans.
-    fn choose(gpu: &Gpu, [depth, width]: [usize; 2], dtype: DType, chains: usize, is_packed: bool) -> Option<Self> {
+    /// The launch has `scans` scans, each of so many `states`.
+    fn choose(
+        gpu: &Gpu,
+        [depth, width]: [usize; 2],
+        dtype: DType,
+        [scans, states]: [usize; 2],
+        is_packed: bool,
+    ) -> Option<Self> {
+        let chains = scans * states;
         let [depth, width] = [depth, width].map(|size| size.next_power_of_two().max(TILE));
         let fits = |plan: &Self| plan.shared_bytes(dtype) <= gpu.limits.shared_bytes;
         let plan = |(strip, chunk, stages): (usize, _, _)| Self { depth, strip: width.min(strip), chunk, stages };
@@ -62,14 +69,17 @@ impl Plan {
         }
         // Thinner strips read a and b again, which pays only where even segments would leave the device idle.
         let strip = if chains <= gpu.limits.processors / 8 { 64 } else { 128 };
-        let chunk = if depth.max(width) == TILE { 128 } else { 64 };
         // A block alone on its processor hides the memory's latency with more chunks. Where several are, more chunks
         // only slow the last blocks. Short packed sequences soon leave the long ones alone.
         let is_crowded = chains > gpu.limits.processors * if is_packed { 4 } else { 1 };
-        let stages = match depth.max(width) {
-            ..=64 if is_crowded => 2,
-            ..=32 => 4,
-            _ => 3,
+        let (chunk, stages) = match depth.max(width) {
+            TILE => (128, if is_crowded { 2 } else { 4 }),
+            // Short chunks leave room for all the gradients' blocks at once, which then share what they read.
+            64 if is_crowded && scans > 1 => (32, 3),
+            ..=64 if is_crowded => (64, 2),
+            32 if scans == 1 => (128, 3),
+            32 => (64, 4),
+            _ => (64, 3),
         };
         let choices = [(strip, chunk, Some(stages)), (strip, 32, Some(3)), (64, 32, Some(2)), (64, 16, Some(2))];
         choices.map(plan).into_iter().find(fits)
@@ -125,7 +135,7 @@ fn run(gpu: &Gpu, stream: &Stream, op: &LinearAttention<'_>, scans: &[LinearScan
     }
     left.chunk_by(|first, second| first.shares_launch_with(second, shape.heads)).try_for_each(|scans| {
         let ((depth, width), count) = (scans[0].depth_and_width(), scans.len());
-        let chains = count * shape.sequences * shape.heads;
+        let chains = [count, shape.sequences * shape.heads];
         let plan = Plan::choose(gpu, [depth, width], dtype, chains, op.cu_seqlens.is_some()).ok_or_else(unsupported)?;
         let strips = shape.sequences * shape.heads * width.div_ceil(plan.strip);
         // Segments read b and c twice, which pays only where most of the device would be idle.

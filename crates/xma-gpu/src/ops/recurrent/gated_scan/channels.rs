@@ -125,7 +125,7 @@ impl<'a> Channels<'a> {
     pub fn backward(&self, call: &ScanBackward<'_>) -> Result<()> {
         let &Tiles { setup: setup @ &Setup { gpu, stream, scan, .. }, depth, .. } = self.tiles;
         let ScanShape { key_heads, heads, key, value, .. } = scan.shape;
-        let scans = BackwardScans::new(self.tiles, CHANNEL_SPAN)?;
+        let scans = BackwardScans::new(self.tiles, call, CHANNEL_SPAN, true)?;
         let (sweeps, last) = (self.reads()?, self.gradients_kernel(call.ddecay.element().unwrap_or(self.decay))?);
         gpu.compile(scans.kernels()?.into_iter().chain([self.prepare_kernel()?, sweeps.kernel, last]));
 

@@ -9,6 +9,14 @@ use_kernel!("gated/gates.cu": GatesArguments, KeyGradientArguments, MOST_KEY);
 
 const FILE: &str = "gated/gates.cu";
 
+/// The most gates of one token that a block takes.
+const WIDEST_BAND: usize = 16;
+
+/// The blocks that share out the tokens: enough to fill the device, and few enough that their terms are soon summed.
+pub(super) fn runs(tokens: usize) -> usize {
+    tokens.div_ceil(Kernel::THREADS / WIDEST_BAND).min(256)
+}
+
 impl GateRule {
     pub fn of(gates: &Gates<'_>) -> Self {
         Self {
@@ -36,7 +44,9 @@ fn arguments_of(gates: &Gates<'_>) -> GatesArguments {
         decay: Tokens::of(&gates.decay, shape[2]),
         beta: Tokens::of(&gates.beta, shape[2]),
         rule: GateRule::of(gates),
-        rows: shape[0] * shape[1] * shape[2],
+        tokens: shape[0] * shape[1],
+        runs: runs(shape[0] * shape[1]),
+        band: (shape[2] * shape[3]).next_power_of_two().min(WIDEST_BAND),
         length: shape[1],
         heads: shape[2],
         width: shape[3],
@@ -44,14 +54,18 @@ fn arguments_of(gates: &Gates<'_>) -> GatesArguments {
     }
 }
 
+fn gates_kernel(is_backward: bool) -> Kernel {
+    kernel!(FILE, "scan_gates", is_backward).overlapping().with_own_carveout(true).taking::<GatesArguments>()
+}
+
 /// The kernel that follows a scan's backward pass.
 pub(super) fn backward_kernel() -> Kernel {
-    kernel!(FILE, "scan_gates", true).taking::<GatesArguments>()
+    gates_kernel(true)
 }
 
 fn launch(gpu: &Gpu, is_backward: bool, arguments: &GatesArguments) -> Result<()> {
-    let extent = Extent { rows: arguments.rows, width: arguments.width };
-    gpu.launch_packs(kernel!(FILE, "scan_gates", is_backward), extent, 1, arguments)
+    let bands = (arguments.heads * arguments.width).div_ceil(arguments.band);
+    gpu.launch(gates_kernel(is_backward), arguments.runs * bands, arguments)
 }
 
 pub(super) fn forward(gpu: &Gpu, call: &GatesForward<'_>) -> Result<()> {
@@ -73,13 +87,13 @@ pub(super) fn backward(gpu: &Gpu, call: &GatesBackward<'_>) -> Result<()> {
     launch(gpu, true, &arguments)
 }
 
-/// dq and dk as f32 parts, with several for each key head.
+/// dq and dk as parts, with several for each key head.
 pub(super) struct KeyParts([Tensor; 2]);
 
 impl KeyParts {
-    pub fn new(setup: &Setup<'_>, count: usize) -> Result<Self> {
+    pub fn new(setup: &Setup<'_>, dtype: DType, count: usize) -> Result<Self> {
         let ScanShape { key_heads, key, .. } = setup.scan.shape;
-        let room = || setup.per_token(DType::F32, key_heads * count, key);
+        let room = || setup.per_token(dtype, key_heads * count, key);
         Ok(Self([room()?, room()?]))
     }
 
@@ -87,8 +101,8 @@ impl KeyParts {
         self.0.each_ref().map(|parts| Tokens::of(&parts.view(), parts.shape()[2]))
     }
 
-    pub fn kernel() -> Kernel {
-        kernel!(FILE, "gated_key_gradients").taking::<KeyGradientArguments>()
+    pub fn kernel(dtype: DType) -> Kernel {
+        kernel!(FILE, "gated_key_gradients", dtype).taking::<KeyGradientArguments>()
     }
 
     /// Adds up the parts, and takes them through the normalisation.
@@ -106,6 +120,6 @@ impl KeyParts {
             normalize_qk: normalize_qk.into(),
             eps: QK_NORM_EPS,
         };
-        setup.gpu.launch_warps(Self::kernel(), 2 * arguments.rows, &arguments)
+        setup.gpu.launch_warps(Self::kernel(self.0[0].dtype()), 2 * arguments.rows, &arguments)
     }
 }

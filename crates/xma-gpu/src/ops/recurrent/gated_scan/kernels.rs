@@ -58,12 +58,13 @@ impl ScanTiles {
         self.tiles * (80 * if self.is_delta { TILE } else { 1 } + 16 + 20 * TILE)
     }
 
-    /// What the scan reads along the values, what it reads beside that, and what it writes. The last two may be absent.
-    pub fn value_tensors(&self, arguments: &GatedArguments) -> [Tokens; 3] {
+    /// v or dy; y or dv; and the even and the odd heads' residuals. All but the first may be absent.
+    pub fn value_tensors(&self, arguments: &GatedArguments) -> [Tokens; 4] {
+        let (&GatedArguments { v, y, dv, z: [even, odd], .. }, absent) = (arguments, Tokens::default());
         match self.kind {
-            OUTPUTS => [arguments.v, Tokens::default(), arguments.y],
-            RESIDUALS => [arguments.v, Tokens::default(), arguments.z],
-            _ => [arguments.y, arguments.z, arguments.dv],
+            OUTPUTS => [v, y, absent, absent],
+            RESIDUALS => [v, absent, even, odd],
+            _ => [y, dv, even, odd],
         }
     }
 
@@ -95,6 +96,9 @@ pub trait GatedKernels {
     /// The kernel of a `SpanPlan`, which has named its argument.
     fn span(&self, parameters: &[Parameter]) -> Kernel;
     fn launch_span(&self, kernel: Kernel, span: usize, arguments: &GatedArguments) -> Result<()>;
+    /// The kernel of a `GroupBlock`, which has named its argument.
+    fn group(&self, parameters: &[Parameter]) -> Kernel;
+    fn launch_group(&self, kernel: Kernel, span: usize, arguments: &GatedArguments) -> Result<()>;
     /// The kernel of a `ReadsPlan`.
     fn reads(&self, parameters: &[Parameter]) -> Kernel;
 }
@@ -134,6 +138,14 @@ impl GatedKernels for Gpu {
     }
 
     fn launch_span(&self, kernel: Kernel, _: usize, arguments: &GatedArguments) -> Result<()> {
+        self.launch(kernel, arguments.span_jobs, arguments)
+    }
+
+    fn group(&self, parameters: &[Parameter]) -> Kernel {
+        Kernel::new("gated/group.cu", "gated_group_tiles", parameters).taking::<GatedArguments>()
+    }
+
+    fn launch_group(&self, kernel: Kernel, _: usize, arguments: &GatedArguments) -> Result<()> {
         self.launch(kernel, arguments.span_jobs, arguments)
     }
 

@@ -2,6 +2,7 @@
 //! it needs no checkpoints.
 
 use super::scan_tiles::ScanPlan;
+use super::segments::LEAST_SEGMENTS;
 use super::tiles::{TILE, Tiles};
 use super::{GatedArguments, OUTPUTS, REVERSE, Setup, suits_tiles};
 use crate::ops::prelude::*;
@@ -32,7 +33,7 @@ pub(crate) fn offer(
         return Ok(false);
     }
     let plan = ScanPlan::choose(&tiles, if reverse { REVERSE } else { OUTPUTS }, 2 * TILE)?;
-    if !is_f32 && plan.may_need_segments() {
+    if !is_f32 && plan.room_for_segments() >= LEAST_SEGMENTS {
         return Ok(false);
     }
     let [first, last] = states.map(AnyFloats::of);

@@ -2,20 +2,23 @@
 
 mod channels;
 mod gates;
+mod groups;
 mod kernels;
 pub(super) mod linear;
 mod plain;
 mod scan_tiles;
+mod segments;
 mod spans;
 mod tiles;
 
 use self::gates::GateRule;
 pub use self::kernels::{GatedKernels, GatedScanKernel, ScanTiles};
+use crate::ops::basic::sum_rows::sum_rows;
 use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::{CheckedSequences, Sequences, Summed, Tokens, are_regular};
 use crate::ops::recurrent::steps::Slots;
 
-use_kernel!("gated/scan.cuh": GatedArguments, ChannelScratch, TokenFactors, OUTPUTS, RESIDUALS, REVERSE, PLAIN_SPAN, SEGMENT_GRAIN);
+use_kernel!("gated/scan.cuh": GatedArguments, ChannelScratch, GroupScratch, TokenFactors, OUTPUTS, RESIDUALS, REVERSE, PLAIN_SPAN, SEGMENT_GRAIN);
 
 const MOST_VALUE: usize = 512;
 
@@ -115,6 +118,17 @@ impl<'a> Setup<'a> {
         Tensor::empty(self.stream, dtype, &[self.scan.q.shape()[0], self.scan.q.shape()[1], entries, width])
     }
 
+    /// Room for what the reverse scan leaves of each token and head.
+    fn factors(&self) -> Result<Tensor> {
+        self.per_token(DType::F32, self.scan.shape.heads, size_of::<TokenFactors>() / size_of::<f32>())
+    }
+
+    /// Adds up the rows of `parts`. Only the sum over all the sequences counts, so the first takes it.
+    fn finish_skip(&self, parts: Option<Tensor>, call: &ScanBackward<'_>) -> Result<()> {
+        let Some((parts, terms)) = parts.zip(call.skip_terms.as_ref()) else { return Ok(()) };
+        sum_rows(self.gpu, self.stream, parts.view(), terms.view().select(0, 0)?, Write::Set)
+    }
+
     fn finish(&self, parts: Option<Summed<'_>>) -> Result<()> {
         parts.map_or(Ok(()), |parts| self.sequences.finish(self.gpu, parts))
     }
@@ -134,7 +148,7 @@ impl GatedScanKernels for Gpu {
             };
         }
         match call.pool.as_ref().map(|pool| pool.states.dtype()) {
-            None if suits_tiles(self, &call.scan) => tiles::forward(&setup, y)?,
+            None if suits_tiles(self, &call.scan) => tiles::forward(&setup, y, call.summaries.get())?,
             pool => plain::forward(&setup, y, pool)?,
         }
         setup.sequences.fill_tail(self, &y)
@@ -143,13 +157,11 @@ impl GatedScanKernels for Gpu {
     fn backward(&self, stream: &Stream, call: Checked<ScanBackward<'_>>) -> Result<()> {
         let (sequences, heads) = (sequences_of(self, stream, &call.scan)?, call.scan.shape.heads);
         let mut setup = Setup::new(self, stream, &call.scan, &sequences, call.dy)?;
-        let factors = setup.per_token(DType::F32, heads, size_of::<TokenFactors>() / size_of::<f32>())?;
         setup.arguments = GatedArguments {
             dv: Tokens::of(&call.dv.view(), heads),
             dfinal_state: AnyFloats::of(&call.dfinal_state),
             dstate: AnyFloats::of(&call.dstate),
             skip_terms: call.skip_terms.pointer(),
-            factors: factors.view().address(),
             ..setup.arguments
         };
         if suits_tiles(self, &call.scan) { tiles::backward(&setup, &call) } else { plain::backward(&setup, &call) }?;
@@ -159,6 +171,10 @@ impl GatedScanKernels for Gpu {
 
     fn makes_gates(&self, scan: &Scan<'_>, is_step: bool) -> bool {
         is_step || suits_tiles(self, scan)
+    }
+
+    fn term_rows(&self, tokens: usize) -> usize {
+        gates::runs(tokens)
     }
 
     fn gates(&self, _: &Stream, call: Checked<GatesForward<'_>>) -> Result<()> {

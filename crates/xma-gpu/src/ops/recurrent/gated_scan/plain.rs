@@ -49,22 +49,24 @@ pub(super) fn backward(setup: &Setup<'_>, call: &ScanBackward<'_>) -> Result<()>
     let (&Setup { gpu, stream, scan, .. }, others) = (setup, [call.dy, call.dv.view()]);
     let ScanShape { key_heads, heads, key, value, .. } = scan.shape;
     let (by_values, by_keys) = (Strips::new(gpu, key, value), Strips::new(gpu, value, key));
+    let factors = setup.factors()?;
     let mut z = setup.per_token(DType::F32, heads, value)?;
     let dw = scan.is_delta.then(|| setup.per_token(DType::F32, heads, value)).transpose()?;
     let spans = if scan.log_decay.is_some() { setup.spans(PLAIN_SPAN) } else { 0 };
     let checkpoints = Tensor::empty(stream, DType::F32, &[spans, heads, key, value])?;
-    let key_parts = KeyParts::new(setup, heads / key_heads)?;
+    let key_parts = KeyParts::new(setup, DType::F32, heads / key_heads)?;
     // A head's decay gets a part from each channel.
     let dlog_decay = in_parts(stream, &call.dlog_decay, if scan.is_per_channel() { 1 } else { key })?;
     let dstrength = in_parts(stream, &call.dstrength, by_values.count)?;
     let [dq, dk] = key_parts.arguments();
     let arguments = GatedArguments {
-        z: Tokens::of(&z.view(), heads),
+        z: [Tokens::of(&z.view(), heads); 2],
         dw: Tokens::of(&dw.as_ref().map(Tensor::view), heads),
         dq,
         dk,
         dlog_decay: Tokens { head_stride: key, ..dlog_decay.as_ref().map(Summed::argument).unwrap_or_default() },
         dstrength: dstrength.as_ref().map(Summed::argument).unwrap_or_default(),
+        factors: factors.view().address(),
         checkpoints: checkpoints.view().address(),
         ..setup.arguments
     };

@@ -1,14 +1,12 @@
 //! One gated scan on the matrix cores, whole or in segments.
 
 use super::kernels::{GatedScanKernel, ScanTiles};
+use super::segments::{LEAST_SEGMENTS, Segments};
 use super::tiles::{TILE, Tiles};
 use super::{GatedArguments, OUTPUTS, RESIDUALS, REVERSE, SEGMENT_GRAIN, Setup};
 use crate::ops::prelude::*;
 
 use_kernel!("gated/join_segments.cu": JoinArguments);
-
-/// Segments scan every token two or three times, so fewer than this gain nothing.
-const LEAST_SEGMENTS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(super) struct ScanPlan<'a> {
@@ -43,26 +41,9 @@ impl<'a> ScanPlan<'a> {
     }
 
     /// The most segments for which the processors have room.
-    fn room_for_segments(self) -> usize {
+    pub fn room_for_segments(self) -> usize {
         let Setup { gpu, scan, .. } = self.tiles.setup;
         gpu.limits.processors * self.kernel.resident / (scan.shape.sequences * scan.shape.heads * self.strips())
-    }
-
-    pub fn may_need_segments(self) -> bool {
-        self.room_for_segments() >= LEAST_SEGMENTS
-    }
-
-    /// Room for the states of the segments that suit this plan. All the scans of one call share it.
-    pub fn segments(self) -> Result<Segments> {
-        let &Tiles { setup: Setup { stream, scan, .. }, depth, .. } = self.tiles;
-        let ScanShape { sequences, tokens, heads, value, .. } = scan.shape;
-        let count = self.room_for_segments().min(tokens / (sequences * 4 * SEGMENT_GRAIN));
-        let count = if count < LEAST_SEGMENTS { 1 } else { count };
-        let room = |each: usize| Tensor::empty(stream, DType::F32, &[sequences, count, heads, each]);
-        let summaries = || -> Result<_> {
-            Ok([room(depth * value.next_multiple_of(TILE))?, room(if scan.is_delta { depth * depth } else { depth })?])
-        };
-        Ok(Segments { count, summaries: (count > 1).then(summaries).transpose()? })
     }
 
     /// The scan that summarizes this one's segments.
@@ -74,12 +55,16 @@ impl<'a> ScanPlan<'a> {
         let &Tiles { setup, depth, .. } = self.tiles;
         let (is_delta, is_reverse) = (setup.scan.is_delta, self.kernel.shape.kind == REVERSE);
         let kernel = kernel!("gated/join_segments.cu", "gated_join_segments", depth, is_delta, is_reverse);
-        kernel.taking::<JoinArguments>().with_threads(depth / TILE * setup.gpu.warp())
+        kernel
+            .overlapping()
+            .with_own_carveout(true)
+            .taking::<JoinArguments>()
+            .with_threads(depth / TILE * setup.gpu.warp())
     }
 
     /// All that it may launch at any length.
-    pub fn kernels(self) -> Result<Vec<Kernel>> {
-        if !self.may_need_segments() {
+    pub fn kernels(self, segments: &Segments<'_>) -> Result<Vec<Kernel>> {
+        if !segments.may_be_several {
             return Ok(vec![self.kernel.kernel]);
         }
         Ok(vec![self.kernel.kernel, self.summarizer()?.kernel.kernel, self.join_kernel()])
@@ -93,16 +78,16 @@ impl<'a> ScanPlan<'a> {
         self.tiles.kernels.launch_scan(&self.kernel, sequences * arguments.segments * heads * strips, arguments)
     }
 
-    /// The reverse scan takes the transitions that the residuals' scan has left.
-    pub fn run(self, segments: &Segments, arguments: &GatedArguments) -> Result<()> {
+    /// The reverse scan takes the transitions that a forward one has left.
+    pub fn run(self, segments: &Segments<'_>, arguments: &GatedArguments) -> Result<()> {
         let Setup { gpu, scan, .. } = self.tiles.setup;
         let ScanShape { sequences, heads, key, value, .. } = scan.shape;
         let is_reverse = self.kernel.shape.kind == REVERSE;
-        let Some([states, transitions]) = segments.summaries.as_ref().map(|both| both.each_ref().map(Tensor::view))
-        else {
-            return self.launch(arguments);
-        };
+        let Some([states, transitions]) = segments.summaries(is_reverse)? else { return self.launch(arguments) };
         let arguments = GatedArguments { segments: segments.count, segment_states: states.address(), ..*arguments };
+        if self.kernel.shape.kind == RESIDUALS && segments.are_saved() {
+            return self.launch(&arguments);
+        }
         let made = if is_reverse { 0 } else { transitions.address() };
         self.summarizer()?.launch(&GatedArguments { summarizes: 1, transitions: made, ..arguments })?;
         let joined = JoinArguments {
@@ -119,10 +104,4 @@ impl<'a> ScanPlan<'a> {
         gpu.launch(self.join_kernel(), joined.chains * value.div_ceil(TILE), &joined)?;
         self.launch(&arguments)
     }
-}
-
-pub(super) struct Segments {
-    pub count: usize,
-    /// Each segment's state and its transition, if there are several.
-    summaries: Option<[Tensor; 2]>,
 }

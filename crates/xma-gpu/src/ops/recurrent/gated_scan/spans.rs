@@ -44,24 +44,26 @@ pub(super) fn backward(tiles: &Tiles<'_>, call: &ScanBackward<'_>) -> Result<()>
     let ScanShape { key_heads, heads, .. } = scan.shape;
     let plan @ SpanPlan { span, channels, step } = SpanPlan::choose(tiles)?;
     let (spans, key_parts, sharers) = (setup.spans(span), depth.div_ceil(channels), heads / key_heads);
-    // With few spans, several blocks share out the heads of one key.
-    let blocks = |splits: usize| spans * key_heads * key_parts * splits;
-    let is_enough =
-        |splits: &usize| sharers.is_multiple_of(*splits) && 4 * blocks(*splits) >= 3 * gpu.limits.processors;
-    let splits = (1..sharers).find(is_enough).unwrap_or(sharers);
+    let jobs = spans * key_heads * key_parts;
+    let splits = tiles.splits(jobs);
     let needs_parts = splits > 1 || (key_parts > 1 && scan.normalize_qk);
     let kernel = (kernels.span(&[span, channels, depth, step, SpanPlan::STAGES, scan.is_delta.into()].map(Into::into)))
         .with_threads(span / TILE * gpu.warp())
         .with_element(tiles.dtype())
         .with_regular(is_regular)
         .with_planned_shared_bytes(plan.shared_bytes(tiles));
-    let scans = BackwardScans::new(tiles, span)?;
+    // A block reads the residuals for all of a key's channels, and another may be writing its own.
+    let scans = BackwardScans::new(tiles, call, span, key_parts == 1 || needs_parts)?;
     // A shorter sequence would have parts.
     gpu.compile(
-        scans.kernels()?.into_iter().chain([kernel]).chain((needs_parts || sharers > 1).then(KeyParts::kernel)),
+        scans
+            .kernels()?
+            .into_iter()
+            .chain([kernel])
+            .chain((needs_parts || sharers > 1).then(|| KeyParts::kernel(DType::F32))),
     );
 
-    let parts = needs_parts.then(|| KeyParts::new(setup, splits)).transpose()?;
+    let parts = needs_parts.then(|| KeyParts::new(setup, DType::F32, splits)).transpose()?;
     let whole = [&call.dq, &call.dk].map(|gradient| Tokens::of(gradient, key_heads));
     let [dq, dk] = parts.as_ref().map_or(whole, KeyParts::arguments);
     let dlog_decay = in_parts(stream, &call.dlog_decay, key_parts)?;
@@ -69,7 +71,7 @@ pub(super) fn backward(tiles: &Tiles<'_>, call: &ScanBackward<'_>) -> Result<()>
         dq,
         dk,
         dlog_decay: dlog_decay.as_ref().map(Summed::argument).unwrap_or_default(),
-        span_jobs: blocks(splits),
+        span_jobs: jobs * splits,
         splits,
         has_key_parts: needs_parts.into(),
         ..scans.run(call, &setup.arguments)?

@@ -95,6 +95,7 @@ fn cases(cases: &mut Cases) {
     size_cases(cases);
     hazard_cases(cases);
     wide_cases(cases);
+    group_cases(cases);
     sequences::many_sequences(cases, &|dtype, tokens, count| over(GatedDelta, dtype, tokens, count, [1, 1, 2, 3]));
     cases.properties(24, |random, dtype| {
         let (member, [key, value]) = (random.pick(&MEMBERS), random.pick(&[[16, 16], [9, 5], [64, 64], [33, 20]]));
@@ -185,11 +186,13 @@ fn size_cases(cases: &mut Cases) {
     }
     // Few heads are cut into segments.
     for (member, sizes) in [(GatedDelta, [1, 2, 16, 16]), (Mamba2, [1, 4, 16, 8]), (Gla, [1, 1, 16, 16])] {
-        cases.small(format!("{member:?} in segments"), slow(dense(member, BF16, 1, 1040, sizes), member));
+        cases.small(format!("{member:?} in segments"), slow(dense(member, BF16, 1, 2060, sizes), member));
     }
+    let long = slow(dense(GatedDelta, BF16, 1, 2060, [1, 2, 64, 64]), GatedDelta);
+    cases.medium("in segments, with nothing saved", long.enable("nothing_saved"));
     let wide = [GatedDelta, Kda, Gla].map(|member| (member, [1, 2, 128, 128]));
     for (member, sizes) in wide.into_iter().chain([(GatedDelta, [1, 2, 100, 70]), (Mamba2, [1, 4, 128, 64])]) {
-        let packed = with_offsets(over(member, BF16, &[3300], 3, sizes), &[0.0, 2999.0, 2999.0, 3290.0]);
+        let packed = with_offsets(over(member, BF16, &[6200], 3, sizes), &[0.0, 5899.0, 5899.0, 6190.0]);
         cases.medium(format!("{member:?} {sizes:?} packed, in segments"), slow(packed, member));
     }
     // A device with many processors takes whole heads, and whole groups of them, only when there are enough.
@@ -256,6 +259,29 @@ fn wide_cases(cases: &mut Cases) {
     cases.medium("wide, a state past f16", large.drawn("q dy", Values::Bell(0.0, 1.0 / 64.0)));
     let small = plain().set("scale", 1024.0).drawn("k v", Values::Bell(0.0, 1.0 / 4096.0));
     cases.medium("wide, a state under f16", small.drawn("q", Values::Bell(0.0, 16.0)));
+}
+
+/// Without the delta rule, heads that share their keys in groups of four or more have a backward pass of their own.
+fn group_cases(cases: &mut Cases) {
+    const GROUP: Sizes = [1, 4, 64, 40];
+    for sizes in [[2, 8, 128, 64], [1, 4, 96, 136], [1, 5, 40, 72], [2, 8, 21, 67]] {
+        cases.medium(format!("group {sizes:?}"), dense(Mamba2, BF16, 2, 300, sizes));
+    }
+    cases.small("group, two spans", dense(Mamba2, BF16, 1, 150, [1, 4, 16, 8]));
+    cases.medium("group, whole spans", stateless(dense(Mamba2, BF16, 2, 256, [1, 4, 128, 64])));
+    // Enough groups that a block takes all the heads of one, and has several jobs.
+    cases.medium("group, many", dense(Mamba2, BF16, 2, 260, [36, 144, 64, 40]));
+    let packed = with_offsets(over(Mamba2, BF16, &[700], 4, GROUP), &[0.0, 130.0, 130.0, 386.0, 690.0]);
+    cases.medium("group, packed", packed.edit("skip dskip", |skip| skip.shape[1] = 40));
+    cases.medium("group, no gates", dense(Linear, BF16, 1, 300, GROUP).set("scale", -0.5));
+    cases.medium("group, slow gates", slow_gates(SimpleGla, BF16, GROUP));
+    let usual = || dense(SimpleGla, BF16, 1, 300, GROUP);
+    let with_beta = usual().variable("beta", &[1, 300, 4]).holding("beta", &[0.0, 0.5, 1.0]).set("delta_rule", 0.0);
+    cases.medium("group, some writes of strength 0", with_beta);
+    cases.medium("group, a decay above 1", usual().drawn("decay", Values::Bell(0.0, 0.125)));
+    for (name, case) in hard_gates(BF16, GROUP, GROUP).into_iter().filter(|(name, _)| name.starts_with("SimpleGla")) {
+        cases.medium(format!("group, {name}"), case);
+    }
 }
 
 /// Inputs on which other implementations have gone wrong.
