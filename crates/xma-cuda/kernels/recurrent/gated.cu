@@ -1,7 +1,7 @@
 // The backward kernels of xma-gpu's kernels/gated, with their large products on wgmma.
 #include "gated/channel_reads.cuh"
 #include "gated/span_block.cuh"
-#include "pipeline/pipeline.cuh"
+#include "recurrent/copy_turns.cuh"
 #include "recurrent/gated_products.cuh"
 
 namespace xma {
@@ -24,25 +24,14 @@ template <class Plan> struct BoxLoader : SpanLoader<Plan> {
         return lesser(Plan::STEP, ceil_div<int>(a.value, TILE) * TILE - left);
     }
 
-    // One thread makes these copies.
     struct Copies {
         const SpanArguments& maps;
         const SpanWork& work;
-        const Mbarrier& full;
-        u32 bytes = 0;
+        Mbarrier& full;
+        CopyTurns turns = {};
 
         template <class Rows> DEVICE void boxes(Rows& to, const TensorMap& map, int left, int head) {
-            UNROLL
-            for (int panel = 0; panel < Rows::COUNT; panel++) {
-                tma_load(ptx::shared_address(&to.panels[panel]), map, full, left + 64 * panel, work.start, head,
-                         work.batch);
-            }
-            bytes += sizeof(to);
-        }
-
-        DEVICE void bulk(void* to, const void* from, u32 count) {
-            bulk_load(ptx::shared_address(to), from, count, full);
-            bytes += count;
+            turns.boxes(to, map, full, left, work.start, head, work.batch);
         }
 
         DEVICE void values(typename Plan::Values& to, int which, int head, int left) {
@@ -57,11 +46,13 @@ template <class Plan> struct BoxLoader : SpanLoader<Plan> {
             NO_UNROLL
             for (int top = 0; top < rows; top += AT_ONCE) {
                 const u32 count = lesser(AT_ONCE, rows) * Plan::CHANNELS * sizeof(T);
-                bulk(to.v + top * Plan::CHANNELS, from + top * Plan::DEPTH, count);
+                turns.bulk(to.v + top * Plan::CHANNELS, from + top * Plan::DEPTH, count, full);
             }
         }
 
-        DEVICE void factors(TokenFactors* to, const TokenFactors* from) { bulk(to, from, work.tokens * sizeof(*to)); }
+        DEVICE void factors(TokenFactors* to, const TokenFactors* from) {
+            turns.bulk(to, from, work.tokens * sizeof(*to), full);
+        }
     };
 
     const SpanArguments& maps;
@@ -69,26 +60,22 @@ template <class Plan> struct BoxLoader : SpanLoader<Plan> {
 
     // One for each stage, and the last for the queries and keys.
     DEVICE Mbarrier& full(int which) const { return (Mbarrier&)shared.barriers[which]; }
-    static DEVICE bool is_mover() { return uniform(warp()) == 0 && is_elected(); }
 
     DEVICE void fill(int into) {
-        if (is_mover()) {
-            Copies copies = {maps, shared.work, full(into)};
+        if (Copies copies = {maps, shared.work, full(into)}; copies.turns.takes_part()) {
             this->copy_step(shared.stages[into], copies);
-            full(into).arrive_expecting(copies.bytes);
+            copies.turns.announce(copies.full);
         }
-        sync_warp();
         this->advance();
     }
 
     DEVICE void start() {
-        if (is_mover()) {
-            for (int which = 0; which <= STAGES; which++) {
-                full(which).reset(1);
-            }
+        if (own_thread() <= STAGES) {
+            full(own_thread()).reset(1);
             publish_barriers();
-            WarpgroupProducts::publish();
         }
+        WarpgroupProducts::publish();
+        sync_block();
         NO_UNROLL
         for (int stage = 0; stage < STAGES - 1; stage++) {
             fill(stage);
@@ -129,13 +116,12 @@ template <class Plan> struct BoxLoader : SpanLoader<Plan> {
     DEVICE const Stage& next_stage(int left, bool is_first) {
         sync_block();
         fill(buffer == 0 ? STAGES - 1 : buffer - 1);
-        if (is_first && is_mover()) {
+        if (is_first) {
             Copies copies = {maps, shared.work, full(STAGES)};
             copies.boxes(shared.q, maps.q, shared.work.first_channel, shared.work.key_head);
             copies.boxes(shared.k, maps.k, shared.work.first_channel, shared.work.key_head);
-            full(STAGES).arrive_expecting(copies.bytes);
+            copies.turns.announce(copies.full);
         }
-        sync_warp();
         full(buffer).await(phase);
         phase ^= buffer == STAGES - 1;
         if (uniform(shared.work.tokens) < Plan::SPAN || state_rows(a, left) < Plan::STEP) clear_ends(left, is_first);

@@ -26,7 +26,7 @@ template <int DEPTH, int STAGES> struct GroupStates {
         const SpanGates& own = gates[stage];
         const float decay = own.decay();
         float* const own_weights = weights[warp()];
-        Floats<GROUP_SPAN / WARP> made;
+        Pack<float, GROUP_SPAN / WARP> made;
         UNROLL
         for (int i = 0; i < GROUP_SPAN / WARP; i++) {
             const int t = lane() * (GROUP_SPAN / WARP) + i;

@@ -62,10 +62,11 @@ template <int DEPTH, class Products> struct GroupValuesJob {
     const GatedArguments& a;
     Shared& shared;
     const int block = own_block<Products>();
-    // P, transposed and not yet scaled.
-    Accumulator summed[BLOCKS] = {};
+    // P, transposed and not yet scaled: for the readers in a later half, and in the warp's own.
+    Accumulator summed[2][HALF] = {};
 
     DEVICE int top() const { return block * TILE; }
+    DEVICE int own_half() const { return block / HALF * HALF; }
     DEVICE Strided<T> pair(int readers) const { return shared.pairs[triangle(readers) + block]; }
     DEVICE GroupStrip strip_of(int turn) const { return GroupStrip(a, shared.job.first_strip + turn); }
     DEVICE Fragment<T> scaled(const Accumulator& x) const {
@@ -99,7 +100,7 @@ template <int DEPTH, class Products> struct GroupValuesJob {
         Fragment<T> keys[DEEP];
         load_rows(keys, shared.k);
         NO_UNROLL
-        for (int first = block / HALF * HALF; first < BLOCKS; first += HALF) {
+        for (int first = own_half(); first < BLOCKS; first += HALF) {
             Accumulator products[HALF] = {};
             Products::begin(products, keys);
             times_rows(products, keys, shared.q.from_row(first * TILE));
@@ -113,11 +114,12 @@ template <int DEPTH, class Products> struct GroupValuesJob {
         sync_warp();
     }
 
-    // Takes v·dy for the readers' blocks from FIRST on. It makes their weights in dw, and adds to `written` what each
-    // token writes for them. There is no branch, so that the tiles' loads and products overlap.
-    template <int FIRST>
+    // Takes v·dy for the readers in the warp's own half, or in the later one. It makes their weights in dw, and adds to
+    // `written` what each token writes for them. There is no branch, so that the tiles' loads and products overlap.
+    template <bool IS_OWN>
     DEVICE void weigh(const Accumulator (&scores)[HALF], const SpanGates& gates, Fragment<T> (&weights)[HALF],
                       Accumulator& written, DecayTerms& terms) {
+        const int first = IS_OWN ? own_half() : HALF;
         const Fragment<T> ones = to_fragment<T>(tile_of([](int) { return 1.0f; }));
         RowNumbers sums, strengths;
         UNROLL
@@ -129,15 +131,15 @@ template <int DEPTH, class Products> struct GroupValuesJob {
         Accumulator read = {};
         UNROLL
         for (int i = 0; i < HALF; i++) {
-            const Accumulator pairs = to_accumulator(load_fragment<LEFT, false>(pair(greater(FIRST + i, block))));
+            const Accumulator pairs = to_accumulator(load_fragment<LEFT, false>(pair(greater(first + i, block))));
             Accumulator weight, passed;
             UNROLL
             for (int e = 0; e < PER_LANE; e++) {
-                const int reader = (FIRST + i) * TILE + tile_column(e);
+                const int reader = (first + i) * TILE + tile_column(e);
                 const float free = fast_exp2(gates.sums[reader] - sums.v[which_row(e)]);
-                const float decay = reader >= top() + tile_row(e) ? free : 0;
+                const float decay = !IS_OWN || reader >= top() + tile_row(e) ? free : 0;
                 const float score = scores[i].v[e] * strengths.v[which_row(e)];
-                summed[FIRST + i].v[e] = fmaf(score, decay, summed[FIRST + i].v[e]);
+                summed[IS_OWN][i].v[e] = fmaf(score, decay, summed[IS_OWN][i].v[e]);
                 weight.v[e] = pairs.v[e] * decay;
                 passed.v[e] = weight.v[e] * score;
             }
@@ -148,7 +150,7 @@ template <int DEPTH, class Products> struct GroupValuesJob {
         }
         UNROLL
         for (int e = 0; e < PER_LANE; e++) {
-            if (tile_row(e) < HALF) terms.read[block][(FIRST + tile_row(e)) * TILE + tile_column(e)] = read.v[e];
+            if (tile_row(e) < HALF) terms.read[block][(first + tile_row(e)) * TILE + tile_column(e)] = read.v[e];
         }
     }
 
@@ -182,19 +184,21 @@ template <int DEPTH, class Products> struct GroupValuesJob {
 
         Fragment<T> weights[HALF];
         Accumulator written = {};
-        weigh<HALF>(scores, gates, weights, written, terms);
         if (block < HALF) {
-            Accumulator early_scores[HALF] = {};
+            weigh<false>(scores, gates, weights, written, terms);
+            Accumulator own_scores[HALF] = {};
             load_rows(v, stage.v);
-            Products::begin(dw, early_scores, weights, v);
+            Products::begin(dw, own_scores, weights, v);
             add_gradients(dw, weights, stage, HALF);
-            times_rows(early_scores, v, stage.dy);
+            times_rows(own_scores, v, stage.dy);
             Products::commit();
-            Products::await(dw, early_scores, weights, v);
-            weigh<0>(early_scores, gates, weights, written, terms);
+            Products::await(dw, own_scores, weights, v);
+            weigh<true>(own_scores, gates, weights, written, terms);
+        } else {
+            weigh<true>(scores, gates, weights, written, terms);
         }
         Products::begin(dw, weights);
-        add_gradients(dw, weights, stage, block / HALF * HALF);
+        add_gradients(dw, weights, stage, own_half());
         Products::commit();
         UNROLL
         for (int e = 0; e < PER_LANE; e++) {
@@ -298,12 +302,11 @@ template <int DEPTH, class Products> struct GroupValuesJob {
     template <class Ring> DEVICE void run(Ring& ring) {
         const GroupJob& job = shared.job;
         const int strips = Products::uniform(job.strips);
-        const bool takes_part = ring.feed.takes_part(job.s);
         const auto fetch = [&](int place, int turn) {
             Stage& stage = shared.stages[place];
             if (turn >= strips)
                 return ring.feed.rows(stage.gradients(), turn == strips ? a.dq : a.dk, job.s, job.entry, 0, a.key);
-            if (!takes_part) return;
+            if (!ring.feed.takes_part(job.s)) return;
             const GroupStrip strip = strip_of(turn);
             ring.feed.input(stage.dy, FEED_DY, job.s, strip.head, strip.left);
             ring.feed.input(stage.v, FEED_V, job.s, strip.head, strip.left);
@@ -333,8 +336,9 @@ template <int DEPTH, class Products> struct GroupValuesJob {
             if (moves_skip) shared.skip[(turn + 1) % 2][skip_column] = load_skip(turn + 1);
         }
         UNROLL
-        for (int i = 0; i < BLOCKS; i++) {
-            if (i >= block) store_fragment(pair(i), transposed(scaled(summed[i])));
+        for (int i = 0; i < HALF; i++) {
+            if (block < HALF) store_fragment(pair(HALF + i), transposed(scaled(summed[0][i])));
+            if (own_half() + i >= block) store_fragment(pair(own_half() + i), transposed(scaled(summed[1][i])));
         }
         finish<false>(shared.stages[ring.take(strips, strips + 2, fetch)], shared.k, a.dq);
         if (makes_decay_gradients) write_decay_gradients(strips - 1);

@@ -32,14 +32,15 @@ template <int DEPTH, bool DELTA, bool IS_REVERSE> struct Joiner {
         return chain + (sequence * (a.segments - 1) + (IS_REVERSE ? a.segments - 1 - turn : turn)) * a.heads;
     }
 
-    DEVICE Accumulator& stored(int turn) const {
+    DEVICE HeldTile& stored(int turn) const {
         return held_tile<DEPTH>(a.states, entry(turn) * ceil_div<int>(a.value, TILE) + left / TILE, warp());
     }
 
     // The tile that takes the state's tile number `d` to the warp's own. As stored, its rows are the keys that a
     // forward scan starts from.
     DEVICE Accumulator transition(int turn, int d) const {
-        return held_tile<DEPTH>(a.transitions, entry(turn) * DEEP + (IS_REVERSE ? warp() : d), IS_REVERSE ? d : warp());
+        return held_tile<DEPTH>(a.transitions, entry(turn) * DEEP + (IS_REVERSE ? warp() : d), IS_REVERSE ? d : warp())
+            .load();
     }
 
     DEVICE Accumulator first_state() const {
@@ -67,23 +68,23 @@ template <int DEPTH, bool DELTA, bool IS_REVERSE> struct Joiner {
 
     DEVICE void run(Shared& shared) const {
         Accumulator state = first_state();
-        Accumulator addition = stored(0);
+        Accumulator addition = stored(0).load();
         Accumulator ahead[AHEAD];
         UNROLL
         for (int d = 0; DELTA && d < AHEAD; d++) {
             ahead[d] = transition(0, d);
         }
-        stored(0) = state;
+        stored(0).store(state);
         NO_UNROLL
         for (int turn = 0; turn + 1 < a.segments; turn++) {
-            const Accumulator next_addition = stored(turn + 1);
+            const Accumulator next_addition = stored(turn + 1).load();
             if constexpr (DELTA) {
                 state = addition + product(state, ahead, turn, shared);
             } else {
                 const float* decays = a.transitions + entry(turn) * DEPTH + top;
                 state = addition + state * tile_of([&](int e) { return decays[tile_column(e)]; });
             }
-            stored(turn + 1) = state;
+            stored(turn + 1).store(state);
             addition = next_addition;
         }
         sync_block();

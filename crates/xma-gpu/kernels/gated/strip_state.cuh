@@ -99,7 +99,7 @@ template <class Plan> struct StripState {
             }
         } else if (a.segments > 1) {
             if (!job.summarizes(a))
-                each_segment_tile([](Accumulator& tile, const Accumulator& stored) { tile = stored; });
+                each_segment_tile([](Accumulator& tile, const HeldTile& stored) { tile = stored.load(); });
         } else if (from.first.address) {
             each_element(from, [&](float& element, bool exists, int place) {
                 const float stored = from.first.get(place);
@@ -116,7 +116,7 @@ template <class Plan> struct StripState {
         const Stored last = own(SCAN == REVERSE ? a.dstate : a.final_state);
         const bool is_last = SCAN != RESIDUALS && job.segment == (SCAN == REVERSE ? 0 : a.segments - 1);
         if (job.summarizes(a)) {
-            each_segment_tile([](const Accumulator& tile, Accumulator& stored) { stored = tile; });
+            each_segment_tile([](const Accumulator& tile, HeldTile& stored) { stored.store(tile); });
         } else if (last.first.address && is_last) {
             each_element(last, [&](float element, bool exists, int place) {
                 if (exists) last.first.set(place, element);

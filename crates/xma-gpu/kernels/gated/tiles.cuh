@@ -1,6 +1,7 @@
 // What the gated kernels on the matrix cores share.
 #pragma once
 #include "gated/scan.cuh"
+#include "recurrent/held_tile.cuh"
 #include "tile/split.cuh"
 #include "tile/staging.cuh"
 
@@ -228,9 +229,9 @@ template <int DEPTH, bool DELTA> struct ChunkRecord {
     DEVICE auto tile(int which, int channel) const { return rows[which].tile(0, channel); }
 };
 
-// The lane's share of tile `d` of a band of 16 rows and DEPTH columns. Such bands are stored as the lanes hold them.
-template <int DEPTH> DEVICE Accumulator& held_tile(const float* bands, i64 band, int d) {
-    return ((Accumulator*)bands)[(band * (DEPTH / TILE) + d) * WARP + lane()];
+// Tile `d` of a band of 16 rows and DEPTH columns.
+template <int DEPTH> DEVICE HeldTile& held_tile(const float* bands, i64 band, int d) {
+    return ((HeldTile*)bands)[band * (DEPTH / TILE) + d];
 }
 
 // A checkpoint is Cores of [value, DEPTH].

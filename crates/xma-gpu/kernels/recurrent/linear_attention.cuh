@@ -6,6 +6,7 @@
 //   y = out_scale · (a · state + in_scale · mask(a bᵀ) · c);  state += in_scale · bᵀ c
 #pragma once
 #include "recurrent/chunk_loader.cuh"
+#include "recurrent/held_tile.cuh"
 #include "recurrent/sequences.cuh"
 
 namespace xma {
@@ -17,7 +18,7 @@ struct ScanArguments {
     // The state is depth x width, and its elements are these strides apart.
     i64 heads, depth, width, row_stride, column_stride, reverse;
     // What each segment of a sequence adds to the state, as a block's registers hold it.
-    Accumulator* additions;
+    HeldTile* additions;
     i64 segments;
     float in_scale, out_scale;
 };

@@ -59,9 +59,7 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
 
     const auto step_group = [] { return STEP_GROUPS == 1 ? 0 : warp() / ACROSS; };
     const auto left = [] { return (STEP_GROUPS == 1 ? warp() : warp() % ACROSS) * TILE; };
-    const auto addition = [](i64 item, int i) {
-        return (item * DEEP + i) * (ACROSS * WARP) + thread() % (ACROSS * WARP);
-    };
+    const auto addition = [](i64 item, int i) { return (item * DEEP + i) * ACROSS + thread() / WARP % ACROSS; };
 
     using Work = ColumnStrip<T, STRIP>;
     FOR_EACH_BLOCK(job, scans.count * Work::count(scans.each[0]) * scans.each[0].segments) {
@@ -128,15 +126,15 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
                     element = first.get(place);
                 });
             }
-            // Several segments' loads are in flight together. A state of 128 keys has its processor to itself.
-            constexpr int AT_ONCE = DEEP == 8 ? 2 : greater(1, 8 / DEEP);
+            // Several segments' loads are in flight together.
+            constexpr int AT_ONCE = greater(1, 8 / DEEP);
             NO_UNROLL
             for (i64 other = item - earlier_segments; other < item; other += AT_ONCE) {
                 UNROLL
                 for (int next = 0; next < AT_ONCE; next++) {
                     UNROLL
                     for (int i = 0; i < DEEP; i++) {
-                        const Accumulator added = a.additions[addition(lesser(other + next, item - 1), i)];
+                        const Accumulator added = a.additions[addition(lesser(other + next, item - 1), i)].load();
                         UNROLL
                         for (int e = 0; e < PER_LANE; e++) {
                             state[i].v[e] += other + next < item ? added.v[e] : 0;
@@ -250,7 +248,7 @@ DEVICE void scan(const Scans& scans, ScanShared<CHUNK, STAGES, DEPTH, STRIP, T>&
         if (!OUTPUTS) {
             UNROLL
             for (int i = 0; i < DEEP; i++) {
-                a.additions[addition(item, i)] = state[i];
+                a.additions[addition(item, i)].store(state[i]);
             }
         }
         if (OUTPUTS && is_last && a.final_state.address) {

@@ -129,8 +129,8 @@ pub struct GatedScanForward<'a> {
 }
 
 impl GatedScanForward<'_> {
-    /// A quarter of the columns of states that fill a large GPU. Segments also have at least 512 tokens. `summaries` has
-    /// room for seven for each whole four, since PyTorch's symbolic sizes are slow at an exact threshold.
+    /// A quarter of the columns of states that fill a large GPU. Segments also have at least 512 tokens. `summaries`
+    /// has room for seven for each whole four, since PyTorch's symbolic sizes are slow at an exact threshold.
     const COLUMNS: usize = 35 * 128;
 }
 
