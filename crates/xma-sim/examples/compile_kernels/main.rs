@@ -23,7 +23,8 @@ use xma_testkit::{Size, Suite};
 type Compile = Box<dyn Fn(&Kernel) -> xma_core::Result<Compiled> + Sync>;
 
 /// Kernels that are launched only on targets with this much shared memory.
-const LEAST_SHARED_BYTES: [(&str, usize); 1] = [("m2rnn_helped_backward", 200 << 10)];
+const LEAST_SHARED_BYTES: [(&str, usize); 3] =
+    [("m2rnn_helped_backward", 200 << 10), ("gated_group_gates", 128 << 10), ("gated_group_tiles", 128 << 10)];
 
 fn limits_of(target: &str) -> xma_core::Result<Limits> {
     Ok(Limits {
