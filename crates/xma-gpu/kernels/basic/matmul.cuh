@@ -118,11 +118,10 @@ template <class T, int SIDE, int DEPTH, int STAGES, bool A_K_MAJOR, bool B_K_MAJ
     float sums[SIDE / 2 * (SIDE + 8)];
 };
 
-// Calls body(panel of a, panel of b) along the summed axis, with the next STAGES − 1 pairs on their way:
+// Calls body(panel of a, panel of b, fetch) along the summed axis, with the next STAGES − 1 pairs on their way:
 //
 //   await_copies, sync_block   pair n has arrived, and all warps have finished with pair n − 1
-//   fetch                      pair n + STAGES − 1, into the stage of pair n − 1
-//   body                       on pair n
+//   body                       on pair n. It calls fetch once, for pair n + STAGES − 1, into the stage of pair n − 1
 template <class A, class B, int DEPTH, int STAGES, class Stage, class Body>
 DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Stage* stages, Body body) {
     typename A::Source rows(a.a, square, square.row, square.m);
@@ -132,13 +131,20 @@ DEVICE void for_each_panel(const MatmulArguments& a, const Square& square, Stage
     for (i64 unfetched = square.k; unfetched > (1 - STAGES) * DEPTH; unfetched -= DEPTH) {
         await_copies<STAGES - 2>();
         sync_block();
-        if (unfetched > 0) {
-            rows.fetch_next(stages[filling].a, unfetched);
-            columns.fetch_next(stages[filling].b, unfetched);
-        }
-        commit_copies();
+        const int emptied = filling;
+        const auto fetch = [&] {
+            if (unfetched > 0) {
+                rows.fetch_next(stages[emptied].a, unfetched);
+                columns.fetch_next(stages[emptied].b, unfetched);
+            }
+            commit_copies();
+        };
         filling = filling == STAGES - 1 ? 0 : filling + 1;
-        if (square.k - unfetched >= (STAGES - 1) * DEPTH) body(stages[filling].a, stages[filling].b);
+        if (square.k - unfetched >= (STAGES - 1) * DEPTH) {
+            body(stages[filling].a, stages[filling].b, fetch);
+        } else {
+            fetch();
+        }
     }
     sync_block();
 }

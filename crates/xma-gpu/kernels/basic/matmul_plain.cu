@@ -15,7 +15,8 @@ KERNEL void matmul_plain(const MatmulArguments& a,
         // Each panel's sum starts from what rounding has lost so far, so that a long sum keeps f32's accuracy.
         float sums[EACH][EACH] = {};
         float recent[EACH][EACH] = {};
-        for_each_panel<A, B, DEPTH, STAGES>(a, square, shared.stages, [&](const A& rows, const B& columns) {
+        for_each_panel<A, B, DEPTH, STAGES>(a, square, shared.stages, [&](const A& rows, const B& columns, auto fetch) {
+            fetch();
             UNROLL_BY(8)
             for (int step = 0; step < DEPTH; step++) {
                 UNROLL
