@@ -9,7 +9,20 @@
 
 namespace xma {
 
+// The options that take registers or branches, and so have kernels of their own. ADJUSTS is for a softcap, slopes, or a
+// scale that is not positive.
+constexpr int HAS_RANGES = 1;
+constexpr int DROPS = 2;
+constexpr int ADJUSTS = 4;
+
+// A launch's work. A slot is a resident head of one sequence, or of all the packed ones, and has `row_tiles`. Those of
+// `together` slots start longest first, so that the GPU is not left waiting for a long one.
+struct AttentionGrid {
+    i64 first_slot, slots, row_tiles, together;
+};
+
 struct AttentionInputs {
+    AttentionGrid grid;
     Sequences queries, keys;
     Tokens q, k, v;
     AnyFloats slopes, sinks;
@@ -34,65 +47,108 @@ struct StreamedChunk {
     int head;
 };
 
-// A block's rows: up to WARPS · DOWN tiles of one head of one sequence. PADDED, there are key ranges.
-template <int DOWN, int CHUNK, bool BY_KEYS, bool PADDED> struct Work {
+// A block's rows: up to WARPS · DOWN tiles of one head of one sequence.
+template <int DOWN, int CHUNK, bool BY_KEYS, int OPTIONS> struct Work {
     static constexpr int ROWS = WARPS * DOWN * TILE;
     // The keys' padding is left out of these. `skipped` of it comes before them.
     Sequence resident, streamed;
     int sequence, skipped;
-    // The first query head that these rows belong to.
-    i64 head;
+    // The first query head that these rows belong to, and its head of keys.
+    int head, key_head;
     int top, rows;
-    // A streamed row's place less a resident row's: at an age of 0, and the least and most that are visible.
-    i64 level, least, most;
+    // A streamed row's place less a resident row's, at an age of 0.
+    i64 level;
+    // The streamed places that the block's rows can see, from the start of a tile.
+    u32 begin, end;
+    // The first and the last that this warp's first row can see. Each later row's are one further.
+    int warp_least, warp_most;
 
-    // Packed sequence g has the row tiles from offsets[g] / ROWS + g on, which is enough for any length.
-    static DEVICE i64 row_tiles(const Sequences& s) {
-        return s.offsets ? s.length / ROWS + s.count : s.count * ceil_div<i64>(s.length, ROWS);
-    }
-    static DEVICE i64 count(const AttentionInputs& op) {
-        return BY_KEYS ? row_tiles(op.keys) * divide(op.heads, op.group) : row_tiles(op.queries) * op.heads;
-    }
+    static DEVICE i64 count(const AttentionInputs& op) { return op.grid.slots * op.grid.row_tiles; }
 
     DEVICE Work(const AttentionInputs& op, i64 item) {
+        const AttentionGrid& grid = op.grid;
+        // Counting from the end leaves the last group of slots a whole one.
+        const i64 from_end = count(op) - 1 - item;
+        const i64 later_slots = divide(from_end, grid.together * grid.row_tiles) * grid.together;
+        const i64 present = lesser(grid.together, grid.slots - later_slots);
+        const i64 within = from_end - later_slots * grid.row_tiles;
+        const i64 rank = divide(within, present);
+        const i64 slot = grid.first_slot + grid.slots - 1 - later_slots - (within - rank * present);
+        // Under a causal mask the last queries and the first keys take longest.
+        const i64 row_tile = BY_KEYS ? grid.row_tiles - 1 - rank : rank;
+
         const Sequences& s = BY_KEYS ? op.keys : op.queries;
-        const i64 all = row_tiles(s);
-        const i64 resident_head = divide(item, all);
-        const i64 place = item - resident_head * all;
-        const i64 each = ceil_div<i64>(s.length, ROWS);
-        // Under a causal mask the last queries and the first keys take longest, so they start first.
-        const i64 row_tile = BY_KEYS ? place : all - 1 - place;
-        const auto first_row_tile = [&](i64 index) {
-            return s.offsets ? s.offsets[index] / ROWS + index : index * each;
-        };
-        const i64 index = s.offsets ? entry_at(row_tile, s.count, first_row_tile) : divide(row_tile, each);
+        const i64 resident_heads = BY_KEYS ? divide(op.heads, op.group) : op.heads;
+        // Packed sequence g has the row tiles from offsets[g] / ROWS + g on, which is enough for any length.
+        const auto first_row_tile = [&](i64 index) { return s.offsets ? s.offsets[index] / ROWS + index : 0; };
+        const i64 index = s.offsets ? entry_at(row_tile, s.count, first_row_tile) : divide(slot, resident_heads);
+        const i64 resident_head = s.offsets ? slot : slot - index * resident_heads;
         resident = s[index];
         streamed = (BY_KEYS ? op.queries : op.keys)[index];
         head = BY_KEYS ? resident_head * op.group : resident_head;
+        key_head = BY_KEYS ? resident_head : divide(resident_head, op.group);
         sequence = index;
         level = op.is_placed ? (BY_KEYS ? -op.first_age : op.first_age) : streamed.length - resident.length;
-        skipped = PADDED ? drop_padding(BY_KEYS ? resident : streamed, op.key_ranges) : 0;
+        skipped = OPTIONS & HAS_RANGES ? drop_padding(BY_KEYS ? resident : streamed, op.key_ranges) : 0;
         level += BY_KEYS ? skipped : -skipped;
         top = lesser((row_tile - first_row_tile(index)) * ROWS, resident.length);
         rows = lesser<i64>(ROWS, resident.length - top);
-        least = BY_KEYS ? level + op.youngest : level - op.oldest;
-        most = BY_KEYS ? level + op.oldest : level - op.youngest;
+        const i64 least = top + (BY_KEYS ? level + op.youngest : level - op.oldest);
+        const i64 most = top + (BY_KEYS ? level + op.oldest : level - op.youngest);
+        const auto near = [&](i64 place, int lowest) {
+            return (int)greater<i64>(lowest, lesser(place, streamed.length));
+        };
+        end = opaque(near(most + rows, 0));
+        begin = near(least, 0) < end ? near(least, 0) / TILE * TILE : end;
+        const int warp_top = warp() * DOWN * TILE;
+        warp_least = near(least + warp_top, -DOWN * TILE);
+        warp_most = warp_top < rows ? near(most + warp_top, -DOWN * TILE) : -DOWN * TILE;
+    }
+
+    // As Tokens::first, without its division.
+    template <class T> DEVICE T* first_row(const Tokens& tokens, const Sequence& s, bool is_of_keys) const {
+        const i64 start = s.batch * tokens.batch_stride + s.start * tokens.token_stride;
+        return (T*)tokens.data.address + start + (is_of_keys ? key_head : head) * tokens.head_stride;
     }
 
     template <class T> DEVICE HeadRows<T> resident_rows(const Tokens& tokens, i64 columns) const {
-        return {tokens.first<T>(resident, head) + top * tokens.token_stride, tokens.step(), rows, (int)columns};
+        return {first_row<T>(tokens, resident, BY_KEYS) + top * tokens.token_stride, tokens.step(), rows, (int)columns};
     }
 
-    DEVICE int rows_in(const StreamedChunk& chunk) const {
-        return lesser<u32>(CHUNK, (u32)streamed.length - chunk.start);
-    }
+    DEVICE int rows_in(const StreamedChunk& chunk) const { return lesser<u32>(CHUNK, end - chunk.start); }
 
-    // A function from a chunk to its rows. Finding the head takes a division, which is kept out of the loop.
-    template <class T> DEVICE auto streamed_rows(const Tokens& tokens, const i64& columns) const {
-        return [this, &tokens, &columns, first = tokens.first<T>(streamed, head)](const StreamedChunk& chunk) {
-            const i64 offset = (i64)chunk.start * tokens.step() + (BY_KEYS ? chunk.head * tokens.head_stride : 0);
-            return HeadRows<T>{first + offset, tokens.step(), rows_in(chunk), (int)columns};
+    // A function that starts copying a chunk of a streamed tensor to a block of COLUMNS. The chunk may be past the end.
+    // Where it can, it keeps this thread's address and has no branch, so that its instructions mix with the products'.
+    template <class T, int COLUMNS> DEVICE auto fetcher(const Tokens& tokens, const i64& columns) const {
+        constexpr int PIECES = COLUMNS / 8;
+        constexpr int AT_ONCE = THREADS / PIECES;
+        const T* first = first_row<T>(tokens, streamed, !BY_KEYS);
+        const auto offset_of = [&tokens](const StreamedChunk& chunk) {
+            return (i64)(int)chunk.start * tokens.step() + (BY_KEYS ? chunk.head * tokens.head_stride : 0);
         };
+        if constexpr (REGULAR && in_pairs<T> && CHUNK % AT_ONCE == 0) {
+            const int row = (u32)thread() / PIECES;
+            const int column = (u32)thread() % PIECES * 8;
+            const T* own = first + (i64)row * tokens.step() + column;
+            const int own_end = column < columns ? (int)end - row : 0;
+            return [=, &tokens](Block<T, CHUNK, COLUMNS>& block, const StreamedChunk& chunk) {
+                const char* source = (const char*)(own + offset_of(chunk));
+                const int left = own_end - (int)chunk.start;
+                UNROLL
+                for (int i = 0; i < CHUNK; i += AT_ONCE) {
+                    const Place<T> to = block.at(row + i % 8, column) + i / 8 * 8 * COLUMNS;
+                    // Otherwise each address is made from the last, in registers that its copy is still reading.
+                    const u32 rows_on = opaque(i * sizeof(T));
+                    start_copy(to, source + (u64)rows_on * (u32)tokens.step(), i < left ? 16 : 0);
+                }
+            };
+        } else {
+            return [=, &tokens, &columns, work = this](auto& block, const StreamedChunk& chunk) {
+                if (chunk.start >= work->end) return;
+                block.fetch(
+                    HeadRows<T>{(T*)first + offset_of(chunk), tokens.step(), work->rows_in(chunk), (int)columns});
+            };
+        }
     }
 
     // A function from an entry of this warp's scores for a chunk to whether dropout keeps it.
@@ -107,47 +163,48 @@ template <int DOWN, int CHUNK, bool BY_KEYS, bool PADDED> struct Work {
         };
     }
 
-    // Calls body(stage, chunk) for each chunk that the block's rows can see. With two stages:
+    // Brings the resident rows and the first chunk.
+    template <class First, class Fetch> DEVICE void start(First fetch_resident, Fetch fetch) const {
+        sync_block();
+        fetch_resident();
+        if (begin < end) fetch(0, StreamedChunk{begin, 0});
+        commit_copies();
+        await_copies<0>();
+        sync_block();
+    }
+
+    // After `start`, calls body(stage, chunk) for each chunk. With two stages:
     //
-    //   await_copies, sync_block   chunk n has arrived, and all warps have finished with chunk n − 1
     //   fetch(stage, chunk)        chunk n + 1, into the stage of chunk n − 1
     //   body(stage, chunk)         chunk n
+    //   await_copies, sync_block   chunk n + 1 has arrived, and all warps have finished with chunk n
     //
-    // With one stage, a second barrier lies between the fetch of chunk n and its body.
-    template <int STAGES, class First, class Fetch, class Body>
-    DEVICE void for_each_chunk(const AttentionInputs& op, First fetch_resident, Fetch fetch, Body body) const {
-        const auto within = [&](i64 place) -> u32 { return greater<i64>(0, lesser(place, streamed.length)); };
-        const u32 begin = within(top + least);
-        const u32 end = within(top + rows + most);
-        const int heads = begin >= end ? 0 : BY_KEYS ? (int)op.group : 1;
-        const auto after = [&](StreamedChunk chunk) {
-            return chunk.start + CHUNK < end ? StreamedChunk{chunk.start + CHUNK, chunk.head}
-                                             : StreamedChunk{begin / TILE * TILE, chunk.head + 1};
+    // With one stage, the fetch comes after the body and a second barrier.
+    template <int STAGES, class Fetch, class Body>
+    DEVICE void for_each_chunk(const AttentionInputs& op, Fetch fetch, Body body) const {
+        const auto exists = [&](const StreamedChunk& chunk) {
+            return BY_KEYS ? chunk.head < (int)op.group : chunk.start < end;
         };
-        StreamedChunk next = {begin / TILE * TILE, 0};
-        StreamedChunk now = next;
-        bool is_first = true;
-        // With two stages, the first time round only fetches.
+        if (begin >= end) return;
+        StreamedChunk now = {begin, 0};
         NO_UNROLL
-        for (int filling = 0; now.head < heads; filling = (filling + 1) % STAGES, is_first = false) {
+        for (int stage = 0; exists(now); stage = (stage + 1) % STAGES) {
+            StreamedChunk next = {now.start + CHUNK, now.head};
+            if (BY_KEYS && next.start >= end) next = {begin, now.head + 1};
+            const auto fetch_next = [&] {
+                if (exists(next)) fetch((stage + 1) % STAGES, next);
+                commit_copies();
+            };
+            if constexpr (STAGES > 1) fetch_next();
+            body(stage, now);
+            if constexpr (STAGES == 1) {
+                sync_block();
+                fetch_next();
+            }
             await_copies<0>();
             sync_block();
-            if (is_first) fetch_resident();
-            if (next.head < heads) {
-                fetch(filling, next);
-                next = after(next);
-            }
-            commit_copies();
-            if constexpr (STAGES == 1) {
-                await_copies<0>();
-                sync_block();
-            } else if (is_first) {
-                continue;
-            }
-            body((filling + 1) % STAGES, now);
-            now = after(now);
+            now = next;
         }
-        sync_block();
     }
 };
 
@@ -156,25 +213,39 @@ template <class T, int DOWN, int CHUNK> struct WarpScores {
     static constexpr int ROWS = DOWN * TILE;
     static constexpr int ACROSS = CHUNK / TILE;
     using Scores = Accumulator[DOWN][ACROSS];
-    // As in Work, but for places within the warp's rows and the chunk.
+    // A column's place in the chunk less a row's in the warp: the least and most that are visible, and at an age of 0.
     int least, most, columns;
     i64 level;
     bool is_hidden;
 
     template <class W> DEVICE WarpScores(const W& work, const StreamedChunk& chunk) {
-        const i64 ahead = (i64)chunk.start - work.top - warp() * ROWS;
-        const auto near = [&](i64 bound) -> int { return greater<i64>(-ROWS, lesser<i64>(bound - ahead, CHUNK)); };
-        least = near(work.least);
-        most = near(work.most);
+        const int start = chunk.start;
+        least = greater(work.warp_least, start - ROWS) - start;
+        most = greater(work.warp_most, start - ROWS) - start;
         columns = work.rows_in(chunk);
-        level = work.level - ahead;
-        is_hidden = warp() * ROWS >= work.rows || most <= -ROWS || least >= columns;
+        level = work.level + work.top + warp() * ROWS - start;
+        is_hidden = most <= -ROWS || least >= columns;
     }
 
-    // Turns products into scores, −∞ where they are hidden. Calls capped(m, c, e, slope) with the softcap's slope.
-    template <class Capped> DEVICE void score(Scores& s, const AttentionInputs& op, i64 head, Capped capped) const {
+    // Returns what turns the products into scores, which is left for the exponential's multiply-add where it can be.
+    // Hidden ones become −∞. Calls capped(m, c, e, slope) with the softcap's slope.
+    template <int OPTIONS, class Capped>
+    DEVICE float score(Scores& s, const AttentionInputs& op, i64 head, Capped capped) const {
+        if constexpr (OPTIONS & ADJUSTS) adjust(s, op, head, capped);
+        if (least > 1 - ROWS || most < CHUNK - 1 || columns < CHUNK) {
+            EACH_ENTRY(m, c, e, DOWN, ACROSS) {
+                if (lead(m, c, e) < least || lead(m, c, e) > most || c * TILE + tile_column(e) >= columns) {
+                    s[m][c].v[e] = -infinity();
+                }
+            }
+        }
+        return OPTIONS & ADJUSTS ? 1 : op.scale * LOG2_E;
+    }
+
+    static DEVICE int lead(int m, int c, int e) { return (c - m) * TILE + tile_column(e) - tile_row(e); }
+
+    template <class Capped> DEVICE void adjust(Scores& s, const AttentionInputs& op, i64 head, Capped capped) const {
         const float scale = op.softcap ? op.scale * fast_reciprocal(op.softcap) : op.scale * LOG2_E;
-        const auto lead = [](int m, int c, int e) { return (c - m) * TILE + tile_column(e) - tile_row(e); };
         EACH_ENTRY(m, c, e, DOWN, ACROSS) {
             s[m][c].v[e] *= scale;
         }
@@ -190,13 +261,6 @@ template <class T, int DOWN, int CHUNK> struct WarpScores {
             const float corner = lead(0, 0, 0) - level;
             EACH_ENTRY(m, c, e, DOWN, ACROSS) {
                 s[m][c].v[e] = fmaf(slope, fabsf(corner + (lead(m, c, e) - lead(0, 0, 0))), s[m][c].v[e]);
-            }
-        }
-        if (least > 1 - ROWS || most < CHUNK - 1 || columns < CHUNK) {
-            EACH_ENTRY(m, c, e, DOWN, ACROSS) {
-                if (lead(m, c, e) < least || lead(m, c, e) > most || c * TILE + tile_column(e) >= columns) {
-                    s[m][c].v[e] = -infinity();
-                }
             }
         }
     }

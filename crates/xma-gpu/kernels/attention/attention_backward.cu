@@ -1,9 +1,10 @@
 // Attention's gradients, which it sets. With p = exp(scores − lse) and ds = p · (dy vᵀ − mean):
 //   dq = scale · ds k;  dk = scale · dsᵀ q;  dv = pᵀ dy
 // Dropout's factors multiply dy vᵀ, and the p of dv.
-// The queries are resident in one pass and the keys in another, so each gradient is summed by one warp in a fixed
-// order. That makes the scores twice, and needs neither atomics nor an f32 copy of dq.
+// The keys are resident in one pass and the queries in another, so each gradient is summed by one warp in a fixed
+// order, with no atomics. The queries' pass makes ds again, unless the keys' has stored it for attention_dq.cu.
 #include "attention/attention.cuh"
+#include "attention/stored_scores.cuh"
 
 namespace xma {
 
@@ -80,6 +81,8 @@ struct AttentionBackwardArguments {
     Tokens dy, dscored, dv;
     const Normaliser* normalisers;
     i64 tokens;
+    // Null if they are not to be stored.
+    StoredScores ds;
 };
 
 template <class T, int DOWN, int CHUNK, int STAGES, int COLUMNS, bool SCORED> struct BackwardShared {
@@ -94,14 +97,15 @@ template <class T, int DOWN, int CHUNK, int STAGES, int COLUMNS, bool SCORED> st
 };
 
 // SCORED asks for dq or dk, and VALUES for dv. The widest heads leave registers for only one at a time.
-template <int KEY, int VALUE, int DOWN, int CHUNK, int STAGES, class T, bool BY_KEYS, bool SCORED, bool VALUES,
-          bool PADDED, bool DROPS>
+template <int KEY, int VALUE, int DOWN, int CHUNK, int STAGES, class T, int OPTIONS, bool BY_KEYS, bool SCORED,
+          bool VALUES>
 KERNEL void attention_backward(const AttentionBackwardArguments& a,
                                BackwardShared<T, DOWN, CHUNK, STAGES, columns_for(KEY, VALUE), SCORED>& shared) {
     constexpr int ACROSS = CHUNK / TILE;
+    constexpr int COLUMNS = columns_for(KEY, VALUE);
     const AttentionInputs& op = a.op;
 
-    using BlockRows = Work<DOWN, CHUNK, BY_KEYS, PADDED>;
+    using BlockRows = Work<DOWN, CHUNK, BY_KEYS, OPTIONS>;
     FOR_EACH_BLOCK(item, BlockRows::count(op)) {
         const BlockRows work(op, item);
         if (work.rows == 0) continue;
@@ -109,7 +113,7 @@ KERNEL void attention_backward(const AttentionBackwardArguments& a,
         const auto valued = [&] { return work.template resident_rows<T>(BY_KEYS ? op.v : a.dy, op.value); };
         Accumulator dscored[DOWN][SCORED ? KEY / TILE : 1] = {};
         Accumulator dv[DOWN][VALUES ? VALUE / TILE : 1] = {};
-        Normaliser of_rows[DOWN][LANE_ROWS];
+        Normaliser of_rows[DOWN][LANE_ROWS] = {};
         if constexpr (!BY_KEYS) {
             EACH_TILE(m, r, DOWN, LANE_ROWS) {
                 of_rows[m][r] = a.normalisers[work.head * a.tokens + work.resident.token + work.top +
@@ -121,19 +125,26 @@ KERNEL void attention_backward(const AttentionBackwardArguments& a,
             shared.resident[0].fetch(scored());
             if constexpr (SCORED) shared.resident[1].fetch(valued());
         };
-        const auto streamed_scored = work.template streamed_rows<T>(BY_KEYS ? op.q : op.k, op.key);
-        const auto streamed_valued = work.template streamed_rows<T>(BY_KEYS ? a.dy : op.v, op.value);
+        const auto fetch_scored = work.template fetcher<T, COLUMNS>(BY_KEYS ? op.q : op.k, op.key);
+        const auto fetch_valued = work.template fetcher<T, COLUMNS>(BY_KEYS ? a.dy : op.v, op.value);
         const auto fetch = [&](int stage, const StreamedChunk& chunk) {
             auto& to = shared.stages[stage];
-            to.scored.fetch(streamed_scored(chunk));
-            to.valued.fetch(streamed_valued(chunk));
+            fetch_scored(to.scored, chunk);
+            fetch_valued(to.valued, chunk);
             if constexpr (BY_KEYS) {
                 to.normalisers.fetch(a.normalisers + (work.head + chunk.head) * a.tokens + work.streamed.token +
                                          chunk.start,
                                      work.rows_in(chunk));
             }
         };
-        work.template for_each_chunk<STAGES>(op, fetch_resident, fetch, [&](int stage, const StreamedChunk& chunk) {
+        StoredTile<T> stored[DOWN];
+        UNROLL
+        for (int m = 0; m < DOWN; m++) {
+            const int head = work.sequence * op.heads + work.head - op.grid.first_slot * op.group;
+            stored[m] = a.ds.tile<T>(head, work.top / TILE + warp() * DOWN + m, 0);
+        }
+        work.start(fetch_resident, fetch);
+        work.template for_each_chunk<STAGES>(op, fetch, [&](int stage, const StreamedChunk& chunk) {
             const WarpScores<T, DOWN, CHUNK> scores(work, chunk);
             if (scores.is_hidden) return;
             const auto& now = shared.stages[stage];
@@ -144,7 +155,7 @@ KERNEL void attention_backward(const AttentionBackwardArguments& a,
             static_assert(DOWN * ACROSS * PER_LANE <= 64, "the entries outnumber the bits");
             const auto bit = [&](int m, int c, int e) { return (u64)1 << ((m * ACROSS + c) * PER_LANE + e); };
             u64 dropped = 0;
-            if constexpr (DROPS) {
+            if constexpr (OPTIONS & DROPS) {
                 const auto is_kept = work.kept_entries(op, chunk);
                 EACH_ENTRY(m, c, e, DOWN, ACROSS) {
                     if (!is_kept(m, c, e)) dropped |= bit(m, c, e);
@@ -156,18 +167,27 @@ KERNEL void attention_backward(const AttentionBackwardArguments& a,
             if constexpr (SCORED) {
                 shared.resident[1].template compare<VALUE>(ds, valued(), now.valued);
                 EACH_ENTRY(m, c, e, DOWN, ACROSS) {
-                    if constexpr (DROPS) ds[m][c].v[e] *= dropped & bit(m, c, e) ? 0 : op.dropout.boost;
+                    if constexpr (OPTIONS & DROPS) ds[m][c].v[e] *= dropped & bit(m, c, e) ? 0 : op.dropout.boost;
                     ds[m][c].v[e] -= normaliser(m, c, e).mean;
                 }
             }
-            scores.score(p, op, work.head + chunk.head,
-                         [&](int m, int c, int e, float slope) { ds[m][c].v[e] *= slope; });
+            const auto capped = [&](int m, int c, int e, float slope) { ds[m][c].v[e] *= slope; };
+            const float scale = scores.template score<OPTIONS>(p, op, work.head + chunk.head, capped);
             EACH_ENTRY(m, c, e, DOWN, ACROSS) {
-                ds[m][c].v[e] *= p[m][c].v[e] = fast_exp2(p[m][c].v[e] - normaliser(m, c, e).lse);
+                p[m][c].v[e] = fast_exp2(fmaf(p[m][c].v[e], scale, -normaliser(m, c, e).lse));
+                ds[m][c].v[e] *= p[m][c].v[e];
                 if (dropped & bit(m, c, e)) p[m][c].v[e] = 0;
             }
             if constexpr (VALUES) shared.resident[0].gather(dv, p, now.valued);
             if constexpr (SCORED) shared.resident[0].gather(dscored, ds, now.scored);
+            if constexpr (SCORED && BY_KEYS && in_pairs<T> && !(OPTIONS & HAS_RANGES)) {
+                static_assert(DOWN <= 2 && DOWN + ACROSS - 2 <= SPARE_TILES, "a chunk would overrun its row");
+                if (!a.ds.address) return;
+                const int first = chunk.head * a.ds.head_tiles + chunk.start / TILE;
+                EACH_TILE(m, c, DOWN, ACROSS) {
+                    store_fragment_anywhere(stored[m] + first + c, to_fragment<T>(ds[m][c]));
+                }
+            }
         });
 
         if constexpr (SCORED) {
@@ -177,7 +197,7 @@ KERNEL void attention_backward(const AttentionBackwardArguments& a,
             shared.resident[1].write(work.template resident_rows<T>(a.dscored, op.key), dscored);
         }
         // The boost comes last, since it could take a weight past f16.
-        if constexpr (VALUES && DROPS) {
+        if constexpr (VALUES && (OPTIONS & DROPS)) {
             EACH_ENTRY(m, i, e, DOWN, VALUE / TILE) {
                 dv[m][i].v[e] *= op.dropout.boost;
             }

@@ -21,11 +21,30 @@ namespace xma {
         UNROLL                            \
     for (int e = 0; e < PER_LANE; e++)
 
+// A softmax's offset follows its largest score only once that is this far above it, so the sums are seldom rescaled.
+constexpr float HEADROOM = 8;
+
+// A tile of a Swizzled matrix. All those of a row share one register for a lane's place, which attention is short of.
+template <class T, int COLUMNS> struct LeanTile {
+    using Element = T;
+    typename Swizzled<T, TILE, COLUMNS>::Tile whole;
+
+    DEVICE Place<T> piece(int row, int half) const {
+        return whole.corner + (opaque(Swizzled<T, TILE, COLUMNS>::index(row, half)) ^ whole.first_piece * 8);
+    }
+};
+
+template <class T, int ROWS, int COLUMNS>
+DEVICE LeanTile<T, COLUMNS> lean_tile(const Swizzled<T, ROWS, COLUMNS>& matrix, int top, int left) {
+    const auto tile = matrix.tile(top, left);
+    return {{tile.corner, tile.first_piece}};
+}
+
 template <class T, int DOWN, int CHUNK, int COLUMNS> struct Resident : Block<T, WARPS * DOWN * TILE, COLUMNS> {
     using Streamed = Block<T, CHUNK, COLUMNS>;
     using Scores = Accumulator[DOWN][CHUNK / TILE];
 
-    DEVICE auto tile(int m, int left) const { return Resident::Block::tile((warp() * DOWN + m) * TILE, left * TILE); }
+    DEVICE auto tile(int m, int left) const { return lean_tile(*this, (warp() * DOWN + m) * TILE, left * TILE); }
 
     template <int WIDTH> DEVICE void compare(Scores& scores, const HeadRows<T>&, const Streamed& chunk) const {
         UNROLL
@@ -37,7 +56,7 @@ template <class T, int DOWN, int CHUNK, int COLUMNS> struct Resident : Block<T, 
             }
             UNROLL
             for (int c = 0; c < CHUNK / TILE; c++) {
-                const Fragment<T> right = load_fragment<RIGHT, false>(chunk.tile(c * TILE, i * TILE));
+                const Fragment<T> right = load_fragment<RIGHT, false>(lean_tile(chunk, c * TILE, i * TILE));
                 UNROLL
                 for (int m = 0; m < DOWN; m++) {
                     multiply_add(scores[m][c], left[m], right);
@@ -46,24 +65,30 @@ template <class T, int DOWN, int CHUNK, int COLUMNS> struct Resident : Block<T, 
         }
     }
 
-    template <int ACROSS>
-    DEVICE void gather(Accumulator (&sums)[DOWN][ACROSS], const Scores& scores, const Streamed& chunk) {
+    // weights(m, c) is a tile of the scores, as a fragment.
+    template <int ACROSS, class Weights>
+    static DEVICE void gather_tiles(Accumulator (&sums)[DOWN][ACROSS], Weights weights, const Streamed& chunk) {
         UNROLL
         for (int c = 0; c < CHUNK / TILE; c++) {
             Fragment<T> left[DOWN];
             UNROLL
             for (int m = 0; m < DOWN; m++) {
-                left[m] = to_fragment<T>(scores[m][c]);
+                left[m] = weights(m, c);
             }
             UNROLL
             for (int i = 0; i < ACROSS; i++) {
-                const Fragment<T> right = load_fragment<RIGHT, true>(chunk.tile(c * TILE, i * TILE));
+                const Fragment<T> right = load_fragment<RIGHT, true>(lean_tile(chunk, c * TILE, i * TILE));
                 UNROLL
                 for (int m = 0; m < DOWN; m++) {
                     multiply_add(sums[m][i], left[m], right);
                 }
             }
         }
+    }
+
+    template <int ACROSS>
+    DEVICE void gather(Accumulator (&sums)[DOWN][ACROSS], const Scores& scores, const Streamed& chunk) {
+        gather_tiles(sums, [&](int m, int c) { return to_fragment<T>(scores[m][c]); }, chunk);
     }
 
     // Results pass through the warp's resident rows, to be written 16 bytes at a time.
@@ -73,13 +98,15 @@ template <class T, int DOWN, int CHUNK, int COLUMNS> struct Resident : Block<T, 
             store_fragment(tile(m, i), to_fragment<T>(sums[m][i]));
         }
         sync_warp();
-        UNROLL_BY(REGULAR ? 4 : 1)
-        for (int piece = lane(); piece < DOWN * TILE * 2 * ACROSS; piece += WARP) {
-            const int row = warp() * DOWN * TILE + piece / (2 * ACROSS);
+        constexpr int EACH = ceil_div(DOWN * TILE * 2 * ACROSS, WARP);
+        UNROLL_BY(REGULAR ? EACH : 1)
+        for (int i = 0; i < EACH; i++) {
+            const u32 piece = i * WARP + (u32)lane();
+            const int row = warp() * DOWN * TILE + piece / (2 * ACROSS) % (DOWN * TILE);
             const int column = piece % (2 * ACROSS) * 8;
-            if (row < to.rows && column < to.columns) {
-                store(to.at(row, column), *(Pack<T, 8>*)this->at(row, column).get(), to.columns - column);
-            }
+            const Pack<T, 8> pack = *(Pack<T, 8>*)this->at(row, column).get();
+            const bool exists = piece < DOWN * TILE * 2 * ACROSS && row < to.rows && column < to.columns;
+            if (exists) store(to.at(row, column), pack, to.columns - column);
         }
     }
 };

@@ -1,4 +1,9 @@
 // y = softmax(scores) v, and lse = ln Σ exp(scores), with a running maximum and sum for each query. It sets both.
+//
+// The keys and the values have one buffer each, which is filled while the other is read:
+//
+//   fetch values n       scores n             await_copies, sync_block
+//   fetch keys n + 1     softmax and sums n   await_copies, sync_block
 #include "attention/attention.cuh"
 
 namespace xma {
@@ -8,20 +13,21 @@ struct AttentionForwardArguments {
     Tokens y, lse;
 };
 
-template <class T, int DOWN, int CHUNK, int STAGES, int COLUMNS> struct ForwardShared {
+template <class T, int DOWN, int CHUNK, int COLUMNS> struct ForwardShared {
     Resident<T, DOWN, CHUNK, COLUMNS> q;
-    struct {
-        typename Resident<T, DOWN, CHUNK, COLUMNS>::Streamed k, v;
-    } stages[STAGES];
+    typename Resident<T, DOWN, CHUNK, COLUMNS>::Streamed k, v;
 };
 
-template <int KEY, int VALUE, int DOWN, int CHUNK, int STAGES, class T, bool PADDED, bool DROPS>
+// Past this offset, a score must be rounded as the offset was, or their difference could be far from 0.
+constexpr float FARTHEST_OFFSET = 4096;
+
+template <int KEY, int VALUE, int DOWN, int CHUNK, class T, int OPTIONS>
 KERNEL void attention_forward(const AttentionForwardArguments& a,
-                              ForwardShared<T, DOWN, CHUNK, STAGES, columns_for(KEY, VALUE)>& shared) {
+                              ForwardShared<T, DOWN, CHUNK, columns_for(KEY, VALUE)>& shared) {
     constexpr int ACROSS = CHUNK / TILE;
     const AttentionInputs& op = a.op;
 
-    using Queries = Work<DOWN, CHUNK, false, PADDED>;
+    using Queries = Work<DOWN, CHUNK, false, OPTIONS>;
     FOR_EACH_BLOCK(item, Queries::count(op)) {
         const Queries work(op, item);
         if (work.rows == 0) continue;
@@ -34,69 +40,92 @@ KERNEL void attention_forward(const AttentionForwardArguments& a,
             largest[m][r] = -LARGEST;
         }
 
-        const auto k = work.template streamed_rows<T>(op.k, op.key);
-        const auto v = work.template streamed_rows<T>(op.v, op.value);
-        const auto fetch = [&](int stage, const StreamedChunk& chunk) {
-            shared.stages[stage].k.fetch(k(chunk));
-            shared.stages[stage].v.fetch(v(chunk));
-        };
-        work.template for_each_chunk<STAGES>(
-            op, [&] { shared.q.fetch(q()); }, fetch,
-            [&](int stage, const StreamedChunk& chunk) {
-                const WarpScores<T, DOWN, CHUNK> scores(work, chunk);
-                if (scores.is_hidden) return;
-                Accumulator s[DOWN][ACROSS] = {};
-                shared.q.template compare<KEY>(s, q(), shared.stages[stage].k);
-                scores.score(s, op, work.head, [](int, int, int, float) {});
+        const auto fetch_keys = work.template fetcher<T, columns_for(KEY, VALUE)>(op.k, op.key);
+        const auto fetch_values = work.template fetcher<T, columns_for(KEY, VALUE)>(op.v, op.value);
+        const auto add_chunk = [&](Accumulator(&s)[DOWN][ACROSS], const WarpScores<T, DOWN, CHUNK>& scores,
+                                   const StreamedChunk& chunk) {
+            float scale = scores.template score<OPTIONS>(s, op, work.head, [](int, int, int, float) {});
 
+            float top[DOWN][LANE_ROWS];
+            EACH_TILE(m, r, DOWN, LANE_ROWS) {
+                top[m][r] = -infinity();
+            }
+            EACH_ENTRY(m, c, e, DOWN, ACROSS) {
+                top[m][which_row(e)] = fmaxf(top[m][which_row(e)], s[m][c].v[e]);
+            }
+            bool must_move = false;
+            EACH_TILE(m, r, DOWN, LANE_ROWS) {
+                must_move |= fmaf(top[m][r], scale, -largest[m][r]) > HEADROOM;
+                must_move |= fabsf(largest[m][r]) > FARTHEST_OFFSET;
+            }
+            if (ballot(must_move)) {
                 float fade[DOWN][LANE_ROWS];
                 EACH_TILE(m, r, DOWN, LANE_ROWS) {
-                    fade[m][r] = largest[m][r];
+                    const float before = largest[m][r];
+                    const auto larger = [](float x, float y) { return fmaxf(x, y); };
+                    largest[m][r] = fmaxf(before, over_row(top[m][r], larger) * scale);
+                    fade[m][r] = fast_exp2(before - largest[m][r]);
+                    sum[m][r] *= fade[m][r];
+                }
+                EACH_ENTRY(m, i, e, DOWN, VALUE / TILE) {
+                    y[m][i].v[e] *= fade[m][which_row(e)];
                 }
                 EACH_ENTRY(m, c, e, DOWN, ACROSS) {
-                    largest[m][which_row(e)] = fmaxf(largest[m][which_row(e)], s[m][c].v[e]);
+                    s[m][c].v[e] *= scale;
                 }
-                EACH_TILE(m, r, DOWN, LANE_ROWS) {
-                    largest[m][r] = over_row(largest[m][r], [](float x, float y) { return fmaxf(x, y); });
-                    fade[m][r] = fast_exp2(fade[m][r] - largest[m][r]);
-                }
-                // After the first few chunks the maxima seldom move.
-                bool has_moved = false;
-                EACH_TILE(m, r, DOWN, LANE_ROWS) {
-                    has_moved |= fade[m][r] != 1;
-                }
-                if (ballot(has_moved)) {
-                    EACH_ENTRY(m, i, e, DOWN, VALUE / TILE) {
-                        y[m][i].v[e] *= fade[m][which_row(e)];
-                    }
-                }
-                float added[DOWN][LANE_ROWS] = {};
+                scale = 1;
+            }
+            float added[DOWN][LANE_ROWS] = {};
+            EACH_ENTRY(m, c, e, DOWN, ACROSS) {
+                s[m][c].v[e] = fast_exp2(fmaf(s[m][c].v[e], scale, -largest[m][which_row(e)]));
+                added[m][which_row(e)] += s[m][c].v[e];
+            }
+            EACH_TILE(m, r, DOWN, LANE_ROWS) {
+                sum[m][r] += added[m][r];
+            }
+            if constexpr (OPTIONS & DROPS) {
+                const auto is_kept = work.kept_entries(op, chunk);
                 EACH_ENTRY(m, c, e, DOWN, ACROSS) {
-                    added[m][which_row(e)] += s[m][c].v[e] = fast_exp2(s[m][c].v[e] - largest[m][which_row(e)]);
+                    if (!is_kept(m, c, e)) s[m][c].v[e] = 0;
                 }
-                EACH_TILE(m, r, DOWN, LANE_ROWS) {
-                    sum[m][r] = fmaf(sum[m][r], fade[m][r], added[m][r]);
+            }
+            shared.q.gather(y, s, shared.v);
+        };
+        work.start([&] { shared.q.fetch(q()); }, [&](int, const StreamedChunk& first) { fetch_keys(shared.k, first); });
+        NO_UNROLL
+        for (StreamedChunk chunk = {work.begin, 0}; chunk.start < work.end; chunk.start += CHUNK) {
+            fetch_values(shared.v, chunk);
+            commit_copies();
+            const WarpScores<T, DOWN, CHUNK> scores(work, chunk);
+            // In 16 bits, a branch round the few hidden chunks costs more than their products.
+            const bool skips = !in_pairs<T> && scores.is_hidden;
+            Accumulator s[DOWN][ACROSS];
+            if (!skips) {
+                EACH_TILE(m, c, DOWN, ACROSS) {
+                    s[m][c] = {};
                 }
-                if constexpr (DROPS) {
-                    const auto is_kept = work.kept_entries(op, chunk);
-                    EACH_ENTRY(m, c, e, DOWN, ACROSS) {
-                        if (!is_kept(m, c, e)) s[m][c].v[e] = 0;
-                    }
-                }
-                shared.q.gather(y, s, shared.stages[stage].v);
-            });
+                shared.q.template compare<KEY>(s, q(), shared.k);
+            }
+            await_copies<0>();
+            sync_block();
+            fetch_keys(shared.k, StreamedChunk{chunk.start + CHUNK, 0});
+            commit_copies();
+            if (!skips) add_chunk(s, scores, chunk);
+            await_copies<0>();
+            sync_block();
+        }
 
+        float* lse = work.template first_row<float>(a.lse, work.resident, false) + work.top * a.lse.token_stride;
         EACH_TILE(m, r, DOWN, LANE_ROWS) {
             float total = over_row(sum[m][r], [](float x, float y) { return x + y; });
             float offset = largest[m][r] * (1 / LOG2_E);
-            float factor = DROPS ? op.dropout.boost : 1;
+            float factor = OPTIONS & DROPS ? op.dropout.boost : 1;
             if (op.sinks.address) factor *= add_sink(offset, total, op.sinks.get(work.head));
             const int row = (warp() * DOWN + m) * TILE + lane_row(r);
-            if (a.lse.data.address && row < work.rows && !(lane() & ROW_MATES)) {
-                a.lse.first<float>(work.resident, work.head)[((i64)work.top + row) * a.lse.token_stride] =
-                    offset + logf(total);
-            }
-            sum[m][r] = total == 0 ? 0 : factor / total;
+            const float logarithm = offset + logf(total);
+            if (a.lse.data.address && row < work.rows && !(lane() & ROW_MATES))
+                lse[row * a.lse.token_stride] = logarithm;
+            sum[m][r] = total == 0 ? 0 : factor * fast_reciprocal(total);
         }
         EACH_ENTRY(m, i, e, DOWN, VALUE / TILE) {
             y[m][i].v[e] *= sum[m][which_row(e)];

@@ -207,7 +207,7 @@ KERNEL void paged_attention_tiles(const PagedArguments& a, PagedShared<DIM, STAG
             if (top >= share.rows) continue;
             const Stage& stage = stages[step % STAGES];
             Accumulator scores[ACROSS] = {};
-            float largest[LANE_ROWS], kept[LANE_ROWS];
+            float largest[LANE_ROWS];
             UNROLL
             for (int r = 0; r < LANE_ROWS; r++) {
                 largest[r] = softmaxes[r].largest;
@@ -216,22 +216,40 @@ KERNEL void paged_attention_tiles(const PagedArguments& a, PagedShared<DIM, STAG
             for (int c = 0; c < ACROSS; c++) {
                 stage.template each_tile<false>(
                     left + c * TILE, [&](int d, const Operand& keys) { multiply_add(scores[c], q[d], keys); });
-                UNROLL
-                for (int e = 0; e < PER_LANE; e++) {
-                    scores[c].v[e] =
-                        share.template score<T>(masks[which_row(e)], key_at(step, left + c * TILE + tile_column(e)),
-                                                scores[c].v[e] * units[which_row(e)]);
-                    largest[which_row(e)] = fmaxf(largest[which_row(e)], scores[c].v[e]);
-                }
             }
+            // Most of a prompt's steps need no mask.
+            bool is_plain = ROW_WARPS > 1 && !a.softcap && !a.slopes.address;
             UNROLL
             for (int r = 0; r < LANE_ROWS; r++) {
-                largest[r] = over_row(largest[r], [](float x, float y) { return fmaxf(x, y); });
-                kept[r] = fast_exp2(softmaxes[r].largest - largest[r]);
-                softmaxes[r] = {largest[r], softmaxes[r].total * kept[r]};
+                is_plain &= masks[r].begin <= key_at(step, 0) && key_at(step, KEYS) <= masks[r].end;
             }
-            // After the first few steps the maxima seldom move.
-            if (ballot(kept[0] != 1 || kept[LANE_ROWS - 1] != 1)) {
+            if (is_plain) {
+                EACH_TILE(c, e, ACROSS, PER_LANE) {
+                    scores[c].v[e] = scores[c].v[e] * units[which_row(e)] * share.scale;
+                }
+            } else {
+                EACH_TILE(c, e, ACROSS, PER_LANE) {
+                    const u32 key = key_at(step, left + c * TILE + tile_column(e));
+                    const float product = scores[c].v[e] * units[which_row(e)];
+                    scores[c].v[e] = share.template score<T>(masks[which_row(e)], key, product);
+                }
+            }
+            EACH_TILE(c, e, ACROSS, PER_LANE) {
+                largest[which_row(e)] = fmaxf(largest[which_row(e)], scores[c].v[e]);
+            }
+            bool must_move = false;
+            UNROLL
+            for (int r = 0; r < LANE_ROWS; r++) {
+                must_move |= largest[r] - softmaxes[r].largest > HEADROOM;
+            }
+            if (ballot(must_move)) {
+                float kept[LANE_ROWS];
+                UNROLL
+                for (int r = 0; r < LANE_ROWS; r++) {
+                    largest[r] = over_row(largest[r], [](float x, float y) { return fmaxf(x, y); });
+                    kept[r] = fast_exp2(softmaxes[r].largest - largest[r]);
+                    softmaxes[r] = {largest[r], softmaxes[r].total * kept[r]};
+                }
                 UNROLL
                 for (int d = 0; d < DEEP; d++) {
                     sums[d] = sums[d] * tile_of([&](int e) { return kept[which_row(e)]; });
@@ -241,7 +259,8 @@ KERNEL void paged_attention_tiles(const PagedArguments& a, PagedShared<DIM, STAG
             for (int c = 0; c < ACROSS; c++) {
                 UNROLL
                 for (int e = 0; e < PER_LANE; e++) {
-                    softmaxes[which_row(e)].total += scores[c].v[e] = fast_exp2(scores[c].v[e] - largest[which_row(e)]);
+                    scores[c].v[e] = fast_exp2(scores[c].v[e] - softmaxes[which_row(e)].largest);
+                    softmaxes[which_row(e)].total += scores[c].v[e];
                 }
                 const Operand weights = to_fragment<typename Stage::Operand>(scores[c]);
                 stage.template each_tile<true>(

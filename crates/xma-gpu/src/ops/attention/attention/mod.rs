@@ -1,18 +1,27 @@
 //! Attention on the shared kernels, unless an override takes it.
 
 mod plan;
+mod stored_scores;
+
+use std::ops::Range;
 
 use self::plan::{Pass, Plan};
+use self::stored_scores::{Store, StoredScores, can_store};
 use crate::ops::basic::sum_rows::sum_rows;
 use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::{CheckedSequences, Sequences, Tokens, are_regular};
 
 use_kernel!("attention/dropout.cuh": DropoutInputs);
-use_kernel!("attention/attention.cuh": AttentionInputs);
+use_kernel!("attention/attention.cuh": AttentionGrid, AttentionInputs);
+use_kernel!("attention/attention_dq.cu": AttentionDqArguments);
 use_kernel!("attention/attention_forward.cu": AttentionForwardArguments);
 use_kernel!("attention/attention_backward.cu": NormalisersArguments, AttentionBackwardArguments);
 
 const WIDEST_HEAD: usize = 256;
+/// The shared kernels count places in 31 bits, to a chunk past the end.
+const LONGEST: usize = (1 << 31) - 512;
+/// About this many blocks for each multiprocessor start in order of length. More would share less of the L2 cache.
+const SORTED_BLOCKS: usize = 4;
 
 /// An op whose offsets have been checked on the device.
 pub struct Problem<'a> {
@@ -62,11 +71,12 @@ impl<'a> Problem<'a> {
         DropoutInputs { seed: Indices::of(&seed), first_query, first_key, threshold, boost }
     }
 
-    fn argument(&self) -> AttentionInputs {
+    fn argument(&self, grid: AttentionGrid) -> AttentionInputs {
         let (op, AttentionShape { heads, kv_heads, key, value, .. }) = (&self.op, self.shape);
         let [q, k, v] = [op.q, op.k, op.v].map(|input| self.tokens(input));
         let (youngest, oldest) = op.visible_ages().into_inner();
         AttentionInputs {
+            grid,
             queries: self.queries.argument(),
             keys: self.keys.argument(),
             q,
@@ -89,19 +99,46 @@ impl<'a> Problem<'a> {
         }
     }
 
-    /// `others` are the rows that the pass reads or writes beside q, k and v.
-    fn launch(&self, pass: Pass, others: &[View<'_>], arguments: &impl KernelStruct) -> Result<()> {
-        let (Attention { q, k, v, .. }, shape) = (self.op, &self.shape);
-        let plan = Plan::choose(self.gpu, pass, shape, q.dtype()).ok_or_else(|| {
+    fn plan(&self, pass: Pass) -> Result<Plan> {
+        let shape = &self.shape;
+        if shape.queries.max(shape.keys) > LONGEST {
+            return Err(self.stream.unsupported(format_args!("sequences of over {LONGEST} tokens")));
+        }
+        Plan::choose(self.gpu, pass, shape, self.op.q.dtype()).ok_or_else(|| {
             self.stream.unsupported(format_args!("heads of {} and {} in its shared memory", shape.key, shape.value))
-        })?;
-        let (length, heads) = if pass.by_keys() { (shape.keys, shape.kv_heads) } else { (shape.queries, shape.heads) };
+        })
+    }
+
+    /// `others` are the rows that the pass reads or writes beside q, k and v.
+    fn kernel(&self, pass: Pass, others: &[View<'_>]) -> Result<Kernel> {
+        let regular = are_regular([self.op.q, self.op.k, self.op.v].iter().chain(others).copied(), 1);
+        Ok(self.plan(pass)?.kernel(self.gpu, &self.op).with_regular(regular))
+    }
+
+    /// The slots of attention.cuh, where the keys are resident.
+    fn key_slots(&self) -> Range<usize> {
+        0..self.shape.kv_heads * if self.op.cu_seqlens_q.is_some() { 1 } else { self.shape.sequences }
+    }
+
+    /// Runs a pass on some slots of the keys, or on those of their queries.
+    fn launch<A: KernelStruct>(
+        &self,
+        pass: Pass,
+        others: &[View<'_>],
+        key_slots: Range<usize>,
+        arguments: impl FnOnce(AttentionInputs) -> A,
+    ) -> Result<()> {
+        let (shape, rows) = (&self.shape, self.plan(pass)?.rows());
+        let (length, each) =
+            if pass.by_keys() { (shape.keys, 1) } else { (shape.queries, shape.heads / shape.kv_heads) };
         let row_tiles = match self.op.cu_seqlens_q {
-            Some(_) => length / plan.rows() + shape.sequences,
-            None => length.div_ceil(plan.rows()) * shape.sequences,
+            Some(_) => length / rows + shape.sequences,
+            None => length.div_ceil(rows),
         };
-        let regular = are_regular([q, k, v].iter().chain(others).copied(), 1);
-        self.gpu.launch(plan.kernel(self.gpu, &self.op).with_regular(regular), row_tiles * heads, arguments)
+        let together = (SORTED_BLOCKS * self.gpu.limits.processors).div_ceil(row_tiles.max(1));
+        let grid =
+            AttentionGrid { first_slot: key_slots.start * each, slots: key_slots.len() * each, row_tiles, together };
+        self.gpu.launch(self.kernel(pass, others)?, grid.slots * row_tiles, &arguments(self.argument(grid)))
     }
 
     /// f32 `[heads, batch · queries, 2]`: each query's `lse · log₂ e`, or +∞ if it sees nothing, and `dy · y − dlse`.
@@ -143,24 +180,43 @@ impl<'a> Problem<'a> {
     }
 
     fn shared_forward(&self, y: View<'_>, lse: Option<View<'_>>) -> Result<()> {
-        let arguments = AttentionForwardArguments { op: self.argument(), y: self.tokens(y), lse: self.tokens(lse) };
-        self.launch(Pass::Forward, &[y], &arguments)
+        let arguments = |op| AttentionForwardArguments { op, y: self.tokens(y), lse: self.tokens(lse) };
+        self.launch(Pass::Forward, &[y], self.key_slots(), arguments)
     }
 
     fn shared_backward(&self, call: &AttentionBackward<'_>, normalisers: &Tensor) -> Result<()> {
-        Pass::of_backward(&self.shape).iter().try_for_each(|&pass| {
-            let dscored = if pass.by_keys() { &call.dk } else { &call.dq };
-            let gradients = [call.dy, dscored.view(), call.dv.view()];
-            let [dy, dscored, dv] = gradients.map(|gradient| self.tokens(gradient));
-            let arguments = AttentionBackwardArguments {
-                op: self.argument(),
-                dy,
-                dscored,
-                dv,
+        let rows @ [dy, dq, dk, dv] = [call.dy, call.dq.view(), call.dk.view(), call.dv.view()];
+        let (of_keys, can_store) = (Pass::of_keys(&self.shape), can_store(&self.op, &self.shape));
+        // The lengths decide which of the queries' passes runs, so both are compiled.
+        let mut kernels = Vec::new();
+        for &pass in of_keys.iter().chain(&[Pass::Queries]) {
+            kernels.push(self.kernel(pass, &rows)?.taking::<AttentionBackwardArguments>());
+        }
+        if can_store {
+            kernels.push(self.kernel(Pass::StoredQueries, &rows)?.taking::<AttentionDqArguments>());
+        }
+        self.gpu.compile(kernels);
+
+        let run = |pass: Pass, slots, ds| {
+            self.launch(pass, &rows, slots, |op| AttentionBackwardArguments {
+                op,
+                dy: self.tokens(dy),
+                dscored: self.tokens(if pass.by_keys() { dk } else { dq }),
+                dv: self.tokens(dv),
                 normalisers: normalisers.view().address(),
                 tokens: normalisers.shape()[1],
-            };
-            self.launch(pass, &gradients, &arguments)
+                ds,
+            })
+        };
+        let store = if can_store { Store::new(self.gpu, self.stream, &self.op, &self.shape)? } else { None };
+        let Some(store) = store else {
+            let mut passes = of_keys.iter().chain(&[Pass::Queries]);
+            return passes.try_for_each(|&pass| run(pass, self.key_slots(), StoredScores::default()));
+        };
+        store.pieces().try_for_each(|slots| {
+            let ds = store.argument();
+            of_keys.iter().try_for_each(|&pass| run(pass, slots.clone(), ds))?;
+            self.launch(Pass::StoredQueries, &rows, slots, |op| AttentionDqArguments { op, dq: self.tokens(dq), ds })
         })
     }
 }

@@ -1,8 +1,12 @@
 //! How a pass of attention is cut into blocks, given the sizes of the heads and the device's shared memory.
 
+use std::f32::consts::LOG2_E;
+
 use crate::ops::prelude::*;
 
-const TILE: usize = 16;
+use_kernel!("attention/attention.cuh": HAS_RANGES, DROPS, ADJUSTS);
+
+pub(super) const TILE: usize = 16;
 
 /// The tiles of results, and again of scores, that a warp's registers hold.
 const RESULT_TILES: usize = 16;
@@ -12,6 +16,8 @@ const SCORE_TILES: usize = 8;
 pub(super) enum Pass {
     Forward,
     Queries,
+    /// `dq` from the stored gradients of the scores.
+    StoredQueries,
     Keys,
     Values,
     KeysAndValues,
@@ -19,17 +25,17 @@ pub(super) enum Pass {
 
 impl Pass {
     /// Wide heads leave room for only one of the keys' two gradients at a time.
-    pub fn of_backward(shape: &AttentionShape) -> &'static [Self] {
+    pub fn of_keys(shape: &AttentionShape) -> &'static [Self] {
         if Self::KeysAndValues.result_tiles(shape) <= RESULT_TILES {
-            &[Self::KeysAndValues, Self::Queries]
+            &[Self::KeysAndValues]
         } else {
-            &[Self::Keys, Self::Values, Self::Queries]
+            &[Self::Keys, Self::Values]
         }
     }
 
     /// Whether the keys are resident, and the queries streamed.
     pub fn by_keys(self) -> bool {
-        !matches!(self, Self::Forward | Self::Queries)
+        !matches!(self, Self::Forward | Self::Queries | Self::StoredQueries)
     }
 
     /// Whether it makes `dq` or `dk`, for which it holds the gradients of the scores too.
@@ -38,7 +44,7 @@ impl Pass {
     }
 
     fn is_valued(self) -> bool {
-        !matches!(self, Self::Queries | Self::Keys)
+        !matches!(self, Self::Queries | Self::StoredQueries | Self::Keys)
     }
 
     fn result_tiles(self, shape: &AttentionShape) -> usize {
@@ -67,17 +73,24 @@ impl Plan {
         // The split operands of f32 leave no room for a second tile.
         let tallest = if dtype != DType::F32 && 2 * pass.result_tiles(shape) <= RESULT_TILES { 2 } else { 1 };
         // Only NVIDIA's copies run in the background, and f32 is split on its way.
-        let stages = if gpu.limits.platform == crate::Platform::Nvidia && dtype != DType::F32 { 2 } else { 1 };
-        let longest = |down: usize| match dtype {
-            DType::F32 if key.max(value) <= 64 => 64,
-            DType::F32 => 32,
+        let copies_overlap = gpu.limits.platform == crate::Platform::Nvidia && dtype != DType::F32;
+        // Forward's keys and values take turns, and so need no second stage.
+        let stages = if copies_overlap && pass != Pass::Forward { 2 } else { 1 };
+        let longest = |down: usize| match (dtype, pass) {
+            (DType::F32, _) if key.max(value) <= 64 => 64,
+            (DType::F32, _) => 32,
+            (_, Pass::StoredQueries) => 64,
+            // Narrow values leave room for more scores.
+            (_, Pass::Forward) => (SCORE_TILES + RESULT_TILES - down * pass.result_tiles(shape)) * TILE / down,
             _ => SCORE_TILES * TILE / down / (1 + usize::from(pass.is_scored())),
         };
         // Fastest first, each with the number of blocks that must fit on a multiprocessor.
-        let choices = [(2, 4, 2, 64), (2, 4, 2, 32), (2, 4, 1, 64), (2, 4, 1, 32), (1, 8, 1, 32), (1, 4, 1, 32)];
-        let plans = choices
-            .into_iter()
-            .chain([(1, 4, 1, 16), (1, 2, 1, 16)])
+        let choices: &[_] = match copies_overlap {
+            true => &[(2, 4, 2, 128), (2, 4, 2, 64), (1, 8, 2, 64), (2, 4, 2, 32), (2, 4, 1, 64), (1, 8, 1, 64)],
+            false => &[(2, 4, 2, 64), (2, 4, 2, 32), (2, 4, 1, 64)],
+        };
+        let plans = (choices.iter().copied())
+            .chain([(2, 4, 1, 32), (1, 8, 1, 32), (1, 4, 1, 32), (1, 4, 1, 16), (1, 2, 1, 16)])
             .map(|(blocks, warps, down, chunk)| (blocks, Self { pass, dtype, key, value, warps, down, chunk, stages }));
         let mut plans = plans.filter(|(_, plan)| plan.down <= tallest && plan.chunk <= longest(plan.down));
         plans.find(|(blocks, plan)| gpu.limits.resident_blocks(plan.shared_bytes()) >= *blocks).map(|(_, plan)| plan)
@@ -90,6 +103,10 @@ impl Plan {
 
     /// The size of the kernel's shared memory.
     fn shared_bytes(self) -> usize {
+        if self.pass == Pass::StoredQueries {
+            let columns = self.key.next_power_of_two();
+            return 2 * (self.stages * self.chunk * (columns + self.rows())).max(self.rows() * columns);
+        }
         let columns = self.key.max(self.value).next_power_of_two();
         let (resident, row) = match self.dtype {
             DType::F32 => (16, 6 * columns),
@@ -99,24 +116,22 @@ impl Plan {
         (1 + usize::from(self.pass.is_scored())) * resident + self.stages * self.chunk * (2 * row + normaliser)
     }
 
-    /// Key ranges and dropout take registers, so they have kernels of their own.
     pub fn kernel(self, gpu: &Gpu, op: &Attention<'_>) -> Kernel {
-        let (padded, drops) = (op.key_ranges.is_some(), op.seeded_dropout().is_some());
         let Self { pass, dtype, key, value, warps, down, chunk, stages } = self;
+        let is_scale_plain = (op.score_scale() * LOG2_E).is_normal() && op.score_scale() > 0.0;
+        let adjusts = op.softcap.is_some() || op.alibi_slopes.is_some() || !is_scale_plain || dtype == DType::F32;
+        let options = usize::from(op.key_ranges.is_some()) * HAS_RANGES
+            + usize::from(op.seeded_dropout().is_some()) * DROPS
+            + usize::from(adjusts) * ADJUSTS;
         let kernel = match pass {
             Pass::Forward => {
-                kernel!(
-                    "attention/attention_forward.cu",
-                    "attention_forward",
-                    key,
-                    value,
-                    down,
-                    chunk,
-                    stages,
-                    dtype,
-                    padded,
-                    drops
-                )
+                kernel!("attention/attention_forward.cu", "attention_forward", key, value, down, chunk, dtype, options)
+            }
+            Pass::StoredQueries => {
+                // It waits for memory, so it takes a third block where its sums leave the registers for one.
+                let has_third = key <= 64 && gpu.limits.resident_blocks(self.shared_bytes()) >= 3;
+                kernel!("attention/attention_dq.cu", "attention_dq", key, down, chunk, stages, dtype)
+                    .with_resident_blocks(if has_third { 3 } else { 1 })
             }
             _ => kernel!(
                 "attention/attention_backward.cu",
@@ -127,11 +142,10 @@ impl Plan {
                 chunk,
                 stages,
                 dtype,
+                options,
                 pass.by_keys(),
                 pass.is_scored(),
-                pass.is_valued(),
-                padded,
-                drops
+                pass.is_valued()
             ),
         };
         kernel.with_threads(warps * gpu.warp()).with_planned_shared_bytes(self.shared_bytes())
