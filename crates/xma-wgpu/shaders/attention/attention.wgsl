@@ -3,8 +3,9 @@
 // as y0, y0 and y1, and forward's y is y1. With BY_KEYS, k and v are resident, and q and dy are streamed; otherwise the
 // other way round. Dropout's factors multiply dy vᵀ, and the p of y and of dv.
 
-// A workgroup's rows, and the places of the streamed sequence that they can see.
-struct Job { resident: Sequence, streamed: Sequence, head: u32, top: u32, level: i32, begin: u32, end: u32 }
+// A workgroup's rows, and the places of the streamed sequence that they can see. Unless sequences are packed, a launch
+// has args.slots heads of sequences, from args.first_slot on.
+struct Job { resident: Sequence, streamed: Sequence, slot: u32, head: u32, top: u32, level: i32, begin: u32, end: u32 }
 var<private> job: Job;
 
 // The places of the sequence's keys that are not padding.
@@ -41,9 +42,10 @@ fn longest_first(group: u32, each: u32, count: u32) -> vec2u {
 fn find_job(group: u32) -> bool {
     if args.is_packed == 0u {
         let each = args.lines / args.sequences;
-        let turn = longest_first(group, each, args.resident_heads * args.sequences);
-        job.head = turn.x / args.sequences;
-        job.resident = sequence_at(turn.x % args.sequences);
+        let turn = longest_first(group, each, args.slots);
+        job.slot = turn.x;
+        job.head = (args.first_slot + job.slot) % args.resident_heads;
+        job.resident = sequence_at((args.first_slot + job.slot) / args.resident_heads);
         job.top = by_length(turn.y, each) * ROWS;
         job.streamed = Sequence(job.resident.index, job.resident.index * args.streamed_longest, args.streamed_longest);
     } else {
@@ -68,6 +70,7 @@ fn find_job(group: u32) -> bool {
         }
     }
     job.end = max(job.begin, job.end);
+    if stored_given && job.begin < job.end { job.begin -= job.begin % CHUNK; }
     return job.top < job.resident.length;
 }
 
@@ -214,6 +217,62 @@ fn quad_normalisers(turn: u32, quad: u32, part: u32) -> vec4f {
     return chunk_normalisers[((2u * turn + part) * CHUNK + quad_start(quad)) / 4u];
 }
 
+// The keys' pass may leave ds in `stored`, for `stored_queries`. That takes register tiles with four rows to a thread,
+// whose keys are then kept side by side: as [query head, keys / 4, queries, 4], in whole chunks of both.
+fn stored_at(slot: u32, key_quad: u32, query: u32) -> u32 {
+    return 4u * ((slot * args.stored_key_quads + key_quad) * args.stored_queries + query);
+}
+
+fn store_dscores(dscores: Scores, chunk: Chunk) {
+    let slot = job.slot * args.members + chunk.head % args.members;
+    for q in 0..QUADS {
+        var by_keys: mat4x4f;
+        for r in 0..OWN { by_keys[r] = dscores[r][q]; }
+        let by_queries = transpose(by_keys);
+        for pair in 0..2 {
+            let at = stored_at(slot, job.top / 4u + own_row(0u), chunk.first + quad_start(q) + 2u * pair);
+            stored_set8(at, 8u, mat2x4f(by_queries[2u * pair], by_queries[2u * pair + 1u]));
+        }
+    }
+}
+
+// Past the last chunk, the last comes again.
+fn fetch_dscores(chunk: Chunk) -> array<array<vec4u, QUADS>, OWN> {
+    let first = min(chunk.first, 4u * args.stored_key_quads - CHUNK);
+    var bits: array<array<vec4u, QUADS>, OWN>;
+    for r in 0..OWN {
+        for q in 0..QUADS {
+            bits[r][q] = stored_fetch(stored_at(job.slot, (first + quad_start(q)) / 4u, job.top + own_row(r)), 1u, 4u);
+        }
+    }
+    return bits;
+}
+
+// Sets y0 to dq. What no query sees may not have been stored.
+fn stored_queries(group: u32) {
+    if !find_job(group) { return; }
+    begin_job(group);
+    var chunk = first_chunk();
+    var bits = fetch_dscores(chunk);
+    for (var index = args.first_chunk; index < end_chunk(); index++) {
+        let next = chunk_after_this(chunk);
+        stage(next);
+        var dscores: Scores;
+        for r in 0..OWN {
+            for q in 0..QUADS {
+                let places = chunk.first + quad_start(q) / 4u + vec4u(0u, 1u, 2u, 3u) * (CHUNK / 4u);
+                let is_seen = (places >= vec4u(sights[r].begin)) & (places < vec4u(sights[r].end));
+                dscores[r][q] = select(vec4f(), stored_quad(bits[r][q], 4u * own_row(r)), is_seen);
+            }
+        }
+        bits = fetch_dscores(next);
+        accumulate(dscores, 0u, chunk);
+        chunk = next;
+    }
+    if suspends(group) { return; }
+    store_accumulator(0u, y_starts(args.y0), vec4f(args.scale), vec4<bool>());
+}
+
 // It makes whichever of y0 and y1 are given.
 fn backward(group: u32) {
     if !find_job(group) { return; }
@@ -262,6 +321,7 @@ fn backward(group: u32) {
             }
             for q in 0..QUADS { weights[r][q] *= factors[q]; }
         }
+        if stored_given { store_dscores(dscores, chunk); }
         if y0_given { accumulate(dscores, 0u, chunk); }
         if y1_given { accumulate(weights, 1u, chunk); }
         chunk = next;

@@ -33,20 +33,30 @@ fn fetch_columns(tensor: u32, chunk: Chunk, start: u32) {
     for i in 0..QUADS { fetched_streamed[i] = streamed_fetch(tensor, chunk, (i * THREADS + thread) / 4u, column); }
 }
 
-// Every column of DEPTH streamed rows, for `accumulate`.
+// Every column of DEPTH streamed rows, for `accumulate`. Stored weights have the order of another pass's threads.
 const DEPTH = CHUNK / SLICES;
 const UNITS = 4u * SLICES;
 
 fn fetch_rows(tensor: u32, chunk: Chunk, first: u32) {
     for i in 0..QUADS {
         let row = first + (i * THREADS + thread) / UNITS;
-        fetched_streamed[i] = streamed_fetch(tensor, chunk, row, thread % UNITS * 8u);
+        let place = select(row, row % 4u * (CHUNK / 4u) + row / 4u, HAS_STORED_WEIGHTS != 0u);
+        fetched_streamed[i] = streamed_fetch(tensor, chunk, place, thread % UNITS * 8u);
+    }
+}
+
+// With HAS_STORED_WEIGHTS, a chunk has no products.
+fn fetch_start_of(chunk: Chunk) {
+    if HAS_STORED_WEIGHTS != 0u {
+        fetch_rows(0u, chunk, 0u);
+    } else {
+        fetch_columns(0u, chunk, 0u);
     }
 }
 
 fn begin_chunks(first: Chunk) {
     next_chunk = first;
-    fetch_columns(0u, first, 0u);
+    fetch_start_of(first);
 }
 
 fn stage(next: Chunk) {
@@ -119,7 +129,7 @@ fn accumulate(weights: Scores, tensor: u32, chunk: Chunk) {
         } else if tensor != tensor_of(PARTS - 1u) {
             fetch_rows(1u, chunk, 0u);
         } else {
-            fetch_columns(0u, next_chunk, 0u);
+            fetch_start_of(next_chunk);
         }
         workgroupBarrier();
         for (var row = 0u; row < DEPTH; row += 4u) {

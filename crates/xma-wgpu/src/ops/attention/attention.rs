@@ -1,9 +1,19 @@
 //! `attention` and `merge_attention`.
 
+use std::ops::Range;
+
 use super::flash::{Chunks, FARTHEST, Tiles, check_length};
+use crate::bindings::MOST_BINDINGS;
 use crate::ops::prelude::*;
 
-const INPUTS: &[&str] = &["resident0", "resident1", "streamed0", "streamed1"];
+const INPUTS: &[&str] = &["resident0", "resident1", "streamed0", "streamed1", "stored"];
+
+/// The most scratch for the gradients of the scores, which saves backward two of its seven products.
+const STORED_BYTES: usize = 512 << 20;
+/// With fewer in each of several pieces, a large GPU would be left waiting for the longest.
+const LEAST_PIECE_GROUPS: usize = 512;
+/// For narrower keys, making the gradients again costs less than storing them.
+const LEAST_STORED_KEY: usize = 48;
 
 /// What a pass makes of the first streamed tensor, and of the second.
 type Results<'a> = [Option<View<'a>>; 2];
@@ -19,6 +29,8 @@ struct Problem<'a> {
     /// Of the queries and of the keys.
     sequences: [Sequences; 2],
     tiles: Tiles,
+    /// The heads of the sequences' keys that a pass takes. They are all of them if sequences are packed.
+    key_slots: Range<usize>,
 }
 
 impl<'a> Problem<'a> {
@@ -43,7 +55,7 @@ impl<'a> Problem<'a> {
         };
         let (inputs, widths) = ([op.q, op.k, op.v, dy.unwrap_or(op.q)], [shape.key, shape.value]);
         let tiles = Tiles::choose(gpu, stream, &inputs, outputs, widths, shape.queries.max(shape.keys))?;
-        Ok(Self { gpu, stream, op, shape, sequences, tiles })
+        Ok(Self { gpu, stream, op, shape, sequences, tiles, key_slots: 0..shape.sequences * shape.kv_heads })
     }
 
     /// The resident side's sequences, then the streamed side's.
@@ -65,10 +77,41 @@ impl<'a> Problem<'a> {
         if by_keys { self.shape.kv_heads } else { self.shape.heads }
     }
 
+    /// The heads of the resident sequences that a pass takes.
+    fn slots(&self, by_keys: bool) -> Range<usize> {
+        let each = self.resident_heads(by_keys) / self.shape.kv_heads;
+        self.key_slots.start * each..self.key_slots.end * each
+    }
+
     fn chunks(&self, by_keys: bool, y: Results<'_>) -> Chunks {
         let (lines, members) = self.lines_and_members(by_keys);
         let count = self.sides(by_keys)[1].longest.div_ceil(self.tiles.chunk) * members;
-        Chunks::new(self.tiles, count, lines * self.resident_heads(by_keys), y.map(|view| view.is_some()))
+        let groups = (lines * self.slots(by_keys).len()).checked_div(self.shape.sequences).unwrap_or(0);
+        Chunks::new(self.tiles, count, groups, y.map(|view| view.is_some()))
+    }
+
+    /// The lengths of the keys and of the queries, in whole chunks.
+    fn stored_lengths(&self) -> [usize; 2] {
+        [self.shape.keys, self.shape.queries].map(|length| length.next_multiple_of(self.tiles.chunk))
+    }
+
+    /// Room for the gradients of the scores of some of the keys' slots, if that is worth having.
+    fn stored_scores(&self) -> Result<Option<Tensor>> {
+        let (op, [keys, queries], slots) = (&self.op, self.stored_lengths(), self.key_slots.len());
+        let (dtype, group) = (op.q.dtype(), self.shape.heads / self.shape.kv_heads);
+        let suits = self.tiles.can_store()
+            && self.shape.key >= LEAST_STORED_KEY
+            && op.cu_seqlens_q.is_none()
+            && op.key_ranges.is_none()
+            && self.gpu.device.most_bindings() > MOST_BINDINGS;
+        let room = STORED_BYTES.min(self.gpu.most_bound_bytes(dtype.size())) / dtype.size();
+        let most = room.checked_div((keys * queries).saturating_mul(group)).unwrap_or(0).min(slots);
+        if !suits || most == 0 {
+            return Ok(None);
+        }
+        let piece = slots.div_ceil(slots.div_ceil(most));
+        let fills = piece == slots || piece * keys / self.tiles.rows >= LEAST_PIECE_GROUPS;
+        fills.then(|| Tensor::empty(self.stream, dtype, &[piece, group, keys, queries])).transpose()
     }
 
     /// One buffer for the options' small tensors, `normalisers` and the carry, since a kernel has only eight bindings.
@@ -125,6 +168,10 @@ impl<'a> Problem<'a> {
             .writes("y1", strided(y[1]))
             .count("streamed_longest", streamed.longest)
             .count("resident_heads", own)
+            .count("first_slot", self.slots(by_keys).start)
+            .count("slots", self.slots(by_keys).len())
+            .count("stored_key_quads", self.stored_lengths()[0] / 4)
+            .count("stored_queries", self.stored_lengths()[1])
             .count("lines", lines)
             .count("members", members)
             .count("heads", self.shape.heads)
@@ -150,21 +197,20 @@ impl AttentionKernels for Wgpu {
         let scratch = problem.scratch(0, chunks.carried())?;
         let [.., carry] = scratch.views()?;
         let launch = problem.with_options(problem.launch("forward", false, None, [None, Some(y)]), &scratch)?;
-        chunks.run(launch.writes("lse", strided(lse)), INPUTS, carry, [true; 2])?;
+        chunks.run(launch.writes("lse", strided(lse)).reads("stored", None), INPUTS, carry, [true; 2])?;
         problem.sequences[0].fill_tail(self, y)?;
         lse.map_or(Ok(()), |lse| problem.sequences[0].fill_tail_with(self, lse, f32::NEG_INFINITY))
     }
 
     fn backward(&self, stream: &Stream, call: Checked<AttentionBackward<'_>>) -> Result<()> {
         let [dq, dk, dv] = [&call.dq, &call.dk, &call.dv].map(ViewMut::view);
-        let problem = Problem::new(self, stream, call.op, Some(call.dy), &[dq, dk, dv])?;
-        let mut passes = vec![(false, [Some(dq), None])];
-        match problem.tiles.holds_both() {
-            true => passes.push((true, [Some(dk), Some(dv)])),
-            false => passes.extend([(true, [Some(dk), None]), (true, [None, Some(dv)])]),
-        }
-        let chunks = Vec::from_iter(passes.iter().map(|&(by_keys, y)| problem.chunks(by_keys, y)));
-        let carried = chunks.iter().map(Chunks::carried).max().unwrap_or(0);
+        let mut problem = Problem::new(self, stream, call.op, Some(call.dy), &[dq, dk, dv])?;
+        let mut passes = match problem.tiles.holds_both() {
+            true => vec![(true, [Some(dk), Some(dv)])],
+            false => vec![(true, [Some(dk), None]), (true, [None, Some(dv)])],
+        };
+        passes.push((false, [Some(dq), None]));
+        let carried = passes.iter().map(|&(by_keys, y)| problem.chunks(by_keys, y).carried()).max().unwrap_or(0);
         let scratch = problem.scratch(2 * call.lse.len(), carried)?;
         let [_, sinks, .., normalisers, carry] = scratch.views()?;
         let sink_terms =
@@ -180,11 +226,24 @@ impl AttentionKernels for Wgpu {
             .count("value", problem.shape.value)
             .in_packs(&["y", "dy"])
             .run_items(8 * call.lse.len())?;
-        for ((by_keys, y), chunks) in passes.into_iter().zip(chunks) {
-            let launch = problem.launch("backward", by_keys, Some(call.dy), y).reads("normalisers", normalisers);
-            chunks.run(problem.with_options(launch, &scratch)?, INPUTS, carry, [true; 2])?;
-            y.into_iter().flatten().try_for_each(|y| problem.sides(by_keys)[0].fill_tail(self, y))?;
+        let (stored, slots) = (problem.stored_scores()?, problem.key_slots.len());
+        let piece = stored.as_ref().map_or(slots, |stored| stored.shape()[0]);
+        for first in (0..slots).step_by(piece.max(1)) {
+            problem.key_slots = first..slots.min(first + piece);
+            for &(by_keys, y) in &passes {
+                let stored = stored.as_ref().map(Tensor::view).filter(|_| y[0].is_some());
+                let mut chunks = problem.chunks(by_keys, y);
+                chunks.has_stored_weights = stored.is_some() && !by_keys;
+                let launch = match chunks.has_stored_weights {
+                    true => problem.launch("stored_queries", by_keys, None, y).reads("stored", stored),
+                    false => problem.launch("backward", by_keys, Some(call.dy), y).writes("stored", stored),
+                };
+                let launch = problem.with_options(launch.reads("normalisers", normalisers), &scratch)?;
+                chunks.run(launch, INPUTS, carry, [true; 2])?;
+            }
         }
+        problem.sequences[0].fill_tail(self, dq)?;
+        [dk, dv].into_iter().try_for_each(|gradient| problem.sequences[1].fill_tail(self, gradient))?;
         let AttentionBackward { dsinks, dsinks_write, .. } = call.into_inner();
         let Some((terms, dsinks)) = sink_terms.zip(dsinks) else { return Ok(()) };
         SumRows::new(terms.view()).forward(dsinks).write(dsinks_write).run(stream)

@@ -78,6 +78,11 @@ impl Tiles {
         self.widths[0] + self.widths[1] <= if self.matrices.is_some() { 128 } else { 256 }
     }
 
+    /// Whether they are register tiles with four rows to a thread, between whose passes `ds` can be stored.
+    pub fn can_store(&self) -> bool {
+        self.own_rows() == 4
+    }
+
     fn threads(&self) -> usize {
         self.matrices.map_or(REGISTER_THREADS, |matrices| self.rows / matrices.edge * matrices.subgroup_size)
     }
@@ -103,6 +108,8 @@ pub(crate) struct Chunks {
     groups: usize,
     /// Whether the keys come in several pieces, each of which all the chunks pass over.
     pub is_in_pieces: bool,
+    /// Whether the weights are read, and not made.
+    pub has_stored_weights: bool,
 }
 
 impl Chunks {
@@ -111,7 +118,7 @@ impl Chunks {
         // The iterations of a thread's loops for one chunk, at most.
         let loops = tiles.matrices.map_or(20 * tiles.widths[0].max(tiles.widths[1]).div_ceil(32) + 32, |_| 8);
         let parts = [0, 1].map(|tensor| usize::from(is_summed[tensor]) * tiles.widths[tensor].div_ceil(tiles.part()));
-        Self { tiles, count, each: LOOP_BUDGET / loops, parts, groups, is_in_pieces: false }
+        Self { tiles, count, each: LOOP_BUDGET / loops, parts, groups, is_in_pieces: false, has_stored_weights: false }
     }
 
     fn parts(&self) -> usize {
@@ -138,6 +145,7 @@ impl Chunks {
             return (launch.with_library("attention/on_registers").threads(threads))
                 .constant("OWN", self.tiles.own_rows())
                 .constant("QUADS", chunk / 32)
+                .constant("HAS_STORED_WEIGHTS", self.has_stored_weights.into())
                 .constant("PART_QUADS", 1)
                 .constant("ROW_LOADS", 4 * rows / threads)
                 .constant("SLICES", self.parts[0].max(self.parts[1]).next_power_of_two());
