@@ -22,8 +22,11 @@ fn large_tiles(matrices: Cooperative, size: [usize; 2]) -> usize {
 
 /// The equal parts that a long sum is split into, where its result has too few tiles to fill the GPU.
 pub(super) fn parts_of_sum(matrices: Cooperative, size: [usize; 2], terms: usize) -> usize {
-    let most = (ONE_WAVE.end() / large_tiles(matrices, size).max(1)).min(terms / (LEAST_PART_STEPS * matrices.edge));
-    (1..=most).rfind(|parts| terms.is_multiple_of(8 * parts)).unwrap_or(1)
+    let (tiles, most) = (large_tiles(matrices, size).max(1), terms / (LEAST_PART_STEPS * matrices.edge));
+    let most_within = |wave: usize| (1..=most.min(wave / tiles)).rfind(|parts| terms.is_multiple_of(8 * parts));
+    // Two tiles for each processor are better than one, but a number in between is worse.
+    let for_two = most_within(2 * ONE_WAVE.end()).filter(|parts| parts * tiles >= ENOUGH_TILES);
+    for_two.or(most_within(*ONE_WAVE.end())).unwrap_or(1)
 }
 
 #[derive(Clone, Copy)]
