@@ -10,6 +10,7 @@ use xma::DType::{BF16, F16, F32};
 use xma::{DType, Result, Stream, Tensor, ops};
 
 use self::data::{several, uniform};
+use self::recurrences::Gated;
 
 /// The least traffic, or the matrix work, of one step.
 pub enum Work {
@@ -85,6 +86,7 @@ pub fn all(on_gpu: bool, fewer: usize) -> Vec<Workload> {
             rows::embedding([sized(65536, 8192), 4096], fixed(32768, 4096), pass),
             attention::attention([fixed(4, 1), sized(4096, 1024), fixed(32, 8), fixed(8, 2), 128], pass),
             attention::attention([fixed(8, 2), sized(2048, 512), fixed(32, 8), fixed(32, 8), 64], pass),
+            attention::attention([fixed(4, 1), sized(4096, 512), fixed(16, 4), 2, 256], pass),
             recurrences::m2rnn([fixed(8, 2), sized(4096, 256), 84, 64, 16], true, pass),
             recurrences::m2rnn([1, sized(16384, 256), 132, 64, 16], true, pass),
             recurrences::m2rnn([fixed(8, 2), sized(4096, 128), 16, 64, 64], false, pass),
@@ -93,6 +95,9 @@ pub fn all(on_gpu: bool, fewer: usize) -> Vec<Workload> {
             recurrences::gru([8, sized(4096, 256), 85, 16], pass),
             recurrences::gru([32, sized(4096, 64), 16, 64], pass),
             recurrences::linear_attention([fixed(8, 2), sized(4096, 512), 16, 128], pass),
+            recurrences::gated(Gated::DeltaRule, [fixed(4, 1), sized(4096, 256), 16, 32, 128, 128], pass),
+            recurrences::gated(Gated::Kda, [fixed(4, 1), sized(4096, 256), 32, 32, 128, 128], pass),
+            recurrences::gated(Gated::Mamba2, [fixed(4, 1), sized(4096, 256), 8, 64, 128, 64], pass),
             recurrences::causal_conv1d([8, sized(4096, 512), 2048], 4, pass),
             experts::moe([sized(16384, 512), fixed(2048, 512), fixed(1024, 256)], fixed(64, 16), fixed(8, 4), pass),
             experts::swiglu_mlp([sized(9456, 512), fixed(1536, 512), fixed(4096, 1024)], pass),

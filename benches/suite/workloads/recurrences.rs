@@ -83,6 +83,46 @@ pub fn linear_attention(shape @ [.., size]: [usize; 4], pass: Pass) -> Workload 
     })
 }
 
+/// The gated recurrences that models use.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gated {
+    DeltaRule,
+    Kda,
+    Mamba2,
+}
+
+pub fn gated(member: Gated, [batch, length, key_heads, heads, key, value]: [usize; 6], pass: Pass) -> Workload {
+    let (op, products) = match member {
+        Gated::DeltaRule => ("gated_delta_rule", 3),
+        Gated::Kda => ("kda", 3),
+        Gated::Mamba2 => ("mamba2", 2),
+    };
+    let name = format!("{op}_B{batch}_S{length}_N{key_heads}on{heads}");
+    let flops = pass.either(2, 6) * products * batch * length * heads * key * value;
+    workload(pass.name(&name, &[key, value]), Work::Flops(flops), move |stream| {
+        let [q, k, mut dq, mut dk] = several(&stream, &[batch, length, key_heads, key])?;
+        let [v, dy, mut y, mut dv] = several(&stream, &[batch, length, heads, value])?;
+        let gates = &[batch, length, heads, key][..if member == Gated::Kda { 4 } else { 3 }];
+        let (decay, beta) = (uniform(&stream, BF16, gates, -0.1, 0.0)?, uniform(&stream, BF16, &gates[..3], 0.0, 1.0)?);
+        let ([mut ddecay], [mut dbeta]) = (several(&stream, gates)?, several(&stream, beta.shape())?);
+        let rate = uniform(&stream, F32, &[heads], -0.2, -0.1)?;
+        Ok(move || {
+            let op = if member == Gated::Mamba2 {
+                ops::GatedScan::mamba2(v.view(), beta.view(), rate.view(), k.view(), q.view())
+            } else {
+                let op = ops::GatedScan::new(q.view(), k.view(), v.view()).normalize_qk(true);
+                op.decay(decay.view()).beta(beta.view()).per_channel(member == Gated::Kda)
+            };
+            op.forward(y.view_mut()).run(&stream)?;
+            pass.then(|| {
+                (op.backward(dy.view(), dq.view_mut(), dk.view_mut(), dv.view_mut()).ddecay(ddecay.view_mut()))
+                    .dbeta((member != Gated::Mamba2).then(|| dbeta.view_mut()))
+                    .run(&stream)
+            })
+        })
+    })
+}
+
 pub fn causal_conv1d(shape @ [_, _, channels]: [usize; 3], width: usize, pass: Pass) -> Workload {
     let bytes = pass.either(2, 5) * 2 * shape.iter().product::<usize>();
     workload(pass.name("causal_conv1d", &[&shape[..], &[width]].concat()), Work::Bytes(bytes), move |stream| {

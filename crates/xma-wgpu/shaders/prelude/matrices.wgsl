@@ -9,8 +9,9 @@ alias Accumulator = coop_matMATRIXxMATRIX<f32, C>;
 
 fn lane() -> u32 { return thread % SUBGROUP; }
 
-// The bits of eight elements of a fragment.
+// The bits of eight elements of a fragment. A driver's own conversion to bf16 need not round to nearest.
 fn to_operands(low: vec4f, high: vec4f) -> vec4f {
+    if IN_BF16 != 0u { return bitcast<vec4f>(vec4u(narrow4(low, true), narrow4(high, true))); }
     return bitcast<vec4f>(vec4u(bitcast<vec2u>(vec4<f16>(low)), bitcast<vec2u>(vec4<f16>(high))));
 }
 
@@ -39,10 +40,14 @@ fn to_lanes(matrices: Matrices) -> LaneValues {
     return own;
 }
 
-fn from_lanes(own: LaneValues) -> Matrices {
+fn share_lanes(own: LaneValues) {
     subgroupBarrier();
     for q in 0..QUADS { exchange[row_exchange() + lane_column(q) / 4u] = own[q]; }
     subgroupBarrier();
+}
+
+fn from_lanes(own: LaneValues) -> Matrices {
+    share_lanes(own);
     var matrices: Matrices;
     for b in 0..BLOCKS {
         matrices[b] = coopLoadT<Accumulator>(&exchange[own_exchange() + b * MATRIX / 4u], OWN_PITCH);

@@ -81,16 +81,10 @@ fn begin_scan(group: u32) -> bool {
     return true;
 }
 
-fn skips() -> vec4f {
-    let columns = min(strip_column() + vec4u(0u, 1u, 2u, 3u), vec4u(args.value - 1u));
-    let at = strip.head * args.skip_width + columns / (args.value / args.skip_width);
-    return vec4f(skip_get(at.x), skip_get(at.y), skip_get(at.z), skip_get(at.w));
-}
-
 // Sets `out` to y, and `kept` to the residuals. Either may be absent.
 fn forward(group: u32) {
     if !begin_scan(group) { return; }
-    let skip = skips();
+    let skip = skips_from(strip_column());
     for turn in turns() {
         let v = columns_at(X, turn);
         var keys: array<vec4f, HELD>;
@@ -117,7 +111,7 @@ fn forward(group: u32) {
 // Sets `out` to dv, and `kept` to dw. Adds to `skip_terms`.
 fn reverse(group: u32) {
     if !begin_scan(group) { return; }
-    let skip = skips();
+    let skip = skips_from(strip_column());
     var dskip = vec4f();
     for turn in turns() {
         let dy = columns_at(X, turn);

@@ -29,6 +29,7 @@ pub(crate) mod loss {
 pub(crate) mod recurrent {
     pub(crate) mod bands;
     pub(crate) mod causal_conv1d;
+    pub(crate) mod chunks;
     pub(crate) mod gated_scan;
     pub(crate) mod linear_attention;
     pub(crate) mod m2rnn;

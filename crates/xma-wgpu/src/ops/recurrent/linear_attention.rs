@@ -1,24 +1,9 @@
+use super::chunks::{Chunks, SUBGROUPS};
 use super::strips::Strips;
-use crate::cooperative::Cooperative;
 use crate::ops::prelude::*;
 
-/// Those of a chunked scan's workgroup, and the pairs of accumulators that each has registers for.
-const SUBGROUPS: usize = 4;
-const MOST_PAIRS: usize = 4;
-/// Its workgroup memory at most, for each element of a matrix.
+/// A chunked scan's workgroup memory at most, for each element of a matrix.
 const BYTES_PER_ELEMENT: usize = 160;
-
-fn scan_in_chunks(launch: Launch<'_>, matrices: Cooperative, strips: &Strips, sequences: &Sequences) -> Result<()> {
-    let (chunk, columns, threads) = (2 * matrices.edge, SUBGROUPS * matrices.edge, SUBGROUPS * matrices.subgroup_size);
-    let pairs = strips.depth.div_ceil(chunk);
-    let launch = (strips.describe(launch).constant("CHUNK", chunk).constant("BLOCKS", 2).constant("PAIRS", pairs))
-        .constant("QUADS", chunk * matrices.edge / matrices.subgroup_size / 4)
-        .constant("DEPTH_LOADS", (chunk * pairs * chunk / 8).div_ceil(threads))
-        .constant("STRIP_LOADS", (chunk * columns / 8).div_ceil(threads));
-    let groups = sequences.count * strips.heads * strips.width.div_ceil(columns);
-    let mut segments = sequences.segments((LOOP_BUDGET / 2).next_multiple_of(chunk));
-    segments.try_for_each(|segment| sequences.scan(&launch, segment, 2, groups))
-}
 
 struct Scan<'a> {
     /// a, b and c.
@@ -53,21 +38,15 @@ impl Scan<'_> {
                 .float("out_scale", scales[1])
                 .flag("reverse", self.is_reverse)
         };
-        let strips = Strips { heads, depth, width, is_transposed: self.is_transposed, vectors: [2, 1, 1] };
-        // A state or a score may be past the range of f16.
-        let dtype = DType::BF16;
-        let matrices =
-            gpu.device.matrices_for(&[dtype, self.inputs[0].dtype(), self.inputs[1].dtype(), self.inputs[2].dtype()]);
+        let strips = Strips { heads, depth, width, is_transposed: self.is_transposed };
         let chunked = launch("scan_in_chunks");
-        match matrices.filter(|matrices| {
-            chunked.is_wide()
-                && depth <= 2 * MOST_PAIRS * matrices.edge
-                && gpu.device.workgroup_bytes() >= BYTES_PER_ELEMENT * matrices.edge.pow(2)
-        }) {
-            Some(matrices) => {
-                scan_in_chunks(matrices.describe(chunked, SUBGROUPS, dtype), matrices, &strips, sequences)?
+        let fits = |chunks: &Chunks| gpu.device.workgroup_bytes() >= BYTES_PER_ELEMENT * chunks.matrices.edge.pow(2);
+        match Chunks::choose(gpu, self.inputs, depth).filter(|chunks| chunked.is_wide() && fits(chunks)) {
+            Some(chunks) => {
+                let loads = chunks.loads(SUBGROUPS * chunks.matrices.edge, SUBGROUPS);
+                chunks.scan(chunked.constant("STRIP_LOADS", loads), &strips, sequences)?
             }
-            None => strips.run(sequences, launch("scan"))?,
+            None => strips.run(sequences, launch("scan"), [2, 1, 1])?,
         }
         if is_shared {
             sequences.sum_parts(gpu, sequences.whole(), parts, y)?;

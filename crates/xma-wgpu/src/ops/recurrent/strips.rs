@@ -14,8 +14,6 @@ pub(crate) struct Strips {
     pub width: usize,
     /// Whether the scan's rows are the stored state's columns.
     pub is_transposed: bool,
-    /// How many vectors a step reads along the rows, reads along the columns, and writes.
-    pub vectors: [usize; 3],
 }
 
 impl Strips {
@@ -24,7 +22,8 @@ impl Strips {
             .flag("is_transposed", self.is_transposed)
     }
 
-    pub fn run(&self, sequences: &Sequences, launch: Launch<'_>) -> Result<()> {
+    /// `vectors` are how many a step reads along the rows, reads along the columns, and writes.
+    pub fn run(&self, sequences: &Sequences, launch: Launch<'_>, vectors: [usize; 3]) -> Result<()> {
         let (states, [depth_quads, quads]) =
             (sequences.count * self.heads, [self.depth, self.width].map(|n| n.div_ceil(4)));
         let slices_for = |held: usize| depth_quads.div_ceil(held).next_power_of_two();
@@ -36,7 +35,7 @@ impl Strips {
         let strip_quads = quads.next_power_of_two().min(THREADS / 2 / slices).min(16);
         let threads = slices * strip_quads;
 
-        let [row_vectors, column_vectors, results] = self.vectors;
+        let [row_vectors, column_vectors, results] = vectors;
         // Less what the sums over the slices may take.
         let room = launch.device().workgroup_bytes().min(32 << 10) / 16 - threads;
         let (of_rows, of_columns) = (row_vectors * held * slices, (column_vectors + results) * strip_quads);
