@@ -126,7 +126,7 @@ template <int DOWN, int CHUNK, bool BY_KEYS, int OPTIONS> struct Work {
         const auto offset_of = [&tokens](const StreamedChunk& chunk) {
             return (i64)(int)chunk.start * tokens.step() + (BY_KEYS ? chunk.head * tokens.head_stride : 0);
         };
-        if constexpr (REGULAR && in_pairs<T> && CHUNK % AT_ONCE == 0) {
+        if constexpr (ON_NVIDIA && REGULAR && in_pairs<T> && CHUNK % AT_ONCE == 0) {
             const int row = (u32)thread() / PIECES;
             const int column = (u32)thread() % PIECES * 8;
             const T* own = first + (i64)row * tokens.step() + column;

@@ -24,12 +24,16 @@ namespace xma {
 // A softmax's offset follows its largest score only once that is this far above it, so the sums are seldom rescaled.
 constexpr float HEADROOM = 8;
 
+// Some forms below are faster on NVIDIA's GPUs, but make AMD's compiler spill more registers.
+constexpr bool ON_NVIDIA = !XMA_AMD;
+
 // A tile of a Swizzled matrix. All those of a row share one register for a lane's place, which attention is short of.
 template <class T, int COLUMNS> struct LeanTile {
     using Element = T;
     typename Swizzled<T, TILE, COLUMNS>::Tile whole;
 
     DEVICE Place<T> piece(int row, int half) const {
+        if constexpr (!ON_NVIDIA) return whole.piece(row, half);
         return whole.corner + (opaque(Swizzled<T, TILE, COLUMNS>::index(row, half)) ^ whole.first_piece * 8);
     }
 };
@@ -99,7 +103,7 @@ template <class T, int DOWN, int CHUNK, int COLUMNS> struct Resident : Block<T, 
         }
         sync_warp();
         constexpr int EACH = ceil_div(DOWN * TILE * 2 * ACROSS, WARP);
-        UNROLL_BY(REGULAR ? EACH : 1)
+        UNROLL_BY(!REGULAR ? 1 : ON_NVIDIA ? EACH : 4)
         for (int i = 0; i < EACH; i++) {
             const u32 piece = i * WARP + (u32)lane();
             const int row = warp() * DOWN * TILE + piece / (2 * ACROSS) % (DOWN * TILE);

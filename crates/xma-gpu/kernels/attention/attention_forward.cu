@@ -98,7 +98,7 @@ KERNEL void attention_forward(const AttentionForwardArguments& a,
             commit_copies();
             const WarpScores<T, DOWN, CHUNK> scores(work, chunk);
             // In 16 bits, a branch round the few hidden chunks costs more than their products.
-            const bool skips = !in_pairs<T> && scores.is_hidden;
+            const bool skips = !(ON_NVIDIA && in_pairs<T>) && scores.is_hidden;
             Accumulator s[DOWN][ACROSS];
             if (!skips) {
                 EACH_TILE(m, c, DOWN, ACROSS) {
