@@ -14,8 +14,14 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 /// Marks the variants that Metal and DX12 are never given.
 const ONLY_FOR_VULKAN: &str = "enable wgpu_cooperative_matrix;";
 
-/// It is for bf16 matrices, which lavapipe lacks.
-const ONLY_ON_HARDWARE: &str = "recurrent.linear_attention.scan_in_chunks";
+/// These are for bf16 matrices, which lavapipe lacks.
+const ONLY_ON_HARDWARE: [&str; 5] = [
+    "recurrent.gated_chunks.forward",
+    "recurrent.gated_chunks.reverse",
+    "recurrent.gated_gradients.key_gradients",
+    "recurrent.gated_prepare.prepare",
+    "recurrent.linear_attention.scan_in_chunks",
+];
 
 /// The name, without its extension, and the text of each WGSL file. A dot follows the name of a subfolder.
 fn shaders_in(folder: &Path) -> Result<Vec<(String, String)>> {
@@ -56,7 +62,7 @@ fn main() -> Result {
         let kernels = source.lines().filter_map(|line| line.strip_prefix("fn ")?.strip_suffix("(group: u32) {"));
         missing.extend(kernels.map(|kernel| format!("{file}.{kernel}")).filter(|name| !name.starts_with("prelude.")));
     }
-    missing.remove(ONLY_ON_HARDWARE);
+    missing.retain(|kernel| !ONLY_ON_HARDWARE.contains(&kernel.as_str()));
     let (kernels, shaders) = (missing.len(), shaders_in(folder.as_ref())?);
     let mut translated = 0;
     for (name, source) in &shaders {

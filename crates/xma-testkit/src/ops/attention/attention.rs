@@ -371,6 +371,8 @@ fn size_cases(cases: &mut Cases) {
     let sized = |dtype, length, sizes| over(dtype, [&[1, length]; 2], [2, 1], sizes).enable("causal");
     cases.in_each_dtype("[9, 5]", |dtype| sized(dtype, 19, [9, 5]));
     cases.small("[256, 256]", sized(BF16, 35, [256, 256]));
+    // Wide and long enough that wgpu's register tiles store the gradients of the scores.
+    cases.small("[48, 48] over two tiles", sized(BF16, 70, [48, 48]));
     let whole = [[32, 32], [64, 64], [80, 80], [96, 96], [128, 128], [192, 128], [256, 256], [16, 64], [160, 256]];
     for sizes in whole.into_iter().chain([[1, 1], [3, 12], [65, 65], [200, 130]]) {
         for dtype in FLOATS {
