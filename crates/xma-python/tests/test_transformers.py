@@ -60,7 +60,10 @@ def mamba2():
             **{name: w[name] for name in ("conv1d.weight", "conv1d.bias", "A_log", "dt_bias", "D", "norm.weight")},
         }
 
-    return Mamba2Mixer(config, 0), layers.Mamba2(16, 6, 8, 16, 2, 4), weights
+    theirs = Mamba2Mixer(config, 0)
+    if not hasattr(theirs.norm, "group_size"):
+        pytest.skip("this version of transformers normalises Mamba-2's groups together")
+    return theirs, layers.Mamba2(16, 6, 8, 16, 2, 4), weights
 
 
 @pytest.mark.parametrize("build", [qwen3_5, kimi_linear, mamba2])
