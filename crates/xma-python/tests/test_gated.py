@@ -84,7 +84,8 @@ def test_a_long_scan_with_one_shared_key_gives_the_same_bits_each_time():
         assert all(map(torch.equal, results(), first))
 
 
-def test_a_compiled_delta_rule_takes_lengths_with_and_without_segments(device):
+@pytest.mark.cuda
+def test_a_compiled_delta_rule_takes_lengths_with_and_without_segments():
     """What forward saves for backward is empty for a short sequence, and grows with a long one."""
 
     def scan(*inputs):
@@ -92,6 +93,6 @@ def test_a_compiled_delta_rule_takes_lengths_with_and_without_segments(device):
 
     compiled = torch.compile(scan, dynamic=True, fullgraph=True, backend="aot_eager")
     for length in 70, 2100, 3000:
-        inputs = [t.bfloat16().requires_grad_() for t in tokens(device, length=length)]
+        inputs = [t.bfloat16().requires_grad_() for t in tokens("cuda", length=length)]
         ours, expected = (torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (compiled, scan))
         assert all(map(torch.equal, ours, expected))

@@ -184,7 +184,7 @@ pub fn linear_attention(stream: &Stream, op: LinearAttention<'_>) -> Result<Recu
 
 /// Runs [`GatedScan`].
 pub fn gated_scan(stream: &Stream, op: GatedScan<'_>) -> Result<RecurrentOutput> {
-    let [mut y, mut final_state, _] = op.allocate(stream)?;
+    let [mut y, mut final_state] = op.allocate(stream)?;
     op.forward(y.view_mut()).final_state(final_state.view_mut()).run(stream)?;
     Ok(RecurrentOutput { y, final_state })
 }

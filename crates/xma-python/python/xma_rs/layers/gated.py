@@ -65,8 +65,11 @@ def gated_scan(
     With `a_log`, `[heads]`, the decay's logarithm is `-exp(a_log) * softplus(log_decay + dt_bias)`. With
     `beta_sigmoid`, the strength is `beta_sigmoid * sigmoid(beta)`. With `value_major`, states are `[..., V, K]`.
     """
+    fields = _gated_fields("gated_scan", q, k, v, log_decay, beta, a_log, dt_bias)
+    # Only a GPU's 16-bit kernels cut the delta rule into segments.
+    has_segments = not q.is_cpu and fields["q"].element_size() == 2
     out = _gated_scan(
-        **_gated_fields("gated_scan", q, k, v, log_decay, beta, a_log, dt_bias),
+        **fields,
         state=state,
         cu_seqlens=cu_seqlens,
         scale=scale,
@@ -74,6 +77,7 @@ def gated_scan(
         beta_sigmoid=beta_sigmoid,
         value_major=value_major,
         also=("final_state",) if output_state else (),
+        without=() if has_segments else ("summaries",),
     )
     return out["y"], out["final_state"]
 
