@@ -187,3 +187,28 @@ def test_the_hubs_kernels_give_way_in_every_mode():
         assert "LlamaRMSNorm: rmsnorm" in xma_rs.transformers.summary(model)
         for is_training in False, True:
             torch.testing.assert_close(model.train(is_training)(ids).logits, theirs(ids).logits)
+
+
+def test_a_hook_on_all_modules_sees_each_projection():
+    model, ids, called = applied(plain("llama", "cpu")), tokens(2, 9), set()
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: called.add(module)):
+        model(input_ids=ids, labels=ids)
+    assert called >= {module for module in model.modules() if isinstance(module, torch.nn.Linear)}
+
+
+@pytest.mark.parametrize("way", ["in place", "autocast in backward alone", "fp8 weights under autocast"])
+def test_projections_of_one_input_act_as_their_layers_do(way):
+    from xma_rs.transformers._projections import project
+
+    x, layers = torch.randn(2, 5, 16, requires_grad=True), [torch.nn.Linear(16, width) for width in (8, 4, 4)]
+    for layer in layers if "fp8" in way else ():
+        layer.weight = torch.nn.Parameter(layer.weight.to(torch.float8_e4m3fn), requires_grad=False)
+
+    def gradient(run):
+        with torch.autocast("cpu", enabled="fp8" in way):
+            loss = sum(y.mul_(2).float().square().sum() for y in run())
+        with torch.autocast("cpu", enabled="backward" in way):
+            return torch.autograd.grad(loss, x)[0]
+
+    ours, theirs = gradient(lambda: project(x, *layers)), gradient(lambda: [layer(x) for layer in layers])
+    assert (ours - theirs).norm() <= (2e-5 if way == "in place" else 2e-2) * theirs.norm()

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from .accelerator import KernelBackend
 
-_CASTABLE = torch.float32, torch.float16, torch.bfloat16
-
 
 def check_backend(op: str, kernel_backend: KernelBackend | None) -> None:
     if kernel_backend is not None and not (
@@ -25,7 +23,9 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     if device is None or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
-    return tuple(t.to(dtype) if t is not None and t.dtype in _CASTABLE else t for t in tensors)
+    return tuple(
+        t if t is None or not t.is_floating_point() or t.dtype == torch.float64 else t.to(dtype) for t in tensors
+    )
 
 
 def dropout_seed(op: str, rate: float, seed: Tensor | int | None, device: torch.device) -> Tensor | None:

@@ -22,7 +22,10 @@ class _Projections(torch.autograd.Function):
         weights, biases = parameters[:count], parameters[count:]
         ctx.shape = x.shape
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1 : 1 + count]) else None, *weights)
-        return tuple([linear(x, weight, bias) for weight, bias in zip(weights, biases)])
+        # With a bias the result is a view, which autograd would not let anything change in place.
+        return tuple(
+            [linear(x, w) if bias is None else linear(x, w, bias).detach() for w, bias in zip(weights, biases)]
+        )
 
     @staticmethod
     def backward(ctx: Context, *incoming: Tensor) -> tuple[Tensor | None, ...]:
@@ -30,7 +33,8 @@ class _Projections(torch.autograd.Function):
         dys = [dy.flatten(0, -2) for dy in incoming]
         dx = dys[0].mm(weights[0])
         for dy, weight in zip(dys[1:], weights[1:]):
-            dx.addmm_(dy, weight)
+            # If backward runs under autocast, that has cast the first product, and leaves this one alone.
+            dx.addmm_(dy.to(dx.dtype), weight.to(dx.dtype))
         rows = None if x is None else x.flatten(0, -2)
         dweights = [
             dy.t().mm(rows) if rows is not None and is_needed else None for dy, is_needed in zip(dys, needs[1:])
