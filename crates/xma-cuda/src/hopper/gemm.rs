@@ -142,12 +142,28 @@ pub(super) fn on_pairs(kernel: Kernel) -> Kernel {
     kernel.with_threads(384).with_cluster(2)
 }
 
-/// The kernels of [`product`] that set or add to an f32 gradient of a weight this wide, and that set a bf16 one.
+/// As the kernels' `GROUPING` has it.
+fn code_of(grouping: Option<Grouping>) -> usize {
+    grouping.map_or(0, |grouping| grouping as usize)
+}
+
+/// The kernel of [`product`]. `k_major` is of `a` and `b`, and `dtypes` are the operands' and the result's.
+fn product_kernel(
+    width: usize,
+    k_major: [bool; 2],
+    grouping: Option<Grouping>,
+    adds: bool,
+    dtypes: [DType; 2],
+) -> Kernel {
+    let code = code_of(grouping);
+    kernel!("gemm/gemm.cu", "gemm", width, k_major[0], k_major[1], code, false, false, adds, dtypes[0], dtypes[1])
+}
+
+/// Those that set or add to an f32 gradient of a weight this wide, and that set a bf16 one.
 pub(super) fn grouped_sums(columns: usize, dtype: DType) -> impl Iterator<Item = Kernel> {
-    let (width, code) = (tile_width(columns), Grouping::Sum as usize);
     let results = [(false, DType::F32), (true, DType::F32), (false, DType::BF16)];
     results.into_iter().filter(move |&(_, y)| y == DType::F32 || y == dtype).map(move |(adds, y)| {
-        let kernel = kernel!("gemm/gemm.cu", "gemm", width, false, false, code, false, false, adds, dtype, y);
+        let kernel = product_kernel(tile_width(columns), [false; 2], Some(Grouping::Sum), adds, [dtype, y]);
         on_pairs(kernel).taking::<GemmArguments>()
     })
 }
@@ -183,10 +199,9 @@ pub(super) fn product(hopper: &Hopper, product: &Product<'_>) -> Result<bool> {
     };
     let mut operands = Operands::new(map(a, a_k_major, TILE_ROWS)?, [map(b, b_k_major, width / 2)?; 2], groups, sizes);
     operands.offsets = product.groups.map_or(0, |(_, groups)| groups.argument().offsets);
-    let (code, adds) = (grouping.map_or(0, |grouping| grouping as usize), product.write == Write::Add);
+    let adds = product.write == Write::Add;
     operands.skips_empty_sums = (adds && product.bias.is_none()).into();
-    let kernel =
-        kernel!("gemm/gemm.cu", "gemm", width, a_k_major, b_k_major, code, false, false, adds, left.dtype(), y.dtype());
+    let kernel = product_kernel(width, [a_k_major, b_k_major], grouping, adds, [left.dtype(), y.dtype()]);
     let arguments = |operands| GemmArguments {
         product: operands,
         y: out.matrix(),
@@ -202,7 +217,7 @@ pub(super) fn product(hopper: &Hopper, product: &Product<'_>) -> Result<bool> {
     operands.parts = parts.view().address();
     launch(hopper, kernel, blocks / 2, &arguments(operands))?;
     let sums = SumSlabsArguments { product: operands, y: out.matrix(), blocks };
-    hopper.launch(kernel!("gemm/gemm.cu", "sum_slabs", width, code), 8 * blocks, &sums).map(|()| true)
+    hopper.launch(kernel!("gemm/gemm.cu", "sum_slabs", width, code_of(grouping)), 8 * blocks, &sums).map(|()| true)
 }
 
 pub(super) fn routed_sum(hopper: &Hopper, stream: &Stream, call: &RoutedSum<'_>) -> Result<bool> {
