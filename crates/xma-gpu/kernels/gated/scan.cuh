@@ -15,6 +15,7 @@
 #include "recurrent/sequences.cuh"
 #include "recurrent/slots.cuh"
 #include "tile/reduce.cuh"
+#include "tile/prefix.cuh"
 
 namespace xma {
 
@@ -115,21 +116,5 @@ struct GatedArguments {
         return {{whole.batch, whole.start + offset, length, whole.token + offset}, sequence, offset};
     }
 };
-
-// The sum over the lanes up to this one, and over all, in groups of LANES. No later lane touches an earlier one's bits.
-struct PrefixSum {
-    float inclusive, total;
-};
-
-template <int LANES> DEVICE PrefixSum prefix_sum(float x) {
-    PrefixSum sum = {x, x};
-    UNROLL
-    for (int mask = 1; mask < LANES; mask *= 2) {
-        const float other = shuffle_xor(sum.total, mask);
-        if (lane() & mask) sum.inclusive += other;
-        sum.total += other;
-    }
-    return sum;
-}
 
 }  // namespace xma

@@ -32,7 +32,7 @@ template <class = void> KERNEL void loss_order(const LossOrderArguments& a, Redu
             labels[i] = first + i < a.rows ? a.labels[first + i] : a.ignore_index;
             own += labels[i] != a.ignore_index;
         }
-        const Prefix prefix = prefix_sum(own, scratch);
+        const Prefix prefix = block_prefix_sum(own, scratch);
         u32 next_live = earlier_live + prefix.before;
         u32 next_ignored = live + first - next_live;
         earlier_live += prefix.total;

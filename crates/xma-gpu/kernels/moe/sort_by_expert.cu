@@ -31,7 +31,7 @@ template <class = void> KERNEL void sort_scan(const SortArguments& a, ReductionS
     for (i64 start = 0; start < all; start += 4 * THREADS) {
         const i64 first = start + 4 * thread();
         Pack<u32, 4> counts = first < all ? load<4, true>(a.cursors + first, 4) : Pack<u32, 4>{};
-        const Prefix prefix = prefix_sum(counts.v[0] + counts.v[1] + counts.v[2] + counts.v[3], scratch);
+        const Prefix prefix = block_prefix_sum(counts.v[0] + counts.v[1] + counts.v[2] + counts.v[3], scratch);
         u32 sum = earlier + prefix.before;
         earlier += prefix.total;
         UNROLL
