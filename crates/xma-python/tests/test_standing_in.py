@@ -55,8 +55,10 @@ def test_a_module_runs_unedited(script):
     assert printed == f"None ['-h'] 0 {OURS}\n"
 
 
-def test_a_script_runs_under_torchrun(script):
-    assert torchrun(1, "-m", "xma_rs", script, "--flag", "x") == f"0 ['--flag', 'x'] 0 {OURS}\n"
+@pytest.mark.parametrize("program", [["script.py"], ["-m", "script"]])
+def test_a_program_runs_under_torchrun(script, program, monkeypatch):
+    monkeypatch.chdir(script.parent)
+    assert torchrun(1, "-m", "xma_rs", *program, "--flag", "x") == f"0 ['--flag', 'x'] 0 {OURS}\n"
 
 
 def test_a_missing_script_and_an_unknown_package_are_named():

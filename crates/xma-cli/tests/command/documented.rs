@@ -47,7 +47,6 @@ fn they_run() {
     for name in ["book.txt", "input.txt"] {
         folder.write(name, "to be, or not to be, that is the question. ".repeat(100));
     }
-    folder.write("chat.json", r#"[{"role": "user", "content": "Hello"}]"#);
     for page in PAGES {
         let commands = commands_in(page);
         assert!(!commands.is_empty(), "{page} has no commands");
