@@ -36,7 +36,7 @@ KERNEL void rmsnorm_forward(const RmsNormForwardArguments& a, RowScratch& scratc
         const Z* gate = group.template row<Z, false>(in.gate, row.index);
         Stored<N, X, RESIDUAL, Z> held[HELD];
         Floats<N> gated[HELD];
-        Affine<W, BIAS, N, HELD, FITS && HELD <= 2> affine = {in, group.start};
+        Affine<W, BIAS, N, HELD, FITS && HELD <= (is_light<W, BIAS, X> ? 4 : 2)> affine = {in, group.start};
         const auto fetch = [&](int slot, auto at) {
             held[slot].fetch(at, x, residual, gate);
             affine.fetch(slot, at);
@@ -134,7 +134,8 @@ KERNEL void rmsnorm_backward(const RmsNormBackwardArguments& a, RmsNormBackwardS
     const R all_columns = {0, (typename R::Index)in.extent.width, 0};
     ColumnSums<R, present<W>> dweight(all_columns, group.part(a.dweight_parts));
     ColumnSums<R, present<BIAS>> dbias(all_columns, group.part(a.dbias_parts));
-    Affine<W, BIAS, N, HELD, FITS && (R::ROWS > 1)> affine = {in, group.start};
+    constexpr bool HAS_ROOM = R::ROWS > 1 || (is_light<W, BIAS, X> && HELD <= 2 && THREADS < 512);
+    Affine<W, BIAS, N, HELD, FITS && HAS_ROOM> affine = {in, group.start};
     all_columns.each(0, [&](int slot, auto at) { affine.fetch(slot, at); });
 
     const auto one_row = [&](const R& row) {

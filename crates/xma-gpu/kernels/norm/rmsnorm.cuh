@@ -150,6 +150,9 @@ template <class W, class BIAS, int N, int SLOTS, bool HELD> struct Affine {
     }
 };
 
+// Whether a pack of the weight and the bias takes no more registers than one of x.
+template <class W, class BIAS, class X> constexpr bool is_light = sizeof(W) <= sizeof(X) && !present<BIAS>;
+
 // The mean of the values that the row's first sweep(true, body) hands to body(slot, piece, values).
 template <class R, class Sweep> DEVICE float mean_of(const R& row, i64 width, Sweep sweep) {
     // A power of two changes no bits, and keeps the sum of large values in range.

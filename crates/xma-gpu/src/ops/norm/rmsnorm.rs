@@ -125,7 +125,11 @@ impl RmsNormKernels for Gpu {
                 return (plan, 1024);
             }
             let held = if has_one_input { RowPlan::usual_held(x) } else { 2 };
-            (RowPlan::holding(self, x, operands, held), if norm.is_plain() { 1280 } else { 1024 })
+            let plan = RowPlan::holding(self, x, operands, held);
+            let has_narrow_weight = op.weight.is_none_or(|weight| weight.dtype().size() <= op.x.dtype().size());
+            let only_gates_last = op.bias.is_none() && !op.centered && !op.gates_first() && has_narrow_weight;
+            let fits_48_registers = plan.held < 4 && (norm.is_plain() || only_gates_last);
+            (plan, if fits_48_registers { 1280 } else { 1024 })
         })?;
         let parameters = norm.parameters(&[&call.y, &call.sum]);
         let kernel = plan.kernel(self, "norm/rmsnorm.cu", "rmsnorm_forward", &parameters, resident_threads);
