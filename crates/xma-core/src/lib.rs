@@ -28,7 +28,7 @@ mod view;
 /// What the other crates of this workspace need, and users do not. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::ops::fused_products::{FusedProductKernels, Gate, GateGradient, LinearLoss, RoutedSum};
+    pub use crate::ops::fused_products::{FusedProductKernels, Gate, GateGradient, LinearLoss, RoutedSum, ScaledSum};
     pub use crate::ops::moe::up_projection::Choices;
     pub use crate::recording::{Graphs, Replay};
     pub use crate::signature::*;

@@ -15,6 +15,8 @@ pub trait FusedProductKernels {
 
     fn routed_sum(&self, stream: &Stream, call: Checked<&RoutedSum<'_>>) -> Result<bool>;
 
+    fn scaled_sum(&self, stream: &Stream, call: Checked<&ScaledSum<'_>>) -> Result<bool>;
+
     /// The scratch that [`linear_loss`](Self::linear_loss) takes for each row, if it takes rows of these operands.
     fn linear_loss_row_bytes(
         &self,
@@ -73,6 +75,20 @@ pub struct RoutedSum<'a> {
     pub tokens: View<'a>,
     pub sorted: View<'a>,
     pub choices: Choices<'a>,
+    /// May be f32.
+    pub y: ViewMut<'a>,
+    pub write: Write,
+}
+
+/// `y = factor · Σ left[row]ᵀ right[row]`, over the rows that count. The sum is scaled before it is rounded.
+#[derive(Debug)]
+pub struct ScaledSum<'a> {
+    pub left: View<'a>,
+    pub right: View<'a>,
+    /// Contiguous i32: 0, and the number of rows that count.
+    pub offsets: View<'a>,
+    /// One f32.
+    pub factor: View<'a>,
     /// May be f32.
     pub y: ViewMut<'a>,
     pub write: Write,

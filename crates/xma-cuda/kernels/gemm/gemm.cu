@@ -7,6 +7,8 @@ struct GemmArguments {
     Operands product;
     Matrix y;
     Bias bias;
+    // A further factor, if it is not null.
+    const float* factor;
     float scale;
 };
 
@@ -21,7 +23,7 @@ template <class G, int WIDTH, bool TRANSPOSED, bool ADDS, class T, class Y> stru
     TileBias<G, WIDTH> bias;
     Parked<G, WIDTH, false, TRANSPOSED, T> parked;
 
-    DEVICE bool is_affine() const { return a.bias.values.address || a.scale != 1; }
+    DEVICE bool is_affine() const { return a.bias.values.address || a.factor || a.scale != 1; }
 
     DEVICE void begin(const Tile& tile) {
         UNROLL
@@ -47,7 +49,7 @@ template <class G, int WIDTH, bool TRANSPOSED, bool ADDS, class T, class Y> stru
     }
 
     DEVICE void take(float (&sums)[WIDTH / 2], const Tile& tile) {
-        if (is_affine()) bias.add(sums, a.scale);
+        if (is_affine()) bias.add(sums, a.factor ? a.scale * *a.factor : a.scale);
         if constexpr (PARKS) {
             parked.park(sums);
         } else if (same<Y, float> && !ADDS && tile.part >= 0) {

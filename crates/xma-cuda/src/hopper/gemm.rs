@@ -159,10 +159,9 @@ fn product_kernel(
     kernel!("gemm/gemm.cu", "gemm", width, k_major[0], k_major[1], code, false, false, adds, dtypes[0], dtypes[1])
 }
 
-/// Those that set or add to an f32 gradient of a weight this wide, and that set a bf16 one.
+/// Those that set or add to an f32 gradient of a weight this wide, and that set a 16-bit one.
 pub(super) fn grouped_sums(columns: usize, dtype: DType) -> impl Iterator<Item = Kernel> {
-    let results = [(false, DType::F32), (true, DType::F32), (false, DType::BF16)];
-    results.into_iter().filter(move |&(_, y)| y == DType::F32 || y == dtype).map(move |(adds, y)| {
+    [(false, DType::F32), (true, DType::F32), (false, dtype)].into_iter().map(move |(adds, y)| {
         let kernel = product_kernel(tile_width(columns), [false; 2], Some(Grouping::Sum), adds, [dtype, y]);
         on_pairs(kernel).taking::<GemmArguments>()
     })
@@ -178,7 +177,8 @@ fn result(y: View<'_>) -> Option<Lines> {
     Lines::of(y).filter(|y| y.dense().is_multiple_of(8))
 }
 
-pub(super) fn product(hopper: &Hopper, product: &Product<'_>) -> Result<bool> {
+/// `factor` is one f32 that scales the result, beside the product's own scale.
+pub(super) fn product(hopper: &Hopper, product: &Product<'_>, factor: Option<View<'_>>) -> Result<bool> {
     let ([left, right, y], grouping) = (product.matrices, product.groups.map(|(grouping, _)| grouping));
     let (Some(a), Some(b), Some(out), 2) = (Lines::of(left), Lines::of(right), result(y), left.dtype().size()) else {
         return Ok(false);
@@ -206,9 +206,11 @@ pub(super) fn product(hopper: &Hopper, product: &Product<'_>) -> Result<bool> {
         product: operands,
         y: out.matrix(),
         bias: Bias::of(product.bias),
+        factor: factor.pointer(),
         scale: product.scale,
     };
-    let sets_plain_sums = y.dtype() == DType::F32 && !adds && product.bias.is_none() && product.scale == 1.0;
+    let is_affine = product.bias.is_some() || factor.is_some() || product.scale != 1.0;
+    let sets_plain_sums = y.dtype() == DType::F32 && !adds && !is_affine;
     if !sets_plain_sums || groups > 1 || grouping == Some(Grouping::Sum) || k < LONG_SUM {
         return launch(hopper, kernel, tiles, &arguments(operands)).map(|()| true);
     }
@@ -218,6 +220,19 @@ pub(super) fn product(hopper: &Hopper, product: &Product<'_>) -> Result<bool> {
     launch(hopper, kernel, blocks / 2, &arguments(operands))?;
     let sums = SumSlabsArguments { product: operands, y: out.matrix(), blocks };
     hopper.launch(kernel!("gemm/gemm.cu", "sum_slabs", width, code_of(grouping)), 8 * blocks, &sums).map(|()| true)
+}
+
+pub(super) fn scaled_sum(hopper: &Hopper, stream: &Stream, call: &ScaledSum<'_>) -> Result<bool> {
+    if result(call.y.view()).is_none_or(|y| y.layout.transposed) {
+        return Ok(false);
+    }
+    let rows = call.right.shape()[0];
+    // SAFETY: xma-core has made the offsets, which are contiguous.
+    let live = unsafe { check_offsets(&hopper.gpu, stream, call.offsets, rows, GroupedLinear::fault(stream))? };
+    let matrices = [call.left.transpose(0, 1)?, call.right, call.y.view()];
+    // SAFETY: the call is checked, and so are its offsets.
+    let sum = unsafe { Product::sums(stream, matrices, call.write, &live) };
+    product(hopper, &sum, Some(call.factor))
 }
 
 pub(super) fn routed_sum(hopper: &Hopper, stream: &Stream, call: &RoutedSum<'_>) -> Result<bool> {
@@ -239,7 +254,7 @@ pub(super) fn routed_sum(hopper: &Hopper, stream: &Stream, call: &RoutedSum<'_>)
         hopper,
         kernel,
         tiles,
-        &GemmArguments { product: operands, y: y.matrix(), bias: Bias::default(), scale: 1.0 },
+        &GemmArguments { product: operands, y: y.matrix(), bias: Bias::default(), factor: 0, scale: 1.0 },
     )
     .map(|()| true)
 }

@@ -21,7 +21,7 @@ use std::sync::LazyLock;
 
 use include_dir::include_dir;
 use xma_core::backend::{AttentionFp8Kernels, Checked, ScanShape};
-use xma_core::internal::{FusedProductKernels, Gate, GateGradient, LinearLoss, RoutedSum};
+use xma_core::internal::{FusedProductKernels, Gate, GateGradient, LinearLoss, RoutedSum, ScaledSum};
 use xma_core::ops::{AttentionBackward, LossOptions, PagedAttention, ProjectForward};
 use xma_core::{Result, Stream, View};
 use xma_gpu::overrides::{
@@ -61,7 +61,7 @@ impl Hopper {
 
 impl Overrides for Hopper {
     fn product(&self, product: &Product<'_>) -> Result<bool> {
-        gemm::product(self, product)
+        gemm::product(self, product, None)
     }
 
     fn attention(&self, problem: &AttentionProblem<'_>, y: View<'_>, lse: Option<View<'_>>) -> Result<bool> {
@@ -115,6 +115,10 @@ impl FusedProductKernels for Hopper {
         gemm::routed_sum(self, stream, &call)
     }
 
+    fn scaled_sum(&self, stream: &Stream, call: Checked<&ScaledSum<'_>>) -> Result<bool> {
+        gemm::scaled_sum(self, stream, &call)
+    }
+
     fn linear_loss_row_bytes(
         &self,
         x: &View<'_>,
@@ -133,7 +137,7 @@ impl FusedProductKernels for Hopper {
 /// What every plan's module uses.
 mod prelude {
     pub(super) use xma_core::backend::*;
-    pub(super) use xma_core::internal::{Choices, Gate, GateGradient, LinearLoss, RoutedSum};
+    pub(super) use xma_core::internal::{Choices, Gate, GateGradient, LinearLoss, RoutedSum, ScaledSum};
     pub(super) use xma_core::ops::*;
     pub(super) use xma_core::{DType, Result, Stream, Tensor, View};
     pub(super) use xma_gpu::overrides::*;

@@ -8,7 +8,7 @@ use crate::ops::{CopyInto, Fill, Linear, LossOptions, Reduction};
 /// all at once. Rows whose labels are ignored are skipped, and may hold anything.
 ///
 /// The logits are never rounded. With a mean or a sum, forward makes the gradients too, unrounded, if it is given
-/// [`saved`](FusedLinearCrossEntropyForward::saved), and backward only scales them. (With few rows in bf16, Hopper saves
+/// [`saved`](FusedLinearCrossEntropyForward::saved), and backward only scales them. (With few rows in 16 bits, Hopper saves
 /// the logits' gradients in place of the weight's.) Otherwise backward makes the logits again. `x` and `weight` share a
 /// dtype.
 ///
@@ -134,17 +134,17 @@ impl<'a> FusedLinearCrossEntropy<'a> {
     }
 
     /// The `room` of the weight's gradient as the logits' gradients, if those are saved in its place. That spares the
-    /// f32 gradient's way through memory, which with few rows takes longer than the products. Backward then scales `x`,
-    /// which in f16 could overflow. Layouts have no say, since they may change before backward.
+    /// f32 gradient's way through memory, which with few rows takes longer than the products. Layouts have no say,
+    /// since they may change before backward.
     fn kept_in<'v>(&self, stream: &Stream, room: View<'v>) -> Result<Option<Kept<View<'v>>>> {
         let [shape @ [rows, _], strides @ [padded, _]] = self.pass().logits_layout(self.labels.len());
         let first = rows.next_multiple_of(FusedLinearCrossEntropyForward::ALIGNMENT);
         let fits = rows > 0 && rows.saturating_mul(padded / 2).saturating_add(first) <= room.len();
-        let suits = self.x.dtype() == DType::BF16 && self.x.shape().last().is_some_and(|width| width.is_multiple_of(8));
+        let suits = self.x.dtype() != DType::F32 && self.x.shape().last().is_some_and(|width| width.is_multiple_of(8));
         if !(fits && suits && stream.backend().fused_products().is_some()) {
             return Ok(None);
         }
-        let dlogits = room.split(0, first)?.1.as_halves(DType::BF16, &shape, &strides)?;
+        let dlogits = room.split(0, first)?.1.as_halves(self.x.dtype(), &shape, &strides)?;
         Ok(Some(Kept { dlogits, factors: room.narrow(0, 0, rows)?.reshape(&[rows, 1])? }))
     }
 

@@ -5,7 +5,7 @@
 
 use super::cross_entropy::{LossGradient, LossRows};
 use crate::ops::basic::linear::{flat, flat_mut};
-use crate::ops::fused_products::{FusedProductKernels, LinearLoss, fused_kernels};
+use crate::ops::fused_products::{FusedProductKernels, LinearLoss, ScaledSum, fused_kernels, offer};
 use crate::ops::prelude::*;
 use crate::ops::{
     CombineTokens, CopyInto, CrossEntropy, DispatchTokens, Fill, GroupedLinear, Linear, LossOptions, PackSequence,
@@ -85,7 +85,7 @@ pub(super) struct Gradients<'a> {
 
 /// The logits' gradients, from which [`LossPass::weight_gradient`] makes the weight's later.
 pub(super) struct Kept<V> {
-    /// bf16, in sorted order, as [`LossPass::logits_layout`] says, from a multiple of 16 bytes.
+    /// In the dtype of `x` and in sorted order, as [`LossPass::logits_layout`] says, from a multiple of 16 bytes.
     pub dlogits: V,
     /// Contiguous f32 `[rows, 1]`, in the given order: what each row of those is still to be multiplied by.
     pub factors: V,
@@ -306,22 +306,22 @@ impl<'a> LossPass<'a> {
         stream: &Stream,
         kept: Kept<View<'_>>,
         factor: View<'_>,
-        (dweight, write): (ViewMut<'_>, Write),
+        (mut dweight, write): (ViewMut<'_>, Write),
     ) -> Result<()> {
         let (given, rows) = (flat(self.linear.x)?, self.labels.len());
         let Sorted { order, labels, offsets, .. } = self.sort(stream, rows)?;
         let (order, labels, offsets) = (order.view(), labels.view(), offsets.view().select(0, 0)?);
-        let mut factors = Tensor::empty(stream, DType::F32, &[rows, 1])?;
-        CopyInto::new(kept.factors, factors.view_mut()).scale_by(factor).run(stream)?;
         let mut x = Tensor::empty(stream, given.dtype(), given.shape())?;
-        DispatchTokens::new(given, order, 1).weights(factors.view()).forward(x.view_mut()).run(stream)?;
-        let chunk = Chunk { x: x.view(), labels, order, offsets: Some(offsets) };
-        if [x.dtype(), DType::F32].contains(&dweight.dtype()) {
-            return self.add_gradients(stream, &chunk, kept.dlogits, [None, Some(dweight), None], write);
+        DispatchTokens::new(given, order, 1).weights(kept.factors).forward(x.view_mut()).run(stream)?;
+        let kernels = fused_kernels(stream, &[x.view()]).filter(|_| [x.dtype(), DType::F32].contains(&dweight.dtype()));
+        let sum = ScaledSum { left: kept.dlogits, right: x.view(), offsets, factor, y: dweight.reborrow(), write };
+        if offer(kernels, &sum, |kernels, call| kernels.scaled_sum(stream, call))? {
+            return Ok(());
         }
+        let chunk = Chunk { x: x.view(), labels, order, offsets: Some(offsets) };
         let mut wide = Tensor::empty(stream, DType::F32, dweight.shape())?;
         self.add_gradients(stream, &chunk, kept.dlogits, [None, Some(wide.view_mut()), None], Write::Set)?;
-        CopyInto::new(wide.view(), dweight).write(write).run(stream)
+        CopyInto::new(wide.view(), dweight).scale_by(factor).write(write).run(stream)
     }
 
     fn grouped<'c>(&self, x: View<'c>, offsets: View<'c>) -> Result<GroupedLinear<'c>>

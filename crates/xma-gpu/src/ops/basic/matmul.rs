@@ -49,7 +49,28 @@ pub struct Product<'a> {
     pub groups: Option<(Grouping, &'a CheckedSequences)>,
 }
 
-impl Product<'_> {
+impl<'a> Product<'a> {
+    /// A product for each group, whose sum is over that group's rows.
+    ///
+    /// # Safety
+    /// The matrices are those of a checked call, and the groups lie within the summed axis.
+    pub unsafe fn sums(
+        stream: &'a Stream,
+        matrices: [View<'a>; 3],
+        write: Write,
+        groups: &'a CheckedSequences,
+    ) -> Self {
+        Self {
+            stream,
+            matrices,
+            bias: None,
+            scale: 1.0,
+            write,
+            allow_tf32: false,
+            groups: Some((Grouping::Sum, groups)),
+        }
+    }
+
     pub(crate) fn launch(&self, gpu: &Gpu) -> Result<()> {
         if gpu.offer(|overrides| overrides.product(self))? {
             return Ok(());

@@ -29,16 +29,8 @@ impl GroupedLinearKernels for Gpu {
         let groups = groups(self, stream, &call.op)?;
         if let Some(dweight) = call.dweight.get() {
             let matrices = [call.dy.transpose(0, 1)?, call.op.x, dweight];
-            Product {
-                stream,
-                matrices,
-                bias: None,
-                scale: 1.0,
-                write: call.dweight_write,
-                allow_tf32: false,
-                groups: Some((Grouping::Sum, &groups)),
-            }
-            .launch(self)?;
+            // SAFETY: the call is checked, and so are its offsets.
+            unsafe { Product::sums(stream, matrices, call.dweight_write, &groups) }.launch(self)?;
         }
         call.dbias
             .get()
