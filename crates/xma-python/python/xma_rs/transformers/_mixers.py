@@ -32,7 +32,7 @@ class _Tokens(NamedTuple):
             return [layers.causal_conv1d(x, own, **options)[0] for x, own in zip(parts, weight.split(widths))]
         x = parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
         if self.cache is None:
-            return torch.split(layers.causal_conv1d(x, weight, bias, **options)[0], widths, -1)
+            return layers.causal_conv1d(x, weight, bias, **options)[0].split_with_sizes(widths, -1)
         with_earlier = self.cache.update_conv_state(x.mT, module.layer_idx, conv_kernel_size=weight.shape[-1]).mT
         return torch.split(layers.causal_conv1d(with_earlier, weight, bias, **options)[0][:, -x.shape[1] :], widths, -1)
 
@@ -138,9 +138,9 @@ class DeltaRule(_Mixer):
         key, keys, values = given.sizes
         q, k, v = tokens.convolved(module, given.qkv, [keys, keys, values])
         y, state = layers.gated_scan(
-            q.unflatten(-1, (-1, key)),
-            k.unflatten(-1, (-1, key)),
-            v.unflatten(-1, (given.beta.shape[-1], -1)),
+            torch.unflatten(q, -1, (-1, key)),
+            torch.unflatten(k, -1, (-1, key)),
+            torch.unflatten(v, -1, (given.beta.shape[-1], -1)),
             given.decay,
             given.beta,
             state,
