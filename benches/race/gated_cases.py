@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from cases import Race, case, rand
 from scan import plain_gated_scan
+from step_cases import both_forms
 from torch import Tensor
 
 # fla would hand the gated delta rule to FlashQLA, which has a row of its own.
@@ -181,7 +182,7 @@ def gated_step(batch: int, key_heads: int, heads: int, key: int, value: int) -> 
 
     return Race(
         [],
-        {"ours": lambda: ours().gated_step(q, k, v, g, beta, states, slots, normalize_qk=True), "fla": theirs},
+        both_forms("gated_step", q, k, v, g, beta, states, slots=slots, normalize_qk=True) | {"fla": theirs},
         bytes=(2 * states.nbytes, 0),
         passes=("fwd",),
         judge=lambda: plain_gated_scan(q, k, v, g, beta, states, normalize=True),

@@ -1,17 +1,17 @@
 """The race's steps of decoding: one token of each sequence, with its state updated in place.
 
-Upstream has no step, so it runs its scan from a state, and writes the next state elsewhere.
+The peers take the batch's states in order, and so does `ours`. `ours_by_slots` finds them by their indices. Upstream
+has no step, so it runs its scan from a state, and writes the next state elsewhere.
 """
 
 from collections.abc import Callable
 from importlib import import_module as lib
-from types import ModuleType
 from typing import Any
 
 import cases
 import torch
 import torch.nn.functional as F
-from cases import Race, case, path_of, torch_pair
+from cases import Contestant, Race, case, path_of, torch_pair
 from torch import Tensor
 
 TINY = {"causal_conv1d_step": (2, 16), "rnn_step": (2, 3, 16), "gru_step": (2, 3, 16), "m2rnn_step": (2, 3, 16, 16)}
@@ -28,8 +28,11 @@ def pool(batch: int, *shape: int, f32_states: bool = False) -> tuple[Tensor, Ten
     return states.float() if f32_states else states, torch.arange(batch, device=cases.DEVICE)
 
 
-def ours() -> ModuleType:
-    return lib("xma_rs.layers")
+def both_forms(step: str, *args: Tensor | None, slots: Tensor, **options: Any) -> dict[str, Contestant]:
+    return {
+        "ours": lambda: getattr(lib("xma_rs.layers"), step)(*args, **options),
+        "ours_by_slots": lambda: getattr(lib("xma_rs.layers"), step)(*args, slots, **options),
+    }
 
 
 def against_upstream(op: str, args: list[Tensor], states: Tensor, slots: Tensor, plain: Callable[[], Tensor]) -> Race:
@@ -37,7 +40,7 @@ def against_upstream(op: str, args: list[Tensor], states: Tensor, slots: Tensor,
         module = lib("xma.layers")
         return getattr(module, op)(*args, states, **path_of(module))[0]
 
-    contestants = {"ours": lambda: getattr(ours(), f"{op}_step")(*args, states, slots), "upstream": upstream}
+    contestants = both_forms(f"{op}_step", *args, states, slots=slots) | {"upstream": upstream}
     read = sum(tensor.nbytes for tensor in args)
     return Race([], contestants, (2 * states.nbytes + read, 0), passes=("fwd",), judge=lambda: plain().to(cases.DTYPE))
 
@@ -104,9 +107,7 @@ def causal_conv1d_step(batch: int, channels: int) -> Race:
     def theirs() -> Any:
         return lib("fla.modules.causal_conv1d.ops").causal_conv1d_update(x, states, weight=weight, activation="silu")[0]
 
-    contestants = {
-        "ours": lambda: ours().causal_conv1d_step(x, weight, None, states, slots, activation="silu"),
-        "fla": theirs,
-    }
+    contestants = both_forms("causal_conv1d_step", x, weight, None, states, slots=slots, activation="silu")
+    contestants["fla"] = theirs
     traffic = 2 * (states.nbytes + x.nbytes) + weight.nbytes
     return Race([], contestants | torch_pair(plain, x, weight, states), (traffic, 0), passes=("fwd",))

@@ -4,7 +4,7 @@ use xma_core::{DType, View, ViewMut};
 
 use crate::{Kernel, use_kernel};
 
-use_kernel!("tile/memory.cuh": Rows, Extent, AnyFloats, F32, F16, BF16, Indices);
+use_kernel!("tile/memory.cuh": Divisor, Rows, Extent, AnyFloats, F32, F16, BF16, Indices);
 
 /// A view, writable or not, that may be absent.
 pub trait Operand {
@@ -46,13 +46,25 @@ fn rows_of(view: &View<'_>) -> xma_core::backend::Rows {
     view.rows().expect("xma-core promises dense rows")
 }
 
+impl Divisor {
+    pub fn of(divisor: usize) -> Self {
+        let shift = divisor.next_power_of_two().ilog2();
+        let rounded = (1u128 << (63 + shift)).checked_div(divisor as u128).map_or(0, |exact| (exact as u64 | 63) + 1);
+        Self { reciprocal: rounded | u64::from(shift) }
+    }
+}
+
 impl Rows {
     pub fn of(operand: &dyn Operand) -> Self {
         let Some(view) = operand.get() else { return Self::default() };
-        let (rows, mut result) = (rows_of(&view), Self { address: view.address(), ..Self::default() });
-        result.strides.iter_mut().zip(rows.axes()).for_each(|(stride, axis)| *stride = axis.1);
-        if let [inner, middle, ..] = rows.axes() {
-            result.sizes = [inner.0, middle.0];
+        let (rows, mut run) = (rows_of(&view), 1);
+        let stride = rows.axes().first().map_or(0, |axis| axis.1);
+        let mut result = Self { address: view.address(), stride, ..Self::default() };
+        for (place, axes) in rows.axes().windows(2).enumerate() {
+            let [(size, inner), (_, outer)] = [axes[0], axes[1]];
+            run *= size;
+            result.runs[place] = Divisor::of(run);
+            result.jumps[place] = outer as i64 - (size * inner) as i64;
         }
         result
     }

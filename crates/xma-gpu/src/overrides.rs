@@ -5,7 +5,7 @@ use xma_core::internal::FusedProductKernels;
 use xma_core::ops::{AttentionBackward, LinearAttention, PagedAttention, ProjectForward};
 use xma_core::{Result, Stream, View, Write};
 
-pub use crate::arguments::{AnyFloats, Indices, Operand};
+pub use crate::arguments::{AnyFloats, Divisor, Indices, Operand};
 pub use crate::backend::Gpu;
 pub use crate::faults::FaultFlag;
 pub use crate::kernel::Parameter;

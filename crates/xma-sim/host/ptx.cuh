@@ -8,6 +8,7 @@ namespace xma::ptx {
 
 inline u32 shuffle_xor(u32 value, int mask) { return sim_exchange(value)[(sim_lane() ^ mask) % 32]; }
 inline u32 ballot(bool vote) { return sim_ballot(vote); }
+inline void start_loads_by_now() {}
 inline void sync_warp() { sim_ballot(false); }
 
 inline int fresh_thread() { return threadIdx.x; }

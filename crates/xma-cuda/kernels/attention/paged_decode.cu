@@ -23,23 +23,27 @@ struct PagedDecodeArguments {
     PagedArguments paged;
     // Blocks in a cluster, and the octets that a warp asks for in advance.
     u32 cluster, prefetched;
+    // A run is one warp's share of a sequence.
+    Divisor by_cluster, by_kv_heads, by_splits, by_runs, by_block_size;
+
+    DEVICE u32 place_in_block(u32 key) const { return key - by_block_size.quotient(key) * (u32)paged.block_size; }
 };
 
 // It leaves nothing in the L1 cache, where the value could outlast an earlier kernel's write.
-DEVICE i64 read_afresh(const Indices& indices, i64 index) {
-    return indices.wide ? ((const volatile i64*)indices.address)[index] : ((const volatile i32*)indices.address)[index];
-}
+DEVICE Halves<u32> fetch_afresh(const Indices& indices, i64 index) { return indices.fetch<volatile u32>(index); }
 
 // One warp's keys: `begin` to `end`, in `octets` from `first_octet` on.
 struct KeyRun {
     int begin, end, first_octet, octets;
 
-    // Run number `run` of `runs`, each of whole steps. A bad length has no keys.
-    static DEVICE KeyRun of(const PagedArguments& a, i64 length, u32 run, u32 runs, u32 step) {
+    // Run number `run`, of whole steps. A bad length has no keys.
+    static DEVICE KeyRun of(const PagedDecodeArguments& arguments, i64 length, u32 run, u32 step) {
+        const PagedArguments& a = arguments.paged;
+        const u32 runs = (u32)a.splits * arguments.cluster * WARPS;
         const u32 end = (u64)length <= a.longest ? length : 0;
         const u32 begin = end - lesser<u32>(end, a.window);
         const u32 all = ceil_div<u32>(end, OCTET) - begin / OCTET;
-        const u32 each = ceil_div(ceil_div(all, step), runs) * step;
+        const u32 each = arguments.by_runs.quotient(ceil_div(all, step) + runs - 1) * step;
         const u32 skipped = lesser(run * each, all);
         const u32 first = begin / OCTET + skipped;
         const u32 octets = lesser(each, all - skipped);
@@ -50,9 +54,11 @@ struct KeyRun {
     // The first key of an octet. Those past the last stand for the last.
     DEVICE int key_of(int octet) const { return (first_octet + lesser(octet, octets - 1)) * OCTET; }
 
-    DEVICE i64 block_of(const PagedArguments& a, u32 sequence, int octet) const {
-        if (octets == 0) return 0;
-        return read_afresh(a.table, sequence * a.table_row + (u32)key_of(octet) / (u32)a.block_size * a.table_step);
+    // A run with no keys uses no block, and its table may be empty. It reads a length instead, which takes no branch.
+    DEVICE Halves<u32> fetch_block(const PagedDecodeArguments& arguments, u32 sequence, int octet) const {
+        const PagedArguments& a = arguments.paged;
+        const i64 index = sequence * a.table_row + arguments.by_block_size.quotient(key_of(octet)) * a.table_step;
+        return fetch_afresh(octets > 0 ? a.table : a.lengths, octets > 0 ? index : 0);
     }
 };
 
@@ -102,12 +108,11 @@ template <int DIM, class T, class C> struct WarpDecoder {
     // The column of a lane's nth sum of a head.
     static DEVICE int column_of(int n) { return (n / VALUE_PIECE * 8 + lane() / 4) * VALUE_PIECE + n % VALUE_PIECE; }
 
-    // A null row is zeros.
     DEVICE void load_query(const T* row) {
         UNROLL
         for (int i = 0; i < DIM / 32; i++) {
             const int column = (8 * i / KEY_PIECE * 4 + lane() % 4) * KEY_PIECE + 8 * i % KEY_PIECE;
-            const Pack<T, 8> pack = row ? load<8, true>(row + column, 8) : Pack<T, 8>{};
+            const Pack<T, 8> pack = load<8, true>(row + column, 8);
             UNROLL
             for (int j = 0; j < 4; j++) {
                 q[i][j % 2 * 2 + j / 2] = pack.v[j];
@@ -273,7 +278,8 @@ DEVICE void share_within_block(const Decoder& d, bool is_bad, DecodeShared<DIM, 
 }
 
 // Joins the warps' results, and sends each quad to its owner. The cluster's blocks have arrived at its barrier once.
-template <int DIM, int GROUP> DEVICE void share_within_cluster(DecodeShared<DIM, GROUP>& shared, u32 rank, u32 blocks) {
+template <int DIM, int GROUP>
+DEVICE void share_within_cluster(const PagedDecodeArguments& arguments, DecodeShared<DIM, GROUP>& shared, u32 rank) {
     asm volatile("barrier.cluster.wait;" ::: "memory");
     for (u32 quad = thread(); quad < shared.QUADS; quad += THREADS) {
         const u32 head = quad / (DIM / 4);
@@ -281,23 +287,33 @@ template <int DIM, int GROUP> DEVICE void share_within_cluster(DecodeShared<DIM,
         const Running softmax = join_shares(
             sums, WARPS, [&](int w) { return shared.softmaxes[w][head]; },
             [&](int w) { return shared.sums[w][head][quad % (DIM / 4)]; });
-        const u32 place = quad / blocks * blocks + rank;
-        *(Quad*)__cluster_map_shared_rank(shared.received_sums + place, quad % blocks) = sums;
-        *(Running*)__cluster_map_shared_rank(shared.received_softmaxes + place, quad % blocks) = softmax;
+        const u32 first = arguments.by_cluster.quotient(quad) * arguments.cluster;
+        *(Quad*)__cluster_map_shared_rank(shared.received_sums + first + rank, quad - first) = sums;
+        *(Running*)__cluster_map_shared_rank(shared.received_softmaxes + first + rank, quad - first) = softmax;
     }
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// Which of a sequence's blocks a warp needs depends on its length, so the start of its table is asked for meanwhile.
+DEVICE void prefetch_table(const PagedArguments& a, u32 sequence) {
+    constexpr u32 ENTRIES_APART = 8;
+    const u32 entry = thread() * ENTRIES_APART;
+    const i64 index = sequence * a.table_row + entry * a.table_step;
+    if (entry * a.block_size < a.longest) prefetch((const u32*)a.table.address + (index << a.table.wide));
+}
+
 // Asks the L2 cache for the rows of the run's first octets. Lane l has the block of octet l.
 template <int DIM, class C>
-DEVICE void prefetch_run(const PagedArguments& a, const KeyRun& run, i64 lanes_block, int kv_head, int octets) {
+DEVICE void prefetch_run(const PagedDecodeArguments& arguments, const KeyRun& run, i64 lanes_block, int kv_head) {
+    const PagedArguments& a = arguments.paged;
+    const int octets = lesser<int>(arguments.prefetched, run.octets);
     constexpr int LINES = ceil_div<int>(DIM * sizeof(C), 128);
     NO_UNROLL
-    for (int first = 0; first < lesser(lesser(octets, run.octets), WARP); first += WARP / OCTET) {
+    for (int first = 0; first < lesser(octets, WARP); first += WARP / OCTET) {
         const int octet = first + lane() / OCTET;
         const i64 block = __shfl_sync(~0u, lanes_block, octet);
-        if ((u64)block >= a.blocks || octet >= lesser(octets, run.octets)) continue;
-        const u32 place = (u32)run.key_of(octet) % (u32)a.block_size + lane() % OCTET;
+        if ((u64)block >= a.blocks || octet >= octets) continue;
+        const u32 place = arguments.place_in_block(run.key_of(octet)) + lane() % OCTET;
         UNROLL
         for (int i = 0; i < 2; i++) {
             const C* row = (i == 0 ? a.k : a.v).row<C>(block, place, kv_head);
@@ -320,29 +336,37 @@ KERNEL void paged_decode(const PagedDecodeArguments& arguments, DecodeShared<DIM
 
     // Heads come first, so that a page is read at one time whatever its layout.
     const u32 blocks = arguments.cluster;
-    const u32 rank = blockIdx.x % blocks;
-    const u32 kv_head = blockIdx.x / blocks % (u32)a.kv_heads;
-    const u32 split = blockIdx.x / blocks / (u32)a.kv_heads % (u32)a.splits;
-    const u32 sequence = blockIdx.x / blocks / (u32)a.kv_heads / (u32)a.splits;
+    const u32 cluster = arguments.by_cluster.quotient(blockIdx.x);
+    const u32 share = arguments.by_kv_heads.quotient(cluster);
+    const u32 sequence = arguments.by_splits.quotient(share);
+    const u32 rank = blockIdx.x - cluster * blocks;
+    const u32 kv_head = cluster - share * (u32)a.kv_heads;
+    const u32 split = share - sequence * (u32)a.splits;
+    // Rows past the group repeat its last head.
     const u32 head = kv_head * GROUP + lesser(lane() / 4, GROUP - 1);
     const auto run_of = [&](i64 length) {
-        return KeyRun::of(a, length, (split * blocks + rank) * WARPS + warp(), a.splits * blocks * WARPS, STEP);
+        return KeyRun::of(arguments, length, (split * blocks + rank) * WARPS + warp(), STEP);
     };
-    const i64 guess = read_afresh(a.lengths, sequence);
+    const Halves<u32> stored_guess = fetch_afresh(a.lengths, sequence);
+    prefetch_table(a, sequence);
+    prefetch(a.q.row<T>(sequence, head) + lane() % 4 * (DIM / 4));
+    const i64 guess = a.lengths.value(stored_guess);
     KeyRun run = run_of(guess);
-    prefetch_run<DIM, C>(a, run, run.block_of(a, sequence, lane()), kv_head, arguments.prefetched);
+    prefetch_run<DIM, C>(arguments, run, a.table.value(run.fetch_block(arguments, sequence, lane())), kv_head);
 
     await_earlier_kernels();
     Decoder d;
-    const i64 length = read_afresh(a.lengths, sequence);
-    i64 block = run.block_of(a, sequence, lane());
-    d.load_query(lane() / 4 < GROUP ? a.q.row<T>(sequence, head) : nullptr);
+    const Halves<u32> stored_length = fetch_afresh(a.lengths, sequence);
+    Halves<u32> stored_block = run.fetch_block(arguments, sequence, lane());
+    d.load_query(a.q.row<T>(sequence, head));
+    start_loads_by_now();
+    const i64 length = a.lengths.value(stored_length);
     float scale = score_scale(a, kv_head);
     const float slope = age_slope(a, head);
     const float v_scale = a.v.scale(kv_head);
     if (length != guess) {
         run = run_of(length);
-        block = run.block_of(a, sequence, lane());
+        stored_block = run.fetch_block(arguments, sequence, lane());
     }
     bool is_bad = (u64)length > a.longest;
     if (is_bad) a.length_fault.raise();
@@ -351,18 +375,19 @@ KERNEL void paged_decode(const PagedDecodeArguments& arguments, DecodeShared<DIM
     // Lane l has the block of octet `first + l`.
     NO_UNROLL
     for (int first = 0; first < run.octets; first += WARP) {
+        const i64 block = a.table.value(stored_block);
         if (ballot((u64)block >= a.blocks)) {
             a.block_fault.raise();
             is_bad = true;
             break;
         }
-        const u32 place = (u32)run.key_of(first + lane()) % (u32)a.block_size;
+        const u32 place = arguments.place_in_block(run.key_of(first + lane()));
         const u64 keys = (u64)a.k.row<C>(block, place, kv_head);
         const u64 values = (u64)a.v.row<C>(block, place, kv_head);
         const int end = lesser(first + WARP, run.octets);
         d.load_keys(a.k, keys, run, first);
         d.load_values(a.v, values, run, first);
-        if (end < run.octets) block = run.block_of(a, sequence, end + lane());
+        if (end < run.octets) stored_block = run.fetch_block(arguments, sequence, end + lane());
         NO_UNROLL
         for (int octet = first; octet < end; octet += STEP) {
             float scores[2 * STEP];
@@ -383,7 +408,7 @@ KERNEL void paged_decode(const PagedDecodeArguments& arguments, DecodeShared<DIM
     // Clusters that start sooner are placed unevenly.
     let_later_kernels_start();
     share_within_block(d, is_bad, shared);
-    share_within_cluster(shared, rank, blocks);
+    share_within_cluster(arguments, shared, rank);
     for (u32 i = thread(); i / 4 * blocks + rank < shared.QUADS; i += THREADS) {
         const u32 first = i / 4 * blocks;
         const u32 element = 4 * (first + rank) + i % 4;

@@ -48,7 +48,7 @@ template <class Plan, int PREPARERS, int SLOTS, int VALUE_SLOTS, int PARKS> stru
     DEVICE void move(const RingArguments& maps, const ScanJob<Plan>& job) {
         const GatedArguments& a = maps.scan;
         const Mover<Plan> mover = {a, job};
-        const int key_head = uniform(divide(job.head, a.q.readers));
+        const int key_head = uniform(a.q.by_readers.quotient(job.head));
         const int head = uniform(job.head);
         const int residual_head = uniform(divide(job.head, greater<i64>(a.z[0].readers, 1)));
         const int batch = uniform(job.s.batch);

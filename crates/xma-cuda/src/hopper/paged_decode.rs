@@ -98,7 +98,16 @@ impl DecodeKernel for Hopper {
         let [clusters, cluster] = [work.heads * paged.splits, work.cluster()];
         let octet_bytes = 2 * OCTET * shape.dim * op.k_cache.dtype().size();
         let prefetched = PREFETCH_BYTES / (clusters * cluster * WARPS * octet_bytes);
-        let arguments = PagedDecodeArguments { paged, cluster: cluster as u32, prefetched: prefetched as u32 };
+        let arguments = PagedDecodeArguments {
+            paged,
+            cluster: cluster as u32,
+            prefetched: prefetched as u32,
+            by_cluster: Divisor::of(cluster),
+            by_kv_heads: Divisor::of(shape.kv_heads),
+            by_splits: Divisor::of(paged.splits),
+            by_runs: Divisor::of(paged.splits * cluster * WARPS),
+            by_block_size: Divisor::of(shape.block_size),
+        };
         // SAFETY: the arguments are those of a checked call, and `suits` has bounded the grid.
         unsafe { launch_clusters(&self.gpu, self.kernel(op, shape), [clusters, cluster], &arguments) }
     }

@@ -36,10 +36,8 @@ struct GateRule {
 
     DEVICE float bias_at(i64 index) const { return bias.address ? bias.get(index) : 0; }
 
-    DEVICE float rate_of(i64 head) const {
-        const float stored = rate.address ? rate.get(head) : 1;
-        return log_rate ? -fast_exp2(LOG2_E * stored) : stored;
-    }
+    DEVICE float rate_from(float stored) const { return log_rate ? -fast_exp2(LOG2_E * stored) : stored; }
+    DEVICE float rate_of(i64 head) const { return rate_from(rate.address ? rate.get(head) : 1); }
 
     // `x` includes the bias.
     DEVICE float free_step(float x) const {

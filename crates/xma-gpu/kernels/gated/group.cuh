@@ -75,7 +75,7 @@ struct GroupJob {
     template <class Products, class Body> DEVICE void each(const GatedArguments& a, Body body) {
         FOR_EACH_BLOCK(index, a.span_jobs) {
             if (thread() == 0) {
-                const int entries = divide(a.heads, a.q.readers) * a.splits;
+                const int entries = a.q.by_readers.quotient(a.heads) * a.splits;
                 span = divide(index, entries);
                 entry = index - span * entries;
                 key_head = divide(entry, a.splits);

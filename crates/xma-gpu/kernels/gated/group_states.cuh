@@ -64,7 +64,7 @@ template <int DEPTH, int STAGES> struct GroupStates {
         constexpr bool IS_REVERSE = SCAN == REVERSE;
         const ScanJob<Plan> job(a, index);
         const GroupStrip strip(a, job.head * GroupStrip::in_head(a) + job.strip);
-        const int key_head = divide(job.head, a.q.readers);
+        const int key_head = a.q.by_readers.quotient(job.head);
         const i64 first_span = a.first_span<GROUP_SPAN>(job.sequence);
         const int spans = Products::uniform(ceil_div<int>(job.s.length, GROUP_SPAN));
         // Only dstate needs the span that a scan ends on.

@@ -13,7 +13,7 @@
 #pragma once
 #include "gated/gate_rule.cuh"
 #include "recurrent/sequences.cuh"
-#include "recurrent/slots.cuh"
+#include "recurrent/step.cuh"
 #include "tile/reduce.cuh"
 #include "tile/prefix.cuh"
 
@@ -58,19 +58,26 @@ struct SpanPlace {
 };
 
 struct GatedArguments {
+    // A step's slots in `state`, which is then also `final_state`.
+    Slots slots;
     Sequences sequences;
+    i64 heads, key, value, skip_width, value_major, is_delta, normalize_qk;
+    float scale, eps;
+    // For the plain kernels' jobs.
+    Divisor by_heads, by_strips;
+    AnyFloats skip, state, final_state;
     // `gates` makes the decay and the strength from the last two.
     Tokens q, k, v, log_decay, strength;
     GateRule gates;
-    ChannelScratch channels;
-    GroupScratch group;
     // `y` is dy in backward.
     Tokens y, dw;
+    ChannelScratch channels;
+    GroupScratch group;
     // The residuals of the even heads and of the odd ones. They are v unless this is the delta rule.
     Tokens z[2];
     // All but dv may be parts, with an entry for each block or warp that shares a token.
     Tokens dq, dk, dv, dlog_decay, dstrength;
-    AnyFloats skip, state, final_state, dfinal_state, dstate;
+    AnyFloats dfinal_state, dstate;
     // [sequence, segment, head, value], or [span, head, value] for group.cuh.
     float* skip_terms;
     // [head, token]
@@ -80,14 +87,10 @@ struct GatedArguments {
     // For each sequence, segment and head; see join_segments.cu. The transitions are made if there is room for them.
     float *segment_states, *transitions;
     i64 segments, summarizes;
-    // A step's slots in `state`, which is then also `final_state`.
-    Slots slots;
-    i64 heads, key, value, skip_width, value_major, is_delta, normalize_qk;
     // Of the kernels that take spans: all their jobs, and those that share the heads of one key.
     i64 span_jobs, splits;
     // Whether dq and dk are f32 parts, which a later kernel takes through the norms.
     i64 has_key_parts;
-    float scale, eps;
 
     DEVICE float skip_at(i64 head, int column) const {
         return skip.get(head * skip_width + lesser<u32>(column, value - 1) / ((u32)value / (u32)skip_width));

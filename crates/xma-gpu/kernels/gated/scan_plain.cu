@@ -9,23 +9,20 @@ namespace xma {
 template <class G> using ChannelGate = typename Choice<present<G>, G, float>::Type;
 
 // The scans of scan.cuh. A warp holds some values of a state, for every key. S is the dtype of a step's pool, or
-// `none` in a scan. A step makes its own gates.
-template <int SCAN, int DEPTH, bool VALUE_MAJOR, bool HAS_SKIP, class G, class T, class S>
+// `none` in a scan. A step makes its own gates. step.cuh explains INDEXED, and `Strip` WHOLE.
+template <int SCAN, int DEPTH, bool VALUE_MAJOR, bool HAS_SKIP, bool INDEXED, bool WHOLE, class G, class T, class S>
 KERNEL void gated_scan_plain(const GatedArguments& a) {
     using State = Strip<DEPTH, VALUE_MAJOR>;
     using Column = typename State::Column;
+    constexpr int DECAYS = present<G> ? State::HELD : 1;
     const int strips = ceil_div<int>(a.value, State::COLUMNS);
     let_later_kernels_start();
-    FOR_EACH_WARP(index, a.sequences.count * a.heads * strips) {
-        const WarpJob job(a, index, strips);
+    const auto one_strip = [&](typename Choice<present<S>, StepIndex, i64>::Type index) {
+        const WarpJob job(a, index, strips, present<S>);
         // Only a step overlaps earlier kernels, and it has no offsets for its job to read.
         await_earlier_kernels();
-        // A step is mostly the wait for its state, so that is asked for first.
-        State state(a.key, a.value, job.strip);
-        const Slot slot = present<S> ? a.slots[job.sequence] : Slot{job.sequence, true, true};
-        const AnyFloats& first = SCAN == REVERSE ? a.dfinal_state : a.state;
-        if (first.address && slot.is_read) state.template load<S>(job.own(a, first, slot.index), VALUE_MAJOR);
-
+        const StoredSlot stored_slot = a.slots.fetch<INDEXED>(job.sequence);
+        State state(a.key, a.value, job.strip, WHOLE);
         const TokenRun<T> queries = job.run<T>(a.q);
         const TokenRun<T> keys = job.run<T>(a.k);
         const TokenRun<T> values = job.run<T>(SCAN == REVERSE ? a.y : a.v);
@@ -33,42 +30,53 @@ KERNEL void gated_scan_plain(const GatedArguments& a) {
         const TokenRun<float> residuals = job.run<float>(a.residuals_of(job.head));
         const TokenRun<float> dws = job.run<float>(a.dw);
         const TokenRun<ChannelGate<G>> channel_decays = job.run<ChannelGate<G>>(a.log_decay);
-        const GateRun log_decays = job.gate(a.log_decay);
-        const GateRun strengths = job.gate(a.strength);
+        const GateRun log_decays = job.gate(a, a.log_decay);
+        const GateRun strengths = job.gate(a, a.strength);
         struct {
             typename State::template StoredColumn<T> q, k;
             typename State::template StoredColumn<ChannelGate<G>> channel_decay;
             Pack<T, 4> x;
             Pack<float, 4> z;
-            u32 log_decay, strength;
+            StoredFloat log_decay, strength;
         } next = {};
         const auto token_at = [&](i64 turn) { return SCAN == REVERSE ? job.s.length - 1 - turn : turn; };
         const auto fetch = [&](i64 turn) {
-            if (turn >= job.s.length) return;
+            if (!present<S> && turn >= job.s.length) return;
             const i64 t = token_at(turn);
             if (SCAN != RESIDUALS) next.q = state.down(queries[t]);
             next.k = state.down(keys[t]);
             next.x = state.across(values[t]);
             if (SCAN == REVERSE) next.z = state.across(residuals[t]);
             if (present<G>) next.channel_decay = state.down(channel_decays[t]);
-            if (!present<G>) next.log_decay = log_decays.bits(t);
-            next.strength = strengths.bits(t);
+            if (!present<G>) next.log_decay = log_decays.fetch(t);
+            next.strength = strengths.fetch(t);
         };
+        const Slot slot = INDEXED ? a.slots.find<true>(stored_slot, job.sequence) : Slot{job.sequence, true, true};
+        const AnyFloats& first = SCAN == REVERSE ? a.dfinal_state : a.state;
+        if ((present<S> || first.address) && slot.is_read) {
+            state.template load<S>(job.own(a, first, slot.index), VALUE_MAJOR);
+        }
         fetch(0);
-
-        const float rate = present<S> ? a.gates.rate_of(job.head) : 1;
-        const auto bias = each<present<G> ? State::HELD : 1>([&](int i) {
+        const StoredFloat stored_rate = StoredFloat::of(a.gates.rate, job.head, a.k.data.address);
+        StoredFloat stored_bias[DECAYS];
+        UNROLL
+        for (int i = 0; i < DECAYS; i++) {
             const int channel = lesser(State::row_of_run(i / 4 * 4) + i % 4, (int)a.key - 1);
-            return present<S> ? a.gates.bias_at(present<G> ? job.head * a.key + channel : job.head) : 0;
-        });
+            stored_bias[i] =
+                StoredFloat::of(a.gates.bias, present<G> ? job.head * a.key + channel : job.head, a.k.data.address);
+        }
+        const auto skip = each<4>([&](int c) { return HAS_SKIP ? a.skip_at(job.head, state.column + c) : 0; });
+        if (present<S>) start_loads_by_now();
+        const float rate = present<S> ? a.gates.rate_from(stored_rate.value(a.gates.rate, 1)) : 1;
+        const auto bias = each<DECAYS>([&](int i) { return stored_bias[i].value(a.gates.bias, 0); });
         if (!slot.is_written) {
             NO_UNROLL
             for (i64 t = 0; t < job.s.length; t++) {
                 state.set_across(results[t], {});
             }
-            continue;
+            a.slots.report(slot);
+            return;
         }
-        const Floats<4> skip = each<4>([&](int c) { return HAS_SKIP ? a.skip_at(job.head, state.column + c) : 0; });
         Floats<4> dskip = {};
 
         for (i64 turn = 0; turn < job.s.length; turn++) {
@@ -79,17 +87,17 @@ KERNEL void gated_scan_plain(const GatedArguments& a) {
             const Column k = next.k.widened();
             const Floats<4> x = widen(next.x);
             const Floats<4> saved = widen(next.z);
-            const Column steps = each<State::HELD>([&](int i) {
+            const auto steps = each<DECAYS>([&](int i) {
                 const float input =
                     present<G> ? next.channel_decay.widened().v[i] : log_decays.value(next.log_decay, 0);
-                return present<S> ? a.gates.step_of(input + bias.v[present<G> ? i : 0]) : input;
+                return present<S> ? a.gates.step_of(input + bias.v[i]) : input;
             });
             const float given = strengths.value(next.strength, 1);
             const float beta = present<S> ? a.gates.strength_of(given, steps.v[0]) : given;
-            const Column decay = each<State::HELD>([&](int i) { return decay_of(steps.v[present<G> ? i : 0] * rate); });
+            const auto decay = each<DECAYS>([&](int i) { return decay_of(steps.v[i] * rate); });
             if (!present<S>) fetch(turn + 1);
             const auto let_decay = [&] {
-                state.update([&](int i, int, float element) { return decay.v[i] * element; });
+                state.update([&](int i, int, float element) { return decay.v[i % DECAYS] * element; });
             };
             const float query = a.normalize_qk ? a.scale * rsqrtf(State::dot(q, q) + a.eps) : a.scale;
             const float key = a.normalize_qk ? rsqrtf(State::dot(k, k) + a.eps) : 1;
@@ -127,10 +135,17 @@ KERNEL void gated_scan_plain(const GatedArguments& a) {
         }
 
         const AnyFloats& last = SCAN == REVERSE ? a.dstate : a.final_state;
-        if (SCAN != RESIDUALS && last.address) state.template store<S>(job.own(a, last, slot.index), VALUE_MAJOR);
+        if (SCAN != RESIDUALS && (present<S> || last.address))
+            state.template store<S>(job.own(a, last, slot.index), VALUE_MAJOR);
         if (SCAN == REVERSE && a.skip_terms) {
             state.set_across(a.skip_terms + (job.sequence * a.heads + job.head) * a.value, dskip);
         }
+    };
+    if constexpr (present<S>) {
+        for_each_step_item<WARPS>(a.sequences.count * a.heads * strips, warp(), one_strip);
+    } else {
+        FOR_EACH_WARP(index, a.sequences.count * a.heads * strips)
+            one_strip(index);
     }
 }
 
@@ -152,7 +167,7 @@ template <int DEPTH, class G, class T> KERNEL void gated_keys_plain(const GatedA
         const TokenRun<float> residuals = job.run<float>(a.residuals_of(job.head));
         const TokenRun<float> dws = job.run<float>(a.dw);
         const TokenRun<ChannelGate<G>> channel_decays = job.run<ChannelGate<G>>(a.log_decay);
-        const GateRun log_decays = job.gate(a.log_decay);
+        const GateRun log_decays = job.gate(a, a.log_decay);
         const TokenRun<float> dqs = job.run<float>(a.dq);
         const TokenRun<float> dks = job.run<float>(a.dk);
         const TokenRun<float> dgs = job.run<float>(a.dlog_decay);
@@ -161,7 +176,7 @@ template <int DEPTH, class G, class T> KERNEL void gated_keys_plain(const GatedA
             typename State::template StoredColumn<float> z, dw;
             Pack<T, 4> q, k;
             Pack<ChannelGate<G>, 4> channel_decay;
-            u32 log_decay;
+            StoredFloat log_decay;
             TokenFactors factors;
         } next = {};
         const auto fetch = [&](i64 t) {
@@ -172,7 +187,7 @@ template <int DEPTH, class G, class T> KERNEL void gated_keys_plain(const GatedA
             next.q = state.across(queries[t]);
             next.k = state.across(keys[t]);
             if (present<G>) next.channel_decay = state.across(channel_decays[t]);
-            if (!present<G>) next.log_decay = log_decays.bits(t);
+            if (!present<G>) next.log_decay = log_decays.fetch(t);
             next.factors = a.factors_of(job.head)[job.s.token + t];
         };
         struct Token {

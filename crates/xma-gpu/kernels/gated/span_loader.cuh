@@ -84,7 +84,7 @@ template <class Plan> DEVICE void find_span_work(const GatedArguments& a, i64 in
         work.batch = s.batch;
         work.start = s.start;
         work.head = head;
-        work.key_head = divide(head, a.q.readers);
+        work.key_head = a.q.by_readers.quotient(head);
         work.starts_empty = place.offset == 0 && !a.state.address;
     };
     const auto find_scratch = [&] {

@@ -33,17 +33,19 @@ template <int DEPTH, bool LANES_GO_DOWN> struct Strip {
     using Column = Floats<HELD>;
 
     int depth, width, column;
+    // Whether the matrix has DEPTH rows, and whole strips.
+    bool is_whole;
     Floats<4> rows[HELD] = {};
 
-    DEVICE Strip(int depth, int width, int strip)
-        : depth(depth), width(width),
-          column(strip * COLUMNS + (LANES_GO_DOWN ? lane() / SLICES : lane() % NEXT_SLICE) * 4) {}
+    DEVICE Strip(int depth, int width, int strip, bool is_whole = false)
+        : depth(is_whole ? DEPTH : depth), width(width),
+          column(strip * COLUMNS + (LANES_GO_DOWN ? lane() / SLICES : lane() % NEXT_SLICE) * 4), is_whole(is_whole) {}
 
-    static DEVICE int slice() { return lane() / NEXT_SLICE % SLICES; }
+    static DEVICE int slice() { return (u32)lane() / NEXT_SLICE % SLICES; }
     static DEVICE int row_of_run(int first) { return first * SLICES + slice() * 4; }
     // Whether this thread writes the results of its columns.
     static DEVICE bool leads() { return slice() == 0; }
-    DEVICE int left() const { return width - column; }
+    DEVICE int left() const { return is_whole ? 4 : width - column; }
 
     // S is the matrix's dtype, or `none` if only the matrix knows.
     template <class S, class Body> static DEVICE void with_dtype(const AnyFloats& matrix, Body body) {
@@ -155,35 +157,41 @@ template <class T> struct TokenRun {
 
 // The same for a gate, which may be absent.
 struct GateRun {
-    AnyFloats first;
-    i64 stride;
+    const Tokens& gate;
+    i64 first;
+    u64 instead;
 
-    DEVICE u32 bits(i64 t) const { return first.address ? first.bits(t * stride) : 0; }
-    DEVICE float value(u32 bits, float otherwise) const { return first.address ? first.value(bits) : otherwise; }
+    DEVICE StoredFloat fetch(i64 t) const { return StoredFloat::of(gate.data, first + t * gate.token_stride, instead); }
+    DEVICE float value(const StoredFloat& stored, float otherwise) const { return stored.value(gate.data, otherwise); }
 };
 
 // One strip of one head of one sequence.
 struct WarpJob {
+    bool is_step;
     i64 sequence, head;
     int strip;
     Sequence s;
 
-    DEVICE WarpJob(const GatedArguments& a, i64 index, int strips) {
-        const i64 state = divide(index, strips);
+    template <class Index>
+    DEVICE WarpJob(const GatedArguments& a, Index index, int strips, bool is_step = false) : is_step(is_step) {
+        const Index state = a.by_strips.quotient(index);
         strip = index - state * strips;
-        sequence = divide(state, a.heads);
-        head = state - sequence * a.heads;
-        s = a.sequences[sequence];
+        sequence = a.by_heads.quotient(state);
+        head = state - (Index)sequence * (Index)a.heads;
+        s = is_step ? Sequence{0, 0, a.sequences.length} : a.sequences[sequence];
     }
 
-    template <class T> DEVICE TokenRun<T> run(const Tokens& tensor) const {
-        return {tensor.data.address ? tensor.first<T>(s, head) : nullptr, tensor.token_stride};
+    DEVICE i64 first(const Tokens& tensor) const {
+        return is_step ? step_offset(tensor, sequence, head, 0) : tensor.index(s, head);
     }
-    DEVICE GateRun gate(const Tokens& tensor) const {
-        return {tensor.data.address ? tensor.data + tensor.index(s, head) : tensor.data, tensor.token_stride};
+    template <class T> DEVICE TokenRun<T> run(const Tokens& tensor) const {
+        return {(T*)tensor.data.address + first(tensor), tensor.token_stride};
+    }
+    DEVICE GateRun gate(const GatedArguments& a, const Tokens& tensor) const {
+        return {tensor, first(tensor), a.k.data.address};
     }
     DEVICE AnyFloats own(const GatedArguments& a, const AnyFloats& states, i64 slot) const {
-        return states + (slot * a.heads + head) * a.key * a.value;
+        return states + (slot * a.heads + head) * ((u32)a.key * (u32)a.value);
     }
 };
 

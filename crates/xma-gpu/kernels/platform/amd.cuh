@@ -70,6 +70,8 @@ DEVICE int add_dot(int sum, u32 first, u32 second, u32 bytes) {
 
 template <int N> DEVICE Words<N> load_words_once(const void* global) { return *(const Words<N>*)global; }
 
+DEVICE void start_loads_by_now() {}
+
 // A stream's kernels never overlap.
 DEVICE void let_later_kernels_start() {}
 DEVICE void await_earlier_kernels() {}

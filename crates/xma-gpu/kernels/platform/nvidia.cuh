@@ -56,6 +56,8 @@ template <int N> DEVICE Words<N> load_words_once(const void* global) {
     return words;
 }
 
+using ptx::start_loads_by_now;
+
 #if __CUDA_ARCH__ >= 900
 DEVICE void let_later_kernels_start() { ptx::launch_dependents(); }
 DEVICE void await_earlier_kernels() { ptx::grid_dependency_wait(); }

@@ -6,6 +6,14 @@ namespace xma::ptx {
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE u32 shuffle_in_four(u32 value, int index) { return __shfl_sync(~0u, value, index, 4); }
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+// ptxas interleaves the uses of early loads with later loads, and only a branch stops it. This one is never taken.
+DEVICE void start_loads_by_now() {
+    NO_UNROLL
+    for (u32 row = 1; row < gridDim.y; row++) {
+        __threadfence_block();
+    }
+}
+
 DEVICE void sync_warp() { __syncwarp(); }
 
 // Hides which bits are zero. Knowing that, the compiler turns sums into ors, which do not fold into addresses.

@@ -5,31 +5,34 @@
 #pragma once
 #include "gate/activations.cuh"
 #include "recurrent/sequences.cuh"
-#include "recurrent/slots.cuh"
+#include "recurrent/step.cuh"
 
 namespace xma {
 
 struct ConvolutionArguments {
     Sequences sequences;
+    i64 channels;
+    // The weight is as given, [channels, width].
+    AnyFloats given_weight, bias, state;
     // `y` is dy in backward.
     Tokens x, y, dx;
-    // As given, [channels, width].
-    AnyFloats given_weight;
     // For causal_conv1d.cu: [width, channels], and if they are stored, [tokens, channels].
     const float* weight;
     float* slopes;
     // [run, width + 1, channels]: the sums for dweight and dbias over runs of tokens.
     float* parts;
     // `new_state` is the final state, or dstate.
-    AnyFloats bias, state, dfinal_state, new_state;
-    i64 tokens, channels, history, run_length, is_backward;
+    AnyFloats dfinal_state, new_state;
+    i64 tokens, history, run_length, is_backward;
 };
 
 // The scan's `state` is the pool, whose slots keep the latest `kept` inputs of each channel.
 struct ConvolutionStepArguments {
-    ConvolutionArguments scan;
+    i64 kept, channel_stride, age_stride, slot_stride;
     Slots slots;
-    i64 kept, slot_stride, channel_stride, age_stride;
+    // Of the packs in a row.
+    Divisor by_packs;
+    ConvolutionArguments scan;
 };
 
 // N channels of one sequence.

@@ -27,27 +27,27 @@ template <int N, int WIDTH> struct Window {
         return sum;
     }
 
-    // A weight and a state have COUNT neighbours in memory for each channel, so a thread's come as COUNT whole packs.
-    // They are the window's newest values.
-    template <int COUNT, class PackAt> static DEVICE Window of_packs(PackAt pack_at) {
+    // A weight and a state have COUNT neighbours in memory for each channel, so a thread's come as whole packs of
+    // PIECE. They are the window's newest values.
+    template <int COUNT, int PIECE = N, class PackAt> static DEVICE Window of_packs(PackAt pack_at) {
         Window window = {};
         UNROLL
-        for (int index = 0; index < COUNT; index++) {
-            const Floats<N> pack = pack_at(index);
+        for (int first = 0; first < COUNT * N; first += PIECE) {
+            const Floats<PIECE> pack = pack_at(first / PIECE);
             UNROLL
-            for (int i = 0; i < N; i++) {
-                window.v[WIDTH - COUNT + (index * N + i) % COUNT].v[(index * N + i) / COUNT] = pack.v[i];
+            for (int i = 0; i < PIECE; i++) {
+                window.v[WIDTH - COUNT + (first + i) % COUNT].v[(first + i) / COUNT] = pack.v[i];
             }
         }
         return window;
     }
 
     // The reverse of that.
-    template <int COUNT> DEVICE Floats<N> pack_at(int index) const {
-        Floats<N> pack;
+    template <int COUNT, int PIECE> DEVICE Floats<PIECE> pack_at(int index) const {
+        Floats<PIECE> pack;
         UNROLL
-        for (int i = 0; i < N; i++) {
-            pack.v[i] = v[WIDTH - COUNT + (index * N + i) % COUNT].v[(index * N + i) / COUNT];
+        for (int i = 0; i < PIECE; i++) {
+            pack.v[i] = v[WIDTH - COUNT + (index * PIECE + i) % COUNT].v[(index * PIECE + i) / COUNT];
         }
         return pack;
     }
@@ -173,57 +173,72 @@ KERNEL void convolution_window_backward(const ConvolutionArguments& a) {
     });
 }
 
-// The step for a pool whose slots are dense, and keep WIDTH inputs or one fewer. S is its dtype, and W the weight's.
-template <int N, int WIDTH, int KEPT, int ACTIVATION, class S, class W, class T>
+// A thread's N channels of a weight or a state, as they are stored. Where it can, it moves 16 bytes at a time: smaller
+// pieces of its run would each take a trip through the caches for part of a sector.
+template <int N, int COUNT, class E> struct StoredWindow {
+    static constexpr int JOINED = sizeof(E) == 2 && COUNT % 2 == 0 ? 2 : 1;
+    static constexpr int PIECE = JOINED * N;
+    Pack<E, PIECE> pieces[COUNT / JOINED];
+
+    // `left` is the number of channels that exist.
+    DEVICE void fetch(const E* at, i64 left) {
+        UNROLL
+        for (int i = 0; i < COUNT / JOINED; i++) {
+            pieces[i] = load<PIECE>(at + i * PIECE, left * COUNT - i * PIECE);
+        }
+    }
+
+    template <int WIDTH> DEVICE Window<N, WIDTH> widened() const {
+        return Window<N, WIDTH>::template of_packs<COUNT, PIECE>([&](int i) { return widen(pieces[i]); });
+    }
+
+    template <int WIDTH> static DEVICE void write(E* at, const Window<N, WIDTH>& window, i64 left) {
+        UNROLL
+        for (int i = 0; i < COUNT / JOINED; i++) {
+            store_floats(at + i * PIECE, window.template pack_at<COUNT, PIECE>(i), left * COUNT - i * PIECE);
+        }
+    }
+};
+
+// The step for a pool whose slots are dense, and keep WIDTH inputs or one fewer. S is its dtype, W the weight's,
+// and B the bias's.
+template <int N, int WIDTH, int KEPT, int ACTIVATION, bool INDEXED, class S, class W, class B, class T>
 KERNEL void convolution_window_step(const ConvolutionStepArguments& step) {
     using Values = Window<N, WIDTH>;
     const ConvolutionArguments& a = step.scan;
     let_later_kernels_start();
     await_earlier_kernels();
-    for_each_pack<N>(Extent{a.sequences.count, a.channels}, [&](i64 entry, i64 channel, i64 left) {
-        // The time goes in waiting for loads, so all are started before any is used.
-        const Sequence s = {entry};
-        const T* x = a.x.first<T>(s, 0) + channel;
+    const StepIndex packs = ceil_div<StepIndex>(a.channels, N);
+    for_each_step_item<THREADS>(a.sequences.count * packs, thread(), [&](StepIndex item) {
+        const u32 entry = step.by_packs.quotient(item);
+        const StepIndex channel = (item - entry * packs) * N;
+        const i64 left = a.channels - channel;
+        const StoredSlot stored_slot = step.slots.fetch<INDEXED>(entry);
+        const T* x = step_token<T>(a.x, entry, 0, 0) + channel;
         Pack<T, N> next = load<N>(x, left);
-        Pack<W, N> weights[WIDTH];
-        UNROLL
-        for (int index = 0; index < WIDTH; index++) {
-            weights[index] =
-                load<N>((const W*)a.given_weight.address + channel * WIDTH + index * N, left * WIDTH - index * N);
-        }
-        u32 stored_bias[N];
-        UNROLL
-        for (int i = 0; i < N; i++) {
-            stored_bias[i] = a.bias.address && (REGULAR || i < left) ? a.bias.bits(channel + i) : 0;
-        }
-        const Slot slot = step.slots[entry];
+        StoredWindow<N, WIDTH, W> weights;
+        weights.fetch((const W*)a.given_weight.address + channel * WIDTH, left);
+        const Slot slot = step.slots.find<INDEXED>(stored_slot, entry);
         S* state = (S*)a.state.address + slot.index * step.slot_stride + channel * KEPT;
-        Pack<S, N> kept[KEPT] = {};
-        UNROLL
-        for (int index = 0; index < KEPT; index++) {
-            if (slot.is_read) kept[index] = load<N>(state + index * N, left * KEPT - index * N);
-        }
+        StoredWindow<N, KEPT, S> kept = {};
+        if (slot.is_read) kept.fetch(state, left);
+        Floats<N> bias = {};
+        if constexpr (present<B>) bias = load_floats<N>((const B*)a.bias.address + channel, left);
 
-        const Values taps = Values::template of_packs<WIDTH>([&](int index) { return widen(weights[index]); });
-        Values inputs = Values::template of_packs<KEPT>([&](int index) { return widen(kept[index]); });
-        Floats<N> bias;
-        UNROLL
-        for (int i = 0; i < N; i++) {
-            bias.v[i] = a.bias.value(stored_bias[i]);
-        }
-        T* y = a.y.first<T>(s, 0) + channel;
+        const Values taps = weights.template widened<WIDTH>();
+        Values inputs = kept.template widened<WIDTH>();
+        T* y = step_token<T>(a.y, entry, 0, 0) + channel;
         NO_UNROLL
-        for (i64 t = 0; t < a.sequences.length; t++) {
+        for (u32 count = a.sequences.length;; y += a.y.token_stride) {
             inputs.push(widen(next));
-            if (t + 1 < a.sequences.length) next = load<N>(x + (t + 1) * a.x.token_stride, left);
+            x += a.x.token_stride;
+            if (count > 1) next = load<N>(x, left);
             const Floats<N> result = activated<ACTIVATION>(inputs.convolved(taps, bias));
-            store_floats(y + t * a.y.token_stride, slot.is_written ? result : Floats<N>{}, left);
+            store_floats(y, slot.is_written ? result : Floats<N>{}, left);
+            if (--count == 0) break;
         }
-        UNROLL
-        for (int index = 0; index < KEPT; index++) {
-            if (slot.is_written)
-                store_floats(state + index * N, inputs.template pack_at<KEPT>(index), left * KEPT - index * N);
-        }
+        if (slot.is_written) kept.write(state, inputs, left);
+        step.slots.report(slot);
     });
 }
 

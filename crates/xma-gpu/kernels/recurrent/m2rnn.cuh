@@ -9,7 +9,7 @@
 #pragma once
 #include "recurrent/chunk_loader.cuh"
 #include "recurrent/sequences.cuh"
-#include "recurrent/slots.cuh"
+#include "recurrent/step.cuh"
 
 namespace xma {
 
@@ -19,8 +19,10 @@ struct M2RnnInputs {
     Sequences sequences;
     Tokens q, k, v, forget;
     AnyFloats weight;
+    Divisor weight_readers;
+    i64 heads, key, value;
     float* checkpoints;
-    i64 checkpoint_stride, weight_readers, heads, key, value, bands;
+    i64 checkpoint_stride, bands;
     // A band is visited once for each of its `segments`, and in between its state waits in `carried`. A launch makes
     // `items` visits to different bands, from `first_item` on. The plain kernels take whole sequences.
     i64 first_item, items, segments;
@@ -50,10 +52,11 @@ struct M2RnnBackwardArguments {
 
 // A step's block takes every band of its head, so y has an entry for each head.
 struct M2RnnStepArguments {
-    M2RnnInputs inputs;
-    Tokens y;
-    AnyFloats states;
     Slots slots;
+    Divisor by_heads;
+    AnyFloats states;
+    Tokens y;
+    M2RnnInputs inputs;
 };
 
 // The tokens that a band goes through between its load from the pool and its store.

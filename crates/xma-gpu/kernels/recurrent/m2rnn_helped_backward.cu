@@ -164,7 +164,7 @@ KERNEL void m2rnn_helped_backward(const M2RnnBackwardArguments& a, typename Help
     FOR_EACH_BAND(item, a.inputs) {
         if (thread() == 0) shared.job = backward_job<T>(a, item);
         sync_block();
-        shared.weight.fetch(a.inputs.weight, divide(shared.job.band.head, a.inputs.weight_readers), a.inputs.value);
+        shared.weight.fetch(a.inputs.weight, a.inputs.weight_readers.quotient(shared.job.band.head), a.inputs.value);
         if (thread() < ROW_THREADS) {
             backward.run_chain();
         } else {

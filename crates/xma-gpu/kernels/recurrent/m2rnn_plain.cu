@@ -114,7 +114,7 @@ template <int COLUMNS, int HELD> struct Plan {
 
 // The host lays the weight out in f32 as [head, 2, value, value]: W, and then Wᵀ.
 DEVICE const float* weight_of(const M2RnnInputs& in, const Band& band) {
-    return (const float*)in.weight.address + divide(band.head, in.weight_readers) * 2 * in.value * in.value;
+    return (const float*)in.weight.address + in.weight_readers.quotient(band.head) * 2 * in.value * in.value;
 }
 
 template <class Buffer, class T>
@@ -175,7 +175,7 @@ KERNEL void m2rnn_plain_step(const M2RnnStepArguments& a, StepShared<Plan<COLUMN
             for (i64 index = 0; index < in.bands; index++) {
                 const Band band(in, item * in.bands + index, P::ROWS);
                 const W* weight =
-                    (const W*)in.weight.address + divide(band.head, in.weight_readers) * in.value * in.value;
+                    (const W*)in.weight.address + in.weight_readers.quotient(band.head) * in.value * in.value;
                 const i64 place = ((slot.index * in.heads + band.head) * in.key + band.first_row) * in.value;
                 const bool is_read = start == 0 ? slot.is_read : slot.is_written;
                 typename P::Held h = P::load_state(is_read ? a.states : AnyFloats{}, place, in, band);

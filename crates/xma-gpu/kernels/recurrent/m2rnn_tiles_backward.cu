@@ -154,7 +154,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
         load_state(g, band.starts_from(in, a.dfinal_state), in, band);
         park_g();
         each_dweight_column<false>([](int, WeightGradient<WIDE>& column) { column = {}; });
-        shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), REGULAR ? WIDE * TILE : in.value);
+        shared.weight.fetch(in.weight, in.weight_readers.quotient(band.head), REGULAR ? WIDE * TILE : in.value);
         buffer(last).finish_fetch(in, pending);
         for (i64 start = last; start >= begin; start -= CHUNK) {
             const int count = lesser<i64>(CHUNK, end - start);

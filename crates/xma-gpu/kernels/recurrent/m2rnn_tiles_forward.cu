@@ -42,7 +42,7 @@ KERNEL void m2rnn_tiles_forward(const M2RnnForwardArguments& a, ForwardShared<WI
         if (begin < end) pending = shared.steps[(begin & CHUNK) != 0].start_fetch(in, in.v, shared.job.source, begin);
         State<T, WIDE> state;
         load_state(state.h, band.starts_from(in, a.state), in, band);
-        shared.weight.fetch(in.weight, divide(band.head, in.weight_readers), REGULAR ? WIDE * TILE : in.value);
+        shared.weight.fetch(in.weight, in.weight_readers.quotient(band.head), REGULAR ? WIDE * TILE : in.value);
         const Weight<OperandOf<T>, WIDE, false> weight(shared.weight);
         state.start(weight);
         shared.steps[(begin & CHUNK) != 0].finish_fetch(in, pending);

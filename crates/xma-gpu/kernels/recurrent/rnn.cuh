@@ -9,17 +9,19 @@
 #pragma once
 #include "gate/activations.cuh"
 #include "recurrent/sequences.cuh"
-#include "recurrent/slots.cuh"
+#include "recurrent/step.cuh"
 
 namespace xma {
 
 enum { CANDIDATE, FORGET, RESET };
 
 struct Gate {
-    Tokens x, dx;
+    Tokens x;
     // The plain scans take f32 [head, 2, size, size]: W, and then Wᵀ.
     AnyFloats weight;
-    i64 weight_readers, weight_stride;
+    Divisor weight_readers;
+    i64 weight_stride;
+    Tokens dx;
     // The two operands of that GEMM, or [head, block, size, size]. Null if not wanted.
     // Every gate's operands have the same strides.
     Tokens inputs, slopes;
@@ -28,18 +30,21 @@ struct Gate {
 
 struct RnnArguments {
     Sequences sequences;
-    Gate gates[3];
-    Tokens y, dy;
-    // `new_state` is the final state, or dstate.
-    AnyFloats state, dfinal_state, new_state;
     i64 heads, size;
+    AnyFloats state;
+    Tokens y;
+    Gate gates[3];
+    Tokens dy;
+    // `new_state` is the final state, or dstate.
+    AnyFloats dfinal_state, new_state;
     float limit;
 };
 
 // The scan's `state` is the pool. Every gate's weight has the same dtype.
 struct RnnStepArguments {
-    RnnArguments scan;
     Slots slots;
+    Divisor by_heads;
+    RnnArguments scan;
 };
 
 }  // namespace xma

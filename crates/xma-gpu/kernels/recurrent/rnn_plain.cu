@@ -18,7 +18,7 @@ template <int SIZE, bool HELD, class W = float> struct Matrix {
 
     DEVICE void fetch(const Gate& gate, i64 head, int size_, bool transposed) {
         size = size_;
-        column = (const W*)gate.weight.address + divide(head, gate.weight_readers) * gate.weight_stride +
+        column = (const W*)gate.weight.address + gate.weight_readers.quotient(head) * gate.weight_stride +
                  transposed * size * size + thread();
         if constexpr (HELD) {
             UNROLL

@@ -77,7 +77,7 @@ template <class T, int STEPS> struct BlockWork {
     }
 
     DEVICE const SharedWeight<T, WIDE>& fetch_weight(SharedWeight<T, WIDE>& to, int gate) const {
-        to.fetch(a.gates[gate].weight, divide(head, a.gates[gate].weight_readers), a.size);
+        to.fetch(a.gates[gate].weight, a.gates[gate].weight_readers.quotient(head), a.size);
         return to;
     }
 

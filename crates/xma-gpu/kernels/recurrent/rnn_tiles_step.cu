@@ -15,28 +15,31 @@ template <class T> struct Exchange {
 };
 
 // S is the pool's dtype, and W that of every weight.
-template <int GATES, class S, class W, class T>
+template <int GATES, bool INDEXED, class S, class W, class T>
 KERNEL void rnn_tiles_step(const RnnStepArguments& step, Exchange<T>& shared) {
     const RnnArguments& a = step.scan;
     const int size = REGULAR ? WIDE * TILE : a.size;
     u32 exchanges = 0;
-    FOR_EACH_BLOCK(item, ceil_div<i64>(a.sequences.count, TILE) * a.heads) {
-        const i64 group = divide(item, a.heads);
-        const i64 head = item - group * a.heads;
+    for_each_step_item(ceil_div<u32>(a.sequences.count, TILE) * (StepIndex)a.heads, 0, [&](StepIndex item) {
+        const u32 group = step.by_heads.quotient(item);
+        const u32 head = item - group * (u32)a.heads;
 
         // Rows past the batch repeat its last entry, and write nothing.
-        i64 entries[LANE_ROWS];
+        u32 entries[LANE_ROWS];
         bool is_entry[LANE_ROWS];
+        StoredSlot stored_slots[LANE_ROWS];
         UNROLL
         for (int which = 0; which < LANE_ROWS; which++) {
-            is_entry[which] = group * TILE + lane_row(which) < a.sequences.count;
-            entries[which] = lesser(group * TILE + lane_row(which), a.sequences.count - 1);
+            const u32 row = group * TILE + lane_row(which);
+            entries[which] = lesser<u32>(row, a.sequences.count - 1);
+            is_entry[which] = entries[which] == row;
+            stored_slots[which] = step.slots.fetch<INDEXED>(entries[which]);
         }
-        const auto token = [&](const Tokens& tokens, int which, i64 t) {
-            return (T*)tokens.data.address + first_token(tokens, entries[which], head) + t * tokens.token_stride;
+        const auto token = [&](const Tokens& tokens, int which, u32 t) {
+            return step_token<T>(tokens, entries[which], head, t);
         };
         StoredTile<T> x[GATES];
-        const auto fetch = [&](i64 t) {
+        const auto fetch = [&](u32 t) {
             UNROLL
             for (int run = 0; run < GATES * LANE_ROWS; run++) {
                 const T* row = token(a.gates[run / LANE_ROWS].x, run % LANE_ROWS, t);
@@ -44,28 +47,26 @@ KERNEL void rnn_tiles_step(const RnnStepArguments& step, Exchange<T>& shared) {
             }
         };
 
-        // The time goes in waiting for loads, so all are started before any is used.
-        fetch(0);
         StoredTile<W> stored_weights[GATES][WIDE];
         UNROLL
         for (int tile = 0; tile < GATES * WIDE; tile++) {
             const Gate& gate = a.gates[tile / WIDE];
-            const W* square = (const W*)gate.weight.address + entry_of(head, gate.weight_readers) * gate.weight_stride;
+            const StepIndex start = gate.weight_readers.quotient(head) * (StepIndex)gate.weight_stride;
+            const W* square = (const W*)gate.weight.address + start;
             stored_weights[tile / WIDE][tile % WIDE] = load_weight(square, size, tile % WIDE, warp());
         }
-        Slot slots[LANE_ROWS];
-        UNROLL
-        for (int which = 0; which < LANE_ROWS; which++) {
-            slots[which] = step.slots[entries[which]];
-        }
+        fetch(0);
+        Slot slots[LANE_ROWS] = {};
         const auto state_of = [&](int which) {
-            return (S*)a.state.address + (slots[which].index * a.heads + head) * size;
+            return (S*)a.state.address + (slots[which].index * (u32)a.heads + head) * size;
         };
         StoredTile<S> stored;
         UNROLL
         for (int which = 0; which < LANE_ROWS; which++) {
-            stored.runs[which] = load_run(state_of(which), warp(), size, is_entry[which] && slots[which].is_read);
+            slots[which] = step.slots.find<INDEXED>(stored_slots[which], entries[which]);
+            stored.runs[which] = load_run(state_of(which), warp(), size, slots[which].is_read);
         }
+        start_loads_by_now();
         Fragment<T> weights[GATES][WIDE];
         UNROLL
         for (int tile = 0; tile < GATES * WIDE; tile++) {
@@ -94,8 +95,7 @@ KERNEL void rnn_tiles_step(const RnnStepArguments& step, Exchange<T>& shared) {
             return sums;
         };
         NO_UNROLL
-        for (i64 t = 0; t < a.sequences.length; t++) {
-            if (t > 0) fetch(t);
+        for (u32 t = 0;;) {
             exchange(h);
             Accumulator forget = {};
             if constexpr (GATES == 3) {
@@ -119,12 +119,15 @@ KERNEL void rnn_tiles_step(const RnnStepArguments& step, Exchange<T>& shared) {
                 const Floats<RUN> y = slots[which].is_written ? run_of(h, which) : Floats<RUN>{};
                 if (is_entry[which]) store_run(token(a.y, which, t), warp(), size, y);
             }
+            if (++t == (u32)a.sequences.length) break;
+            fetch(t);
         }
         UNROLL
         for (int which = 0; which < LANE_ROWS; which++) {
             if (is_entry[which] && slots[which].is_written) store_run(state_of(which), warp(), size, run_of(h, which));
+            step.slots.report(slots[which]);
         }
-    }
+    });
 }
 
 }  // namespace xma

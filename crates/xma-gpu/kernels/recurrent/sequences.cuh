@@ -50,9 +50,10 @@ struct Segment {
 struct Tokens {
     AnyFloats data;
     i64 batch_stride, token_stride, head_stride, readers;
+    Divisor by_readers;
 
     DEVICE i64 index(const Sequence& s, i64 head) const {
-        return s.batch * batch_stride + s.start * token_stride + divide(head, readers) * head_stride;
+        return s.batch * batch_stride + s.start * token_stride + by_readers.quotient(head) * head_stride;
     }
     // For steps within a chunk. REGULAR promises that 32 bits hold their offsets.
     DEVICE Choice<REGULAR, int, i64>::Type step() const { return token_stride; }

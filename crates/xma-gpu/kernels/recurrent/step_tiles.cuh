@@ -4,18 +4,11 @@
 // summed axis, so here tile column c stands for column `dense_column(c)` in memory. Each lane then moves one run of
 // each of its rows, with no pass through shared memory.
 #pragma once
-#include "recurrent/sequences.cuh"
+#include "recurrent/step.cuh"
 
 namespace xma {
 
 constexpr int RUN = PER_LANE / LANE_ROWS;
-
-// The entry that a head reads. A step is short enough for divisions to count, and the usual cases need none.
-DEVICE u32 entry_of(u32 head, u32 readers) { return readers == 1 ? head : head < readers ? 0 : head / readers; }
-
-DEVICE i64 first_token(const Tokens& tokens, u32 entry, u32 head) {
-    return entry * tokens.batch_stride + entry_of(head, tokens.readers) * tokens.head_stride;
-}
 
 // Where this lane's run starts in a tile's row.
 DEVICE int run_start() { return dense_column(tile_column(0)); }

@@ -10,18 +10,41 @@ namespace xma {
 // Division of 64-bit integers is several times slower, and rarely needed.
 DEVICE i64 divide(i64 a, i64 b) { return (a | b) >> 32 ? a / b : (u32)a / (u32)b; }
 
-// Dense rows under up to three leading axes, innermost first. `sizes[0]` is 0 where one stride is enough.
+// Division by a number that the host knows, as a product. `divide` has a branch and about 150 cycles of latency, which
+// delay every load that follows.
+struct Divisor {
+    // 2^(63 + s) / divisor, rounded up, with s = ⌈log₂ divisor⌉ in its low six bits. With 0, every quotient is 0.
+    u64 reciprocal;
+
+    // Exact below 2^55.
+    DEVICE i64 quotient(i64 n) const {
+        const u64 low = (u32)(n << 1);
+        const u64 high = (u32)(n >> 31);
+        const u64 by_low = low * (reciprocal >> 32) + (low * (u32)reciprocal >> 32);
+        const u64 carry = (high * (u32)reciprocal + (u32)by_low) >> 32;
+        return (high * (reciprocal >> 32) + (by_low >> 32) + carry) >> reciprocal % 64;
+    }
+
+    // Three instructions, where both `n` and the divisor are below 2^31.
+    DEVICE u32 quotient(u32 n) const {
+        return (u32)((u64)(2 * n) * (u32)((reciprocal >> 32) + 1) >> 32) >> reciprocal % 32;
+    }
+    DEVICE int quotient(int n) const { return quotient((u32)n); }
+};
+
+// Dense rows under up to three leading axes. Each of the outer two has the rows in one of its steps, and what that step
+// adds to the stride. Those are 0 for an axis that is not there.
 struct Rows {
     u64 address;
-    i64 strides[3], sizes[2];
+    i64 stride;
+    Divisor runs[2];
+    signed64 jumps[2];
 
-    // EVEN promises that one stride is enough.
+    // EVEN promises that the stride is enough.
     template <class T, bool EVEN = REGULAR> DEVICE T* row(i64 index) const {
-        if (EVEN || sizes[0] == 0) return (T*)address + index * strides[0];
-        const i64 middle = divide(index, sizes[0]);
-        const i64 outer = divide(middle, sizes[1]);
-        return (T*)address + (index - middle * sizes[0]) * strides[0] + (middle - outer * sizes[1]) * strides[1] +
-               outer * strides[2];
+        T* even = (T*)address + index * stride;
+        if (EVEN || runs[0].reciprocal == 0) return even;
+        return even + (runs[0].quotient(index) * jumps[0] + runs[1].quotient(index) * jumps[1]);
     }
 };
 
@@ -179,6 +202,17 @@ struct AnyFloats {
     }
 };
 
+// An element that is one or two of Half, as a flag says at run time. `high` repeats `low` if there is only one. A
+// choice between two loads would make the thread wait for them at once, and this does not.
+template <class Half> struct Halves {
+    Half low, high;
+
+    template <class Stored = Half, class Index> static DEVICE Halves at(u64 address, Index index, bool has_two) {
+        const Stored* first = (const Stored*)address + (index << has_two);
+        return {first[0], first[has_two]};
+    }
+};
+
 // Contiguous i32 or i64.
 struct Indices {
     u64 address;
@@ -187,6 +221,12 @@ struct Indices {
     DEVICE i64 operator[](i64 index) const {
         return wide ? ((const i64*)address)[index] : ((const i32*)address)[index];
     }
+
+    // The same in two steps.
+    template <class Stored = u32, class Index> DEVICE Halves<u32> fetch(Index index) const {
+        return Halves<u32>::at<Stored>(address, index, wide);
+    }
+    DEVICE i64 value(const Halves<u32>& stored) const { return wide ? bit_cast<i64>(stored) : (i32)stored.low; }
 };
 
 // The last of `count` entries whose start(entry) is at most `place`.

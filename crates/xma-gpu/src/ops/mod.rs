@@ -78,7 +78,7 @@ mod prelude {
     pub(super) use xma_core::{DType, Result, Stream, Tensor, View};
 
     pub(super) use crate::arguments::{
-        ABSENT, AnyFloats, Elementwise, Extent, Indices, Operand, Rows, is_regular, pack_of,
+        ABSENT, AnyFloats, Divisor, Elementwise, Extent, Indices, Operand, Rows, is_regular, pack_of,
     };
     pub(super) use crate::backend::Gpu;
     pub(super) use crate::faults::FaultFlag;

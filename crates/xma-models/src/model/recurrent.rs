@@ -16,7 +16,7 @@ macro_rules! advance {
         let stream = &$pool.stream().clone();
         match *$run {
             Run::Steps { slots, is_new, .. } => {
-                $step::new($scan, slots).is_new(is_new).forward($pool.view_mut(), $y).run(stream)
+                $step::new($scan).slots(slots).is_new(is_new).forward($pool.view_mut(), $y).run(stream)
             }
             Run::Scan { slot, is_new, .. } => {
                 let state = $pool.view_mut().narrow(0, slot, 1)?;

@@ -266,16 +266,16 @@ fn steps(stream: &Stream) -> Result<()> {
         let ([mut vectors], [mut matrices]) =
             (tensors(stream, pool, &[64, 16, size])?, tensors(stream, pool, &[64, 16, 64, size])?);
         let (x, weight, slots) = (x.view(), weight.view(), slots.view());
-        RnnStep::new(Rnn::new(x, weight), slots).forward(vectors.view_mut(), y.view_mut()).run(stream)?;
+        RnnStep::new(Rnn::new(x, weight)).slots(slots).forward(vectors.view_mut(), y.view_mut()).run(stream)?;
         let gru = Gru::new(x, weight, x, weight, x, weight);
-        GruStep::new(gru, slots).forward(vectors.view_mut(), y.view_mut()).run(stream)?;
+        GruStep::new(gru).slots(slots).forward(vectors.view_mut(), y.view_mut()).run(stream)?;
         let m2rnn = M2Rnn::new(q.view(), q.view(), x, weight, forget.view());
-        M2RnnStep::new(m2rnn, slots).forward(matrices.view_mut(), y.view_mut()).run(stream)?;
+        M2RnnStep::new(m2rnn).slots(slots).forward(matrices.view_mut(), y.view_mut()).run(stream)?;
     }
     let ([x, mut y], [weight]) = (tensors(stream, BF16, &[64, 1, 8192])?, tensors(stream, BF16, &[8192, 4])?);
     let [mut states] = tensors(stream, BF16, &[64, 8192, 4])?;
     let convolution = CausalConv1d::new(x.view(), weight.view()).activation(Activation::Silu);
-    CausalConv1dStep::new(convolution, slots.view()).forward(states.view_mut(), y.view_mut()).run(stream)
+    CausalConv1dStep::new(convolution).slots(slots.view()).forward(states.view_mut(), y.view_mut()).run(stream)
 }
 
 fn decoding(stream: &Stream) -> Result<()> {

@@ -1,10 +1,15 @@
 // Moves the states of a step's entries between the pool, `states`, and `carry`, which has `args.entry_len` for each.
 
-fn has_slot(entry: u32) -> bool { return slots_index(entry) < args.pool; }
+fn slot_of(entry: u32) -> u32 {
+    if slots_given { return slots_index(entry); }
+    return entry;
+}
+
+fn has_slot(entry: u32) -> bool { return slot_of(entry) < args.pool; }
 
 // Each element of the pool is a row of its own, since any of its axes may have gaps.
 fn place_in_pool(item: u32) -> u32 {
-    return states_row(slots_index(item / args.entry_len) * args.entry_len + item % args.entry_len);
+    return states_row(slot_of(item / args.entry_len) * args.entry_len + item % args.entry_len);
 }
 
 fn check_slots(group: u32) {

@@ -93,8 +93,10 @@ impl<'a> Scan<'a> {
 pub struct Pool<'a> {
     /// Contiguous, and perhaps empty.
     pub states: ViewMut<'a>,
-    /// One for each entry of the batch.
-    pub slots: View<'a>,
+    /// The size of the batch.
+    pub entries: usize,
+    /// One for each entry of the batch. Without it there is a state for each entry, in order.
+    pub slots: Option<View<'a>>,
     /// One for each entry of the batch.
     pub is_new: Option<View<'a>>,
 }

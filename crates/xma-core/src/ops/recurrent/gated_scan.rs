@@ -1,6 +1,6 @@
 use super::gated_kernels::{GatedScanKernels, Pool, ScanBackward, ScanForward};
 use super::gates::{PreparedGates, sum_terms};
-use super::steps::step_rules;
+use super::steps::{pool_rules, step_rules};
 use crate::ops::prelude::*;
 
 /// The gated recurrences: the gated delta rule, KDA, GLA and Mamba-2. For each head and token,
@@ -178,7 +178,7 @@ pub struct GatedScanBackward<'a> {
 /// let mut states = Tensor::full(&stream, DType::F32, &[2, 1, 1, 1], 5.0)?;
 /// let mut y = Tensor::empty(&stream, DType::F32, &[1, 1, 1, 1])?;
 /// let scan = GatedScan::new(ones.view(), ones.view(), ones.view());
-/// GatedStep::new(scan, slots.view()).forward(states.view_mut(), y.view_mut()).run(&stream)?;
+/// GatedStep::new(scan).slots(slots.view()).forward(states.view_mut(), y.view_mut()).run(&stream)?;
 /// assert_eq!(states.to_f32_vec()?, [5.0, 6.0]);
 /// # Ok::<(), xma::Error>(())
 /// ```
@@ -187,15 +187,15 @@ pub struct GatedStep<'a> {
     /// The tokens and the options.
     #[flatten]
     scan: GatedScan<'a>,
-    /// Each entry's place in the pool.
+    /// Each entry's place in the pool. Without it the pool is the batch, in order.
     #[input([sequences?], dtype = index, Contiguous)]
-    slots: View<'a>,
+    slots: Option<View<'a>>,
     /// Where this is not 0, the entry starts a sequence: its state starts at zero, whatever its slot holds.
     #[input([sequences?], dtype = index, Contiguous)]
     is_new: Option<View<'a>>,
 }
 
-#[forward(own_output_shape)]
+#[forward(rules, own_output_shape)]
 pub struct GatedStepForward<'a> {
     op: GatedStep<'a>,
     /// The pool, `[slots, heads, key, value]`, or `[slots, heads, value, key]` if `value_major`.
@@ -279,11 +279,15 @@ impl GatedScanForward<'_> {
 }
 
 impl GatedStepForward<'_> {
+    fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
+        pool_rules(sizes, self.states.view(), self.op.slots)
+    }
+
     /// Validates the arguments and queues the work.
     pub fn run(self, stream: &Stream) -> Result<()> {
         self.run_kernel(stream, &StandIns::default(), |stream, Checked(GatedStepForward { op, states, y })| {
             let gates = PreparedGates::new(stream, &op.scan, true)?;
-            let pool = Some(Pool { states, slots: op.slots, is_new: op.is_new });
+            let pool = Some(Pool { states, entries: y.shape()[0], slots: op.slots, is_new: op.is_new });
             let call = ScanForward { scan: gates.scan(), y, final_state: None, summaries: None, pool };
             kernels(stream)?.forward(stream, Checked(call))
         })

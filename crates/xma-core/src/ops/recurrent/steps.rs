@@ -17,7 +17,7 @@ use crate::ops::{CausalConv1d, Gru, M2Rnn, Rnn};
 /// let slots = Tensor::from_slice(&stream, &[1], &[1])?;
 /// let mut states = Tensor::from_slice(&stream, &[2, 1, 1], &[7.0f32, 2.0])?;
 /// let mut y = x.view().to_tensor()?;
-/// let step = CausalConv1dStep::new(CausalConv1d::new(x.view(), weight.view()), slots.view());
+/// let step = CausalConv1dStep::new(CausalConv1d::new(x.view(), weight.view())).slots(slots.view());
 /// step.forward(states.view_mut(), y.view_mut()).run(&stream)?;
 /// assert_eq!((y.to_f32_vec()?, states.to_f32_vec()?), (vec![23.0], vec![7.0, 3.0]));
 /// # Ok::<(), xma::Error>(())
@@ -27,9 +27,9 @@ pub struct CausalConv1dStep<'a> {
     /// The tokens, the weights and the options.
     #[flatten]
     scan: CausalConv1d<'a>,
-    /// Each entry's place in the pool.
+    /// Each entry's place in the pool. Without it the pool is the batch, in order.
     #[input([sequences?], dtype = index, Contiguous)]
-    slots: View<'a>,
+    slots: Option<View<'a>>,
     /// Where this is not 0, the state starts at zero.
     #[input([sequences?], dtype = index, Contiguous)]
     is_new: Option<View<'a>>,
@@ -59,7 +59,7 @@ pub struct CausalConv1dStepForward<'a> {
 /// let slots = Tensor::from_slice(&stream, &[2], &[1, -1])?;
 /// let mut states = Tensor::full(&stream, DType::F32, &[2, 1, 1], 0.5)?;
 /// let mut y = Tensor::empty(&stream, DType::F32, x.shape())?;
-/// let step = RnnStep::new(Rnn::new(x.view(), weight.view()), slots.view());
+/// let step = RnnStep::new(Rnn::new(x.view(), weight.view())).slots(slots.view());
 /// step.forward(states.view_mut(), y.view_mut()).run(&stream)?;
 /// assert_eq!(states.to_f32_vec()?[0], 0.5);
 /// assert!(states.to_f32_vec()?[1] > 0.999 && y.to_f32_vec()?[1] == 0.0);
@@ -70,15 +70,15 @@ pub struct RnnStep<'a> {
     /// The tokens and the weight.
     #[flatten]
     scan: Rnn<'a>,
-    /// Each entry's place in the pool.
+    /// Each entry's place in the pool. Without it the pool is the batch, in order.
     #[input([sequences?], dtype = index, Contiguous)]
-    slots: View<'a>,
+    slots: Option<View<'a>>,
     /// Where this is not 0, the entry starts a sequence: its state starts at zero, whatever its slot holds.
     #[input([sequences?], dtype = index, Contiguous)]
     is_new: Option<View<'a>>,
 }
 
-#[forward(kernel = steps.rnn, own_output_shape)]
+#[forward(kernel = steps.rnn, rules, own_output_shape)]
 pub struct RnnStepForward<'a> {
     op: RnnStep<'a>,
     /// The pool.
@@ -94,15 +94,15 @@ pub struct GruStep<'a> {
     /// The tokens and the weights.
     #[flatten]
     scan: Gru<'a>,
-    /// Each entry's place in the pool.
+    /// Each entry's place in the pool. Without it the pool is the batch, in order.
     #[input([sequences?], dtype = index, Contiguous)]
-    slots: View<'a>,
+    slots: Option<View<'a>>,
     /// Where this is not 0, the state starts at zero.
     #[input([sequences?], dtype = index, Contiguous)]
     is_new: Option<View<'a>>,
 }
 
-#[forward(kernel = steps.gru, own_output_shape)]
+#[forward(kernel = steps.gru, rules, own_output_shape)]
 pub struct GruStepForward<'a> {
     op: GruStep<'a>,
     /// The pool.
@@ -118,15 +118,15 @@ pub struct M2RnnStep<'a> {
     /// The tokens and the weight.
     #[flatten]
     scan: M2Rnn<'a>,
-    /// Each entry's place in the pool.
+    /// Each entry's place in the pool. Without it the pool is the batch, in order.
     #[input([sequences?], dtype = index, Contiguous)]
-    slots: View<'a>,
+    slots: Option<View<'a>>,
     /// Where this is not 0, the state starts at zero.
     #[input([sequences?], dtype = index, Contiguous)]
     is_new: Option<View<'a>>,
 }
 
-#[forward(kernel = steps.m2rnn, own_output_shape)]
+#[forward(kernel = steps.m2rnn, rules, own_output_shape)]
 pub struct M2RnnStepForward<'a> {
     op: M2RnnStep<'a>,
     /// The pool.
@@ -170,9 +170,21 @@ pub(super) fn step_rules(
     }
 }
 
-/// Takes each step with its pass, its scan and the scan's first input.
+pub(super) fn pool_rules(sizes: &Sizes<'_>, states: View<'_>, slots: Option<View<'_>>) -> Result<()> {
+    let entries = sizes.size("sequences");
+    let expected = format_args!("a state for each of the {entries} entries of the batch, or else `slots`");
+    sizes.check().shape_is("states", states, slots.is_some() || sizes.size("pool") == entries, expected)
+}
+
+fn history_rules(sizes: &Sizes<'_>, states: View<'_>) -> Result<()> {
+    let read = sizes.size("width") - 1;
+    let expected = format_args!("[pool, channels, history] with a history of at least {read}, the width less 1");
+    sizes.check().shape_is("states", states, sizes.size("history") >= read, expected)
+}
+
+/// Takes each step with its pass, its scan, the scan's first input, and any further rules for its states.
 macro_rules! steps {
-    ($($step:ident, $pass:ident, $scan:ident, $first:ident;)*) => {$(
+    ($($step:ident, $pass:ident, $scan:ident, $first:ident $(, $states_rules:ident)?;)*) => {$(
         impl $step<'_> {
             fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
                 let scan = &self.scan;
@@ -183,23 +195,21 @@ macro_rules! steps {
         impl<'a> $pass<'a> {
             /// For backends: the scan, the pool and `y`.
             pub fn into_parts(self) -> ($scan<'a>, Pool<'a>, ViewMut<'a>) {
-                (self.op.scan, Pool { states: self.states, slots: self.op.slots, is_new: self.op.is_new }, self.y)
+                let $step { scan, slots, is_new } = self.op;
+                (scan, Pool { states: self.states, entries: self.y.shape()[0], slots, is_new }, self.y)
+            }
+
+            fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
+                $($states_rules(sizes, self.states.view())?;)?
+                pool_rules(sizes, self.states.view(), self.op.slots)
             }
         }
     )*};
 }
 
 steps! {
-    CausalConv1dStep, CausalConv1dStepForward, CausalConv1d, x;
+    CausalConv1dStep, CausalConv1dStepForward, CausalConv1d, x, history_rules;
     RnnStep, RnnStepForward, Rnn, x;
     GruStep, GruStepForward, Gru, x;
     M2RnnStep, M2RnnStepForward, M2Rnn, q;
-}
-
-impl CausalConv1dStepForward<'_> {
-    fn rules(&self, sizes: &Sizes<'_>) -> Result<()> {
-        let read = sizes.size("width") - 1;
-        let expected = format_args!("[pool, channels, history] with a history of at least {read}, the width less 1");
-        sizes.check().shape_is("states", self.states.view(), sizes.size("history") >= read, expected)
-    }
 }

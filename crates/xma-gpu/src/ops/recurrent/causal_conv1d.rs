@@ -2,7 +2,7 @@ use crate::ops::basic::sum_rows::sum_rows;
 use crate::ops::gate::activation::activation_code;
 use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::{CheckedSequences, Sequences, Tokens, are_regular};
-use crate::ops::recurrent::steps::Slots;
+use crate::ops::recurrent::steps::{Slots, is_small};
 
 use_kernel!("recurrent/causal_conv1d.cuh": ConvolutionArguments, ConvolutionStepArguments);
 
@@ -134,19 +134,24 @@ pub(super) fn step(gpu: &Gpu, stream: &Stream, op: &CausalConv1d<'_>, pool: &Poo
         history: width - 1,
         ..ConvolutionArguments::default()
     };
-    let slots = Slots::of(gpu, stream, pool);
-    let arguments = ConvolutionStepArguments { scan, slots, kept, slot_stride, channel_stride, age_stride };
+    let (slots, by_packs) = (Slots::of(gpu, stream, pool), Divisor::of(channels.div_ceil(PACK)));
+    let arguments = ConvolutionStepArguments { scan, slots, by_packs, kept, slot_stride, channel_stride, age_stride };
     let (activation, extent) = (activation_code(stream, op.activation)?, Extent { rows: sequences, width: channels });
     let is_dense = channel_stride == kept && (kept == 1 || age_stride == 1);
     if !is_dense || width > MOST_WINDOW || !(1..=width).contains(&kept) {
         return gpu.launch_packs(kernel!(ANY_WIDTH, "convolution_step", activation, y.dtype()), extent, 1, &arguments);
     }
     let [state, weight] = [states.dtype(), op.weight.dtype()];
-    let kernel = kernel!(WINDOW, "convolution_window_step", PACK, width, kept, activation, state, weight, y.dtype());
+    let (indexed, bias, tokens) = (slots.are_indexed(), op.bias.element(), y.dtype());
+    let kernel =
+        kernel!(WINDOW, "convolution_window_step", PACK, width, kept, activation, indexed, state, weight, bias, tokens);
     let kernel = kernel.overlapping().with_own_carveout(true).with_threads(128);
     let kernel = kernel.with_resident_blocks(if width <= 4 && state != DType::F32 { 8 } else { 4 });
-    let is_aligned = (op.weight.address() | states.address()).is_multiple_of(16) && slot_stride.is_multiple_of(PACK);
-    gpu.launch_packs(kernel.with_regular(is_aligned && are_regular(per_token, 1)), extent, PACK, &arguments)
+    let addresses = op.weight.address() | op.bias.pointer() | states.address();
+    let is_aligned = addresses.is_multiple_of(16) && slot_stride.is_multiple_of(2 * PACK);
+    let blocks = (sequences * channels.div_ceil(PACK)).div_ceil(kernel.threads());
+    let regular = is_aligned && are_regular(per_token, 1) && is_small(gpu, blocks, [op.x, op.weight, y]);
+    gpu.launch(kernel.with_regular(regular), blocks, &arguments)
 }
 
 impl CausalConv1dKernels for Gpu {

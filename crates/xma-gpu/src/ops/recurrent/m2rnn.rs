@@ -8,7 +8,7 @@ use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::{
     CheckedSequences, Segment, Sequences, Summed, Tokens, are_regular, both_ways, sum_weight_parts,
 };
-use crate::ops::recurrent::steps::Slots;
+use crate::ops::recurrent::steps::{Slots, is_small};
 use crate::schedule::Schedule;
 
 use_kernel!("recurrent/m2rnn.cuh": M2RnnInputs, M2RnnForwardArguments, M2RnnBackwardArguments, M2RnnStepArguments);
@@ -138,7 +138,7 @@ impl M2RnnInputs {
         let M2RnnShape { heads, key, value, .. } = shape;
         let [q, k, v, forget] = [op.q, op.k, op.v, op.forget].map(|view| Tokens::of(&view, heads));
         let (sequences, weight, weight_readers) =
-            (sequences.argument(), AnyFloats::of(&op.weight), heads / op.weight.shape()[0]);
+            (sequences.argument(), AnyFloats::of(&op.weight), Divisor::of(heads / op.weight.shape()[0]));
         Self { sequences, q, k, v, forget, weight, weight_readers, heads, key, value, bands, ..Self::default() }
     }
 }
@@ -260,7 +260,7 @@ impl Setup {
 
 pub(super) fn step(gpu: &Gpu, stream: &Stream, op: &M2Rnn<'_>, pool: &Pool<'_>, y: View<'_>) -> Result<()> {
     let (shape @ M2RnnShape { sequences, heads, key, value, .. }, dtype) = (op.shape()?, y.dtype());
-    let (limits, weight) = (&gpu.limits, op.weight.dtype());
+    let (limits, weight, slots) = (&gpu.limits, op.weight.dtype(), Slots::of(gpu, stream, pool));
     let plan = match dtype {
         DType::F32 => Plan::first_to_fit(limits, stream, &shape, dtype, [])?,
         _ => Plan::choose(limits, stream, &shape, dtype)?,
@@ -273,14 +273,17 @@ pub(super) fn step(gpu: &Gpu, stream: &Stream, op: &M2Rnn<'_>, pool: &Pool<'_>, 
             let regular = key.is_multiple_of(tall * TILE)
                 && value == wide * TILE
                 && (op.weight.address() | pool.states.pointer()).is_multiple_of(16)
-                && are_regular([op.v], heads);
+                && are_regular([op.v], heads)
+                && is_small(gpu, sequences * heads, [op.q, op.k, op.v, op.forget, op.weight, y]);
             // Enough to keep the memory busy, with the registers that each needs.
             let resident_warps = match (regular, wide) {
                 (true, 1 | 4) => 20,
                 (true, 2) => 16,
                 _ => 1,
             };
-            kernel!("recurrent/m2rnn_tiles_step.cu", "m2rnn_tiles_step", tall, wide, pool.states.dtype(), weight, dtype)
+            let (one_band, indexed, states) = (key <= warps * tall * TILE, slots.are_indexed(), pool.states.dtype());
+            const FILE: &str = "recurrent/m2rnn_tiles_step.cu";
+            kernel!(FILE, "m2rnn_tiles_step", tall, wide, one_band, indexed, states, weight, dtype)
                 .with_threads(warps * gpu.warp())
                 .with_resident_blocks((resident_warps / warps).max(1))
                 .with_regular(regular)
@@ -293,7 +296,8 @@ pub(super) fn step(gpu: &Gpu, stream: &Stream, op: &M2Rnn<'_>, pool: &Pool<'_>, 
         inputs: M2RnnInputs::of(op, shape, &CheckedSequences::even(sequences, y.shape()[1]), key.div_ceil(plan.rows())),
         y: Tokens::of(&y, heads),
         states: AnyFloats::of(&pool.states),
-        slots: Slots::of(gpu, stream, pool),
+        slots,
+        by_heads: Divisor::of(heads),
     };
     gpu.launch(kernel, sequences * heads, &arguments)
 }

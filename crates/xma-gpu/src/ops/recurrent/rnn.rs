@@ -6,7 +6,7 @@ use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::{
     CheckedSequences, Sequences, Summed, Tokens, are_regular, both_ways, sum_weight_parts,
 };
-use crate::ops::recurrent::steps::Slots;
+use crate::ops::recurrent::steps::{Slots, is_small};
 
 use_kernel!("recurrent/rnn.cuh": Gate, RnnArguments, RnnStepArguments);
 use_kernel!("recurrent/rnn_tiles.cuh": SEQUENCES);
@@ -47,7 +47,7 @@ impl Gate {
     fn read_from(&mut self, x: View<'_>, weight: View<'_>, heads: usize) {
         self.x = Tokens::of(&x, heads);
         self.weight = AnyFloats::of(&weight);
-        self.weight_readers = heads / weight.shape()[0];
+        self.weight_readers = Divisor::of(heads / weight.shape()[0]);
         self.weight_stride = weight.len() / weight.shape()[0];
     }
 }
@@ -172,7 +172,8 @@ impl<const GATES: usize> Scan<'_, GATES> {
             gate.read_from(x, copy.as_ref().map_or(weight, Tensor::view), heads);
             copies.push(copy);
         }
-        let (arguments, wide) = (RnnStepArguments { scan, slots: Slots::of(gpu, stream, pool) }, padded / TILE);
+        let arguments = RnnStepArguments { slots: Slots::of(gpu, stream, pool), by_heads: Divisor::of(heads), scan };
+        let wide = padded / TILE;
         if y.dtype() == DType::F32 || wide > MOST_WIDE {
             let held = padded * GATES <= MOST_HELD;
             let kernel = kernel!("recurrent/rnn_plain.cu", "rnn_plain_step", GATES, padded, held, weights, y.dtype());
@@ -180,14 +181,15 @@ impl<const GATES: usize> Scan<'_, GATES> {
         }
         let addresses = scan.gates.iter().fold(scan.state.address, |all, gate| all | gate.weight.address);
         let per_token = self.gates.iter().map(|(x, _)| *x).chain([y]);
-        let regular = size == padded && addresses.is_multiple_of(16) && are_regular(per_token, heads);
+        let blocks = sequences.div_ceil(TILE) * heads;
+        let regular = size == padded
+            && addresses.is_multiple_of(16)
+            && are_regular(per_token.clone(), heads)
+            && is_small(gpu, blocks, per_token.chain(self.gates.map(|(_, weight)| weight)));
+        let (indexed, states) = (arguments.slots.are_indexed(), pool.states.dtype());
         let kernel =
-            kernel!("recurrent/rnn_tiles_step.cu", "rnn_tiles_step", GATES, pool.states.dtype(), weights, y.dtype());
-        gpu.launch(
-            kernel.with_threads(wide * gpu.warp()).with_regular(regular),
-            sequences.div_ceil(TILE) * heads,
-            &arguments,
-        )
+            kernel!("recurrent/rnn_tiles_step.cu", "rnn_tiles_step", GATES, indexed, states, weights, y.dtype());
+        gpu.launch(kernel.with_threads(wide * gpu.warp()).with_regular(regular), blocks, &arguments)
     }
 
     /// `states` are dfinal_state and dstate.

@@ -4,7 +4,7 @@ use xma_core::backend::{Fault, offsets_fault};
 use xma_core::ops::CopyInto;
 use xma_core::{DType, Result, Stream, Tensor, View, Write};
 
-use crate::arguments::{AnyFloats, Extent, Indices, Operand};
+use crate::arguments::{AnyFloats, Divisor, Extent, Indices, Operand};
 use crate::backend::Gpu;
 use crate::faults::FaultFlag;
 use crate::kernel::kernel;
@@ -55,7 +55,8 @@ impl Tokens {
     pub fn of(operand: &dyn Operand, heads: usize) -> Self {
         let Some(view) = operand.get() else { return Self::default() };
         let [batch_stride, token_stride, head_stride] = [0, 1, 2].map(|axis| view.strides()[axis]);
-        Self { data: AnyFloats::of(&view), batch_stride, token_stride, head_stride, readers: heads / view.shape()[2] }
+        let (data, readers) = (AnyFloats::of(&view), heads / view.shape()[2]);
+        Self { data, batch_stride, token_stride, head_stride, readers, by_readers: Divisor::of(readers) }
     }
 }
 

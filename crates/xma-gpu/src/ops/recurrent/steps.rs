@@ -3,17 +3,34 @@
 use crate::ops::prelude::*;
 use crate::ops::recurrent::{causal_conv1d, m2rnn, rnn};
 
-use_kernel!("recurrent/slots.cuh": Slots);
+use_kernel!("recurrent/step.cuh": Slots);
 
 impl Slots {
     pub(crate) fn of(gpu: &Gpu, stream: &Stream, pool: &Pool<'_>) -> Self {
+        let indices = |view: Option<View<'_>>| view.as_ref().map(Indices::of).unwrap_or_default();
         Self {
-            given: Indices::of(&pool.slots),
-            is_new: pool.is_new.as_ref().map(Indices::of).unwrap_or_default(),
+            given: indices(pool.slots.or(pool.is_new)),
+            is_new: indices(pool.is_new.or(pool.slots)),
+            has_given: pool.slots.is_some().into(),
+            has_is_new: pool.is_new.is_some().into(),
             bad_slot: gpu.fault_flag(slots_fault(stream)),
             count: pool.states.shape()[0],
         }
     }
+
+    /// A kernel's `INDEXED`.
+    pub(crate) fn are_indexed(&self) -> bool {
+        self.given.address != 0
+    }
+}
+
+/// What `REGULAR` further promises of a step that has this many blocks, and these tensors beside its pool.
+pub(crate) fn is_small<'a>(gpu: &Gpu, blocks: usize, views: impl IntoIterator<Item = View<'a>>) -> bool {
+    const LIMIT: usize = 1 << 31;
+    let reach = |view: View<'_>| -> usize {
+        view.shape().iter().zip(view.strides()).map(|(size, stride)| size.saturating_sub(1) * stride).sum()
+    };
+    blocks <= gpu.limits.blocks.min(LIMIT / Kernel::THREADS) && views.into_iter().all(|view| reach(view) < LIMIT)
 }
 
 impl StepKernels for Gpu {

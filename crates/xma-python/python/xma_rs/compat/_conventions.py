@@ -26,13 +26,10 @@ def alike(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(t.float() if is_mixed and t.dtype in (torch.float16, torch.bfloat16) else t for t in tensors)
 
 
-def slots_or_in_order(op: str, name: str, states: Tensor, tokens: Tensor, slots: Tensor | None) -> Tensor:
+def check_pool(op: str, name: str, states: Tensor, tokens: Tensor, slots: Tensor | None) -> None:
     """Without indices, the pool `name` is the batch."""
-    if slots is not None:
-        return slots
-    if len(states) != len(tokens):
+    if slots is None and len(states) != len(tokens):
         raise ValueError(f"{op}: `{name}` has {len(states)} entries; expected the batch's {len(tokens)}, or indices")
-    return torch.arange(len(tokens), device=tokens.device)
 
 
 def changes(op: str, seq_idx: Tensor, tokens: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._arguments import check_rank
 from ..layers import causal_conv1d, causal_conv1d_step
-from ._conventions import convolved, slots_or_in_order
+from ._conventions import check_pool, convolved
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
@@ -57,7 +57,7 @@ def causal_conv1d_update(
         raise NotImplementedError(f"{op}: `cache_seqlens` is not supported")
     if x.ndim != 2:
         check_rank(op, "x", x, ["batch", "channels", "length"])
-    slots = slots_or_in_order(op, "conv_state", conv_state, x, conv_state_indices)
+    check_pool(op, "conv_state", conv_state, x, conv_state_indices)
     tokens = x[:, None] if x.ndim == 2 else x.mT
-    y = causal_conv1d_step(tokens, weight, bias, conv_state, slots, activation=activation)
+    y = causal_conv1d_step(tokens, weight, bias, conv_state, conv_state_indices, activation=activation)
     return y[:, 0] if x.ndim == 2 else y.mT

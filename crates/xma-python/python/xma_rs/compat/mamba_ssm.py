@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import functional
 from .._arguments import check_count, check_rank
 from ..layers.gated import mamba1_step, mamba2, mamba2_step
-from ._conventions import alike, changes, convolved, slots_or_in_order
+from ._conventions import alike, changes, check_pool, convolved
 
 __all__ = [
     "layernorm_fn",
@@ -173,7 +173,8 @@ def selective_state_update(
     D = None if D is None else with_heads("D", D, 0, heads, width)
     z = None if z is None else with_heads("z", z, 1, *values.shape)[:, None]
     dt_bias = None if dt_bias is None else with_heads("dt_bias", dt_bias, 0, heads, width)
-    slots = slots_or_in_order(op, "state", states, x, state_batch_indices)
+    slots = state_batch_indices
+    check_pool(op, "state", states, x, slots)
 
     values, b, c = alike(values[:, None], B[:, None], C[:, None])
     if _repeats(dt, 1) and _repeats(A, 2) and _repeats(dt_bias, 1):

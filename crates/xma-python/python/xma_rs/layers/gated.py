@@ -89,7 +89,7 @@ def gated_step(
     log_decay: Tensor | None,
     beta: Tensor | None,
     states: Tensor,
-    slots: Tensor,
+    slots: Tensor | None = None,
     *,
     is_new: Tensor | None = None,
     scale: float | None = None,
@@ -102,7 +102,7 @@ def gated_step(
     """`gated_scan` for decoding: updates `states[slots]` in place, and returns the outputs. It has no gradient.
 
     The tokens are `[batch, length, ...]`. `slots` and `is_new` are integers, `[batch]`. A negative slot is padding, and
-    gets zeros. Where `is_new` is not 0, the state starts at zero.
+    gets zeros. Where `is_new` is not 0, the state starts at zero. Without `slots`, the pool is the batch.
     """
     y: Tensor = _gated_step(
         **_gated_fields("gated_step", q, k, v, log_decay, beta, a_log, dt_bias),
@@ -196,7 +196,7 @@ def mamba2_step(
     b: Tensor,
     c: Tensor,
     states: Tensor,
-    slots: Tensor,
+    slots: Tensor | None = None,
     d: Tensor | None = None,
     z: Tensor | None = None,
     dt_bias: Tensor | None = None,
@@ -223,7 +223,7 @@ def mamba1_step(
     b: Tensor,
     c: Tensor,
     states: Tensor,
-    slots: Tensor,
+    slots: Tensor | None,
     d: Tensor | None,
     z: Tensor | None,
     dt_bias: Tensor | None,

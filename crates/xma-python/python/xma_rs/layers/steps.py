@@ -19,7 +19,7 @@ def causal_conv1d_step(
     weight: Tensor,
     bias: Tensor | None,
     states: Tensor,
-    slots: Tensor,
+    slots: Tensor | None = None,
     *,
     is_new: Tensor | None = None,
     activation: str | None = None,
@@ -35,11 +35,13 @@ def causal_conv1d_step(
     return y
 
 
-def rnn_step(input: Tensor, weight: Tensor, states: Tensor, slots: Tensor, *, is_new: Tensor | None = None) -> Tensor:
+def rnn_step(
+    input: Tensor, weight: Tensor, states: Tensor, slots: Tensor | None = None, *, is_new: Tensor | None = None
+) -> Tensor:
     """`rnn` for decoding: updates `states[slots]` in place, and returns the outputs.
 
     The tokens are `[batch, length, ...]`. `slots` and `is_new` are integers, `[batch]`. A negative slot is padding, and
-    gets zeros. Where `is_new` is not 0, the state starts at zero.
+    gets zeros. Where `is_new` is not 0, the state starts at zero. Without `slots`, the pool is the batch.
     """
     y: Tensor = _rnn_step(*autocast(input), weight, states=states, slots=slots, is_new=is_new)["y"]
     return y
@@ -53,7 +55,7 @@ def gru_step(
     reset_input: Tensor,
     reset_weight: Tensor,
     states: Tensor,
-    slots: Tensor,
+    slots: Tensor | None = None,
     *,
     is_new: Tensor | None = None,
 ) -> Tensor:
@@ -71,7 +73,7 @@ def m2rnn_step(
     weight: Tensor,
     forget_input: Tensor,
     states: Tensor,
-    slots: Tensor,
+    slots: Tensor | None = None,
     *,
     is_new: Tensor | None = None,
 ) -> Tensor:

@@ -15,10 +15,16 @@ pub const RNN: Op = Op { reference: |given| reference(&rnn::OP, given), run, cas
 pub const GRU: Op = Op { reference: |given| reference(&gru::OP, given), run, cases: gru_cases };
 pub const M2RNN: Op = Op { reference: |given| reference(&m2rnn::OP, given), run, cases: m2rnn_cases };
 
+/// Without any, the pool is the batch.
+pub(super) fn slots_of(given: &Given<'_>) -> Vec<f64> {
+    let in_order = || (0..given.case.shape("states")[0]).map(|slot| slot as f64).collect();
+    given.arrays.get("slots").cloned().unwrap_or_else(in_order)
+}
+
 /// Runs `scan` from the entries' initial states. It returns `y` and the final states.
 fn pooled(given: &Given<'_>, scan: impl FnOnce(Vec<f64>) -> [Vec<f64>; 2]) -> Arrays {
     let (mut states, shape) = (given.get("states").to_vec(), given.case.shape("states"));
-    let (len, slots) = (shape[1..].iter().product::<usize>(), given.get("slots"));
+    let (len, slots) = (shape[1..].iter().product::<usize>(), slots_of(given));
     let place = |entry: usize| {
         let slot = (0.0..shape[0] as f64).contains(&slots[entry]).then_some(slots[entry] as usize)?;
         Some(slot * len..(slot + 1) * len)
@@ -87,6 +93,9 @@ fn pool_cases(cases: &mut Cases, label: &str, dtype: DType, build: Build<'_>) {
     add("i64 slots", marked(usual(&[1.0, -1.0, 2.0]), &[0.0, 0.0, 2f64.powi(32)]).typed("slots is_new", DType::I64));
     add("padding", usual(&[-1.0, 2.0, -7.0]));
     add("no entries", usual(&[]));
+    add("no slots", usual(&[0.0; 19]).without("slots"));
+    add("no slots, and a new sequence", marked(usual(&[0.0; 5]), &[0.0, 0.0, 1.0, 0.0, 0.0]).without("slots"));
+    add("no slots, and a larger pool", usual(&[0.0; 4]).without("slots").refused_for("states"));
     add("only padding, and no pool", usual(&[-1.0]).edit("states", |states| states.shape[0] = 0));
     add("a batch of 19", usual(&shuffled(19)));
     for (bad, index) in [(5.0, DType::I32), (2e9, DType::I32), (2f64.powi(32) + 2.0, DType::I64)] {
@@ -244,7 +253,7 @@ fn convolution_reaches_the_last_slot(stream: &Stream) -> Result<(), Failure> {
             3.0,
             |dtype, slots, mut states, mut y| {
                 let x = Tensor::full(stream, dtype, &[1, 1, channels], 3.0)?;
-                let step = ops::CausalConv1dStep::new(ops::CausalConv1d::new(x.view(), weight.view()), slots);
+                let step = ops::CausalConv1dStep::new(ops::CausalConv1d::new(x.view(), weight.view())).slots(slots);
                 (0..parts).try_for_each(|part| {
                     step.forward(states.reborrow().narrow(2, part, 1)?, y.reborrow().narrow(1, part, 1)?).run(stream)
                 })
@@ -259,10 +268,13 @@ fn cell_reaches_the_last_slot(stream: &Stream, is_gated: bool) -> Result<(), Fai
     reaches_the_last_slot(stream, [&[256, 16], &[1, 1, 256, 16]], -1.0, |dtype, slots, states, y| {
         let (x, shut) = (Tensor::full(stream, dtype, y.shape(), 32.0)?, Tensor::full(stream, dtype, y.shape(), -32.0)?);
         if !is_gated {
-            return ops::RnnStep::new(ops::Rnn::new(x.view(), weight.view()), slots).forward(states, y).run(stream);
+            return ops::RnnStep::new(ops::Rnn::new(x.view(), weight.view()))
+                .slots(slots)
+                .forward(states, y)
+                .run(stream);
         }
         let scan = ops::Gru::new(x.view(), weight.view(), shut.view(), zeros.view(), x.view(), zeros.view());
-        ops::GruStep::new(scan, slots).forward(states, y).run(stream)
+        ops::GruStep::new(scan).slots(slots).forward(states, y).run(stream)
     })
 }
 
@@ -273,6 +285,6 @@ fn m2rnn_reaches_the_last_slot(stream: &Stream) -> Result<(), Failure> {
         let (q, v) =
             (Tensor::full(stream, dtype, &[1, 1, 1, 64], 1.0 / 64.0)?, Tensor::zeros(stream, dtype, y.shape())?);
         let scan = ops::M2Rnn::new(q.view(), q.view(), v.view(), weight.view(), forget.view());
-        ops::M2RnnStep::new(scan, slots).forward(states, y).run(stream)
+        ops::M2RnnStep::new(scan).slots(slots).forward(states, y).run(stream)
     })
 }

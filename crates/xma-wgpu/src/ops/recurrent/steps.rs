@@ -24,7 +24,7 @@ impl Wgpu {
             .writes("carry", carry)
             .run_items(carry.len())?;
         // Apart, since a state may have no elements.
-        self.over_pool("check_slots", pool, states).fault(slots_fault(stream)).run_items(pool.slots.len())
+        self.over_pool("check_slots", pool, states).fault(slots_fault(stream)).run_items(pool.entries)
     }
 
     /// The reverse. It also zeroes the outputs `y`, `[batch, length, heads, width]`, of the entries that have no slot.
@@ -46,7 +46,7 @@ impl Wgpu {
         mut y: ViewMut<'_>,
         scan: impl FnOnce(View<'_>, ViewMut<'_>, ViewMut<'_>) -> Result<()>,
     ) -> Result<()> {
-        let shape = [&[pool.slots.len()], &pool.states.shape()[1..]].concat();
+        let shape = [&[pool.entries], &pool.states.shape()[1..]].concat();
         let (before, mut after) =
             (Tensor::empty(stream, DType::F32, &shape)?, Tensor::empty(stream, DType::F32, &shape)?);
         self.gather_states(stream, pool, before.view())?;

@@ -14,15 +14,16 @@ pub struct Slots<'a> {
 impl<'a> Slots<'a> {
     /// A bad slot raises the fault.
     pub fn new(cpu: &Cpu, stream: &Stream, pool: &Pool<'a>) -> Self {
-        let (given, mut taken) = (Row::of(pool.slots), HashSet::new());
+        let (given, mut taken) = (pool.slots.map(Row::of), HashSet::new());
         let slot = |entry| {
+            let Some(given) = given else { return Some(entry) };
             let slot = given.index_below(entry, pool.states.shape()[0]).filter(|&slot| taken.insert(slot));
             if slot.is_none() && given.index(entry) >= 0 {
                 cpu.raise(slots_fault(stream));
             }
             slot
         };
-        Self { slots: (0..given.len()).map(slot).collect(), is_new: pool.is_new.map(Row::of) }
+        Self { slots: (0..pool.entries).map(slot).collect(), is_new: pool.is_new.map(Row::of) }
     }
 
     pub fn written(&self, entry: usize) -> Option<usize> {

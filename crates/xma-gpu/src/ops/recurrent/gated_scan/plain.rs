@@ -4,42 +4,55 @@ use super::gates::KeyParts;
 use super::{GatedArguments, OUTPUTS, PLAIN_SPAN, RESIDUALS, REVERSE, Setup, in_parts};
 use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::{Summed, Tokens};
+use crate::ops::recurrent::steps::is_small;
 
 const FILE: &str = "gated/scan_plain.cu";
+const THREADS: usize = 128;
 
 /// How the kernels' `Strip` cuts a matrix.
 struct Strips {
     depth: usize,
     count: usize,
+    is_whole: bool,
+    is_step: bool,
 }
 
 impl Strips {
-    fn new(gpu: &Gpu, depth: usize, width: usize) -> Self {
-        let depth = depth.next_power_of_two().max(16);
+    fn new(gpu: &Gpu, rows: usize, width: usize) -> Self {
+        let depth = rows.next_power_of_two().max(16);
         let slices = (depth / 4).min((depth / 16).max(8));
-        Self { depth, count: width.div_ceil(4 * gpu.warp() / slices) }
+        let columns = 4 * gpu.warp() / slices;
+        let is_whole = rows == depth && width.is_multiple_of(columns);
+        Self { depth, count: width.div_ceil(columns), is_whole, is_step: false }
     }
 
     /// `others` are the per-token tensors that are neither inputs nor scratch.
     fn launch(&self, setup: &Setup<'_>, kernel: Kernel, others: &[View<'_>], a: &GatedArguments) -> Result<()> {
         let scan = setup.scan;
         let states = [a.state, a.final_state, a.dfinal_state, a.dstate];
-        let is_regular =
-            setup.is_regular(others.iter().copied()) && states.iter().all(|states| states.address.is_multiple_of(16));
         let warps = scan.shape.sequences * scan.shape.heads * self.count;
-        setup.gpu.launch_warps(kernel.with_threads(128).with_regular(is_regular), warps, a)
+        let inputs = [scan.q, scan.k, scan.v].into_iter().chain(scan.log_decay).chain(scan.strength);
+        let blocks = warps.div_ceil(THREADS / setup.gpu.warp());
+        let is_regular = setup.is_regular(others.iter().copied())
+            && states.iter().all(|states| states.address.is_multiple_of(16))
+            && (!self.is_step || is_small(setup.gpu, blocks, inputs.chain(others.iter().copied())));
+        let [by_heads, by_strips] = [scan.shape.heads, self.count].map(Divisor::of);
+        let arguments = GatedArguments { by_heads, by_strips, ..*a };
+        setup.gpu.launch(kernel.with_threads(THREADS).with_regular(is_regular), blocks, &arguments)
     }
 
     fn scan(&self, setup: &Setup<'_>, kind: usize, pool: Option<DType>) -> Kernel {
         let (scan, decays) = (setup.scan, setup.channel_decays().element());
-        let has_skip = scan.skip.is_some();
-        kernel!(FILE, "gated_scan_plain", kind, self.depth, scan.value_major, has_skip, decays, scan.q.dtype(), pool)
+        let (has_skip, indexed) = (scan.skip.is_some(), setup.arguments.slots.are_indexed());
+        let (depth, whole, dtype) = (self.depth, self.is_step && self.is_whole, scan.q.dtype());
+        kernel!(FILE, "gated_scan_plain", kind, depth, scan.value_major, has_skip, indexed, whole, decays, dtype, pool)
     }
 }
 
 /// `pool` is the dtype of a step's states.
 pub(super) fn forward(setup: &Setup<'_>, y: View<'_>, pool: Option<DType>) -> Result<()> {
-    let strips = Strips::new(setup.gpu, setup.scan.shape.key, setup.scan.shape.value);
+    let ScanShape { key, value, .. } = setup.scan.shape;
+    let strips = Strips { is_step: pool.is_some(), ..Strips::new(setup.gpu, key, value) };
     let kernel = strips.scan(setup, OUTPUTS, pool);
     let kernel = if pool.is_some() { kernel.with_resident_blocks(3).overlapping() } else { kernel };
     strips.launch(setup, kernel, &[y], &setup.arguments)

@@ -374,6 +374,8 @@ fn step_cases(cases: &mut Cases) {
     cases.small("i64 slots", usual(&[1.0, 2.0]).typed("slots", DType::I64));
     cases.small("padding", usual(&[-1.0, 2.0, -1.0]));
     cases.small("no entries", usual(&[]));
+    cases.small("no slots", usual(&[0.0; 5]).without("slots"));
+    cases.small("no slots, and a larger pool", usual(&[0.0; 4]).without("slots").refused_for("states"));
     for bad in [5.0, 2e9] {
         cases.small(format!("a slot of {bad}"), usual(&[1.0, bad]).demand(Demand::Fault("slots")));
     }
@@ -398,7 +400,7 @@ fn reaches_the_last_slot(stream: &Stream) -> Result<(), Failure> {
     let x = Tensor::full(stream, DType::F32, &[1, 1, 1, 128], 1.0)?;
     let (slots, mut y) = (Tensor::from_slice(stream, &[1], &[SLOTS as i32 - 1])?, x.view().to_tensor()?);
     let scan = ops::GatedScan::new(x.view(), x.view(), x.view()).scale(1.0);
-    ops::GatedStep::new(scan, slots.view()).forward(states.view_mut(), y.view_mut()).run(stream)?;
+    ops::GatedStep::new(scan).slots(slots.view()).forward(states.view_mut(), y.view_mut()).run(stream)?;
     let last = states.view().narrow(0, SLOTS - 2, 2)?.to_f32_vec()?;
     if y.to_f32_vec()? != [384.0; 128] || last != [[2.0; 128 * 128], [3.0; 128 * 128]].concat() {
         return Err(Failure::Wrong("the last slot was not the one that was read and written".into()));

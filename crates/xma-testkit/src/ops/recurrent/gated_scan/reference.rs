@@ -6,6 +6,7 @@ use xma_core::backend::QK_NORM_EPS;
 
 use crate::ops::prelude::*;
 use crate::ops::recurrent::sequences::{Sequences, Shared};
+use crate::ops::recurrent::steps::slots_of;
 use crate::ops::{add_scaled, dot};
 
 fn sigmoid(x: f64) -> f64 {
@@ -222,7 +223,7 @@ pub fn step(given: &Given<'_>) -> Arrays {
     let (mut recurrence, mut states) = (Recurrence::new(given, 0.0), given.get("states").to_vec());
     let (Recurrence { heads, key, value, .. }, length) = (&recurrence, given.case.shape("v")[1]);
     let (heads, len, pool) = (*heads, key * value, 0.0..given.case.shape("states")[0] as f64);
-    for (entry, slot) in given.get("slots").iter().enumerate().filter(|(_, slot)| pool.contains(*slot)) {
+    for (entry, slot) in slots_of(given).iter().enumerate().filter(|(_, slot)| pool.contains(*slot)) {
         for head in 0..heads {
             let state = &mut states[(*slot as usize * heads + head) * len..][..len];
             if recurrence.entry("is_new", entry, 0.0) != 0.0 {
