@@ -27,6 +27,9 @@ struct Flash {
     // for each of its `row_tiles`. They are taken `section` at a time, so that their streamed side fits in the L2
     // cache, and within a section the longest jobs are drawn first.
     u32 heads, group, batch_heads, section, row_tiles, key, value;
+    // Where the keys are resident, each of their heads may count as several, which share out its group of queries'
+    // heads.
+    u32 splits;
     // A launch may take a part of a pass: its heads and row tiles start here, and it streams only these places.
     u32 first_batch_head, first_row_tile;
     int streamed_begin, streamed_end;

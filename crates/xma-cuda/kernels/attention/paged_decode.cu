@@ -86,7 +86,7 @@ DEVICE u32 f8_half_to_f16(u32 four, int half) {
 // A warp's softmax and sums. Lane 4g + t has:
 //   of the queries and scores   head g, and of each octet keys 2t and 2t + 1
 //   of an octet's keys          key g, and piece t of each 64 bytes
-//   of its values               keys 2t and 2t + 1, and piece g of each 128 bytes
+//   of its values               keys 2t and 2t + 1, and piece g of each 128 bytes, or of each 64
 //   of the sums                 heads 2t and 2t + 1, and those columns
 template <int DIM, class T, class C> struct WarpDecoder {
     static constexpr bool IS_FP8 = sizeof(C) == 1;
@@ -96,7 +96,7 @@ template <int DIM, class T, class C> struct WarpDecoder {
     // The octets that are in flight at once.
     static constexpr int STEP = lesser(4, greater(1, 512 / ROW_BYTES));
     static constexpr int KEY_PIECE = 16 / sizeof(C);
-    static constexpr int VALUE_PIECE = lesser(KEY_PIECE, DIM / 8);
+    static constexpr int VALUE_PIECE = ROW_BYTES % 128 == 0 ? KEY_PIECE : KEY_PIECE / 2;
 
     // The operands of two products share a fragment, as its upper and its lower rows.
     u32 q[DIM / 32][4];
@@ -163,7 +163,7 @@ template <int DIM, class T, class C> struct WarpDecoder {
             const u64 row = row_of(cache, lanes_octet, run, octet + n / 2, lane() % 4 * 2 + n % 2) + lane() / 4 * BYTES;
             UNROLL
             for (int i = 0; i < ROW_BYTES / (8 * BYTES); i++) {
-                load_piece<BYTES>(v[n / 2][n % 2] + 4 * i, row + 128 * i);
+                load_piece<BYTES>(v[n / 2][n % 2] + BYTES / 4 * i, row + 8 * BYTES * i);
             }
         }
     }

@@ -159,6 +159,7 @@ impl Pass {
             is_placed: op.position_offsets.is_some().into(),
             heads: heads as u32,
             group: group as u32,
+            splits: 1,
             batch_heads: batch_heads as u32,
             section: section(hopper, batch_heads, row_tiles, streamed_bytes, self.by_keys),
             row_tiles: row_tiles as u32,

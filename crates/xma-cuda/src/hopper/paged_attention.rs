@@ -1,6 +1,8 @@
 //! Prompts over a paged cache: kernels/attention/flash_paged.cu.
 
-use super::attention::{Counters, Flash, RESIDENT_ROWS, axes, forward_chunk, is_mappable, section, suits_heads};
+use super::attention::{
+    Counters, Flash, RESIDENT_ROWS, THREADS, axes, forward_chunk, is_mappable, section, suits_heads,
+};
 use super::prelude::*;
 
 use_kernel!("attention/flash_paged.cu": FlashPagedArguments, BOX_ROWS);
@@ -24,16 +26,29 @@ pub(super) fn suits(op: &PagedAttention<'_>, y: View<'_>) -> bool {
 }
 
 impl PromptKernel for Hopper {
+    fn prompt_kernel(&self, op: &PagedAttention<'_>, shape: PagedAttentionShape) -> Kernel {
+        let size = shape.dim.next_multiple_of(64);
+        kernel!("attention/flash_paged.cu", "flash_paged", size, forward_chunk([size; 2]), adjusts(op), op.q.dtype())
+            .with_threads(THREADS)
+            .taking::<FlashPagedArguments>()
+    }
+
     /// With fewer, most of a job's rows would be idle, and the shared kernel can split their keys.
     fn least_queries(&self) -> usize {
         RESIDENT_ROWS
     }
 
-    fn run(&self, stream: &Stream, op: &PagedAttention<'_>, queries: &CheckedSequences, y: View<'_>) -> Result<()> {
-        let PagedAttentionShape { sequences, tokens, heads, kv_heads, dim, blocks, block_size, longest, .. } =
+    fn run(
+        &self,
+        stream: &Stream,
+        op: &PagedAttention<'_>,
+        queries: &CheckedSequences,
+        least: usize,
+        y: View<'_>,
+    ) -> Result<()> {
+        let shape @ PagedAttentionShape { sequences, tokens, heads, kv_heads, dim, blocks, block_size, longest, .. } =
             op.shape()?;
-        let (faults, row_tiles, size) =
-            (PagedAttention::faults(stream), tokens / RESIDENT_ROWS + sequences, dim.next_multiple_of(64));
+        let (faults, row_tiles) = (PagedAttention::faults(stream), tokens / RESIDENT_ROWS + sequences);
         let q = self.map(op.q.address(), 2, dim, axes(&as_batch(op.q)?), RESIDENT_ROWS)?;
         let has_boxes =
             block_size.is_multiple_of(BOX_ROWS) && blocks > 0 && [op.k_cache, op.v_cache].iter().all(is_mappable);
@@ -77,10 +92,8 @@ impl PromptKernel for Hopper {
             block_size,
             longest,
             has_boxes: has_boxes.into(),
-            least_queries: self.least_queries(),
+            least_queries: least,
         };
-        let kernel =
-            kernel!("attention/flash_paged.cu", "flash_paged", size, forward_chunk([size; 2]), adjusts(op), y.dtype());
-        Counters::new(stream, 1).launch(self, kernel, flash, arguments)
+        Counters::new(stream, 1).launch(self, self.prompt_kernel(op, shape), flash, arguments)
     }
 }

@@ -17,7 +17,7 @@ pub(super) fn suits(op: &PagedAttention<'_>) -> bool {
     };
     op.cu_seqlens_q.is_none()
         && (op.q.dtype().size() == 2 && [op.q.dtype(), DType::F8E4M3].contains(&op.k_cache.dtype()))
-        && ([64, 128, 256].contains(&dim) && heads / kv_heads <= MOST_ROWS)
+        && (dim >= 64 && (dim * op.k_cache.dtype().size()).is_multiple_of(64) && heads / kv_heads <= MOST_ROWS)
         && (blocks > 0 && block_size.is_multiple_of(OCTET))
         && [op.q, op.k_cache, op.v_cache].into_iter().all(|view| have_whole_packs([view], 16 / view.dtype().size()))
         && [op.k_cache, op.v_cache].iter().all(|cache| cache.strides()[1] < 1 << 24)

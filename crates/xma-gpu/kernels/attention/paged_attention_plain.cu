@@ -96,6 +96,11 @@ template <class T> KERNEL void paged_attention_merge(const PagedArguments& a) {
         const i64 row = divide(index, a.dim);
         const i64 column = index - row * a.dim;
         const i64 token = divide(row, heads);
+        if (a.most_queries < a.queries.length) {
+            // Prompts' rows are another kernel's.
+            const i64 sequence = a.queries.sequence_of(token);
+            if (sequence < 0 || a.queries[sequence].length > a.most_queries) continue;
+        }
         Running softmax = {-LARGEST, 0};
         float sum = 0;
         for (int first = 0; first < a.splits; first += TOGETHER) {

@@ -6,13 +6,24 @@ use_kernel!("attention/paged_attention.cuh": PagedArguments);
 
 const TILE: usize = 16;
 const LARGEST_HEAD: usize = 256;
+/// Beside prompts, splitting so few keys saves less than the launch that merges them.
+const SHORT_CONTEXT: usize = 1024;
 
 /// A backend's kernel for prompts. The shared kernel takes the call's other sequences.
 pub trait PromptKernel {
-    /// It takes the sequences with at least this many queries.
+    /// It has named its argument.
+    fn prompt_kernel(&self, op: &PagedAttention<'_>, shape: PagedAttentionShape) -> Kernel;
+    /// It is the faster for sequences with at least this many queries.
     fn least_queries(&self) -> usize;
-    /// Sets their rows of `y`.
-    fn run(&self, stream: &Stream, op: &PagedAttention<'_>, queries: &CheckedSequences, y: View<'_>) -> Result<()>;
+    /// Sets the rows of `y` of the sequences with at least `least` queries.
+    fn run(
+        &self,
+        stream: &Stream,
+        op: &PagedAttention<'_>,
+        queries: &CheckedSequences,
+        least: usize,
+        y: View<'_>,
+    ) -> Result<()>;
 }
 
 /// A backend's kernel for calls with one query for each sequence.
@@ -116,11 +127,23 @@ impl PagedAttentionKernels for Gpu {
             None => (CheckedSequences::even(sequences, 1), tokens * group.div_ceil(plan.rows)),
         };
         let prompts = self.overridden(|overrides| has_prompts(op, shape).then(|| overrides.paged_prompts(op, y))?);
+        let prompts = prompts.filter(|prompts| {
+            self.compile([prompts.prompt_kernel(op, shape), plan.kernel.overlapping().taking::<PagedArguments>()]);
+            tokens >= prompts.least_queries()
+        });
+        let fill_tail = || queries.fill_tail(self, &y.reshape(&[1, tokens, heads, dim])?);
+        if let Some(prompts) = prompts.filter(|_| sequences == 1) {
+            return prompts.run(stream, op, &queries, 1, y).and_then(|()| fill_tail());
+        }
         let decoding = self.overridden(|overrides| overrides.paged_decoding(op)).and_then(|decoding| {
             self.compile([decoding.kernel(op, shape), plan.kernel.overlapping().taking::<PagedArguments>()]);
             Some((decoding, decoding.splits(op, shape)?))
         });
-        let splits = decoding.map_or_else(|| plan.splits(all_tiles * kv_heads, window), |(_, splits)| splits);
+        let splits = match decoding {
+            Some((_, splits)) => splits,
+            None if prompts.is_some() && window <= SHORT_CONTEXT => 1,
+            None => plan.splits(all_tiles * kv_heads, window),
+        };
         let most_queries = prompts.map_or(queries.argument().length, |prompts| prompts.least_queries() - 1);
         let each = (most_queries * group).div_ceil(plan.rows);
         let (row_tiles, row_tiles_each) =
@@ -170,8 +193,7 @@ impl PagedAttentionKernels for Gpu {
                 kernel!("attention/paged_attention_plain.cu", "paged_attention_merge", y.dtype()).with_threads(128);
             self.launch(merge.overlapping(), y.len().div_ceil(merge.threads()), &arguments)?;
         }
-        // The merge writes every row, so this comes after it.
-        prompts.map_or(Ok(()), |prompts| prompts.run(stream, op, &queries, y))?;
-        queries.fill_tail(self, &y.reshape(&[1, tokens, heads, dim])?)
+        prompts.map_or(Ok(()), |prompts| prompts.run(stream, op, &queries, most_queries + 1, y))?;
+        fill_tail()
     }
 }

@@ -245,12 +245,24 @@ fn long_prompts(cases: &mut Cases) {
     }
     let many_jobs = prefill(BF16, Sizes { heads: 80, kv_heads: 8, dim: 40, block: 16 }, &[(400, 400)]);
     cases.medium("a long prompt with more jobs than blocks", many_jobs);
+    let lone = prefill(BF16, Sizes { dim: 64, block: 16, ..USUAL }, &[(130, 200)]);
+    for used in [0.0, 3.0] {
+        cases.medium(
+            format!("a lone prompt of {used} among more rows"),
+            lone.clone().holding("cu_seqlens_q", &[0.0, used]),
+        );
+    }
+    let split = prefill(BF16, Sizes { dim: 64, block: 16, ..USUAL }, &[(1, 1500), (140, 140), (3, 1100), (5, 5)]);
+    cases.medium("a prompt beside split contexts", split.holding("cu_seqlens_q", &[0.0, 1.0, 141.0, 144.0, 146.0]));
 }
 
-/// Hopper has a kernel of its own for one query each, with groups of up to 8 and heads of 64, 128 or 256.
+/// Hopper has a kernel of its own for one query each, with groups of up to 8 and heads of whole runs of 64 bytes.
 fn hopper_steps(cases: &mut Cases) {
     let sizes = |heads, dim, block| Sizes { heads, kv_heads: 2, dim, block };
-    for (dtype, heads, dim, block) in [(BF16, 8, 128, 16), (F16, 14, 64, 8), (BF16, 16, 256, 24), (F16, 2, 128, 256)] {
+    let whole = [(BF16, 8, 128, 16), (F16, 14, 64, 8), (BF16, 16, 256, 24), (F16, 2, 128, 256)];
+    for (dtype, heads, dim, block) in
+        whole.into_iter().chain([(BF16, 2, 96, 16), (BF16, 4, 192, 8), (F16, 6, 160, 8), (BF16, 2, 224, 8)])
+    {
         let step = decode(dtype, sizes(heads, dim, block), &[1301, 0, 1, 8, 37]);
         cases.medium(format!("a step of {heads} heads of {dim}"), step.clone());
         cases.medium(format!("a step of {heads} heads of {dim} in FP8"), in_fp8(step));
