@@ -172,7 +172,7 @@ unsafe impl Driver for CudaStream {
         cluster.value.clusterDim.y = 1;
         cluster.value.clusterDim.z = 1;
         // Every kernel awaits the one before it by itself: see entry.cuh.
-        let overlaps = self.device.overlaps_kernels;
+        let overlaps = self.device.overlaps_kernels && launch.kernel.starts_early();
         let mut both = [overlap, cluster];
         let attributes = &mut both[usize::from(!overlaps)..1 + usize::from(launch.cluster > 1)];
         let config = sys::CUlaunchConfig {

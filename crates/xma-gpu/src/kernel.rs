@@ -137,6 +137,12 @@ impl Kernel {
         Self { overlaps: true, ..self }
     }
 
+    /// Whether it may be launched before the last kernel has ended. Large clusters that start as places come free are
+    /// placed unevenly, so that some of a grid that should fit at once wait for a second round.
+    pub fn starts_early(&self) -> bool {
+        self.overlaps || self.cluster <= 2
+    }
+
     /// For an overlapping kernel that needs more shared memory on a multiprocessor than the others leave.
     pub fn with_own_carveout(self, own_carveout: bool) -> Self {
         Self { own_carveout, ..self }

@@ -134,7 +134,7 @@ KERNEL void rmsnorm_backward(const RmsNormBackwardArguments& a, RmsNormBackwardS
     const R all_columns = {0, (typename R::Index)in.extent.width, 0};
     ColumnSums<R, present<W>> dweight(all_columns, group.part(a.dweight_parts));
     ColumnSums<R, present<BIAS>> dbias(all_columns, group.part(a.dbias_parts));
-    constexpr bool HAS_ROOM = R::ROWS > 1 || (is_light<W, BIAS, X> && HELD <= 2 && THREADS < 512);
+    constexpr bool HAS_ROOM = R::ROWS > 1 || (is_light<W, BIAS, X> && HELD <= 2 && THREADS < 512 && CLUSTER == 1);
     Affine<W, BIAS, N, HELD, FITS && HAS_ROOM> affine = {in, group.start};
     all_columns.each(0, [&](int slot, auto at) { affine.fetch(slot, at); });
 

@@ -33,6 +33,7 @@ DEVICE void publish(const OffsetsArguments& run, u32 bad) {
 
 // One block.
 template <class = void> KERNEL void check_offsets(const OffsetsArguments& a, ReductionScratch& scratch) {
+    let_later_kernels_start();
     publish(a, count_bad(a, scratch));
 }
 
@@ -42,6 +43,7 @@ struct PairArguments {
 
 // One block. A bad offset in either list makes both bad.
 template <class = void> KERNEL void check_offset_pair(const PairArguments& a, ReductionScratch& scratch) {
+    let_later_kernels_start();
     u32 bad = count_bad(a.runs[0], scratch);
     bad |= count_bad(a.runs[1], scratch);
     publish(a.runs[0], bad);
@@ -132,6 +134,7 @@ struct TailArguments {
 
 // Sets the tokens past the last offset to the filler, or to NaN after bad offsets.
 template <class = void> KERNEL void fill_tail(const TailArguments& a) {
+    let_later_kernels_start();
     const i64 first = a.end[0] * a.rows.heads;
     const float filler = a.end[1] ? not_a_number() : a.filler;
     FOR_EACH_WARP(row, a.rows.tokens * a.rows.heads - first) {
