@@ -11,7 +11,7 @@ namespace xma {
 
 struct FlashBackwardArguments {
     Flash flash;
-    // dq or dk. Gradients in f32 are added to.
+    // dq or dk. With splits, those of the keys are f32 parts. Any others in f32 are added to.
     Tokens dscored, dv;
     // [query heads, tokens]
     const Normaliser* normalisers;
@@ -196,7 +196,9 @@ KERNEL void flash_backward(const FlashBackwardArguments& a,
         // Results leave through the same staging area.
         if (STORES && !Layout::IS_CRAMPED && is_elected()) await_stores_read<0>();
         const auto finish = [&](const Tokens& out, int columns, const auto& sums, float factor) {
-            if (BY_KEYS && SCORED && out.data.dtype == AnyFloats::F32) return c.add_to(out, columns, sums, factor);
+            if (BY_KEYS && out.data.dtype == AnyFloats::F32) {
+                return c.write_floats(out, columns, sums, factor, STORES && a.flash.splits == 1);
+            }
             c.template write<T>(out, columns, sums, {factor, factor});
         };
         if (SCORED) finish(a.dscored, a.flash.key, dscored, a.flash.scale);

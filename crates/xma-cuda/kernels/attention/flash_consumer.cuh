@@ -165,16 +165,19 @@ template <class Layout> struct FlashConsumer {
         };
     }
 
-    // Adds the job's rows, times a factor, to an f32 tensor. A launch adds once to an element, so the order is fixed.
+    // Writes the job's rows, times a factor, to an f32 tensor. A launch adds once to an element, so the order is fixed.
     template <int COUNT>
-    DEVICE void add_to(const Tokens& out, int columns, const float (&sums)[COUNT], float factor) const {
+    DEVICE void write_floats(const Tokens& out, int columns, const float (&sums)[COUNT], float factor,
+                             bool adds) const {
         UNROLL
         for (int half = 0; half < 2; half++) {
-            const float* first = (float*)out.data.address + place_of(out, row(half)) + lane() % 4 * 2;
+            float* first = (float*)out.data.address + place_of(out, row(half)) + lane() % 4 * 2;
             const int width = row(half) < job().rows ? columns : 0;
             UNROLL
             for (int i = 2 * half; i < COUNT; i += 4) {
-                add_in_cache(first + i / 4 * 8, sums[i] * factor, sums[i + 1] * factor, i / 4 * 8 < width);
+                const Floats<2> pair = {{sums[i] * factor, sums[i + 1] * factor}};
+                add_in_cache(first + i / 4 * 8, pair.v[0], pair.v[1], adds && i / 4 * 8 < width);
+                store_pair(first + i / 4 * 8, pair.v[0], pair.v[1], !adds && i / 4 * 8 < width);
             }
         }
     }

@@ -20,11 +20,11 @@ DEVICE void load_resident(const Flash& f, typename Layout::Shared& s, const Job&
     if (lane() == 0) {
         s.jobs[resident.stage] = job;
         s.resident_full[resident.stage].arrive_expecting(Layout::RESIDENT_BYTES);
+        const int head = Layout::BY_KEYS ? job.head / f.splits : job.head;
         UNROLL
         for (int i = 0; i < Layout::RESIDENT_TENSORS; i++) {
             load_rows<RESIDENT_ROWS>(s.resident[resident.stage] + Layout::resident_offset(i), Layout::panels(i),
-                                     f.resident_maps[i], s.resident_full[resident.stage], job.token, job.head,
-                                     job.batch);
+                                     f.resident_maps[i], s.resident_full[resident.stage], job.token, head, job.batch);
         }
     }
     resident.advance();

@@ -158,6 +158,14 @@ DEVICE void add_in_cache(const void* pair, float first, float second, bool exist
         : "memory");
 }
 
+// The same for a store. A branch around it costs attention's backward pass a spill.
+DEVICE void store_pair(void* pair, float first, float second, bool exists) {
+    asm volatile(
+        "{ .reg .pred exists; setp.ne.b32 exists, %3, 0; @exists st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(pair),
+        "f"(first), "f"(second), "r"((int)exists)
+        : "memory");
+}
+
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 }  // namespace xma

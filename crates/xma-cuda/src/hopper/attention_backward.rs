@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::attention::{Counters, Flash, Pass, THREADS, adjusts, forward_chunk, padded_sizes};
+use super::group_splits::group_splits;
 use super::prelude::*;
 use super::score_tiles::{Mask, Piece, SCORE_TILE, ScoreTiles, TILE_BYTES};
 
@@ -26,9 +27,16 @@ struct Backward<'a> {
     normalisers: View<'a>,
     /// The sizes that keys and values are padded to.
     sizes: [usize; 2],
+    /// The jobs of the keys' passes among which a group of heads is shared out.
+    splits: usize,
 }
 
 impl Flash {
+    fn with_splits(self, splits: u32) -> Self {
+        let [heads, batch_heads, section] = [self.heads, self.batch_heads, self.section].map(|count| count * splits);
+        Self { splits, heads, batch_heads, section, group: self.group / splits, ..self }
+    }
+
     fn narrowed(self, batch_heads: Range<usize>, row_tiles: Range<usize>) -> Self {
         let count = batch_heads.len() as u32;
         Self {
@@ -93,7 +101,8 @@ impl Backward<'_> {
         let op = &self.problem.op;
         let mut sides = [[op.q, self.dy], [op.k, op.v]];
         sides.rotate_left(pass.by_keys.into());
-        Ok(pass.flash(self.hopper, self.problem, pass.maps(self.hopper, self.problem, &sides[0], &sides[1])?))
+        let flash = pass.flash(self.hopper, self.problem, pass.maps(self.hopper, self.problem, &sides[0], &sides[1])?);
+        Ok(if pass.by_keys { flash.with_splits(self.splits as u32) } else { flash })
     }
 
     fn arguments(&self, flash: Flash, [dscored, dv]: [View<'_>; 2], ds: ScoreTiles) -> FlashBackwardArguments {
@@ -105,6 +114,17 @@ impl Backward<'_> {
             tokens: self.normalisers.shape()[1],
             ds,
         }
+    }
+
+    /// Room for each split's share of dk and of dv. No job takes a padded key.
+    fn parts(&self) -> Result<[Tensor; 2]> {
+        let op = &self.problem.op;
+        let allocate = if op.key_ranges.is_some() { Tensor::zeros } else { Tensor::empty };
+        let [of_keys, of_values] = [op.k, op.v].map(|like| {
+            let shape = like.shape();
+            allocate(self.problem.stream, DType::F32, &[shape[0], shape[1], shape[2] * self.splits, shape[3]])
+        });
+        Ok([of_keys?, of_values?])
     }
 
     /// `results` are dq or dk, and dv.
@@ -130,9 +150,11 @@ impl Backward<'_> {
         for piece @ Piece { kv_heads, rows } in pieces {
             let ds = mask.argument(piece, shape, scratch.view().address());
             // Keys that no query sees still get their zeros, unless the gradients are added to.
-            let columns = if dk.dtype() == DType::F32 { mask.columns(rows) } else { 0..keys_flash.row_tiles as usize };
+            let is_added_to = dk.dtype() == DType::F32 && self.splits == 1;
+            let columns = if is_added_to { mask.columns(rows) } else { 0..keys_flash.row_tiles as usize };
+            let heads = kv_heads.start * self.splits..kv_heads.end * self.splits;
             let [streamed_begin, streamed_end] = [rows.start, rows.end].map(|row| (row * SCORE_TILE) as i32);
-            let flash = Flash { streamed_begin, streamed_end, ..keys_flash.narrowed(kv_heads.clone(), columns) };
+            let flash = Flash { streamed_begin, streamed_end, ..keys_flash.narrowed(heads, columns) };
             counters.launch(self.hopper, self.kernel(of_keys), flash, |flash| self.arguments(flash, [dk, dv], ds))?;
 
             let has_many_jobs = 4 * kv_heads.len() * group * rows.len() >= 3 * self.hopper.gpu.limits().processors;
@@ -156,25 +178,39 @@ pub(super) fn run(
     let (stream, shape, [dq, dk, dv]) =
         (problem.stream, problem.shape, [call.dq.view(), call.dk.view(), call.dv.view()]);
     let Some(sizes) = padded_sizes(problem, &[call.dy, dq, dk, dv]) else { return Ok(false) };
-    let backward = Backward { hopper, problem, dy: call.dy, normalisers, sizes };
+    let mut backward = Backward { hopper, problem, dy: call.dy, normalisers, sizes, splits: 1 };
     let ([of_keys, of_queries], of_values) = backward.passes();
     let kernels = [of_keys, of_queries].into_iter().chain(of_values).map(|gradients| backward.kernel(gradients));
-    hopper.gpu.compile(kernels.chain(backward.may_store_scores().then(|| backward.dq_kernel())));
+    let of_parts = (shape.heads > shape.kv_heads).then(|| sum_parts_kernel(shape.key));
+    hopper.gpu.compile(kernels.chain(backward.may_store_scores().then(|| backward.dq_kernel())).chain(of_parts));
 
-    let plan = backward.may_store_scores().then(|| Mask::of(&problem.op, shape)).and_then(|mask| {
-        let (kv_heads, group) = (shape.sequences * shape.kv_heads, shape.heads / shape.kv_heads);
-        mask.pieces(kv_heads, group, hopper.gpu.limits().processors).map(|pieces| (mask, pieces))
-    });
+    let plan =
+        backward.may_store_scores().then(|| Mask::of(&problem.op, [shape.queries, shape.keys])).and_then(|mask| {
+            let (kv_heads, group) = (shape.sequences * shape.kv_heads, shape.heads / shape.kv_heads);
+            mask.pieces(kv_heads, group, hopper.gpu.limits().processors).map(|pieces| (mask, pieces))
+        });
     let counters = &mut Counters::new(stream, 1 + 2 * plan.as_ref().map_or(1, |(_, pieces)| pieces.len()));
+    if plan.as_ref().is_none_or(|(mask, pieces)| matches!(&pieces[..], [all] if all.rows.len() == mask.rows())) {
+        backward.splits = group_splits(&problem.op, shape, hopper.gpu.limits().processors);
+    }
+    let parts = (backward.splits > 1).then(|| backward.parts()).transpose()?;
+    let [dk, dv] = parts.as_ref().map_or([dk, dv], |parts| parts.each_ref().map(Tensor::view));
+    let sum_any_parts = || {
+        let mut sums = parts.iter().flatten().zip([call.dk.view(), call.dv.view()]);
+        // SAFETY: the results are a checked call's, and the parts have their shapes but for the heads.
+        sums.try_for_each(|(parts, sum)| unsafe { sum_heads(&hopper.gpu, parts, sum) }).map(|()| true)
+    };
     if let Some(of_values) = of_values {
         backward.run_whole(counters, of_values, [dk, dv])?;
     }
     let Some(plan @ (mask, pieces)) = &plan else {
         backward.run_whole(counters, of_keys, [dk, dv])?;
-        return backward.run_whole(counters, of_queries, [dq, dv]).map(|()| true);
+        backward.run_whole(counters, of_queries, [dq, dv])?;
+        return sum_any_parts();
     };
     if pieces.iter().all(|piece| piece.rows.len() == mask.rows()) {
-        return backward.run_in_pieces(counters, of_keys, plan, [dq, dk, dv]).map(|()| true);
+        backward.run_in_pieces(counters, of_keys, plan, [dq, dk, dv])?;
+        return sum_any_parts();
     }
     // Several pieces have queries for one key, so its gradients are summed in f32.
     let dk_sum = Tensor::zeros(stream, DType::F32, dk.shape())?;

@@ -29,7 +29,7 @@ pub(super) struct Mask {
 }
 
 impl Mask {
-    pub fn of(op: &Attention<'_>, AttentionShape { queries, keys, .. }: AttentionShape) -> Self {
+    pub fn of(op: &Attention<'_>, [queries, keys]: [usize; 2]) -> Self {
         let (level, (youngest, oldest)) = (op.first_age(queries, keys), op.visible_ages().into_inner());
         Self::new([queries, keys], [level - oldest, level - youngest])
     }
@@ -52,6 +52,13 @@ impl Mask {
     pub fn columns(&self, rows: &Range<usize>) -> Range<usize> {
         let seen = self.rows[rows.clone()].iter().filter(|row| !row.is_empty()).cloned();
         seen.reduce(|all, row| all.start.min(row.start)..all.end.max(row.end)).unwrap_or(0..0)
+    }
+
+    /// How many tiles of queries see each tile of keys, up to the last that any sees.
+    pub fn column_heights(&self) -> Vec<usize> {
+        let mut heights = vec![0; self.columns(&(0..self.rows())).end];
+        self.rows.iter().flat_map(Range::clone).for_each(|column| heights[column] += 1);
+        heights
     }
 
     /// The tiles in the widest pair of folded rows.

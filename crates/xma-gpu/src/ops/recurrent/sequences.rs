@@ -228,6 +228,25 @@ pub(crate) fn sum_weight_parts(gpu: &Gpu, parts: &Tensor, dweight: View<'_>, wri
     )
 }
 
+/// Sets each head of `result`, `[batch, length, heads, width]`, to the sum of its share of the heads of the f32 `parts`.
+///
+/// # Safety
+/// Both are on `gpu`'s stream, and differ in shape only by a whole factor of heads. `result` has dense rows, and may be
+/// written.
+pub unsafe fn sum_heads(gpu: &Gpu, parts: &Tensor, result: View<'_>) -> Result<()> {
+    let count = parts.shape()[2] / result.shape()[2];
+    sum_parts(gpu, parts, count, &result, Write::Set, (Sequences::default(), Segment::WHOLE))
+}
+
+fn parts_pack(width: usize) -> usize {
+    if width.is_multiple_of(4) { 4 } else { 1 }
+}
+
+/// The kernel that sums rows of this width. It has named its argument.
+pub fn sum_parts_kernel(width: usize) -> Kernel {
+    kernel!("recurrent/sequences.cu", "sum_parts", parts_pack(width)).with_threads(128).taking::<SumPartsArguments>()
+}
+
 /// Writes to each row of `result` the sum of `count` rows of `parts`.
 fn sum_parts(
     gpu: &Gpu,
@@ -238,7 +257,6 @@ fn sum_parts(
     (sequences, segment): (Sequences, Segment),
 ) -> Result<()> {
     let (rows, parts) = (TokenRows::of(result), parts.view());
-    let pack = if rows.width.is_multiple_of(4) { 4 } else { 1 };
     let arguments = SumPartsArguments {
         rows,
         parts: parts.address(),
@@ -248,5 +266,5 @@ fn sum_parts(
         add: (write == Write::Add).into(),
     };
     let extent = Extent { rows: rows.tokens * rows.heads, width: rows.width };
-    gpu.launch_packs(kernel!("recurrent/sequences.cu", "sum_parts", pack).with_threads(128), extent, pack, &arguments)
+    gpu.launch_packs(sum_parts_kernel(rows.width), extent, parts_pack(rows.width), &arguments)
 }

@@ -396,6 +396,7 @@ fn size_cases(cases: &mut Cases) {
     cases.medium("stored scores in a window", stored([650, 700], [2, 1]).set("window", 130.0));
     cases.medium("stored scores of late keys", at_positions(stored([520, 400], [1, 1]), [0.0, 190.0]).enable("causal"));
     cases.medium("stored scores of many heads", stored([130, 9], [136, 34]));
+    split_group_cases(cases);
     for dtype in FLOATS {
         let many_keys = dense(dtype, 1, [3, 70_000], [1, 1], 16);
         // A sum that stalls shows only when its terms lean one way, and then those of `dq` all but cancel.
@@ -406,6 +407,21 @@ fn size_cases(cases: &mut Cases) {
     cases.medium("a long causal sequence", dense(BF16, 1, [2100, 2100], [1, 1], 64).enable("causal"));
     cases.medium("many sequences", dense(F32, PAST_GRID_LIMIT, [1, 2], [1, 1], 4));
     cases.medium("many heads", dense(F32, 1, [1, 2], [PAST_GRID_LIMIT; 2], 8));
+}
+
+/// With few jobs, Hopper shares each group of heads out among several, and sums their parts of `dk` and `dv`.
+fn split_group_cases(cases: &mut Cases) {
+    let mut add = |name: &str, case| cases.medium(format!("split groups {name}"), case);
+    let usual = |dtype, size| dense(dtype, 2, [270, 300], [12, 2], size).enable("causal");
+    for (dtype, size) in [(BF16, 64), (F16, 128), (BF16, 200)] {
+        add(&format!("with heads of {size}"), usual(dtype, size));
+    }
+    add("with every option", with_dropout(with_sinks(with_alibi(usual(BF16, 128))), 0.2).set("softcap", 3.0));
+    add("with padding", padded(usual(BF16, 128), &[140.0, 300.0, 0.0, 77.0]));
+    add("with keys that no query sees", at_positions(usual(BF16, 128), [0.0, 150.0]));
+    let offsets = Values::given(&[0.0, 290.0, 290.0, 500.0]);
+    let packed = over(BF16, [&[520]; 2], [7, 1], [128; 2]).indices("cu_seqlens_q", &[4], offsets.clone());
+    add("of packed sequences", packed.indices("cu_seqlens_k", &[4], offsets).enable("causal"));
 }
 
 fn hazard_cases(cases: &mut Cases) {
