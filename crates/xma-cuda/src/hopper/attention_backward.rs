@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::attention::{Counters, Flash, Pass, THREADS, adjusts, forward_chunk, padded_sizes};
-use super::group_splits::group_splits;
 use super::prelude::*;
 use super::score_tiles::{Mask, Piece, SCORE_TILE, ScoreTiles, TILE_BYTES};
 
@@ -20,6 +19,7 @@ struct Gradients {
     values: bool,
 }
 
+#[derive(Clone, Copy)]
 struct Backward<'a> {
     hopper: &'a Hopper,
     problem: &'a AttentionProblem<'a>,
@@ -116,17 +116,6 @@ impl Backward<'_> {
         }
     }
 
-    /// Room for each split's share of dk and of dv. No job takes a padded key.
-    fn parts(&self) -> Result<[Tensor; 2]> {
-        let op = &self.problem.op;
-        let allocate = if op.key_ranges.is_some() { Tensor::zeros } else { Tensor::empty };
-        let [of_keys, of_values] = [op.k, op.v].map(|like| {
-            let shape = like.shape();
-            allocate(self.problem.stream, DType::F32, &[shape[0], shape[1], shape[2] * self.splits, shape[3]])
-        });
-        Ok([of_keys?, of_values?])
-    }
-
     /// `results` are dq or dk, and dv.
     fn run_whole(&self, counters: &mut Counters<'_>, gradients: Gradients, results: [View<'_>; 2]) -> Result<()> {
         let arguments = |flash| self.arguments(flash, results, ScoreTiles::default());
@@ -178,11 +167,10 @@ pub(super) fn run(
     let (stream, shape, [dq, dk, dv]) =
         (problem.stream, problem.shape, [call.dq.view(), call.dk.view(), call.dv.view()]);
     let Some(sizes) = padded_sizes(problem, &[call.dy, dq, dk, dv]) else { return Ok(false) };
-    let mut backward = Backward { hopper, problem, dy: call.dy, normalisers, sizes, splits: 1 };
+    let backward = Backward { hopper, problem, dy: call.dy, normalisers, sizes, splits: 1 };
     let ([of_keys, of_queries], of_values) = backward.passes();
     let kernels = [of_keys, of_queries].into_iter().chain(of_values).map(|gradients| backward.kernel(gradients));
-    let of_parts = (shape.heads > shape.kv_heads).then(|| sum_parts_kernel(shape.key));
-    hopper.gpu.compile(kernels.chain(backward.may_store_scores().then(|| backward.dq_kernel())).chain(of_parts));
+    hopper.gpu.compile(kernels.chain(backward.may_store_scores().then(|| backward.dq_kernel())));
 
     let plan =
         backward.may_store_scores().then(|| Mask::of(&problem.op, [shape.queries, shape.keys])).and_then(|mask| {
@@ -190,28 +178,21 @@ pub(super) fn run(
             mask.pieces(kv_heads, group, hopper.gpu.limits().processors).map(|pieces| (mask, pieces))
         });
     let counters = &mut Counters::new(stream, 1 + 2 * plan.as_ref().map_or(1, |(_, pieces)| pieces.len()));
-    if plan.as_ref().is_none_or(|(mask, pieces)| matches!(&pieces[..], [all] if all.rows.len() == mask.rows())) {
-        backward.splits = group_splits(&problem.op, shape, hopper.gpu.limits().processors);
-    }
-    let parts = (backward.splits > 1).then(|| backward.parts()).transpose()?;
-    let [dk, dv] = parts.as_ref().map_or([dk, dv], |parts| parts.each_ref().map(Tensor::view));
-    let sum_any_parts = || {
-        let mut sums = parts.iter().flatten().zip([call.dk.view(), call.dv.view()]);
-        // SAFETY: the results are a checked call's, and the parts have their shapes but for the heads.
-        sums.try_for_each(|(parts, sum)| unsafe { sum_heads(&hopper.gpu, parts, sum) }).map(|()| true)
+    let has_all_rows = |(mask, pieces): &(Mask, Vec<Piece>)| pieces.iter().all(|piece| piece.rows.len() == mask.rows());
+    let Some(plan) = plan.as_ref().filter(|plan| !has_all_rows(plan)) else {
+        let run = |splits, [dk, dv]: [View<'_>; 2]| {
+            let backward = Backward { splits, ..backward };
+            of_values.map_or(Ok(()), |of_values| backward.run_whole(counters, of_values, [dk, dv]))?;
+            if let Some(plan) = &plan {
+                return backward.run_in_pieces(counters, of_keys, plan, [dq, dk, dv]);
+            }
+            backward.run_whole(counters, of_keys, [dk, dv])?;
+            backward.run_whole(counters, of_queries, [dq, dv])
+        };
+        // SAFETY: the call is the problem's.
+        return unsafe { problem.in_group_splits([dk, dv], run) }.map(|()| true);
     };
-    if let Some(of_values) = of_values {
-        backward.run_whole(counters, of_values, [dk, dv])?;
-    }
-    let Some(plan @ (mask, pieces)) = &plan else {
-        backward.run_whole(counters, of_keys, [dk, dv])?;
-        backward.run_whole(counters, of_queries, [dq, dv])?;
-        return sum_any_parts();
-    };
-    if pieces.iter().all(|piece| piece.rows.len() == mask.rows()) {
-        backward.run_in_pieces(counters, of_keys, plan, [dq, dk, dv])?;
-        return sum_any_parts();
-    }
+    of_values.map_or(Ok(()), |of_values| backward.run_whole(counters, of_values, [dk, dv]))?;
     // Several pieces have queries for one key, so its gradients are summed in f32.
     let dk_sum = Tensor::zeros(stream, DType::F32, dk.shape())?;
     let dv_sum = of_keys.values.then(|| Tensor::zeros(stream, DType::F32, dv.shape())).transpose()?;

@@ -7,7 +7,6 @@ mod byte_gemm;
 mod gate;
 mod gated;
 mod gemm;
-mod group_splits;
 mod linear_loss;
 mod paged_attention;
 mod paged_decode;

@@ -54,13 +54,6 @@ impl Mask {
         seen.reduce(|all, row| all.start.min(row.start)..all.end.max(row.end)).unwrap_or(0..0)
     }
 
-    /// How many tiles of queries see each tile of keys, up to the last that any sees.
-    pub fn column_heights(&self) -> Vec<usize> {
-        let mut heights = vec![0; self.columns(&(0..self.rows())).end];
-        self.rows.iter().flat_map(Range::clone).for_each(|column| heights[column] += 1);
-        heights
-    }
-
     /// The tiles in the widest pair of folded rows.
     fn width(&self, rows: &Range<usize>) -> usize {
         let rows = &self.rows[rows.clone()];

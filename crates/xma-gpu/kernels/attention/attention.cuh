@@ -14,6 +14,7 @@ namespace xma {
 constexpr int HAS_RANGES = 1;
 constexpr int DROPS = 2;
 constexpr int ADJUSTS = 4;
+constexpr int SPLITS_GROUPS = 8;
 
 // A launch's work. A slot is a resident head of one sequence, or of all the packed ones, and has `row_tiles`. Those of
 // `together` slots start longest first, so that the GPU is not left waiting for a long one.
@@ -34,6 +35,8 @@ struct AttentionInputs {
     i64 is_placed;
     // A softcap of 0 is none.
     float scale, softcap;
+    // With SPLITS_GROUPS, each head of the keys counts as this many, and `group` is the share of each.
+    i64 splits;
 };
 
 // The power of two that holds rows of both widths.
@@ -87,6 +90,7 @@ template <int DOWN, int CHUNK, bool BY_KEYS, int OPTIONS> struct Work {
         streamed = (BY_KEYS ? op.queries : op.keys)[index];
         head = BY_KEYS ? resident_head * op.group : resident_head;
         key_head = BY_KEYS ? resident_head : divide(resident_head, op.group);
+        if (OPTIONS & SPLITS_GROUPS) key_head = divide(resident_head, op.splits);
         sequence = index;
         level = op.is_placed ? (BY_KEYS ? -op.first_age : op.first_age) : streamed.length - resident.length;
         skipped = OPTIONS & HAS_RANGES ? drop_padding(BY_KEYS ? resident : streamed, op.key_ranges) : 0;
@@ -113,6 +117,19 @@ template <int DOWN, int CHUNK, bool BY_KEYS, int OPTIONS> struct Work {
 
     template <class T> DEVICE HeadRows<T> resident_rows(const Tokens& tokens, i64 columns) const {
         return {first_row<T>(tokens, resident, BY_KEYS) + top * tokens.token_stride, tokens.step(), rows, (int)columns};
+    }
+
+    // Sets these rows of an f32 tensor that has a head for each split.
+    template <int ACROSS>
+    DEVICE void write_part(const AttentionInputs& op, const Tokens& parts, int columns,
+                           const Accumulator (&sums)[DOWN][ACROSS]) const {
+        const i64 start = resident.batch * parts.batch_stride + (resident.start + top) * parts.token_stride;
+        float* first = (float*)parts.data.address + start + (u32)head / (u32)op.group * parts.head_stride;
+        EACH_ENTRY(m, i, e, DOWN, ACROSS) {
+            const int row = (warp() * DOWN + m) * TILE + tile_row(e);
+            const int column = i * TILE + tile_column(e);
+            if (row < rows && column < columns) first[row * parts.token_stride + column] = sums[m][i].v[e];
+        }
     }
 
     DEVICE int rows_in(const StreamedChunk& chunk) const { return lesser<u32>(CHUNK, end - chunk.start); }

@@ -190,11 +190,18 @@ KERNEL void attention_backward(const AttentionBackwardArguments& a,
             }
         });
 
+        const auto write = [&](auto& staging, const Tokens& to, int columns, const auto& sums) {
+            if constexpr (OPTIONS & SPLITS_GROUPS) {
+                work.write_part(op, to, columns, sums);
+            } else {
+                staging.write(work.template resident_rows<T>(to, columns), sums);
+            }
+        };
         if constexpr (SCORED) {
             EACH_ENTRY(m, i, e, DOWN, KEY / TILE) {
                 dscored[m][i].v[e] *= op.scale;
             }
-            shared.resident[1].write(work.template resident_rows<T>(a.dscored, op.key), dscored);
+            write(shared.resident[1], a.dscored, op.key, dscored);
         }
         // The boost comes last, since it could take a weight past f16.
         if constexpr (VALUES && (OPTIONS & DROPS)) {
@@ -202,7 +209,7 @@ KERNEL void attention_backward(const AttentionBackwardArguments& a,
                 dv[m][i].v[e] *= op.dropout.boost;
             }
         }
-        if constexpr (VALUES) shared.resident[0].write(work.template resident_rows<T>(a.dv, op.value), dv);
+        if constexpr (VALUES) write(shared.resident[0], a.dv, op.value, dv);
     }
 }
 

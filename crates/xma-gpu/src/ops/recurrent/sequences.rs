@@ -229,11 +229,7 @@ pub(crate) fn sum_weight_parts(gpu: &Gpu, parts: &Tensor, dweight: View<'_>, wri
 }
 
 /// Sets each head of `result`, `[batch, length, heads, width]`, to the sum of its share of the heads of the f32 `parts`.
-///
-/// # Safety
-/// Both are on `gpu`'s stream, and differ in shape only by a whole factor of heads. `result` has dense rows, and may be
-/// written.
-pub unsafe fn sum_heads(gpu: &Gpu, parts: &Tensor, result: View<'_>) -> Result<()> {
+pub(crate) fn sum_heads(gpu: &Gpu, parts: &Tensor, result: View<'_>) -> Result<()> {
     let count = parts.shape()[2] / result.shape()[2];
     sum_parts(gpu, parts, count, &result, Write::Set, (Sequences::default(), Segment::WHOLE))
 }
@@ -243,7 +239,7 @@ fn parts_pack(width: usize) -> usize {
 }
 
 /// The kernel that sums rows of this width. It has named its argument.
-pub fn sum_parts_kernel(width: usize) -> Kernel {
+pub(crate) fn sum_parts_kernel(width: usize) -> Kernel {
     kernel!("recurrent/sequences.cu", "sum_parts", parts_pack(width)).with_threads(128).taking::<SumPartsArguments>()
 }
 

@@ -409,8 +409,10 @@ fn size_cases(cases: &mut Cases) {
     cases.medium("many heads", dense(F32, 1, [1, 2], [PAST_GRID_LIMIT; 2], 8));
 }
 
-/// With few jobs, Hopper shares each group of heads out among several, and sums their parts of `dk` and `dv`.
+/// With few jobs, CUDA and ROCm share each group of heads out among several, and sum their parts of `dk` and `dv`.
 fn split_group_cases(cases: &mut Cases) {
+    // Few enough for the simulator's two multiprocessors.
+    cases.small("split groups of one job", dense(BF16, 1, [19, 21], [4, 1], 256).enable("causal"));
     let mut add = |name: &str, case| cases.medium(format!("split groups {name}"), case);
     let usual = |dtype, size| dense(dtype, 2, [270, 300], [12, 2], size).enable("causal");
     for (dtype, size) in [(BF16, 64), (F16, 128), (BF16, 200)] {

@@ -1,5 +1,6 @@
 //! Attention on the shared kernels, unless an override takes it.
 
+mod group_splits;
 mod plan;
 mod stored_scores;
 
@@ -71,7 +72,7 @@ impl<'a> Problem<'a> {
         DropoutInputs { seed: Indices::of(&seed), first_query, first_key, threshold, boost }
     }
 
-    fn argument(&self, grid: AttentionGrid) -> AttentionInputs {
+    fn argument(&self, grid: AttentionGrid, splits: usize) -> AttentionInputs {
         let (op, AttentionShape { heads, kv_heads, key, value, .. }) = (&self.op, self.shape);
         let [q, k, v] = [op.q, op.k, op.v].map(|input| self.tokens(input));
         let (youngest, oldest) = op.visible_ages().into_inner();
@@ -87,7 +88,8 @@ impl<'a> Problem<'a> {
             key_ranges: self.key_ranges(),
             dropout: self.dropout(),
             heads,
-            group: heads / kv_heads,
+            group: heads / kv_heads / splits,
+            splits,
             key,
             value,
             youngest,
@@ -110,9 +112,9 @@ impl<'a> Problem<'a> {
     }
 
     /// `others` are the rows that the pass reads or writes beside q, k and v.
-    fn kernel(&self, pass: Pass, others: &[View<'_>]) -> Result<Kernel> {
+    fn kernel(&self, pass: Pass, others: &[View<'_>], is_split: bool) -> Result<Kernel> {
         let regular = are_regular([self.op.q, self.op.k, self.op.v].iter().chain(others).copied(), 1);
-        Ok(self.plan(pass)?.kernel(self.gpu, &self.op).with_regular(regular))
+        Ok(self.plan(pass)?.kernel(self.gpu, &self.op, is_split).with_regular(regular))
     }
 
     /// The slots of attention.cuh, where the keys are resident.
@@ -120,17 +122,18 @@ impl<'a> Problem<'a> {
         0..self.shape.kv_heads * if self.op.cu_seqlens_q.is_some() { 1 } else { self.shape.sequences }
     }
 
-    /// Runs a pass on some slots of the keys, or on those of their queries.
+    /// Runs a pass on some slots of the keys, or on those of their queries. Only the keys' passes have `splits` over 1.
     fn launch<A: KernelStruct>(
         &self,
         pass: Pass,
         others: &[View<'_>],
         key_slots: Range<usize>,
+        splits: usize,
         arguments: impl FnOnce(AttentionInputs) -> A,
     ) -> Result<()> {
         let (shape, rows) = (&self.shape, self.plan(pass)?.rows());
         let (length, each) =
-            if pass.by_keys() { (shape.keys, 1) } else { (shape.queries, shape.heads / shape.kv_heads) };
+            if pass.by_keys() { (shape.keys, splits) } else { (shape.queries, shape.heads / shape.kv_heads) };
         let row_tiles = match self.op.cu_seqlens_q {
             Some(_) => length / rows + shape.sequences,
             None => length.div_ceil(rows),
@@ -138,7 +141,11 @@ impl<'a> Problem<'a> {
         let together = (SORTED_BLOCKS * self.gpu.limits.processors).div_ceil(row_tiles.max(1));
         let grid =
             AttentionGrid { first_slot: key_slots.start * each, slots: key_slots.len() * each, row_tiles, together };
-        self.gpu.launch(self.kernel(pass, others)?, grid.slots * row_tiles, &arguments(self.argument(grid)))
+        self.gpu.launch(
+            self.kernel(pass, others, splits > 1)?,
+            grid.slots * row_tiles,
+            &arguments(self.argument(grid, splits)),
+        )
     }
 
     /// f32 `[heads, batch · queries, 2]`: each query's `lse · log₂ e`, or +∞ if it sees nothing, and `dy · y − dlse`.
@@ -181,24 +188,33 @@ impl<'a> Problem<'a> {
 
     fn shared_forward(&self, y: View<'_>, lse: Option<View<'_>>) -> Result<()> {
         let arguments = |op| AttentionForwardArguments { op, y: self.tokens(y), lse: self.tokens(lse) };
-        self.launch(Pass::Forward, &[y], self.key_slots(), arguments)
+        self.launch(Pass::Forward, &[y], self.key_slots(), 1, arguments)
     }
 
-    fn shared_backward(&self, call: &AttentionBackward<'_>, normalisers: &Tensor) -> Result<()> {
-        let rows @ [dy, dq, dk, dv] = [call.dy, call.dq.view(), call.dk.view(), call.dv.view()];
+    fn shared_backward(
+        &self,
+        call: &AttentionBackward<'_>,
+        normalisers: &Tensor,
+        splits: usize,
+        [dk, dv]: [View<'_>; 2],
+    ) -> Result<()> {
+        let rows @ [dy, dq, ..] = [call.dy, call.dq.view(), call.dk.view(), call.dv.view()];
         let (of_keys, can_store) = (Pass::of_keys(&self.shape), can_store(&self.op, &self.shape));
-        // The lengths decide which of the queries' passes runs, so both are compiled.
+        // The lengths decide which of these run, so all are compiled.
         let mut kernels = Vec::new();
         for &pass in of_keys.iter().chain(&[Pass::Queries]) {
-            kernels.push(self.kernel(pass, &rows)?.taking::<AttentionBackwardArguments>());
+            kernels.push(self.kernel(pass, &rows, false)?.taking::<AttentionBackwardArguments>());
+        }
+        for &pass in of_keys.iter().filter(|_| self.may_split_groups()) {
+            kernels.push(self.kernel(pass, &rows, true)?.taking::<AttentionBackwardArguments>());
         }
         if can_store {
-            kernels.push(self.kernel(Pass::StoredQueries, &rows)?.taking::<AttentionDqArguments>());
+            kernels.push(self.kernel(Pass::StoredQueries, &rows, false)?.taking::<AttentionDqArguments>());
         }
         self.gpu.compile(kernels);
 
         let run = |pass: Pass, slots, ds| {
-            self.launch(pass, &rows, slots, |op| AttentionBackwardArguments {
+            self.launch(pass, &rows, slots, if pass.by_keys() { splits } else { 1 }, |op| AttentionBackwardArguments {
                 op,
                 dy: self.tokens(dy),
                 dscored: self.tokens(if pass.by_keys() { dk } else { dq }),
@@ -216,7 +232,7 @@ impl<'a> Problem<'a> {
         store.pieces().try_for_each(|slots| {
             let ds = store.argument();
             of_keys.iter().try_for_each(|&pass| run(pass, slots.clone(), ds))?;
-            self.launch(Pass::StoredQueries, &rows, slots, |op| AttentionDqArguments { op, dq: self.tokens(dq), ds })
+            self.launch(Pass::StoredQueries, &rows, slots, 1, |op| AttentionDqArguments { op, dq: self.tokens(dq), ds })
         })
     }
 }
@@ -241,7 +257,9 @@ impl AttentionKernels for Gpu {
         }
         let normalisers = problem.normalisers(&call)?;
         if !self.offer(|overrides| overrides.attention_gradients(&problem, &mut call, normalisers.view()))? {
-            problem.shared_backward(&call, &normalisers)?;
+            let run = |splits, results: [View<'_>; 2]| problem.shared_backward(&call, &normalisers, splits, results);
+            // SAFETY: the call is the problem's.
+            unsafe { problem.in_group_splits([call.dk.view(), call.dv.view()], run)? };
         }
         problem.queries.fill_tail(self, &call.dq.view())?;
         [&call.dk, &call.dv].into_iter().try_for_each(|gradient| problem.keys.fill_tail(self, &gradient.view()))

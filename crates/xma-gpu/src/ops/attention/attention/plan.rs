@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 
 use crate::ops::prelude::*;
 
-use_kernel!("attention/attention.cuh": HAS_RANGES, DROPS, ADJUSTS);
+use_kernel!("attention/attention.cuh": HAS_RANGES, DROPS, ADJUSTS, SPLITS_GROUPS);
 
 pub(super) const TILE: usize = 16;
 
@@ -116,13 +116,14 @@ impl Plan {
         (1 + usize::from(self.pass.is_scored())) * resident + self.stages * self.chunk * (2 * row + normaliser)
     }
 
-    pub fn kernel(self, gpu: &Gpu, op: &Attention<'_>) -> Kernel {
+    pub fn kernel(self, gpu: &Gpu, op: &Attention<'_>, is_split: bool) -> Kernel {
         let Self { pass, dtype, key, value, warps, down, chunk, stages } = self;
         let is_scale_plain = (op.score_scale() * LOG2_E).is_normal() && op.score_scale() > 0.0;
         let adjusts = op.softcap.is_some() || op.alibi_slopes.is_some() || !is_scale_plain || dtype == DType::F32;
         let options = usize::from(op.key_ranges.is_some()) * HAS_RANGES
             + usize::from(op.seeded_dropout().is_some()) * DROPS
-            + usize::from(adjusts) * ADJUSTS;
+            + usize::from(adjusts) * ADJUSTS
+            + usize::from(is_split) * SPLITS_GROUPS;
         let kernel = match pass {
             Pass::Forward => {
                 kernel!("attention/attention_forward.cu", "attention_forward", key, value, down, chunk, dtype, options)
