@@ -13,7 +13,7 @@ MODELS = {
     "model/llama": "Llama 3.2, 1B",
     MODEL: "M2RNN, 410M",
 }
-OUR_STACKS = {"ours": "**PyTorch on ours**", "ours+adamw": "the same, with our AdamW", "rust": "`xma train`"}
+OUR_STACKS = {"ours": "**PyTorch on ours**", "ours+adamw": "PyTorch on ours, with our AdamW", "rust": "`xma train`"}
 OTHER_STACKS = {
     "upstream": "upstream XMA",
     "plain": "transformers",

@@ -76,7 +76,7 @@ def summary(model: nn.Module) -> str:
             left[name] += 1
     lines = [f"xma_rs replaced in {type(pretrained).__name__}:"]
     lines += [f"  {count:4} × {entry}" for entry, count in replaced.items()]
-    lines += ["and left, unless one of those reads its weights:"]
+    lines += ["and left these, whose weights a replaced module may still use:"]
     lines += [f"  {count:4} × {entry}" for entry, count in left.items()]
     return "\n".join(lines)
 
