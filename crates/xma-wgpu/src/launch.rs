@@ -145,11 +145,12 @@ impl<'a> Launch<'a> {
     pub fn in_packs(self, names: &'static [&'static str]) -> Self {
         let memory_of = |tensor: &Operand<'a>| Memory::of(tensor.storage?).ok();
         let named = || self.tensors.iter().filter(|(name, ..)| names.contains(name)).map(|(_, tensor, _)| tensor);
+        let ends_within = |tensor: &Operand<'a>, own: &Memory| tensor.end.next_multiple_of(16) <= own.bytes();
         let allows = |(name, tensor, access): &(&str, Operand<'a>, Access)| match memory_of(tensor) {
-            Some(_) if names.contains(name) => tensor.is_aligned,
+            Some(own) if names.contains(name) => tensor.is_aligned && ends_within(tensor, own),
             // The binding that it shares will be in units of 16 bytes, of which none can be written in part.
             Some(own) if named().any(|wide| memory_of(wide) == Some(own)) => {
-                *access == Access::Read && tensor.end.next_multiple_of(16) <= own.bytes()
+                *access == Access::Read && ends_within(tensor, own)
             }
             _ => true,
         };
@@ -237,6 +238,7 @@ impl<'a> Launch<'a> {
         let launch = self.count("fault", code as usize).count("zero", 0);
         let (row_threads, pack) = (launch.row_threads.unwrap_or(threads), launch.pack());
         let launch = launch.count("row_threads", row_threads).constant("THREADS", threads).constant("PACK", pack);
+        let launch = launch.constant("IS_ONE_ROW", (row_threads == threads).into());
         // These two come last, and are set for each dispatch.
         let launch = launch.count("first_group", 0).count("end_group", groups);
         let (mut bindings, places) =

@@ -14,6 +14,7 @@ mod graph;
 mod launch;
 mod ledger;
 mod link;
+mod logits;
 mod memory;
 mod operand;
 mod ops;

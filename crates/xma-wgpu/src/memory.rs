@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use wgpu::BufferUsages;
 use xma_core::backend::Storage;
-use xma_core::{Error, Result};
+use xma_core::{Error, Result, View};
 
 use crate::device::Device;
 use crate::{NAME, lock};
@@ -136,4 +136,9 @@ impl Pool {
     pub fn release(&self) {
         lock(&self.free).clear();
     }
+}
+
+pub(crate) fn shares_memory(first: View<'_>, second: View<'_>) -> bool {
+    let [first, second] = [first, second].map(|view| Memory::of(&**view.buffer().storage()).ok());
+    first == second
 }

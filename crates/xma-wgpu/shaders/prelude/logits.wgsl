@@ -9,85 +9,96 @@ fn unscaled_logit(x: f32) -> f32 {
 }
 
 // Without the guards of `exponential`, which would leave these kernels waiting for arithmetic, not for memory.
-fn logit_term(u: f32, largest: f32) -> f32 { return exp((u - largest) * args.scale); }
+fn logit_term(u: f32, largest: f32) -> f32 { return exp2((u - largest) * args.binary_scale); }
 
 // The largest unscaled logit, and the sum of the terms.
 struct Statistics { largest: f32, total: f32 }
 
-// A row of x, whose packs start `lead` elements early. Every other row of an odd width starts within a word, and half a
-// word takes a load of its own, or an atomic to store.
-struct Logits { start: u32, lead: u32 }
+// A row of x has args.classes logits, and is swept over a body of args.width. With HAS_EDGES the body starts after a
+// `head`, at a multiple of eight elements, so that it is made of whole packs wherever the row starts. The
+// args.edge_count logits on either side are taken one at a time. Their results go to `edges`, for `store_edges`.
+struct Logits { start: u32, head: u32 }
 
-fn logits_of(row: Row, starts_in_word: bool) -> Logits {
-    return Logits(x_start(row.index), u32(starts_in_word) & args.width);
-}
+// `aligned` is where the row starts in the tensor whose packs are whole: the result, or else x.
+fn head_from(aligned: u32) -> u32 { return HAS_EDGES * ((0u - args.phase - aligned) % 8u); }
+fn edge_column(head: u32, edge: u32) -> u32 { return select(args.width + edge, edge, edge < head); }
 
-fn column_in(x: Logits, chunk: u32, slot: u32) -> u32 { return column_at(chunk, slot) - x.lead; }
-fn has_pack(x: Logits, column: u32) -> bool { return column + x.lead < args.width; }
+fn logits_of(row: Row, aligned: u32) -> Logits { return Logits(x_start(row.index), head_from(aligned)); }
 
-// As `packs_within`, for packs that may start early.
-generator logit_packs_within(ROW, LOGITS, CHUNK) {
-    for slot in 0..HELD {
-        let column = column_in(LOGITS, CHUNK, slot);
-        if ROW.width > 0u && has_pack(LOGITS, column) {
-            yield slot, column;
-        }
+fn edges_of(row: Row) -> u32 { return select(0u, args.edge_count, HAS_EDGES != 0u && row.width > 0u); }
+
+// This thread's share. `place` is that of the result in `edges`.
+generator edge_logits(ROW, LOGITS) {
+    for (var edge = thread_in_row(); edge < edges_of(ROW); edge += row_threads()) {
+        let column = edge_column(LOGITS.head, edge);
+        let logit = x_get(LOGITS.start + column);
+        let place = ROW.index * args.edge_count + edge;
+        yield column, logit, place;
     }
 }
-
-// Whether a chunk has nothing outside the row, and so needs no test for each element.
-fn is_inner(x: Logits, chunk: u32) -> bool { return chunk >= x.lead && (chunk + 1u) * chunk_width() <= args.width; }
 
 var<private> fetched_logits: array<Fetched, HELD>;
 
-// Those outside the row repeat others.
-var<private> held_logits: array<Pack, HELD>;
+// As they were loaded, which takes the fewest registers. Those outside the row repeat others.
+var<private> held_logits: array<Fetched, HELD>;
 
 fn fetch_logits(x: Logits, chunk: u32) {
     if chunk >= args.chunks { return; }
-    if !IS_WIDE && is_inner(x, chunk) && !x_is_in_word(x.start - x.lead) {
-        for slot in 0..HELD { fetched_logits[slot] = x_fetch_pack(x.start + column_in(x, chunk, slot)); }
-    } else {
-        for slot in 0..HELD { fetched_logits[slot] = x_fetch_nearest(x.start, column_in(x, chunk, slot)); }
-    }
+    for (slot, column) in packs(chunk) { fetched_logits[slot] = x_fetch_nearest(x.start + x.head, column); }
 }
 
 // Holds the chunk that was fetched, and fetches chunk `next` if the row has one.
-fn hold_raw_logits(x: Logits, next: u32) {
-    for slot in 0..HELD { held_logits[slot] = x_unpacked(fetched_logits[slot]); }
+fn hold_logits(x: Logits, next: u32) {
+    held_logits = fetched_logits;
     if IS_LONG != 0u { fetch_logits(x, next); }
 }
 
-fn hold_logits(x: Logits, next: u32) {
-    hold_raw_logits(x, next);
-    for slot in 0..HELD {
-        for e in 0..PACK { held_logits[slot][e] = unscaled_logit(held_logits[slot][e]); }
+fn unscaled_pack(bits: Fetched) -> Pack {
+    var u = x_unpacked(bits);
+    for e in 0..PACK { u[e] = unscaled_logit(u[e]); }
+    return u;
+}
+
+// The same statistics, against a largest that is at least `u`.
+fn raised_to(found: Statistics, u: f32) -> Statistics {
+    let largest = max(found.largest, u);
+    return Statistics(largest, found.total * logit_term(found.largest, largest));
+}
+
+// Of this thread's edges, but for the term of the column `left_out`.
+fn edge_statistics(row: Row, x: Logits, left_out: u32) -> Statistics {
+    var found = Statistics(-LARGEST, 0.0);
+    for (column, logit, place) in edge_logits(row, x) {
+        found = raised_to(found, unscaled_logit(logit));
+        found.total += select(logit_term(unscaled_logit(logit), found.largest), 0.0, column == left_out);
     }
+    return found;
+}
+
+// Takes in a pack, but for the terms outside the body and that of the element `left_out`, if `has_gaps`.
+fn with_pack(so_far: Statistics, u: Pack, column: u32, has_gaps: bool, left_out: u32) -> Statistics {
+    var largest = u[0];
+    for e in 0..PACK { largest = max(largest, u[e]); }
+    var found = raised_to(so_far, largest);
+    for e in 0..PACK {
+        let counts = !has_gaps || (is_within(column, e) && left_out != e);
+        found.total += select(0.0, logit_term(u[e], found.largest), counts);
+    }
+    return found;
 }
 
 // Takes in the held logits, but for the term of the column `left_out`.
 fn with_held_logits(so_far: Statistics, x: Logits, chunk: u32, left_out: u32) -> Statistics {
-    var largest = so_far.largest;
-    for slot in 0..HELD {
-        for e in 0..PACK { largest = max(largest, held_logits[slot][e]); }
-    }
-    var total = so_far.total * logit_term(so_far.largest, largest);
-    if is_inner(x, chunk) && left_out + x.lead - chunk * chunk_width() >= chunk_width() {
-        for slot in 0..HELD {
-            for e in 0..PACK { total += logit_term(held_logits[slot][e], largest); }
-        }
-        return Statistics(largest, total);
-    }
-    for slot in 0..HELD {
-        let column = column_in(x, chunk, slot);
-        if has_pack(x, column) {
-            for e in 0..PACK {
-                let term = logit_term(held_logits[slot][e], largest);
-                total += select(0.0, term, is_within(column, e) && left_out - column != e);
-            }
+    var found = so_far;
+    for (slot, column) in packs_within(args.width, chunk) {
+        let place = left_out - x.head - column;
+        if IS_WIDE && place >= PACK {
+            found = with_pack(found, unscaled_pack(held_logits[slot]), column, false, place);
+        } else {
+            found = with_pack(found, unscaled_pack(held_logits[slot]), column, true, place);
         }
     }
-    return Statistics(largest, total);
+    return found;
 }
 
 fn reduce_statistics(partial: Statistics) -> Statistics {

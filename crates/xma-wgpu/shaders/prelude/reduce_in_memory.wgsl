@@ -3,14 +3,14 @@
 var<workgroup> reduced: array<u32, THREADS>;
 
 fn reduce_bits(bits: u32, is_sum: bool) -> u32 {
-    let gatherers = min(args.row_threads, 16u);
+    let gatherers = min(row_threads(), 16u);
     let first = thread - thread_in_row();
     workgroupBarrier();
     reduced[thread] = bits;
     workgroupBarrier();
     if thread_in_row() < gatherers {
         var part = bits;
-        for (var i = thread + gatherers; i < first + args.row_threads; i += gatherers) {
+        for (var i = thread + gatherers; i < first + row_threads(); i += gatherers) {
             part = combined(part, reduced[i], is_sum);
         }
         reduced[thread] = part;
@@ -44,3 +44,6 @@ fn reduce_across(values: vec4f, count: u32, stride: u32, is_sum: bool) -> vec4f 
     }
     return sums;
 }
+
+fn step_order() -> u32 { return 0u; }
+fn scatter_sums(terms: StepTerms, is_reordered: bool) -> vec4f { return scatter_sums_in_turn(terms); }

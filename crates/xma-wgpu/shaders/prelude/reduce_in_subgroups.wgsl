@@ -25,12 +25,12 @@ fn butterfly(bits: u32, count: u32, is_sum: bool) -> u32 {
 }
 
 fn reduce_bits(bits: u32, is_sum: bool) -> u32 {
-    var whole = butterfly(bits, args.row_threads, is_sum);
-    if args.row_threads <= subgroup.y { return whole; }
+    var whole = butterfly(bits, row_threads(), is_sum);
+    if row_threads() <= subgroup.y { return whole; }
     workgroupBarrier();
     if thread == subgroup.x * subgroup.y { reduced[subgroup.x] = whole; }
     workgroupBarrier();
-    let count = args.row_threads >> countTrailingZeros(subgroup.y);
+    let count = row_threads() >> countTrailingZeros(subgroup.y);
     let first = (subgroup.x & ~(count - 1u)) + (thread & (min(count, subgroup.y) - 1u));
     whole = reduced[first];
     for (var i = subgroup.y; i < count; i += subgroup.y) { whole = combined(whole, reduced[first + i], is_sum); }
@@ -58,4 +58,27 @@ fn reduce_across(values: vec4f, count: u32, stride: u32, is_sum: bool) -> vec4f 
     sums = summed[first];
     for (var part = 1u; part < parts; part++) { sums = combined4(sums, summed[first + part * stride], is_sum); }
     return sums;
+}
+
+fn are_slices_in_subgroup() -> bool { return PAIRED * SLICES <= min(subgroup.y, 32u); }
+
+// A slice that may take its steps in any order takes `t ^ step_order()` in place `t`, which spares it the selects.
+fn step_order() -> u32 { return select(0u, own_step(), are_slices_in_subgroup()); }
+
+// The reduce-scatter of strips.wgsl. In each round a slice keeps half of its steps, and hands on the other half.
+fn scatter_sums(terms: StepTerms, is_reordered: bool) -> vec4f {
+    if !are_slices_in_subgroup() { return scatter_sums_in_turn(terms); }
+    var sums = terms;
+    for level in 0..5 {
+        const bit = 1u << level;
+        let swaps = !is_reordered && (own_slice() & bit) != 0u;
+        for t in 0..STEPS {
+            if bit < SLICES && t % (2u * bit) == 0u {
+                let other = sums[(t + bit) % STEPS];
+                let received = subgroupShuffleXor(select(other, sums[t], swaps), PAIRED * bit);
+                sums[t] = select(sums[t], other, swaps) + received;
+            }
+        }
+    }
+    return sums[0];
 }

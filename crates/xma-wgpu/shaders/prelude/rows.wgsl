@@ -1,6 +1,6 @@
 // The sweep under norms, softmax, losses and routers: read a row, reduce it, and write a row. Mirrors src/rows.rs.
 //
-// args.row_threads threads share a row, so a workgroup takes several short rows. Each thread holds HELD packs in
+// `row_threads` threads share a row, so a workgroup takes several short rows. Each thread holds HELD packs in
 // registers, and those of all the row's threads are one chunk. A row has args.chunks chunks, and IS_LONG if that is
 // more than one. Sweeps alternate in direction, so that each starts with the chunk that is still in registers, and goes
 // on to those that are still cached:
@@ -21,16 +21,21 @@ struct Row { index: u32, width: u32 }
 
 fn row_at(index: u32) -> Row { return Row(min(index, args.rows - 1u), select(0u, args.width, index < args.rows)); }
 
+// Where a row has the whole workgroup, the compiler knows each column, and that every thread has the same row.
+fn row_threads() -> u32 { return select(args.row_threads, THREADS, IS_ONE_ROW != 0u); }
+
 // This thread's row, or its run of rows if it has several.
-fn row_index(group: u32) -> u32 { return item_of(group) >> countTrailingZeros(args.row_threads); }
+fn row_index(group: u32) -> u32 {
+    return select(item_of(group) >> countTrailingZeros(args.row_threads), group, IS_ONE_ROW != 0u);
+}
 
 // This thread's place among those of its row, whose number is a power of two.
-fn thread_in_row() -> u32 { return thread & (args.row_threads - 1u); }
+fn thread_in_row() -> u32 { return thread & (row_threads() - 1u); }
 fn is_leader(row: Row) -> bool { return thread_in_row() == 0u && row.width > 0u; }
 
-fn chunk_width() -> u32 { return HELD * PACK * args.row_threads; }
+fn chunk_width() -> u32 { return HELD * PACK * row_threads(); }
 fn column_at(chunk: u32, slot: u32) -> u32 {
-    return ((chunk * HELD + slot) * args.row_threads + thread_in_row()) * PACK;
+    return ((chunk * HELD + slot) * row_threads() + thread_in_row()) * PACK;
 }
 
 // How a sweep starts: with nothing in registers, with its first chunk there, or with its second on the way too.

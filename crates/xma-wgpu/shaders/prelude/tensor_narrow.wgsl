@@ -26,18 +26,9 @@ fn NAME_fetch(index: u32, stride: u32, left: u32) -> vec4u {
 }
 
 fn NAME_quad(fetched: vec4u, place: u32) -> vec4f { return bitcast<vec4f>(fetched); }
+fn NAME_set_quad(index: u32, left: u32, values: vec4f) { NAME_set4(index, left, values); }
 
-// Whether an element is the second half of its word.
-fn NAME_is_in_word(index: u32) -> bool { return SIZE == 2u && (args.NAME.offset + index) % 2u == 1u; }
-
-// Of a pack that starts a word.
-fn NAME_fetch_pack(index: u32) -> Fetched {
-    var bits = Fetched(vec4u(NAME_word(index)), vec4u());
-    if SIZE == 4u { bits.low.y = NAME_word(index + 1u); }
-    return bits;
-}
-
-// Of any pack. The row's last element stands in for those outside it.
+// The row's last element stands in for those outside it.
 fn NAME_fetch_nearest(start: u32, column: u32) -> Fetched {
     let at = start + min(column + vec2u(0u, 1u), vec2u(args.width - 1u));
     let bits = vec2u(NAME_bits(at.x), NAME_bits(at.y));
@@ -47,19 +38,6 @@ fn NAME_fetch_nearest(start: u32, column: u32) -> Fetched {
 fn NAME_unpacked(bits: Fetched) -> Pack {
     let values = select(bitcast<vec2f>(bits.low.xy), widen4(bits.low.xy, IS_BF16).xy, SIZE == 2u);
     return Pack(values.x, values.y);
-}
-
-// `column` may be −1.
-fn NAME_set_early_pack(start: u32, column: u32, values: Pack) {
-    if SIZE == 2u && column < args.width - 1u && !NAME_is_in_word(start + column) {
-        let word = narrow4(vec4f(values[0], values[1], 0.0, 0.0), IS_BF16).x;
-        BUFFER_store((args.NAME.offset + start + column) / 2u, word);
-        return;
-    }
-    let is_early = column >= args.width;
-    for (var e = u32(is_early); e < 2u && column + e < args.width; e++) {
-        NAME_set(start + column + e, select(values[0], values[1], e == 1u));
-    }
 }
 
 // Eight elements, of which `left` exist.

@@ -8,6 +8,7 @@ fn NAME_start(row: u32) -> u32 {
 
 // The unit that holds an element. An absent tensor has a SIZE of 0.
 fn NAME_unit_of(index: u32) -> u32 { return (args.NAME.offset + index) / (16u / max(SIZE, 1u)); }
+fn NAME_unit_at(unit: u32) -> vec4u { return BUFFER_unit(unit); }
 fn NAME_unit(index: u32) -> vec4u { return BUFFER_unit(NAME_unit_of(index)); }
 fn NAME_set_unit(index: u32, bits: vec4u) { BUFFER_set_unit(NAME_unit_of(index), bits); }
 
@@ -59,6 +60,5 @@ fn NAME_quad(fetched: vec4u, place: u32) -> vec4f {
     return widen4(select(fetched.xy, fetched.zw, place % 8u == 4u), IS_BF16);
 }
 
-// No row starts within a word, so no pack starts before its row.
-fn NAME_is_in_word(index: u32) -> bool { return false; }
-fn NAME_set_early_pack(start: u32, column: u32, values: Pack) { NAME_set_pack(start, column, values); }
+// Four neighbours, of f32.
+fn NAME_set_quad(index: u32, left: u32, values: vec4f) { NAME_set_unit(index, bitcast<vec4u>(values)); }

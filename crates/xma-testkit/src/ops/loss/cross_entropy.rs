@@ -178,8 +178,20 @@ fn cases(cases: &mut Cases) {
         every_option(case(F32, &[5, 128], "none")).drawn("x", Values::Bell(0.0, 300.0).sprinkled(1.0, 0.3)),
     );
     masked_cases(cases);
+    ragged_cases(cases);
     let tiled = Demand::Tiled(10_923, &["x", "dx", "labels", "loss", "dloss"]);
     cases.huge("past 2^31", case(BF16, &[3, 100_352], "none").demand(tiled));
+}
+
+/// Rows of 515 start at each of the eight places in a unit of 16 bytes, and the labels lie near their ends.
+fn ragged_cases(cases: &mut Cases) {
+    let labels = [514.0, 0.0, 1.0, 6.0, 508.0, 510.0, 7.0, -100.0, 256.0];
+    let ragged = |dtype| case(dtype, &[9, 515], "none").holding("labels", &labels);
+    cases.small("ragged rows", ragged(BF16));
+    cases.small("ragged rows with every option", every_option(ragged(F32)));
+    cases.medium("ragged rows, unaligned", ragged(F16).laid_out("x dx", Layout::Unaligned));
+    cases.medium("ragged rows, out of step", ragged(BF16).laid_out("dx", Layout::Padded));
+    cases.medium("ragged rows, an f32 gradient", ragged(BF16).typed("dx", F32));
 }
 
 fn masked_cases(cases: &mut Cases) {

@@ -85,6 +85,9 @@ fn cases(cases: &mut Cases) {
     cases.in_each_dtype("masked at random", |dtype| {
         usual(dtype).drawn("x", Values::Bell(0.0, 2.0).sprinkled(MASKED, 0.5))
     });
+    // They start at each of the eight places in a unit of 16 bytes.
+    cases.small("ragged rows", case(BF16, &[9, 515]));
+    cases.medium("ragged rows, out of step", case(F32, &[9, 515]).laid_out("y", Layout::Padded));
     cases.small("NaN in one row", usual(BF16).drawn("x", Values::Bell(0.0, 2.0).patched(f64::NAN, 135..136)));
     let lone_nan = Values::Bell(0.0, 2.0).patched(MASKED, 0..128).patched(f64::NAN, 7..8);
     cases.small("NaN in a masked row", usual(BF16).drawn("x", lone_nan));

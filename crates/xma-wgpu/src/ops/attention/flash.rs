@@ -1,7 +1,7 @@
 //! The tiles of attention's passes and of paged attention, and their dispatches. Mirrors prelude/flash.wgsl.
 
 use crate::cooperative::Cooperative;
-use crate::memory::Memory;
+use crate::memory::shares_memory;
 use crate::ops::prelude::*;
 
 const WIDEST_HEAD: usize = 256;
@@ -14,11 +14,6 @@ const REGISTER_THREADS: usize = 128;
 
 pub(crate) fn check_length(stream: &Stream, length: usize) -> Result<()> {
     if length < FARTHEST { Ok(()) } else { Err(stream.unsupported(format_args!("{length} tokens; 2^29 are too many"))) }
-}
-
-fn shares_memory(first: View<'_>, second: View<'_>) -> bool {
-    let [first, second] = [first, second].map(|view| Memory::of(&**view.buffer().storage()).ok());
-    first == second
 }
 
 #[derive(Clone, Copy)]

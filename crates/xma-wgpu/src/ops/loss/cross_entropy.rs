@@ -1,4 +1,5 @@
-use crate::ops::norm::softmax::{read_once, read_twice, with_logits};
+use crate::logits::{Logits, with_scaling};
+use crate::memory::shares_memory;
 use crate::ops::prelude::*;
 
 fn over_logits<'a>(
@@ -6,9 +7,9 @@ fn over_logits<'a>(
     stream: &Stream,
     kernel: &'static str,
     options: &LossOptions,
-    [x, labels]: [View<'a>; 2],
+    labels: View<'a>,
 ) -> Launch<'a> {
-    with_logits(gpu.kernel("loss/cross_entropy", kernel), x, options.multiplier, options.softcap)
+    with_scaling(gpu.kernel("loss/cross_entropy", kernel), options.multiplier, options.softcap)
         .reads("labels", labels)
         .long(options.ignore_index as u64)
         .float("multiplier", options.multiplier)
@@ -21,8 +22,12 @@ impl CrossEntropyKernels for Wgpu {
     fn rows(&self, stream: &Stream, call: Checked<LossRows<'_>>) -> Result<()> {
         let tensors = [call.op.x, call.op.labels, call.losses.view(), call.statistics.view()];
         self.in_runs_of_rows(tensors, |[x, labels, losses, statistics]| {
-            let launch = over_logits(self, stream, "losses", &call.op.options, [x, labels]).writes("losses", losses);
-            read_once(launch.writes("statistics", statistics).in_packs(&["x"]), x)
+            let launch = over_logits(self, stream, "losses", &call.op.options, labels).writes("losses", losses);
+            Logits { x, result: None, is_read_twice: false }.sweep(
+                self,
+                stream,
+                launch.writes("statistics", statistics),
+            )
         })
     }
 
@@ -39,12 +44,11 @@ impl CrossEntropyKernels for Wgpu {
     fn gradient(&self, stream: &Stream, call: Checked<LossGradient<'_>>) -> Result<()> {
         let tensors = [call.op.x, call.op.labels, call.statistics, call.dloss, call.dx.view()];
         self.in_runs_of_rows(tensors, |[x, labels, statistics, dloss, dx]| {
-            let launch = (over_logits(self, stream, "gradient", &call.op.options, [x, labels])
+            let launch = (over_logits(self, stream, "gradient", &call.op.options, labels)
                 .reads("statistics", statistics))
             .reads("dloss", Operand::strided(dloss.reshape(&[dloss.len()])?))
-            .reads("weight", call.weight)
-            .writes("dx", dx);
-            read_once(launch.in_packs(&["x", "dx"]), x)
+            .reads("weight", call.weight);
+            Logits { x, result: Some(("dx", dx)), is_read_twice: false }.sweep(self, stream, launch)
         })
     }
 
@@ -53,9 +57,10 @@ impl CrossEntropyKernels for Wgpu {
             [call.op.x, call.op.labels, call.losses.view(), call.dx.view()],
             |[x, labels, losses, dx]| {
                 let launch =
-                    over_logits(self, stream, "one_pass", &call.op.options, [x, labels]).reads("weight", call.weight);
-                let launch = launch.float("gradient_scale", call.gradient_scale);
-                read_twice(launch.writes("losses", losses).writes("dx", dx).in_packs(&["x", "dx"]), x)
+                    over_logits(self, stream, "one_pass", &call.op.options, labels).reads("weight", call.weight);
+                let launch = launch.float("gradient_scale", call.gradient_scale).writes("losses", losses);
+                let launch = launch.flag("is_in_place", shares_memory(x, dx));
+                Logits { x, result: Some(("dx", dx)), is_read_twice: true }.sweep(self, stream, launch)
             },
         )
     }

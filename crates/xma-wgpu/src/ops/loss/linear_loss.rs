@@ -1,4 +1,4 @@
-use crate::ops::norm::softmax::with_logits;
+use crate::logits::with_scaling;
 use crate::ops::prelude::*;
 
 const FILE: &str = "loss/linear_loss";
@@ -26,7 +26,8 @@ impl LinearLossKernels for Wgpu {
             |[x, labels, order], [dx], _| {
                 let (rows, width) = rows_and_width(x);
                 let launch = |function| {
-                    with_logits(self.kernel(FILE, function), x, op.options.multiplier, op.options.softcap)
+                    with_scaling(self.kernel(FILE, function), op.options.multiplier, op.options.softcap)
+                        .reads("x", x)
                         .reads("labels", labels)
                         .reads("order", order)
                         .long(op.options.ignore_index as u64)
