@@ -49,8 +49,9 @@ pub fn swiglu_packed(shape @ [rows, width]: [usize; 2], pass: Pass) -> Workload 
     })
 }
 
+/// Forward reads the logits. Backward, a call of its own, must read them again, and writes their gradient.
 pub fn cross_entropy(shape @ [rows, classes]: [usize; 2], pass: Pass) -> Workload {
-    workload(pass.name("cross_entropy", &shape), Work::Bytes(pass.either(1, 2) * 2 * rows * classes), move |stream| {
+    workload(pass.name("cross_entropy", &shape), Work::Bytes(pass.either(1, 3) * 2 * rows * classes), move |stream| {
         let ([x, mut dx], labels) = (several(&stream, &shape)?, indices::<i64>(&stream, rows, classes)?);
         let (mut loss, dloss) = (Tensor::empty(&stream, F32, &[])?, Tensor::full(&stream, F32, &[], 1.0)?);
         let mut saved = Tensor::empty(&stream, F32, &[ops::CrossEntropy::new(x.view(), labels.view()).saved_len()])?;
