@@ -1,5 +1,6 @@
 // The product of prelude/products.wgsl for aligned 16-bit operands, on cooperative matrices. Each subgroup sums
-// DOWN · ACROSS of them. While it takes STAGE terms from one half of `staged`, the next are on their way to the other.
+// DOWN · ACROSS of them. While it takes STAGE terms from `staged`, the next are on their way to the threads' registers.
+// A second buffer would save a barrier, but leave room for fewer workgroups or for shorter runs of memory.
 
 // An operand's slice keeps the order that it has in memory, in units of eight. One more in each run keeps runs in
 // different banks. `along` is whether the runs are along the terms.
@@ -26,44 +27,59 @@ fn unit_place(slice: Slice, load: u32) -> vec2u {
     return select(place.yx, place, slice.along);
 }
 
-// In the first stage. Lines past the end repeat the last, and make sums that are never stored.
-fn unit_index(source: Source, slice: Slice, load: u32) -> u32 {
-    let place = unit_place(slice, load);
-    let line = min(source.first_line + place.x, source.ends.x - select(8u, 1u, slice.along));
-    return load_index(source, vec2u(line, place.y));
+// This thread's first unit of an operand's first stage, and the last that it may read there. Lines past the end repeat
+// the last, and make sums that are never stored.
+fn first_indices(source: Source, slice: Slice) -> vec2u {
+    let place = unit_place(slice, 0u);
+    let last = source.ends.x - select(8u, 1u, slice.along);
+    let line = min(source.first_line + place.x, last);
+    return vec2u(load_index(source, vec2u(line, place.y)), load_index(source, vec2u(last, place.y)));
 }
 
-fn load_a(start: u32, place: vec2u) -> FragmentA {
-    if A_SLICE.along { return coopLoadT<FragmentA>(&staged[start + slice_index(A_SLICE, place)], pitch(A_SLICE)); }
-    return coopLoad<FragmentA>(&staged[start + slice_index(A_SLICE, place)], pitch(A_SLICE));
+// `units` are those two, counted in units.
+fn unit_to_load(source: Source, slice: Slice, units: vec2u, first: u32, load: u32) -> u32 {
+    let runs = load * (THREADS / run_units(slice));
+    if slice.along { return min(units.x + runs * (source.strides.x / 8u), units.y) + first / 8u; }
+    return units.x + (first + runs) * (source.strides.y / 8u);
 }
 
-fn load_b(start: u32, place: vec2u) -> FragmentB {
-    if B_SLICE.along { return coopLoad<FragmentB>(&staged[start + slice_index(B_SLICE, place)], pitch(B_SLICE)); }
-    return coopLoadT<FragmentB>(&staged[start + slice_index(B_SLICE, place)], pitch(B_SLICE));
+fn load_a(place: vec2u) -> FragmentA {
+    let at = slice_index(A_SLICE, place);
+    if A_SLICE.along { return coopLoadT<FragmentA>(&staged[at], pitch(A_SLICE)); }
+    return coopLoad<FragmentA>(&staged[at], pitch(A_SLICE));
 }
 
-var<private> indices: array<u32, A_LOADS + B_LOADS>;
-var<private> fetched: array<vec4u, A_LOADS + B_LOADS>;
+fn load_b(place: vec2u) -> FragmentB {
+    let at = slice_units(A_SLICE) + slice_index(B_SLICE, place);
+    if B_SLICE.along { return coopLoad<FragmentB>(&staged[at], pitch(B_SLICE)); }
+    return coopLoadT<FragmentB>(&staged[at], pitch(B_SLICE));
+}
 
-fn fetch(first: u32) {
+var<private> a_units: vec2u;
+var<private> b_units: vec2u;
+
+// This thread's share of a stage.
+alias Units = array<vec4u, A_LOADS + B_LOADS>;
+
+fn fetch(first: u32) -> Units {
     let left = max(tile.a.ends.y, first) - first;
+    var units = Units();
     for i in 0..A_LOADS {
-        fetched[i] = vec4u();
-        if unit_place(A_SLICE, i).y < left { fetched[i] = a_unit(indices[i] + first * tile.a.strides.y); }
+        let unit = unit_to_load(tile.a, A_SLICE, a_units, first, i);
+        if unit_place(A_SLICE, i).y < left { units[i] = a_unit_at(unit); }
     }
     for i in 0..B_LOADS {
-        const at = A_LOADS + i;
-        fetched[at] = vec4u();
-        if unit_place(B_SLICE, i).y < left { fetched[at] = b_unit(indices[at] + first * tile.b.strides.y); }
+        let unit = unit_to_load(tile.b, B_SLICE, b_units, first, i);
+        if unit_place(B_SLICE, i).y < left { units[A_LOADS + i] = b_unit_at(unit); }
     }
+    return units;
 }
 
-fn store_slices(start: u32) {
-    for i in 0..A_LOADS { staged[start + slice_index(A_SLICE, unit_place(A_SLICE, i))] = bitcast<vec4f>(fetched[i]); }
+fn store_slices(units: Units) {
+    for i in 0..A_LOADS { staged[slice_index(A_SLICE, unit_place(A_SLICE, i))] = bitcast<vec4f>(units[i]); }
     for i in 0..B_LOADS {
-        let at = start + slice_units(A_SLICE) + slice_index(B_SLICE, unit_place(B_SLICE, i));
-        staged[at] = bitcast<vec4f>(fetched[A_LOADS + i]);
+        let at = slice_units(A_SLICE) + slice_index(B_SLICE, unit_place(B_SLICE, i));
+        staged[at] = bitcast<vec4f>(units[A_LOADS + i]);
     }
 }
 
@@ -76,29 +92,29 @@ fn store_accumulator_at(at: u32, sums: Accumulator) { coopStoreT(sums, &staged[a
 fn multiply(group: u32) {
     if !find_tile(group) { return; }
     let corner = vec2u(subgroup.x / (TILE_ACROSS / WIDTH) * DOWN * MATRIX, subgroup.x % (TILE_ACROSS / WIDTH) * WIDTH);
-    for i in 0..A_LOADS { indices[i] = unit_index(tile.a, A_SLICE, i); }
-    for i in 0..B_LOADS { indices[A_LOADS + i] = unit_index(tile.b, B_SLICE, i); }
+    let a_first = first_indices(tile.a, A_SLICE);
+    let b_first = first_indices(tile.b, B_SLICE);
+    a_units = vec2u(a_unit_of(a_first.x), a_unit_of(a_first.y));
+    b_units = vec2u(b_unit_of(b_first.x), b_unit_of(b_first.y));
     var sums: array<Accumulator, DOWN * ACROSS>;
-    var start = 0u;
-    fetch(tile.first_term);
+    var fetched = fetch(tile.first_term);
     for (var first = tile.first_term; first < tile.a.ends.y; first += STAGE) {
-        store_slices(start);
-        fetch(first + STAGE);
         workgroupBarrier();
-        let b_start = start + slice_units(A_SLICE);
+        store_slices(fetched);
+        workgroupBarrier();
+        if first + STAGE < tile.a.ends.y { fetched = fetch(first + STAGE); }
         for step in 0..STEPS {
             var b: array<FragmentB, ACROSS>;
-            for j in 0..ACROSS { b[j] = load_b(b_start, vec2u(corner.y + j * MATRIX, step * MATRIX)); }
+            for j in 0..ACROSS { b[j] = load_b(vec2u(corner.y + j * MATRIX, step * MATRIX)); }
             for i in 0..DOWN {
-                let a = load_a(start, vec2u(corner.x + i * MATRIX, step * MATRIX));
+                let a = load_a(vec2u(corner.x + i * MATRIX, step * MATRIX));
                 for j in 0..ACROSS { sums[i * ACROSS + j] = coopMultiplyAdd(a, b[j], sums[i * ACROSS + j]); }
             }
         }
-        start = slice_units(A_SLICE) + slice_units(B_SLICE) - start;
     }
     workgroupBarrier();
 
-    start = subgroup.x * MATRIX * PITCH;
+    let start = subgroup.x * MATRIX * PITCH;
     for (var down = 0u; down < DOWN; down++) {
         for i in 0..DOWN {
             if down == i {

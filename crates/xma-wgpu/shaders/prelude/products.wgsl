@@ -15,11 +15,17 @@ var<private> tile: Tile;
 // From the whole's tokens to this piece's. Those before it become 0.
 fn within_piece(tokens: vec2u) -> vec2u { return max(tokens, vec2u(args.first_token)) - args.first_token; }
 
+// Workgroups go down a band of tiles before they go across, so that those that run together share what they read.
+const BAND = 8u;
+
 // False if the workgroup has no rows.
 fn find_tile(group: u32) -> bool {
     let across = (args.columns + TILE_ACROSS - 1u) / TILE_ACROSS;
-    let down = group / across % args.row_tiles;
     let batch = group / across / args.row_tiles;
+    let place = group - batch * across * args.row_tiles;
+    let band = place / (BAND * across) * BAND;
+    let height = min(BAND, args.row_tiles - band);
+    let down = band + (place - band * across) % height;
     var rows = vec2u(down * TILE_DOWN, args.rows);
     var terms = vec2u(args.first_term, args.end_term);
     var b_entry = batch;
@@ -44,7 +50,7 @@ fn find_tile(group: u32) -> bool {
     let a_strides = vec2u(args.a.middle_stride, args.a.inner_stride);
     let a = Source(batch * args.a.outer_stride, rows.x, vec2u(rows.y, terms.y), a_strides);
     let b_strides = vec2u(args.b.inner_stride, args.b.middle_stride);
-    let first_column = group % across * TILE_ACROSS;
+    let first_column = (place - band * across) / height * TILE_ACROSS;
     let b = Source(b_entry * args.b.outer_stride, first_column, vec2u(args.columns, terms.y), b_strides);
     let first_bias = select(0u, b_entry * args.bias.middle_stride, GROUPING == GROUPED_ROWS);
     tile = Tile(batch, terms.x, first_bias, a, b, carries.x, carries.y);

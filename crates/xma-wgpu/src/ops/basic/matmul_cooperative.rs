@@ -43,18 +43,16 @@ pub(super) struct Tiling {
 
 impl Tiling {
     pub fn choose(device: &Device, matrices: Cooperative, size: [usize; 2], batches: usize, along: [bool; 2]) -> Self {
-        // A short stage leaves registers for a further workgroup, but reads too little of a run across the terms.
-        let steps = if along == [true; 2] { 1 } else { 2 };
-        let large = Self { matrices, subgroups: [2, 2], accumulators: [4, 4], steps, along };
-        let small = Self { accumulators: [2, 2], steps: 2, ..large };
+        // Longer stages read longer runs of memory, but leave room for fewer workgroups.
+        let large = Self { matrices, subgroups: [2, 2], accumulators: [4, 4], steps: 2, along };
+        let small = Self { accumulators: [2, 2], steps: 4, ..large };
         // The same tile as `large`, for a processor that has only one.
-        let lone = Self { subgroups: [4, 4], ..small };
+        let lone = Self { subgroups: [2, 4], accumulators: [4, 2], ..small };
         let tiles = batches * large_tiles(matrices, size);
-        let fits = |tiling: Self| 16 * tiling.units() <= device.workgroup_bytes();
-        let has_threads = 16 * matrices.subgroup_size <= device.most_threads.min(32 * matrices.edge);
+        let fits = 16 * lone.units() <= device.workgroup_bytes();
         match tiles {
-            ENOUGH_TILES.. => Self { steps: if fits(large) { large.steps } else { 1 }, ..large },
-            _ if ONE_WAVE.contains(&tiles) && fits(lone) && has_threads => lone,
+            ENOUGH_TILES.. => large,
+            _ if ONE_WAVE.contains(&tiles) && fits => lone,
             _ => small,
         }
     }
@@ -67,12 +65,12 @@ impl Tiling {
         self.steps * self.matrices.edge
     }
 
-    /// The workgroup memory, in units of 16 bytes: two stages, or a row of accumulators for each subgroup.
+    /// The workgroup memory, in units of 16 bytes: a stage, or a row of accumulators for each subgroup.
     fn units(&self) -> usize {
         let (tile, stage, edge) = (self.tile(), self.stage(), self.matrices.edge);
         let slice = |axis: usize| tile[axis] * stage / 8 + if self.along[axis] { tile[axis] } else { stage };
         let results = self.subgroups[0] * self.subgroups[1] * edge * (self.accumulators[1] * edge / 4 + 1);
-        results.max(2 * (slice(0) + slice(1)))
+        results.max(slice(0) + slice(1))
     }
 
     pub fn describe<'a>(&self, launch: Launch<'a>, dtype: DType) -> Launch<'a> {
