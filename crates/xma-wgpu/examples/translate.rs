@@ -15,11 +15,9 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 const ONLY_FOR_VULKAN: &str = "enable wgpu_cooperative_matrix;";
 
 /// These are for bf16 matrices, which lavapipe lacks.
-const ONLY_ON_HARDWARE: [&str; 5] = [
-    "recurrent.gated_chunks.forward",
-    "recurrent.gated_chunks.reverse",
-    "recurrent.gated_gradients.key_gradients",
-    "recurrent.gated_prepare.prepare",
+const ONLY_ON_HARDWARE: [&str; 3] = [
+    "recurrent.gated.keys_on_matrices.key_gradients",
+    "recurrent.gated.prepare_on_matrices.prepare",
     "recurrent.linear_attention.scan_in_chunks",
 ];
 

@@ -78,21 +78,6 @@ fn to_fragments(own: LaneValues) -> Fragments {
     return both;
 }
 
-// One for each eight of a lane's values, which are in one row.
-alias LaneFactors = array<f32, LANE_UNITS>;
-
-fn scaled_lanes(own: LaneValues, factors: LaneFactors) -> LaneValues {
-    var scaled: LaneValues;
-    for q in 0..QUADS { scaled[q] = own[q] * factors[q / 2u]; }
-    return scaled;
-}
-
-fn lane_sums(first: LaneValues, sign: f32, second: LaneValues) -> LaneValues {
-    var sums: LaneValues;
-    for q in 0..QUADS { sums[q] = first[q] + sign * second[q]; }
-    return sums;
-}
-
 // OUT_OF_RANGE for the padding.
 fn carried_element(pair: u32, quad: u32, element: u32) -> u32 {
     let place = stacked_place(quad) + vec2u(pair * CHUNK, element);
@@ -125,7 +110,6 @@ fn store_state_matrices() {
 }
 
 // Two lower triangles with a row and a column for each step.
-const TRIANGLE_UNITS = CHUNK * CHUNK / 8u;
 const TRIANGLE_PITCH = CHUNK / 8u + 1u;
 var<workgroup> triangles: array<vec4f, 2u * CHUNK * TRIANGLE_PITCH>;
 

@@ -25,29 +25,38 @@ fn rows_from(vector: u32, bits: vec4u, row: u32) -> vec4f {
     return select(b_quad(bits, row), a_quad(bits, row), vector == 0u);
 }
 
-fn fetch_columns(vector: u32, turn: u32, column: u32) -> vec4u {
-    return c_fetch(places_at(turn).z + column, 1u, args.width - column);
-}
-
-fn columns_from(vector: u32, bits: vec4u, column: u32) -> vec4f { return c_quad(bits, column) * args.in_scale; }
-
-fn store_results(turn: u32, column: u32, results: array<vec4f, 3>) {
-    y_set4(places_at(turn).w + column, args.width - column, results[0] * args.out_scale);
+// Zeros past the end of the steps and of the columns.
+fn fetch_c(first: u32) -> vec4u {
+    let place = own_place() + vec2u(first, 0u);
+    if place.x >= strip.s.length || place.y >= args.width { return vec4u(); }
+    return c_fetch(places_at(place.x).z + place.y, 1u, args.width - place.y);
 }
 
 fn scan(group: u32) {
-    if !begin_strip(group) { return; }
+    if !find_strip(group, 4u * STRIP_QUADS) { return; }
     find_starts();
-    for turn in turns() {
-        let c = columns_at(0u, turn);
-        var y = vec4f();
-        for b in 0..HELD {
-            state_blocks[b] = plus_outer(state_blocks[b], rows_at(1u, turn, b), c);
-            y = plus_product(y, state_blocks[b], rows_at(0u, turn, b));
+    fetch_steps(args.first_step);
+    var bits = fetch_c(args.first_step);
+    load_state_blocks();
+    for (var first = args.first_step; first < segment_end(strip.s); first += STEPS) {
+        workgroupBarrier();
+        stage_steps();
+        stage_columns(0u, c_quad(bits, strip_column()) * args.in_scale);
+        fetch_steps(first + STEPS);
+        bits = fetch_c(first + STEPS);
+        workgroupBarrier();
+        var terms: StepTerms;
+        for step in 0..STEPS {
+            write_blocks(1u, step, columns_at(0u, step));
+            terms[step] = read_blocks(0u, step);
         }
-        set_result(0u, turn, sum_slices(y));
+        let y = scatter_sums(terms, false) * args.out_scale;
+        let place = own_place() + vec2u(first, 0u);
+        if place.x < strip.s.length && place.y < args.width {
+            y_set4(places_at(place.x).w + place.y, args.width - place.y, y);
+        }
     }
-    end_strip();
+    store_state_blocks();
 }
 
 // The same scan on prelude/chunks.wgsl:

@@ -46,7 +46,7 @@ impl Scan<'_> {
                 let loads = chunks.loads(SUBGROUPS * chunks.matrices.edge, SUBGROUPS);
                 chunks.scan(chunked.constant("STRIP_LOADS", loads), &strips, sequences)?
             }
-            None => strips.run(sequences, launch("scan"), [2, 1, 1])?,
+            None => strips.tiling(gpu, sequences, 2, 1).run(sequences, launch("scan"))?,
         }
         if is_shared {
             sequences.sum_parts(gpu, sequences.whole(), parts, y)?;

@@ -1,173 +1,181 @@
-//! The gated scans on cooperative matrices, where a head has one decay. Mirrors prelude/gated.wgsl.
+//! What the gated scans share, on cooperative matrices and on registers. Mirrors prelude/gated.wgsl.
 
-use super::{backward_through_norm, strided};
+use super::{Problem, strided};
 use crate::ops::prelude::*;
-use crate::ops::recurrent::chunks::{Chunks, SUBGROUPS};
 use crate::ops::recurrent::strips::Strips;
 
-/// The most that a kernel has.
-const BINDINGS: usize = 11;
-
-/// A scan whose records have been made.
+/// A scan that is cut into chunks, each of which has a record for each head.
 pub(super) struct Chunked<'a> {
-    gpu: &'a Wgpu,
-    stream: &'a Stream,
-    scan: &'a Scan<'a>,
-    sequences: &'a Sequences,
-    chunks: Chunks,
-    /// The chunks of all sequences, with the gaps between packed ones.
-    count: usize,
-    records: Tensor,
+    pub problem: Problem<'a>,
+    pub steps: usize,
+    /// The entries of a triangle in a unit of 16 bytes.
+    pub unit_entries: usize,
+    pub is_backward: bool,
 }
 
 /// What a scan reads, and writes, beside the queries and keys.
 struct Flow<'a> {
+    is_reverse: bool,
     x: View<'a>,
     out: Option<View<'a>>,
-    kept: Option<View<'a>>,
-    states: Option<View<'a>>,
+    kept: Kept<'a>,
 }
 
+/// What a scan of backward leaves for the keys' gradients.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Kept<'a> {
+    /// `z`, or `dw`.
+    pub solution: Option<View<'a>>,
+    /// The state that each chunk reads.
+    pub states: Option<View<'a>>,
+}
+
+/// Gives a kernel of scans.wgsl its library, its queries and keys and its records, and runs it.
+pub(super) type RunScan<'a> = &'a dyn Fn(Launch<'_>) -> Result<()>;
+
 impl<'a> Chunked<'a> {
-    /// None if the scan must go a token at a time. `out` is `y`, or with a `dy` it is `dv`.
-    pub fn prepare(
-        (gpu, stream): (&'a Wgpu, &'a Stream),
-        scan: &'a Scan<'a>,
-        sequences: &'a Sequences,
-        dy: Option<View<'_>>,
-        out: View<'_>,
-    ) -> Result<Option<Self>> {
-        let ScanShape { tokens, key_heads, heads, key, value, .. } = scan.shape;
-        let inputs = [scan.q, scan.k, scan.v];
-        let suits = |view: &View<'_>| Operand::from(*view).is_aligned && view.dtype() == scan.q.dtype();
-        let is_possible = !scan.is_per_channel()
-            && inputs.iter().chain(&dy).chain([&out]).all(suits)
-            && gpu.device.most_bindings() >= BINDINGS;
-        let Some(chunks) = Chunks::choose(gpu, inputs, key).filter(|_| is_possible) else { return Ok(None) };
-        let steps = chunks.steps();
-        let count = match scan.cu_seqlens {
-            Some(_) => tokens / steps + sequences.count,
+    /// The chunks of `steps` in all sequences, with the gaps between packed ones.
+    pub fn count_of(&self, steps: usize) -> usize {
+        let Problem { scan, sequences, .. } = self.problem;
+        match scan.cu_seqlens {
+            Some(_) => scan.shape.tokens / steps + sequences.count,
             None => sequences.count * sequences.longest.div_ceil(steps),
-        };
-        let record_bytes = 16 * steps + 6 * steps * steps;
-        let state_bytes = dy.map_or(0, |_| 2 * key * value);
-        if count * heads * record_bytes.max(state_bytes) > gpu.most_bound_bytes(2) {
-            return Ok(None);
         }
-        let records = Tensor::empty(stream, DType::F32, &[count, heads, record_bytes / 4])?;
-        let chunked = Self { gpu, stream, scan, sequences, chunks, count, records };
-        let launch = (chunked.launch("recurrent/gated_prepare", "prepare").reads("log_decay", strided(scan.log_decay)))
-            .reads("strength", strided(scan.strength))
-            .writes("records", chunked.records.view())
-            .in_packs(&["q", "k", "records"])
-            .constant("CHUNK_QUADS", steps / 4)
-            .constant("IS_BACKWARD", dy.is_some().into())
-            .constant("TRIANGLES", if scan.is_delta { 2 + usize::from(dy.is_some()) } else { 1 })
-            .count("depth", key)
-            .flag("normalize_qk", scan.normalize_qk)
-            .float("eps", QK_NORM_EPS);
-        // A gate at the very end of the buffer that holds the keys cannot be read in its units.
-        if !launch.is_wide() {
-            return Ok(None);
-        }
-        chunked.over_chunks(launch, SUBGROUPS, steps * heads / key_heads)?;
-        Ok(Some(chunked))
     }
 
-    fn launch(&self, file: &'static str, function: &'static str) -> Launch<'_> {
-        let (scan, ScanShape { key_heads, heads, key, value, .. }) = (self.scan, self.scan.shape);
-        (self.gpu.kernel(file, function).constant("IS_DELTA", scan.is_delta.into()))
-            .reads("q", Operand::tokens(scan.q, heads))
-            .reads("k", Operand::tokens(scan.k, heads))
-            .count("key_heads", key_heads)
-            .count("key", key)
-            .count("value", value)
+    pub fn count(&self) -> usize {
+        self.count_of(self.steps)
+    }
+
+    fn triangles(&self) -> usize {
+        if self.problem.scan.is_delta { 2 + usize::from(self.is_backward) } else { 1 }
+    }
+
+    fn triangle_units(&self) -> usize {
+        self.steps * self.steps / self.unit_entries
+    }
+
+    /// The units of 16 bytes in all a record's triangles.
+    pub fn solved_units(&self) -> usize {
+        self.triangles() * self.triangle_units()
+    }
+
+    /// In f32.
+    pub fn records_shape(&self) -> [usize; 3] {
+        let scan = self.problem.scan;
+        let totals = if scan.is_per_channel() { scan.shape.key.next_multiple_of(8) } else { 0 };
+        [self.count(), scan.shape.heads, 4 * (self.steps + self.solved_units()) + totals]
+    }
+
+    pub fn launch(&self, file: &'static str, function: &'static str) -> Launch<'a> {
+        let Problem { gpu, scan, .. } = self.problem;
+        (gpu.kernel(file, function).constant("IS_DELTA", scan.is_delta.into()))
+            .constant("IS_PER_CHANNEL", scan.is_per_channel().into())
+            .constant("CHUNK", self.steps)
+            .constant("TRIANGLES", self.triangles())
+            .constant("TRIANGLE_UNITS", self.triangle_units())
+            .count("record_units", self.records_shape()[2] / 4)
+            .count("key_heads", scan.shape.key_heads)
+            .count("key", scan.shape.key)
+            .count("value", scan.shape.value)
             .float("scale", scan.scale)
     }
 
-    /// Gives a workgroup to each chunk of each key head.
-    fn over_chunks(&self, launch: Launch<'_>, subgroups: usize, iterations: usize) -> Result<()> {
-        let launch = self.sequences.describe(self.chunks.describe(launch, subgroups));
-        launch.count("heads", self.scan.shape.heads).iterations(iterations).run(self.count * self.scan.shape.key_heads)
+    pub fn with_keys<'b>(&self, launch: Launch<'b>) -> Launch<'b>
+    where
+        'a: 'b,
+    {
+        let (scan, heads) = (self.problem.scan, self.problem.scan.shape.heads);
+        launch.reads("q", Operand::tokens(scan.q, heads)).reads("k", Operand::tokens(scan.k, heads))
+    }
+
+    /// The decay goes by one of two names, since only one for each channel is read in packs.
+    pub fn with_decay<'b>(&self, launch: Launch<'b>) -> Launch<'b>
+    where
+        'a: 'b,
+    {
+        let scan = self.problem.scan;
+        (launch.reads("log_decay", strided(scan.log_decay.filter(|_| !scan.is_per_channel()))))
+            .reads("channel_decay", strided(scan.log_decay.filter(|_| scan.is_per_channel())))
+    }
+
+    /// The kernel of `file` that sets the records.
+    pub fn preparing<'b>(&self, file: &'static str, records: View<'b>) -> Launch<'b>
+    where
+        'a: 'b,
+    {
+        let Problem { scan, sequences, .. } = self.problem;
+        let launch = self.with_decay(self.with_keys(self.launch(file, "prepare")));
+        (sequences.describe(launch).with_library("recurrent/gated/solve").reads("strength", strided(scan.strength)))
+            .writes("records", records)
+            .constant("CHUNK_QUADS", self.steps / 4)
+            .constant("IS_BACKWARD", self.is_backward.into())
+            .count("heads", scan.shape.heads)
+            .flag("normalize_qk", scan.normalize_qk)
+            .float("eps", QK_NORM_EPS)
     }
 
     /// Room for the running states, for a copy of the skip and for its terms, which share a binding.
-    fn scratch(&self) -> Result<Scratch<3>> {
-        let (scan, ScanShape { sequences, heads, key, value, .. }) = (self.scan, self.scan.shape);
+    pub fn carried(&self) -> Result<Scratch<3>> {
+        let Problem { gpu, stream, scan, .. } = self.problem;
+        let ScanShape { sequences, heads, key, value, .. } = scan.shape;
         let state = if scan.value_major { [sequences, heads, value, key] } else { [sequences, heads, key, value] };
         let skip = scan.skip.as_ref().map_or(&[0][..], View::shape);
-        let scratch = Scratch::new(self.stream, [&state, skip, &[sequences, heads, value]])?;
-        self.gpu.assign(scan.skip, scan.skip.and(Some(scratch.views()?[1])))?;
+        let scratch = Scratch::new(stream, [&state, skip, &[sequences, heads, value]])?;
+        gpu.assign(scan.skip, scan.skip.and(Some(scratch.views()?[1])))?;
         Ok(scratch)
     }
 
-    /// Runs a kernel of gated_chunks.wgsl from the states `first`, and leaves the last in `scratch`.
-    fn run(&self, is_reverse: bool, first: Option<View<'_>>, flow: Flow<'_>, scratch: &Scratch<3>) -> Result<()> {
-        let (scan, ScanShape { heads, key, value, .. }) = (self.scan, self.scan.shape);
-        let [carry, skip, skip_terms] = scratch.views()?;
-        self.gpu.assign(first, carry)?;
-        let launch = (self.launch("recurrent/gated_chunks", if is_reverse { "reverse" } else { "forward" }))
-            .constant("IS_REVERSE", is_reverse.into())
-            .constant("TRIANGLE_LOADS", self.chunks.loads(2 * self.chunks.steps(), SUBGROUPS))
-            .reads("x", Operand::strided(flow.x))
+    /// Goes on from the states in `carried`, and leaves the last there.
+    fn scan(&self, flow: Flow<'_>, carried: &Scratch<3>, run: RunScan<'_>) -> Result<()> {
+        let (scan, [carry, skip, skip_terms]) = (self.problem.scan, carried.views()?);
+        let launch = self.launch("recurrent/gated/scans", if flow.is_reverse { "reverse" } else { "forward" });
+        run((launch.constant("IS_REVERSE", flow.is_reverse.into()).reads("x", Operand::strided(flow.x)))
             .reads("v", strided(scan.skip.and(Some(scan.v))))
-            .reads("records", self.records.view())
             .reads("skip", skip)
             .writes("out", strided(flow.out))
-            .writes("kept", flow.kept)
-            .writes("states", flow.states)
+            .writes("kept", flow.kept.solution)
+            .writes("states", flow.kept.states)
             .writes("carry", carry)
             .writes("skip_terms", skip_terms)
-            .in_packs(&["q", "k", "x", "v", "records", "out", "kept", "states"])
-            .count("skip_width", scan.skip.map_or(1, |skip| skip.shape()[1]));
-        let strips = Strips { heads, depth: key, width: value, is_transposed: scan.value_major };
-        self.chunks.scan(launch, &strips, self.sequences)
+            .count("skip_width", scan.skip.map_or(1, |skip| skip.shape()[1])))
     }
 
-    pub fn forward(&self, y: View<'_>, final_state: Option<View<'_>>) -> Result<()> {
-        let scratch = self.scratch()?;
-        self.run(false, self.scan.state, Flow { x: self.scan.v, out: Some(y), kept: None, states: None }, &scratch)?;
-        self.gpu.assign(scratch.views()?[0], final_state)
+    pub fn forward(&self, call: &ScanForward<'_>, run: RunScan<'_>) -> Result<()> {
+        let (Problem { gpu, stream, scan, .. }, carried) = (self.problem, self.carried()?);
+        let (carry, y) = (carried.views()?[0], call.y.view());
+        match &call.pool {
+            Some(pool) => gpu.gather_states(stream, pool, carry)?,
+            None => gpu.assign(scan.state, carry)?,
+        }
+        self.scan(Flow { is_reverse: false, x: scan.v, out: Some(y), kept: Kept::default() }, &carried, run)?;
+        match &call.pool {
+            Some(pool) => gpu.scatter_states(pool, carry, y),
+            None => gpu.assign(carry, view_of(&call.final_state)),
+        }
     }
 
-    pub fn backward(&self, call: &ScanBackward<'_>) -> Result<()> {
-        let (gpu, scan, ScanShape { key_heads, heads, key, value, .. }) = (self.gpu, self.scan, self.scan.shape);
-        let rounded = |shape: &[usize]| Tensor::empty(self.stream, self.chunks.dtype, shape);
-        let [states, dstates] = [(); 2].map(|()| rounded(&[self.count, heads, key, value]));
-        let (states, dstates, dw) = (states?, dstates?, rounded(scan.v.shape())?);
-        let residuals = scan.is_delta.then(|| rounded(scan.v.shape())).transpose()?;
-        let (z, scratch) = (residuals.as_ref().map(Tensor::view), self.scratch()?);
-        let [carry, _, skip_terms] = scratch.views()?;
-
-        self.run(false, scan.state, Flow { x: scan.v, out: None, kept: z, states: Some(states.view()) }, &scratch)?;
-        gpu.assign(None, skip_terms)?;
-        let flow = Flow { x: call.dy, out: Some(call.dv.view()), kept: Some(dw.view()), states: Some(dstates.view()) };
-        self.run(true, call.dfinal_state, flow, &scratch)?;
+    /// Scans forward if anything of that is kept, and then in reverse, which sets the gradients of the values, of the
+    /// initial states and of the skip.
+    pub fn scan_both_ways(&self, call: &ScanBackward<'_>, kept: [Kept<'_>; 2], run: RunScan<'_>) -> Result<()> {
+        let (Problem { gpu, scan, .. }, carried) = (self.problem, self.carried()?);
+        let [carry, _, skip_terms] = carried.views()?;
+        if kept[0].solution.or(kept[0].states).is_some() {
+            gpu.assign(scan.state, carry)?;
+            self.scan(Flow { is_reverse: false, x: scan.v, out: None, kept: kept[0] }, &carried, run)?;
+        }
+        gpu.assign(None, scan.skip.and(Some(skip_terms)))?;
+        gpu.assign(call.dfinal_state, carry)?;
+        self.scan(Flow { is_reverse: true, x: call.dy, out: Some(call.dv.view()), kept: kept[1] }, &carried, run)?;
         gpu.assign(carry, view_of(&call.dstate))?;
-        gpu.assign(skip_terms, view_of(&call.skip_terms))?;
+        gpu.assign(skip_terms, view_of(&call.skip_terms))
+    }
+}
 
-        let gate_results = [view_of(&call.dlog_decay), view_of(&call.dstrength)];
-        let of_gates =
-            Scratch::new(self.stream, gate_results.each_ref().map(|x| x.as_ref().map_or(&[0][..], View::shape)))?;
-        let of_keys = Scratch::new(self.stream, [scan.q.shape(); 2])?;
-        let ([dg, dbeta], [dq, dk]) = (of_gates.views()?, of_keys.views()?);
-        let subgroups = key.div_ceil(self.chunks.matrices.edge).max(SUBGROUPS);
-        let launch = (self.launch("recurrent/gated_gradients", "key_gradients").reads("dy", Operand::strided(call.dy)))
-            .reads("z", Operand::strided(z.unwrap_or(scan.v)))
-            .reads("dw", dw.view())
-            .reads("records", self.records.view())
-            .reads("states", states.view())
-            .reads("dstates", dstates.view())
-            .writes("dq", dq)
-            .writes("dk", dk)
-            .writes("dg", dg)
-            .writes("dbeta", dbeta)
-            .in_packs(&["q", "k", "dy", "z", "dw", "records", "states", "dstates", "dq", "dk"])
-            .constant("SLICE_LOADS", self.chunks.loads(self.chunks.steps(), subgroups))
-            .flag("has_state", scan.state.is_some());
-        self.over_chunks(launch, subgroups, (value / 4 + 32) * heads / key_heads)?;
-        backward_through_norm(gpu, scan, scan.q, dq, call.dq.view())?;
-        backward_through_norm(gpu, scan, scan.k, dk, call.dk.view())?;
-        gate_results.into_iter().zip([dg, dbeta]).try_for_each(|(result, sums)| gpu.assign(sums, result))
+impl Problem<'_> {
+    /// Those of scans.wgsl.
+    pub fn strips(&self) -> Strips {
+        let ScanShape { heads, key, value, .. } = self.scan.shape;
+        Strips { heads, depth: key, width: value, is_transposed: self.scan.value_major }
     }
 }

@@ -1,26 +1,40 @@
 //! The gated recurrences: the choice of a scan, and the small passes around it.
 
-mod by_tokens;
 mod chunked;
+mod on_matrices;
+mod on_registers;
 
-use self::chunked::Chunked;
+use self::on_matrices::OnMatrices;
+use self::on_registers::OnRegisters;
 use crate::ops::prelude::*;
 
-const PASSES: &str = "recurrent/gated_passes";
+const PASSES: &str = "recurrent/gated/passes";
 
-/// Those that share a row in gated_passes.wgsl.
+/// Those that share a row in passes.wgsl.
 const ROW_THREADS: usize = 8;
 
-/// A pass over queries or keys.
-fn over_rows<'a>(gpu: &'a Wgpu, function: &'static str, scan: &Scan<'_>, x: View<'a>) -> Launch<'a> {
-    let launch = gpu.kernel(PASSES, function).reads("x", Operand::strided(x)).count("width", scan.shape.key);
-    launch.flag("normalize_qk", scan.normalize_qk).float("eps", QK_NORM_EPS).iterations(scan.shape.key / 8)
+/// A scan, and where it runs.
+#[derive(Clone, Copy)]
+struct Problem<'a> {
+    gpu: &'a Wgpu,
+    stream: &'a Stream,
+    scan: &'a Scan<'a>,
+    sequences: &'a Sequences,
 }
 
-/// Sets `dx` from `dy`, the f32 gradient of the normalised `x`.
-fn backward_through_norm(gpu: &Wgpu, scan: &Scan<'_>, x: View<'_>, dy: View<'_>, dx: View<'_>) -> Result<()> {
-    let launch = over_rows(gpu, "unit_rows_backward", scan, x).reads("dy", dy).writes("dx", Operand::strided(dx));
-    launch.run_items(ROW_THREADS * x.len() / scan.shape.key)
+/// Sets `dq` and `dk` from the f32 gradients of the normalised queries and keys.
+fn backward_through_norm(gpu: &Wgpu, call: &ScanBackward<'_>, gradients: [View<'_>; 2]) -> Result<()> {
+    let (scan, key) = (&call.scan, call.scan.shape.key);
+    [(scan.q, &call.dq), (scan.k, &call.dk)].into_iter().zip(gradients).try_for_each(|((x, dx), dy)| {
+        (gpu.kernel(PASSES, "unit_rows_backward").reads("x", Operand::strided(x)).reads("dy", dy))
+            .writes("dx", Operand::strided(dx.view()))
+            .in_packs(&["x", "dy"])
+            .count("width", key)
+            .flag("normalize_qk", scan.normalize_qk)
+            .float("eps", QK_NORM_EPS)
+            .iterations(key / 8)
+            .run_items(ROW_THREADS * x.len() / key)
+    })
 }
 
 /// A pass over a gate.
@@ -54,11 +68,11 @@ impl GatedScanKernels for Wgpu {
     fn forward(&self, stream: &Stream, call: Checked<ScanForward<'_>>) -> Result<()> {
         let (scan, y) = (&call.scan, call.y.view());
         let sequences = Sequences::new(self, stream, scan.q, scan.cu_seqlens)?;
-        let chunked =
-            if call.pool.is_none() { Chunked::prepare((self, stream), scan, &sequences, None, y)? } else { None };
-        match chunked {
-            Some(chunked) => chunked.forward(y, view_of(&call.final_state))?,
-            None => by_tokens::forward(self, stream, &call, &sequences)?,
+        let problem = Problem { gpu: self, stream, scan, sequences: &sequences };
+        // A step has too few tokens for the matrices' long chunks.
+        match if call.pool.is_none() { OnMatrices::prepare(problem, None, y)? } else { None } {
+            Some(prepared) => prepared.forward(&call)?,
+            None => OnRegisters::prepare(problem, false)?.forward(&call)?,
         }
         sequences.fill_tail(self, y)
     }
@@ -66,9 +80,10 @@ impl GatedScanKernels for Wgpu {
     fn backward(&self, stream: &Stream, call: Checked<ScanBackward<'_>>) -> Result<()> {
         let (scan, dv) = (&call.scan, call.dv.view());
         let sequences = Sequences::new(self, stream, scan.q, scan.cu_seqlens)?;
-        match Chunked::prepare((self, stream), scan, &sequences, Some(call.dy), dv)? {
-            Some(chunked) => chunked.backward(&call)?,
-            None => by_tokens::backward(self, stream, &call, &sequences)?,
+        let problem = Problem { gpu: self, stream, scan, sequences: &sequences };
+        match OnMatrices::prepare(problem, Some(call.dy), dv)? {
+            Some(prepared) => prepared.backward(&call)?,
+            None => OnRegisters::prepare(problem, true)?.backward(&call)?,
         }
         let gates = view_of(&call.dlog_decay).into_iter().chain(view_of(&call.dstrength));
         let mut results = [call.dq.view(), call.dk.view(), dv].into_iter().chain(gates);

@@ -1,14 +1,5 @@
 // The small passes around a gated scan. A thread takes one element, or eight share a row of `args.width`.
 
-// Near 1, an approximate exp would be a bias that a slow gate repeats thousands of times.
-fn decays(group: u32) {
-    let item = item_of(group);
-    if item >= args.items { return; }
-    let g = x_get(x_row(item / args.width) + item % args.width);
-    let series = 1.0 + g * (1.0 + g * (0.5 + g * (1.0 / 6.0 + g * (1.0 / 24.0))));
-    y_set(item, select(exponential(g), series, is_finite(g) && abs(g) < 0.0625));
-}
-
 // Threads past the last row keep up with the sums: they have that row, with no width.
 fn shared_row(group: u32) -> Row {
     return Row(min(item_of(group), args.items - 1u) / 8u, select(0u, args.width, item_of(group) < args.items));
@@ -21,50 +12,43 @@ generator own_quads(ROW) {
     }
 }
 
-fn sum_row(terms: vec4f) -> f32 { return sum_across(vec4f(dot(terms, vec4f(1.0))), 8u, 1u).x; }
-
-fn norm_of(row: Row, start: u32) -> f32 {
-    if args.normalize_qk == 0u { return 1.0; }
-    var squares = vec4f();
-    for (column, left) in own_quads(row) { squares += x_get4(start + column, left) * x_get4(start + column, left); }
-    return sqrt(sum_row(squares) + args.eps);
-}
-
-fn unit_rows(group: u32) {
-    let row = shared_row(group);
-    let start = x_row(row.index);
-    let factor = 1.0 / norm_of(row, start);
-    for (column, left) in own_quads(row) {
-        y_set4(row.index * args.width + column, left, x_get4(start + column, left) * factor);
-    }
-}
-
 // From the gradient of a normalised row to that of the row.
 fn unit_rows_backward(group: u32) {
     let row = shared_row(group);
-    let start = x_row(row.index);
-    let norm = norm_of(row, start);
-    var terms = vec4f();
-    for (column, left) in own_quads(row) {
-        terms += x_get4(start + column, left) * dy_get4(row.index * args.width + column, left);
+    let starts = vec3u(x_row(row.index), row.index * args.width, dx_row(row.index));
+    // Of x · x and of x · dy.
+    var terms = vec2f();
+    for (column, left) in own_quads(Row(row.index, row.width * args.normalize_qk)) {
+        let x = first_of(x_quad(x_fetch(starts.x + column, 1u, left), column), left);
+        terms += vec2f(dot(x, x), dot(x, dy_quad(dy_fetch(starts.y + column, 1u, left), column)));
     }
-    let along = sum_row(terms);
+    let sums = sum_across(vec4f(terms, 0.0, 0.0), 8u, 1u);
+    let norm = sqrt(sums.x + args.eps);
     for (column, left) in own_quads(row) {
-        var gradient = dy_get4(row.index * args.width + column, left);
+        var gradient = dy_quad(dy_fetch(starts.y + column, 1u, left), column);
         if args.normalize_qk != 0u {
-            gradient = (gradient - x_get4(start + column, left) / norm * (along / norm)) / norm;
+            let x = x_quad(x_fetch(starts.x + column, 1u, left), column);
+            gradient = (gradient - x / norm * (sums.y / norm)) / norm;
         }
-        dx_set4(dx_row(row.index) + column, left, gradient);
+        dx_set4(starts.z + column, left, gradient);
     }
 }
 
-fn row_products(group: u32) {
+// Sets direct = z · dy, and dbeta = z · dw.
+fn residual_products(group: u32) {
     let row = shared_row(group);
-    let start = row.index * args.width;
-    var terms = vec4f();
-    for (column, left) in own_quads(row) { terms += a_get4(start + column, left) * b_get4(start + column, left); }
-    let sum = sum_row(terms);
-    if thread % 8u == 0u && row.width > 0u { y_set(row.index, sum); }
+    let starts = vec3u(z_row(row.index), dy_row(row.index), row.index * args.width);
+    var terms = vec2f();
+    for (column, left) in own_quads(row) {
+        let z = first_of(z_quad(z_fetch(starts.x + column, 1u, left), column), left);
+        terms.x += dot(z, dy_quad(dy_fetch(starts.y + column, 1u, left), column));
+        terms.y += dot(z, dw_quad(dw_fetch(starts.z + column, 1u, left), column));
+    }
+    let sums = sum_across(vec4f(terms, 0.0, 0.0), 8u, 1u);
+    if thread % 8u == 0u && row.width > 0u {
+        direct_set(row.index, sums.x);
+        dbeta_set(row.index, sums.y);
+    }
 }
 
 // The gates, as xma-core's `Gates` defines them. `x` is `decay` or `beta`, whose row is one head of one token.

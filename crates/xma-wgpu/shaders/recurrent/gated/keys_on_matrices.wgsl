@@ -1,4 +1,4 @@
-// Sets the gradients of the normalised queries and keys and of the gates, from what gated_chunks.wgsl has kept.
+// Sets the gradients of the normalised queries and keys and of the gates, from what scans.wgsl has kept.
 // A workgroup takes one chunk of one key head, and each head that shares it in turn. A subgroup has MATRIX channels.
 //
 //   dscores = scale · lower(D ∘ dy (beta z)ᵀ)       drecalls = −strict_lower(D ∘ (beta dw) (beta z)ᵀ)
@@ -159,7 +159,7 @@ fn store_dg(terms: LaneValues, head: u32) {
 
 fn key_gradients(group: u32) {
     chunk_index = group / args.key_heads;
-    first_step = find_chunk(chunk_index);
+    first_step = find_chunk(chunk_index, CHUNK);
     if first_step >= strip.s.length { return; }
     let members = args.heads / args.key_heads;
     let first_head = group % args.key_heads * members;
