@@ -142,9 +142,13 @@ pub(crate) struct Scratch<const N: usize> {
 }
 
 impl<const N: usize> Scratch<N> {
+    pub fn elements(shapes: [&[usize]; N]) -> usize {
+        shapes.iter().map(|shape| shape.iter().product::<usize>()).sum()
+    }
+
     pub fn new(stream: &Stream, shapes: [&[usize]; N]) -> Result<Self> {
-        let elements = shapes.iter().map(|shape| shape.iter().product::<usize>()).sum();
-        Ok(Self { memory: Tensor::empty(stream, DType::F32, &[elements])?, shapes: shapes.map(<[usize]>::to_vec) })
+        let memory = Tensor::empty(stream, DType::F32, &[Self::elements(shapes)])?;
+        Ok(Self { memory, shapes: shapes.map(<[usize]>::to_vec) })
     }
 
     pub fn views(&self) -> Result<[View<'_>; N]> {

@@ -151,9 +151,9 @@ fn candidate_of(now: Step) -> Block {
 
 fn mixed(h: vec4f, z: vec4f, now: Step) -> vec4f { return now.forget * h + (1.0 - now.forget) * z; }
 
-fn next_state(h: Block, now: Step) -> Block {
-    var next = candidate_of(now);
-    for i in 0..4 { next[i] = mixed(h[i], next[i], now); }
+fn next_state(h: Block, z: Block, now: Step) -> Block {
+    var next: Block;
+    for i in 0..4 { next[i] = mixed(h[i], z[i], now); }
     return trimmed(next);
 }
 
@@ -200,7 +200,7 @@ fn forward(group: u32) {
         }
         let now = begin_step(step, words, h);
         words = fetch(min(step + 1u, end - 1u));
-        h = next_state(h, now);
+        h = next_state(h, candidate_of(now), now);
         share_columns(now.q, h);
         workgroupBarrier();
         if thread < args.value { y_parts_set(part_of(step) * args.value + thread, sum_down(thread)); }
@@ -208,13 +208,27 @@ fn forward(group: u32) {
     carry_on(h);
 }
 
-// In [entry, element, thread], so that a subgroup's accesses are dense.
-fn history_at(group: u32, step: u32) -> u32 { return history_entry(band.s, step, group) * 16u * THREADS + thread; }
+// An entry of `history` has KEPT of these: the state before a step, and the step's candidate.
+const STATE = 0u;
+const CANDIDATE = 1u;
 
-fn recall(group: u32, step: u32) -> Block {
-    var h: Block;
-    for i in 0..16 { h[i / 4u][i % 4u] = history_get(history_at(group, step) + i * THREADS); }
-    return h;
+// In [entry, kept, element, thread], so that a subgroup's accesses are dense.
+fn history_at(group: u32, step: u32, kept: u32) -> u32 {
+    return (history_entry(band.s, step, group) * KEPT + kept) * 16u * THREADS + thread;
+}
+
+fn remember(group: u32, step: u32, kept: u32, block: Block) {
+    if kept < KEPT {
+        for i in 0..16 { history_set(history_at(group, step, kept) + i * THREADS, block[i / 4u][i % 4u]); }
+    }
+}
+
+fn recall(group: u32, step: u32, kept: u32) -> Block {
+    var block: Block;
+    if kept < KEPT {
+        for i in 0..16 { block[i / 4u][i % 4u] = history_get(history_at(group, step, kept) + i * THREADS); }
+    }
+    return block;
 }
 
 // A thread sums OWNED blocks of 4 · 4 of dW, over one of SHARES shares of the band's rows.
@@ -263,8 +277,7 @@ fn store_parts(step: u32) {
 }
 
 // From the gradient of the state after a step to that of `h`, the state before it. Sets the step's parts.
-fn step_back(step: u32, h: Block, g: Block, now: Step) -> Block {
-    let z = candidate_of(now);
+fn step_back(step: u32, h: Block, z: Block, g: Block, now: Step) -> Block {
     var whole: Block;
     for i in 0..4 {
         let sums = fma(vec4f(now.q[i]), now.dy, g[i]);
@@ -312,18 +325,23 @@ fn backward(group: u32) {
         for (var step = first; step + 1u < end; step++) {
             let now = begin_step(step, words, h);
             words = fetch(step + 1u);
-            for i in 0..16 { history_set(history_at(group, step) + i * THREADS, h[i / 4u][i % 4u]); }
-            h = next_state(h, now);
+            remember(group, step, STATE, h);
+            let z = candidate_of(now);
+            remember(group, step, CANDIDATE, z);
+            h = next_state(h, z, now);
         }
-        for (; end > first; end--) {
+        var z: Block;
+        for (let last = end - 1u; end > first; end--) {
             let now = begin_step(end - 1u, words, h);
-            var earlier: Block;
+            var earlier: array<Block, 2>;
             if end - 1u > first {
                 words = fetch(end - 2u);
-                earlier = recall(group, end - 2u);
+                earlier = array(recall(group, end - 2u, STATE), recall(group, end - 2u, CANDIDATE));
             }
-            g = step_back(end - 1u, h, g, now);
-            h = earlier;
+            if KEPT == 1u || end - 1u == last { z = candidate_of(now); }
+            g = step_back(end - 1u, h, z, g, now);
+            h = earlier[STATE];
+            z = earlier[CANDIDATE];
         }
     }
     store_dweight();

@@ -139,20 +139,27 @@ impl M2RnnKernels for Wgpu {
         let (M2RnnShape { heads, key, value, .. }, bands) = (plan.shape, plan.bands);
         let shares = (bands.rows / (4 * bands.quads)).max(1);
         let (of_rows, recalled) = (plan.parts_shape(key), plan.sequences.slots(INTERVAL));
-        let shapes: [&[usize]; 8] = [
+        let states = recalled * heads * plan.count * 4 * bands.threads();
+        let mut shapes: [&[usize]; 8] = [
+            &[states],
             &bands.weights_shape(heads),
             &plan.state_shape(),
-            &[recalled, heads, plan.count, 4 * bands.threads()],
             &of_rows,
             &of_rows,
             &plan.parts_shape(if plan.is_blocked { bands.quads * plan.count } else { key }),
             &plan.parts_shape(plan.count * value),
             &[if call.dweight.is_some() { plan.groups() * shares } else { 0 }, value * value],
         ];
+        // With wide values it is quicker to keep each step's candidate beside its state than to compute it again.
+        let has_room = Scratch::elements(shapes) + states <= self.most_bound_bytes(4) / 4;
+        let kept = 1 + usize::from(plan.is_blocked && value > 32 && has_room);
+        let history_shape = [kept * states];
+        shapes[0] = &history_shape;
         let scratch = Scratch::new(stream, shapes)?;
-        let [weights, carry, history, dq, dk, dforget, dv, dweight] = scratch.views()?;
+        let [history, weights, carry, dq, dk, dforget, dv, dweight] = scratch.views()?;
         self.zero(dweight)?;
         let launch = (plan.begin("backward", weights, carry, call.dfinal_state)?.constant("SHARES", shares))
+            .constant("KEPT", kept)
             .reads("dy", Operand::strided(call.dy))
             .reads("checkpoints", call.checkpoints)
             .writes("history", history)
