@@ -333,11 +333,10 @@ fn backward(group: u32) {
         var z: Block;
         for (let last = end - 1u; end > first; end--) {
             let now = begin_step(end - 1u, words, h);
-            var earlier: array<Block, 2>;
-            if end - 1u > first {
-                words = fetch(end - 2u);
-                earlier = array(recall(group, end - 2u, STATE), recall(group, end - 2u, CANDIDATE));
-            }
+            // An interval's first step loads what it will not use, since a branch would wait for these loads.
+            let before = max(end - 1u, first + 1u) - 1u;
+            words = fetch(before);
+            let earlier = array(recall(group, before, STATE), recall(group, before, CANDIDATE));
             if KEPT == 1u || end - 1u == last { z = candidate_of(now); }
             g = step_back(end - 1u, h, z, g, now);
             h = earlier[STATE];
