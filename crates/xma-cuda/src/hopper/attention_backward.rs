@@ -172,11 +172,10 @@ pub(super) fn run(
     let kernels = [of_keys, of_queries].into_iter().chain(of_values).map(|gradients| backward.kernel(gradients));
     hopper.gpu.compile(kernels.chain(backward.may_store_scores().then(|| backward.dq_kernel())));
 
-    let plan =
-        backward.may_store_scores().then(|| Mask::of(&problem.op, [shape.queries, shape.keys])).and_then(|mask| {
-            let (kv_heads, group) = (shape.sequences * shape.kv_heads, shape.heads / shape.kv_heads);
-            mask.pieces(kv_heads, group, hopper.gpu.limits().processors).map(|pieces| (mask, pieces))
-        });
+    let plan = backward.may_store_scores().then(|| Mask::of(&problem.op, shape)).and_then(|mask| {
+        let (kv_heads, group) = (shape.sequences * shape.kv_heads, shape.heads / shape.kv_heads);
+        mask.pieces(kv_heads, group, hopper.gpu.limits().processors).map(|pieces| (mask, pieces))
+    });
     let counters = &mut Counters::new(stream, 1 + 2 * plan.as_ref().map_or(1, |(_, pieces)| pieces.len()));
     let has_all_rows = |(mask, pieces): &(Mask, Vec<Piece>)| pieces.iter().all(|piece| piece.rows.len() == mask.rows());
     let Some(plan) = plan.as_ref().filter(|plan| !has_all_rows(plan)) else {

@@ -29,7 +29,7 @@ pub(super) struct Mask {
 }
 
 impl Mask {
-    pub fn of(op: &Attention<'_>, [queries, keys]: [usize; 2]) -> Self {
+    pub fn of(op: &Attention<'_>, AttentionShape { queries, keys, .. }: AttentionShape) -> Self {
         let (level, (youngest, oldest)) = (op.first_age(queries, keys), op.visible_ages().into_inner());
         Self::new([queries, keys], [level - oldest, level - youngest])
     }
