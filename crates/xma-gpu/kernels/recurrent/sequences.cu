@@ -68,7 +68,7 @@ struct SumPartsArguments {
     // [token, head, part, width]
     const float* parts;
     i64 count, add;
-    // With more than one segment, the parts are those of this one, and only its rows are written.
+    // With more than one segment, the parts are this one's buffer, and only its rows are written.
     Sequences sequences;
     Segment segment;
 };
@@ -78,15 +78,18 @@ template <int N> KERNEL void sum_parts(const SumPartsArguments& a) {
     constexpr int RUN = 256;
     constexpr int BATCH = 16;
     const i64 width = a.rows.width;
-    for_each_pack<N>(Extent{a.rows.tokens * a.rows.heads, width}, [&](i64 row, i64 column, i64 left) {
-        i64 part_row = row;
+    const i64 tokens = a.segment.count > 1 ? a.segment.odd_start : a.rows.tokens;
+    for_each_pack<N>(Extent{tokens * a.rows.heads, width}, [&](i64 part_row, i64 column, i64 left) {
+        i64 row = part_row;
         if (a.segment.count > 1) {
-            const i64 token = divide(row, a.rows.heads);
-            const i64 sequence = a.sequences.sequence_of(token);
-            if (sequence < 0) return;
+            const i64 place = divide(part_row, a.rows.heads);
+            const auto start_of = [&](i64 index) { return a.segment.start_in_buffer(a.sequences[index], index); };
+            const i64 sequence = entry_at(place, a.sequences.count, start_of);
             const Sequence s = a.sequences[sequence];
-            if (token - s.token < a.segment.first(s) || token - s.token >= a.segment.end(s)) return;
-            part_row += (a.segment.in_buffer(s, sequence).start - s.token) * a.rows.heads;
+            const i64 step = a.segment.first(s) + place - start_of(sequence);
+            if (step >= a.segment.end(s)) return;
+            row += (s.token + step - place) * a.rows.heads;
+            part_row += a.segment.buffer_start() * a.rows.heads;
         }
         const float* parts = a.parts + part_row * a.count * width + column;
         Floats<N> total = {};

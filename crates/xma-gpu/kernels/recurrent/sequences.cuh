@@ -39,10 +39,15 @@ struct Segment {
     DEVICE i64 first(const Sequence& s) const { return boundary(s, index); }
     DEVICE i64 end(const Sequence& s) const { return boundary(s, index + 1); }
 
-    // Where sequence number `place` lies in a buffer that holds only this segment of each.
+    // Where sequence number `place` starts in a buffer that holds only this segment of each.
+    DEVICE i64 start_in_buffer(const Sequence& s, i64 place) const {
+        return divide(s.token, count) + 2 * GRAIN * place;
+    }
+    DEVICE i64 buffer_start() const { return index % 2 * odd_start; }
+
+    // The whole sequence, as if it lay there.
     DEVICE Sequence in_buffer(const Sequence& s, i64 place) const {
-        return {0, count == 1 ? s.token : index % 2 * odd_start + divide(s.token, count) + 2 * GRAIN * place - first(s),
-                s.length, s.token};
+        return {0, count == 1 ? s.token : buffer_start() + start_in_buffer(s, place) - first(s), s.length, s.token};
     }
 };
 

@@ -261,6 +261,7 @@ fn sum_parts(
         segment,
         add: (write == Write::Add).into(),
     };
-    let extent = Extent { rows: rows.tokens * rows.heads, width: rows.width };
+    let tokens = if segment.count > 1 { segment.odd_start } else { rows.tokens };
+    let extent = Extent { rows: tokens * rows.heads, width: rows.width };
     gpu.launch_packs(sum_parts_kernel(rows.width), extent, parts_pack(rows.width), &arguments)
 }
