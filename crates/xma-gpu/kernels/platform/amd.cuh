@@ -175,6 +175,15 @@ template <class T> DEVICE Accumulator to_accumulator(const Fragment<T>& a) {
     return s;
 }
 
+template <class T> DEVICE Accumulator minus(Accumulator c, const Fragment<T>& a) {
+    const Accumulator widened = to_accumulator(a);
+    UNROLL
+    for (int i = 0; i < PER_LANE; i++) {
+        c.v[i] -= widened.v[i];
+    }
+    return c;
+}
+
 template <class T, class Keep> DEVICE Fragment<T> masked(Fragment<T> a, Keep keep) {
     UNROLL
     for (int j = 0; j < FRAGMENT_ELEMENTS / 2; j++) {

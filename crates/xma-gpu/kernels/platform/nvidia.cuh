@@ -112,6 +112,18 @@ template <class T> DEVICE Accumulator to_accumulator(const Fragment<T>& a) {
     return s;
 }
 
+// c − a. The matrix cores widen and subtract in two instructions, where the lanes take sixteen. A NaN or an infinity
+// in a spreads along its row.
+template <class T> DEVICE Accumulator minus(Accumulator c, const Fragment<T>& a) {
+    const int diagonal = tile_row(0) - tile_column(0);
+    const u32 negation = round_pair<T>(diagonal == 0 ? -1 : 0, diagonal == 1 ? -1 : 0);
+    UNROLL
+    for (int j = 0; j < 2; j++) {
+        ptx::mma_k8(T{}, c.v + 4 * j, a.r[2 * j], a.r[2 * j + 1], negation);
+    }
+    return c;
+}
+
 // Zeros the elements for which keep(row, column) is false.
 template <class T, class Keep> DEVICE Fragment<T> masked(Fragment<T> a, Keep keep) {
     UNROLL

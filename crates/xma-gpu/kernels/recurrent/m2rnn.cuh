@@ -127,8 +127,8 @@ template <class T> struct StepSource {
     }
 };
 
-// A chunk's forget gates on their way to shared memory. Thread t holds that of step t, as it is stored: widening it
-// would wait for the load.
+// A chunk's forget gates on their way to shared memory. A thread holds one, as it is stored: widening it would wait for
+// the load.
 struct PendingForget {
     int steps = 0;
     u32 bits = 0;
@@ -142,7 +142,10 @@ template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD, int LOADERS 
     Padded<T, STEPS, ROWS> q, k;
     Padded<T, STEPS, COLUMNS> v;
     Padded<T, BACKWARD ? STEPS : 1, COLUMNS> dy;
-    float forget[STEPS];
+    alignas(16) float forget[STEPS];
+
+    // The last threads fetch the gates, since the first ones fetch the values.
+    static DEVICE int gate_of_thread() { return LOADERS - 1 - (u32)fresh_thread() % LOADERS; }
 
     // Starts fetching the steps from `start` on. Other work can go between this and `finish_fetch`.
     DEVICE PendingForget start_fetch(const M2RnnInputs& in, const Tokens& dy_tokens, const StepSource<T>& shared_source,
@@ -162,15 +165,20 @@ template <class T, int STEPS, int ROWS, int COLUMNS, bool BACKWARD, int LOADERS 
         fetch(values, v, source.v, in.v, in.value);
         if constexpr (BACKWARD) fetch(values, dy, source.dy, dy_tokens, in.value);
         commit_copies();
-        const i64 gate = source.forget_index + (start + mine) * in.forget.token_stride;
-        return {steps, mine < steps ? in.forget.data.bits(gate) : 0};
+        const int step = gate_of_thread();
+        if (step >= steps) return {steps, 0};
+        return {steps, in.forget.data.bits(source.forget_index + (start + step) * in.forget.token_stride)};
+    }
+
+    DEVICE void put_forget(const M2RnnInputs& in, const PendingForget& pending) {
+        if (const int mine = gate_of_thread(); mine < STEPS) {
+            forget[mine] = mine < pending.steps ? in.forget.data.value(pending.bits) : 1;
+        }
     }
 
     // Ends with a barrier.
     DEVICE void finish_fetch(const M2RnnInputs& in, const PendingForget& pending) {
-        if (const int mine = (u32)fresh_thread() % LOADERS; mine < STEPS) {
-            forget[mine] = mine < pending.steps ? in.forget.data.value(pending.bits) : 1;
-        }
+        put_forget(in, pending);
         await_copies<0>();
         sync_block();
     }

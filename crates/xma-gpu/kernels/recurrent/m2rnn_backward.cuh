@@ -46,6 +46,38 @@ struct KeyGradients {
     }
 };
 
+// A chunk's dforget, as a term from each two lanes.
+struct ForgetSums {
+    alignas(16) float v[CHUNK][ROW_THREADS / 2];
+
+    DEVICE void put(int t, float term) {
+        const float of_pair = sum_over<2>(term);
+        if (thread() % 2 == 0) v[t][thread() % ROW_THREADS / 2] = of_pair;
+    }
+
+    // Steps t and t + 1 with one shuffle, and no lane idle.
+    DEVICE void put_two(int t, float term, float next_term) {
+        const bool is_odd = thread() % 2;
+        const float others = shuffle_xor(is_odd ? term : next_term, 1);
+        v[t + is_odd][thread() % ROW_THREADS / 2] = (is_odd ? next_term : term) + others;
+    }
+
+    DEVICE void write(const Tokens& out, i64 index, int count) const {
+        constexpr int LANES = ROW_THREADS / CHUNK;
+        constexpr int EACH = CHUNK / 2;
+        const int mine = (u32)fresh_thread() % ROW_THREADS;
+        const int t = mine / LANES;
+        const Floats<EACH> shares = load_floats<EACH, true>(&v[t][mine % LANES * EACH], EACH);
+        float total = 0;
+        UNROLL
+        for (int i = 0; i < EACH; i++) {
+            total += shares.v[i];
+        }
+        total = sum_over<LANES>(total);
+        if (mine % LANES == 0 && t < count) out.data.set(index + t * out.token_stride, total);
+    }
+};
+
 // Step t of a group has the slots of `t ^ flip`.
 template <int WIDE, class T> struct History {
     using Operand = OperandOf<T>;
@@ -55,8 +87,7 @@ template <int WIDE, class T> struct History {
 
     // The state before each step; and z as the lanes hold it, which the walk replaces by p.
     Stash<Operand, GROUP * ROW_WARPS * WIDE> h, p;
-    // For the whole chunk, a term from each two lanes.
-    alignas(16) float dforget[CHUNK][ROW_THREADS / 2];
+    ForgetSums dforget;
 
     static DEVICE int slot(int t, int warp, int j) { return (t * ROW_WARPS + warp) * WIDE + j; }
     DEVICE Pack<Z, PER_LANE>& z(int t, int j) {
@@ -129,8 +160,8 @@ template <int WIDE, class T> struct History {
             for (int j = 0; j < WIDE; j++) {
                 multiply_add(all.dq, after[j], dy[j]);
                 after[j] = next.before;
-                const Accumulator before = to_accumulator(next.before);
                 const Floats<PER_LANE> candidate = widen(next.z);
+                const Accumulator change = minus(bit_cast<Accumulator>(candidate), next.before);
                 if (j + 1 < WIDE) {
                     next = recorded(t, j + 1);
                 } else if (t > 0) {
@@ -138,7 +169,7 @@ template <int WIDE, class T> struct History {
                 }
                 if (!IS_EAGER) clip(j);
                 rounded[j] = to_fragment<Operand>(tile_of([&](int e) {
-                    terms[e % 2] = fmaf(whole[j].v[e], before.v[e] - candidate.v[e], terms[e % 2]);
+                    terms[e % 2] = fmaf(-whole[j].v[e], change.v[e], terms[e % 2]);
                     return whole[j].v[e] * fmaf(candidate.v[e] * candidate.v[e], f - 1, 1 - f);
                 }));
                 if (IS_EAGER) weight.apply(g, rounded[j], j);
@@ -149,8 +180,7 @@ template <int WIDE, class T> struct History {
             if (!IS_EAGER) weight.apply(g, rounded);
             keep_column(keys.dq, all.dq, t);
             keep_column(keys.dk, all.dk, t);
-            const float of_pair = sum_over<2>(terms[0] + terms[1]);
-            if (thread() % 2 == 0) dforget[first + t][thread() % ROW_THREADS / 2] = of_pair;
+            dforget.put(first + t, terms[0] + terms[1]);
             after_step(t);
         }
         return keys;
@@ -189,21 +219,6 @@ template <int WIDE, class T> struct History {
             }
             keep_column(dv, all, t);
         }
-    }
-
-    DEVICE void write_dforget(const Tokens& out, i64 index, int count) const {
-        constexpr int LANES = ROW_THREADS / CHUNK;
-        constexpr int EACH = CHUNK / 2;
-        const int mine = (u32)fresh_thread() % ROW_THREADS;
-        const int t = mine / LANES;
-        const Floats<EACH> shares = load_floats<EACH, true>(&dforget[t][mine % LANES * EACH], EACH);
-        float total = 0;
-        UNROLL
-        for (int i = 0; i < EACH; i++) {
-            total += shares.v[i];
-        }
-        total = sum_over<LANES>(total);
-        if (mine % LANES == 0 && t < count) out.data.set(index + t * out.token_stride, total);
     }
 };
 

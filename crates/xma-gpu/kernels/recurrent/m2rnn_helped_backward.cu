@@ -132,7 +132,7 @@ template <class T, class DQ, class DK> struct HelpedBackward {
             if (half > 0) sync_block();
         }
         write_dv(dv, start + first, count - first);
-        if (first == 0) shared.history.write_dforget(a.dforget, job.results[3] + start * a.dforget.token_stride, count);
+        if (first == 0) shared.history.dforget.write(a.dforget, job.results[3] + start * a.dforget.token_stride, count);
     }
 
     DEVICE void run_helpers() const {

@@ -187,7 +187,7 @@ template <int WIDE, class T, class DQ, class DK> struct Backward {
                 sync_block();
             }
             shared.dv.template write<T>(a.dv, dv_index + start * a.dv.token_stride, count, in.value);
-            shared.history.write_dforget(a.dforget, dforget_index + start * a.dforget.token_stride, count);
+            shared.history.dforget.write(a.dforget, dforget_index + start * a.dforget.token_stride, count);
             sync_block();
         }
         flush();

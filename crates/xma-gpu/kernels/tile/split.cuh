@@ -118,6 +118,8 @@ template <> DEVICE Fragment<split> to_fragment<split>(const Accumulator& tile) {
 
 DEVICE Accumulator to_accumulator(const Fragment<split>& a) { return to_accumulator(a.high) + to_accumulator(a.low); }
 
+DEVICE Accumulator minus(const Accumulator& c, const Fragment<split>& a) { return minus(minus(c, a.high), a.low); }
+
 DEVICE Fragment<split> transposed(const Fragment<split>& a) { return {transposed(a.high), transposed(a.low)}; }
 
 template <class Keep> DEVICE Fragment<split> masked(Fragment<split> a, Keep keep) {

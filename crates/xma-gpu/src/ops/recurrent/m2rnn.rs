@@ -82,6 +82,11 @@ impl Plan {
         pass == Pass::Backward && matches!(self, Self::Tiles { warps: 4, wide: 4 })
     }
 
+    /// Whether the pass is m2rnn_narrow_backward.cu.
+    fn is_narrow(self, dtype: DType, pass: Pass) -> bool {
+        pass == Pass::Backward && dtype.size() == 2 && matches!(self, Self::Tiles { wide: 1, .. })
+    }
+
     fn threads(self, limits: &Limits, pass: Pass) -> usize {
         match self {
             Self::Tiles { warps, .. } if self.is_helped(pass) => 2 * warps * limits.platform.warp(),
@@ -230,12 +235,11 @@ impl Setup {
         };
         let kernel = match self.plan {
             Plan::Tiles { wide, .. } => {
+                let of_one_width = |file, name| Kernel::new(file, name, [dtype.into()].iter().chain(results));
                 let kernel = if self.plan.is_helped(pass) {
-                    Kernel::new(
-                        "recurrent/m2rnn_helped_backward.cu",
-                        "m2rnn_helped_backward",
-                        [dtype.into()].iter().chain(results),
-                    )
+                    of_one_width("recurrent/m2rnn_helped_backward.cu", "m2rnn_helped_backward")
+                } else if self.plan.is_narrow(dtype, pass) {
+                    of_one_width("recurrent/m2rnn_narrow_backward.cu", "m2rnn_narrow_backward")
                 } else {
                     Kernel::new(tiles_file, tiles, [wide.into(), dtype.into()].iter().chain(results))
                 };
