@@ -4,6 +4,8 @@
 //
 // k and v are resident in one pass, and q and dy in another, so each gradient is summed by one warp in a fixed order.
 // The keys' pass may instead store ds, from which flash_dq.cu makes dq with one product in place of three.
+//
+// A pass that is independent of the one before starts on the multiprocessors that that one leaves idle.
 #include "attention/flash.cuh"
 #include "attention/score_tiles.cuh"
 
@@ -76,6 +78,9 @@ template <int KEY, int VALUE, int CHUNK, bool BY_KEYS, bool SCORED, bool VALUES,
 KERNEL void flash_backward(const FlashBackwardArguments& a,
                            typename BackwardLayout<KEY, VALUE, CHUNK, BY_KEYS, SCORED>::Shared& shared) {
     using Layout = BackwardLayout<KEY, VALUE, CHUNK, BY_KEYS, SCORED>;
+    // No pass starts before the first has its inputs, which are those of all.
+    if (!a.flash.is_independent) await_earlier_kernels();
+    let_later_kernels_start();
     const float scale = a.flash.scale * LOG2_E;
     constexpr bool STORES = BY_KEYS && SCORED && CHUNK == 64;
     const float boost = DROPS ? a.flash.dropout.boost : 1;
@@ -206,6 +211,8 @@ KERNEL void flash_backward(const FlashBackwardArguments& a,
         if (VALUES) finish(a.dv, a.flash.value, dv, boost);
     };
     run_flash<Layout>(a.flash, shared, FlashProducer<Layout>{a.normalisers, a.tokens}, consume);
+    // Later kernels await only this one. A block that waits holds its multiprocessor, so only the last does.
+    if (blockIdx.x == gridDim.x - 1) await_earlier_kernels();
 }
 
 }  // namespace xma

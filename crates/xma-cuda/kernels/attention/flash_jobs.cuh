@@ -35,6 +35,8 @@ struct Flash {
     int streamed_begin, streamed_end;
     // Whether a job streams whole runs of RESIDENT_ROWS, though it sees only part of the first and the last.
     u32 streams_whole_tiles;
+    // Whether the launch before is a pass of the same call, whose results this one does not need.
+    u32 is_independent;
     // A softcap of 0 is none.
     float scale, softcap;
 };

@@ -173,6 +173,17 @@ impl Pass {
     }
 }
 
+impl Flash {
+    fn jobs(&self) -> usize {
+        self.batch_heads as usize * self.row_tiles as usize
+    }
+
+    /// Whether a block may have more than two jobs, and so needs a counter.
+    fn draws(&self, hopper: &Hopper) -> bool {
+        self.jobs() > 2 * hopper.gpu.limits().processors
+    }
+}
+
 /// The counters from which launches draw their jobs.
 pub(super) struct Counters<'a> {
     stream: &'a Stream,
@@ -186,10 +197,24 @@ impl<'a> Counters<'a> {
         Self { stream, zeros: None, left: launches }
     }
 
-    fn next(&mut self) -> Result<u64> {
+    fn zeros(&mut self) -> Result<&Tensor> {
         let zeros = self.zeros.take().map_or_else(|| Tensor::zeros(self.stream, DType::I32, &[self.left]), Ok)?;
-        self.left -= 1;
-        Ok(self.zeros.insert(zeros).view().select(0, self.left)?.address())
+        Ok(self.zeros.insert(zeros))
+    }
+
+    fn next(&mut self) -> Result<u64> {
+        let place = self.left - 1;
+        let address = self.zeros()?.view().select(0, place)?.address();
+        self.left = place;
+        Ok(address)
+    }
+
+    /// Clears the counters now if any of these launches will draw, so that nothing is launched between them.
+    pub fn prepare(&mut self, hopper: &Hopper, launches: &[Flash]) -> Result<()> {
+        if launches.iter().any(|flash| flash.draws(hopper)) {
+            self.zeros()?;
+        }
+        Ok(())
     }
 
     /// `arguments` adds what only this pass has.
@@ -200,12 +225,13 @@ impl<'a> Counters<'a> {
         flash: Flash,
         arguments: impl FnOnce(Flash) -> A,
     ) -> Result<()> {
-        let (jobs, processors) =
-            (flash.batch_heads as usize * flash.row_tiles as usize, hopper.gpu.limits().processors);
         // The first call draws however small it is, so that a longer one has no kernel to compile.
-        let is_first = !hopper.has_drawn.swap(true, Ordering::Relaxed);
-        let drawn = if is_first || jobs > 2 * processors { self.next()? } else { 0 };
-        hopper.launch(kernel.with_threads(THREADS), processors.min(jobs), &arguments(Flash { drawn, ..flash }))
+        let draws = !hopper.has_drawn.swap(true, Ordering::Relaxed) || flash.draws(hopper);
+        // A launch that clears the counters must be awaited.
+        let is_independent = if draws && self.zeros.is_none() { 0 } else { flash.is_independent };
+        let drawn = if draws { self.next()? } else { 0 };
+        let blocks = flash.jobs().min(hopper.gpu.limits().processors);
+        hopper.launch(kernel.with_threads(THREADS), blocks, &arguments(Flash { drawn, is_independent, ..flash }))
     }
 }
 

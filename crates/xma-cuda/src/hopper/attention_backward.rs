@@ -67,6 +67,8 @@ impl Backward<'_> {
         let (op, [key, value], file) = (&self.problem.op, self.sizes, "attention/flash_backward.cu");
         let (drops, dtype) = (op.seeded_dropout().is_some(), op.q.dtype());
         kernel!(file, "flash_backward", key, value, chunk, by_keys, scored, values, adjusts(op), drops, dtype)
+            .overlapping()
+            .with_own_carveout(true)
             .with_threads(THREADS)
             .taking::<FlashBackwardArguments>()
     }
@@ -116,17 +118,25 @@ impl Backward<'_> {
         }
     }
 
-    /// `results` are dq or dk, and dv.
-    fn run_whole(&self, counters: &mut Counters<'_>, gradients: Gradients, results: [View<'_>; 2]) -> Result<()> {
-        let arguments = |flash| self.arguments(flash, results, ScoreTiles::default());
-        counters.launch(self.hopper, self.kernel(gradients), self.flash(gradients.pass)?, arguments)
+    /// Whole passes, each with its dq or dk, and dv. None needs another's results, so they run side by side.
+    fn run_whole(&self, counters: &mut Counters<'_>, passes: &[(Gradients, [View<'_>; 2])]) -> Result<()> {
+        let flashes = passes.iter().map(|(gradients, _)| self.flash(gradients.pass)).collect::<Result<Vec<_>>>()?;
+        counters.prepare(self.hopper, &flashes)?;
+        for (index, (&(gradients, results), flash)) in passes.iter().zip(flashes).enumerate() {
+            let flash = Flash { is_independent: (index > 0).into(), ..flash };
+            let arguments = |flash| self.arguments(flash, results, ScoreTiles::default());
+            counters.launch(self.hopper, self.kernel(gradients), flash, arguments)?;
+        }
+        Ok(())
     }
 
-    /// For each piece, the keys' pass stores the gradients of the scores, and flash_dq.cu reads them.
+    /// For each piece, the keys' pass stores the gradients of the scores, and flash_dq.cu reads them. Any pass
+    /// `of_values` runs beside the first piece.
     fn run_in_pieces(
         &self,
         counters: &mut Counters<'_>,
         of_keys: Gradients,
+        of_values: Option<Gradients>,
         (mask, pieces): &(Mask, Vec<Piece>),
         [dq, dk, dv]: [View<'_>; 3],
     ) -> Result<()> {
@@ -136,14 +146,16 @@ impl Backward<'_> {
         let scratch = Tensor::empty(problem.stream, dq.dtype(), &[tiles.unwrap_or(0), TILE_BYTES / 2])?;
         let keys_flash = Flash { streams_whole_tiles: 1, ..self.flash(of_keys.pass)? };
         let dq_flash = of_dq.flash(self.hopper, problem, of_dq.maps(self.hopper, problem, &[], &[problem.op.k])?);
-        for piece @ Piece { kv_heads, rows } in pieces {
+        self.run_whole(counters, of_values.map(|of_values| (of_values, [dk, dv])).as_slice())?;
+        for (index, piece @ Piece { kv_heads, rows }) in pieces.iter().enumerate() {
             let ds = mask.argument(piece, shape, scratch.view().address());
             // Keys that no query sees still get their zeros, unless the gradients are added to.
             let is_added_to = dk.dtype() == DType::F32 && self.splits == 1;
             let columns = if is_added_to { mask.columns(rows) } else { 0..keys_flash.row_tiles as usize };
             let heads = kv_heads.start * self.splits..kv_heads.end * self.splits;
             let [streamed_begin, streamed_end] = [rows.start, rows.end].map(|row| (row * SCORE_TILE) as i32);
-            let flash = Flash { streamed_begin, streamed_end, ..keys_flash.narrowed(heads, columns) };
+            let is_independent = (of_values.is_some() && index == 0).into();
+            let flash = Flash { streamed_begin, streamed_end, is_independent, ..keys_flash.narrowed(heads, columns) };
             counters.launch(self.hopper, self.kernel(of_keys), flash, |flash| self.arguments(flash, [dk, dv], ds))?;
 
             let has_many_jobs = 4 * kv_heads.len() * group * rows.len() >= 3 * self.hopper.gpu.limits().processors;
@@ -181,21 +193,21 @@ pub(super) fn run(
     let Some(plan) = plan.as_ref().filter(|plan| !has_all_rows(plan)) else {
         let run = |splits, [dk, dv]: [View<'_>; 2]| {
             let backward = Backward { splits, ..backward };
-            of_values.map_or(Ok(()), |of_values| backward.run_whole(counters, of_values, [dk, dv]))?;
             if let Some(plan) = &plan {
-                return backward.run_in_pieces(counters, of_keys, plan, [dq, dk, dv]);
+                return backward.run_in_pieces(counters, of_keys, of_values, plan, [dq, dk, dv]);
             }
-            backward.run_whole(counters, of_keys, [dk, dv])?;
-            backward.run_whole(counters, of_queries, [dq, dv])
+            let of_values = of_values.map(|of_values| (of_values, [dk, dv]));
+            let passes: Vec<_> = of_values.into_iter().chain([(of_keys, [dk, dv]), (of_queries, [dq, dv])]).collect();
+            backward.run_whole(counters, &passes)
         };
         // SAFETY: the call is the problem's.
         return unsafe { problem.in_group_splits([dk, dv], run) }.map(|()| true);
     };
-    of_values.map_or(Ok(()), |of_values| backward.run_whole(counters, of_values, [dk, dv]))?;
     // Several pieces have queries for one key, so its gradients are summed in f32.
     let dk_sum = Tensor::zeros(stream, DType::F32, dk.shape())?;
     let dv_sum = of_keys.values.then(|| Tensor::zeros(stream, DType::F32, dv.shape())).transpose()?;
-    backward.run_in_pieces(counters, of_keys, plan, [dq, dk_sum.view(), dv_sum.as_ref().map_or(dv, Tensor::view)])?;
+    let sums = [dq, dk_sum.view(), dv_sum.as_ref().map_or(dv, Tensor::view)];
+    backward.run_in_pieces(counters, of_keys, of_values, plan, sums)?;
     if let Some(dv_sum) = dv_sum {
         CopyInto::new(dv_sum.view(), call.dv.reborrow()).run(stream)?;
     }
