@@ -73,10 +73,9 @@ struct SumPartsArguments {
     Segment segment;
 };
 
-// Sets each row, or adds to it, the sum of its parts in order.
-template <int N> KERNEL void sum_parts(const SumPartsArguments& a) {
+// Sets each row, or adds to it, the sum of its parts in order. A thread has BATCH loads in flight.
+template <int N, int BATCH> KERNEL void sum_parts(const SumPartsArguments& a) {
     constexpr int RUN = 256;
-    constexpr int BATCH = 16;
     const i64 width = a.rows.width;
     const i64 tokens = a.segment.count > 1 ? a.segment.odd_start : a.rows.tokens;
     for_each_pack<N>(Extent{tokens * a.rows.heads, width}, [&](i64 part_row, i64 column, i64 left) {
@@ -96,7 +95,7 @@ template <int N> KERNEL void sum_parts(const SumPartsArguments& a) {
         for (i64 start = 0; start < a.count; start += RUN) {
             const int run = lesser<i64>(RUN, a.count - start);
             Floats<N> sum = {};
-            // Few threads have a row, so each keeps a whole batch of loads in flight, the last batch too.
+            // The last batch is loaded all at once too.
             NO_UNROLL
             for (int first = 0; first < run; first += BATCH) {
                 Floats<N> x[BATCH];

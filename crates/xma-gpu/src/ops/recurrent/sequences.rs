@@ -13,6 +13,11 @@ use crate::{Kernel, use_kernel};
 use_kernel!("recurrent/sequences.cuh": Sequences, Segment, GRAIN, Tokens);
 use_kernel!("recurrent/sequences.cu": OffsetsArguments, PairArguments, TokenRows, SumPartsArguments, TailArguments);
 
+/// The loads that a thread of `sum_parts` has in flight. Many parts mean few rows, whose threads must each load many at
+/// once. With few parts that would only take registers, and so leave room for fewer threads.
+const MANY_PARTS: usize = 16;
+const FEW_PARTS: usize = 4;
+
 /// The sequences of one call, with their offsets checked on the device if they are packed.
 pub struct CheckedSequences {
     checked: Option<Tensor>,
@@ -185,7 +190,7 @@ impl CheckedSequences {
     pub(crate) fn finish_segment(&self, gpu: &Gpu, summed: &Summed<'_>, segment: Segment) -> Result<()> {
         if let Some(parts) = &summed.parts {
             let count = parts.shape()[2] / summed.result.shape()[2];
-            sum_parts(gpu, parts, count, &summed.result, Write::Set, (self.argument(), segment))?;
+            sum_parts(gpu, parts, MANY_PARTS, count, &summed.result, Write::Set, (self.argument(), segment))?;
         }
         if segment.index == 0 { self.fill_tail(gpu, &summed.result) } else { Ok(()) }
     }
@@ -221,6 +226,7 @@ pub(crate) fn sum_weight_parts(gpu: &Gpu, parts: &Tensor, dweight: View<'_>, wri
     sum_parts(
         gpu,
         parts,
+        MANY_PARTS,
         parts.view().len() / dweight.len(),
         &as_one_token,
         write,
@@ -231,22 +237,29 @@ pub(crate) fn sum_weight_parts(gpu: &Gpu, parts: &Tensor, dweight: View<'_>, wri
 /// Sets each head of `result`, `[batch, length, heads, width]`, to the sum of its share of the heads of the f32 `parts`.
 pub(crate) fn sum_heads(gpu: &Gpu, parts: &Tensor, result: View<'_>) -> Result<()> {
     let count = parts.shape()[2] / result.shape()[2];
-    sum_parts(gpu, parts, count, &result, Write::Set, (Sequences::default(), Segment::WHOLE))
+    sum_parts(gpu, parts, FEW_PARTS, count, &result, Write::Set, (Sequences::default(), Segment::WHOLE))
 }
 
 fn parts_pack(width: usize) -> usize {
     if width.is_multiple_of(4) { 4 } else { 1 }
 }
 
-/// The kernel that sums rows of this width. It has named its argument.
-pub(crate) fn sum_parts_kernel(width: usize) -> Kernel {
-    kernel!("recurrent/sequences.cu", "sum_parts", parts_pack(width)).with_threads(128).taking::<SumPartsArguments>()
+/// The kernel that `sum_heads` launches for rows of this width.
+pub(crate) fn sum_heads_kernel(width: usize) -> Kernel {
+    sum_parts_kernel(width, FEW_PARTS)
+}
+
+fn sum_parts_kernel(width: usize, batch: usize) -> Kernel {
+    kernel!("recurrent/sequences.cu", "sum_parts", parts_pack(width), batch)
+        .with_threads(128)
+        .taking::<SumPartsArguments>()
 }
 
 /// Writes to each row of `result` the sum of `count` rows of `parts`.
 fn sum_parts(
     gpu: &Gpu,
     parts: &Tensor,
+    batch: usize,
     count: usize,
     result: &View<'_>,
     write: Write,
@@ -263,5 +276,5 @@ fn sum_parts(
     };
     let tokens = if segment.count > 1 { segment.odd_start } else { rows.tokens };
     let extent = Extent { rows: tokens * rows.heads, width: rows.width };
-    gpu.launch_packs(sum_parts_kernel(rows.width), extent, parts_pack(rows.width), &arguments)
+    gpu.launch_packs(sum_parts_kernel(rows.width, batch), extent, parts_pack(rows.width), &arguments)
 }

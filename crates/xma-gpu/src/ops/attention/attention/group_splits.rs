@@ -6,7 +6,7 @@
 
 use super::Problem;
 use crate::ops::prelude::*;
-use crate::ops::recurrent::sequences::{sum_heads, sum_parts_kernel};
+use crate::ops::recurrent::sequences::{sum_heads, sum_heads_kernel};
 
 /// A multiprocessor keeps about this many keys at once. A tile is those by as many queries, and its time is the unit.
 const TILE: usize = 128;
@@ -69,7 +69,7 @@ impl Problem<'_> {
             return run(1, results);
         }
         // The lengths decide whether these run.
-        self.gpu.compile([self.shape.key, self.shape.value].map(sum_parts_kernel));
+        self.gpu.compile([self.shape.key, self.shape.value].map(sum_heads_kernel));
         let splits = self.fastest_splits();
         if splits == 1 {
             return run(1, results);
