@@ -1,7 +1,9 @@
 //! `xma_rs._native`: runs the ops on PyTorch's tensors, in place.
 //!
-//! Tensors are read and allocated through their Python attributes, so nothing here links against libtorch.
+//! Tensors are read through DLPack and allocated through their Python methods, so nothing here links against libtorch.
 
+mod dlpack;
+mod dtype;
 #[cfg(target_os = "linux")]
 mod openmp;
 mod optimizers;
@@ -10,6 +12,7 @@ mod quantize;
 mod queue;
 mod symbol;
 mod tensor;
+mod torch;
 
 use pyo3::prelude::*;
 
@@ -22,7 +25,7 @@ mod _native {
     #[pymodule_export]
     use crate::quantize::{quantize, quantized_layout};
     #[pymodule_export]
-    use crate::queue::{Queue, add_library_directory};
+    use crate::queue::check;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -4,12 +4,15 @@ use pyo3::exceptions::{PyKeyError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyTuple};
+use smallvec::SmallVec;
 use xma::internal::{self, Argument, DTypeRule, Declaration, Field, Given, Kind, Operator, Role, Size, Sizes, Value};
 use xma::{DType, Error};
 
+use crate::dlpack::Axes;
+use crate::dtype::{dtype_of, of_size, torch_dtype};
 use crate::queue::{Queue, raised};
 use crate::symbol::Symbolic;
-use crate::tensor::{TorchTensor, dtype_of, element_of, new_empty, sizes_in, torch_dtype};
+use crate::tensor::{TorchTensor, new_empty};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -22,9 +25,9 @@ pub struct Pass {
     /// The outputs' places among the fields. Indices come last: `opcheck` adds the others to the first in place.
     outputs: Vec<usize>,
     free_sizes: Vec<&'static str>,
-    /// What forward saves in f32. PyTorch holds each as a vector of integers: parts may never be written, and anomaly
-    /// detection would find NaN there. Being flat, it also needs no new graph when one of its axes grows past 1.
-    opaque: Vec<&'static str>,
+    /// The places of what forward saves in f32. PyTorch holds each as a vector of integers: parts may never be written,
+    /// and anomaly detection would find NaN there. Being flat, it also needs no new graph when an axis grows past 1.
+    opaque: Vec<usize>,
 }
 
 /// An op's forward pass, and its backward pass if it has one.
@@ -38,7 +41,8 @@ pub fn passes(op: &str) -> PyResult<(Pass, Option<Pass>)> {
         let fields = pass.fields();
         let mut outputs: Vec<_> = (0..fields.len()).filter(|&place| fields[place].is_output()).collect();
         outputs.sort_by_key(|&place| matches!(fields[place].dtypes, [DTypeRule::Exactly(DType::I32)]));
-        Pass { pass, fields, outputs, free_sizes: pass.free_sizes(), opaque: opaque.clone() }
+        let opaque = (0..fields.len()).filter(|&place| opaque.contains(&fields[place].name)).collect();
+        Pass { pass, fields, outputs, free_sizes: pass.free_sizes(), opaque }
     };
     Ok((new(forward), backward.map(new)))
 }
@@ -47,16 +51,67 @@ fn is_passed(field: &Field) -> bool {
     !field.is_output() && !matches!(field.role, Role::Write(_))
 }
 
-/// What a call has for one field.
-enum Slot<'py, S> {
-    Absent,
-    Tensor(Object<'py>, DType, Vec<S>),
-    Setting(Value),
-    Symbol(S),
+/// A tensor as validation sees it.
+trait Shaped {
+    type Size: Size;
+    /// A tracing compiler must not be asked for the value of a symbol.
+    const IS_TRACED: bool;
+
+    fn dtype(&self) -> DType;
+
+    fn shape(&self) -> &[Self::Size];
 }
 
-/// A field's tensor, and for an opaque one the shape that the op sees.
-type Placed<'py, S> = Option<(Object<'py>, DType, Vec<S>)>;
+impl Shaped for TorchTensor {
+    type Size = usize;
+    const IS_TRACED: bool = false;
+
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+}
+
+/// A tensor that may have no memory, and whose sizes may be symbols.
+struct Traced(DType, Vec<Symbolic>);
+
+impl Shaped for Traced {
+    type Size = Symbolic;
+    const IS_TRACED: bool = true;
+
+    fn dtype(&self) -> DType {
+        self.0
+    }
+
+    fn shape(&self) -> &[Symbolic] {
+        &self.1
+    }
+}
+
+/// What a call has for one field.
+enum Slot<T: Shaped> {
+    Absent,
+    Tensor(T),
+    Setting(Value),
+    Symbol(T::Size),
+}
+
+/// A slot for each field. It is filled in place, since it is too large to move quickly.
+type Slots<T> = SmallVec<[Slot<T>; 32]>;
+
+/// What a call has for each of a few fields, by the field's place.
+type ByPlace<T> = SmallVec<[(usize, T); 4]>;
+
+/// What validation has made of a call.
+struct Placed<'py, S> {
+    /// The new outputs, each with the dtype that the op sees.
+    outputs: ByPlace<(Object<'py>, DType)>,
+    /// The shape that the op sees of each opaque tensor.
+    opaque: ByPlace<Axes<S>>,
+}
 
 #[pymethods]
 impl Pass {
@@ -93,101 +148,112 @@ impl Pass {
 
     /// The outputs alone, for tensors whose sizes may be symbols.
     fn allocate<'py>(&self, arguments: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
-        let slots = self.read::<Symbolic>(arguments, true)?;
-        self.returned(arguments.py(), &self.place(arguments, &slots)?)
+        let (py, mut slots) = (arguments.py(), Slots::new());
+        self.read(arguments, &mut slots, |field, tensor| {
+            let dtype = match field.dtypes {
+                [DTypeRule::Any] => of_size(tensor.call_method0(intern!(py, "element_size"))?.extract()?)?,
+                _ => dtype_of(tensor, self.pass.name.usual, field.name)?,
+            };
+            Ok(Traced(dtype, tensor.getattr(intern!(py, "shape"))?.extract()?))
+        })?;
+        self.returned(py, &self.place(arguments, &slots)?)
     }
 
-    fn run<'py>(&self, queue: &Queue, arguments: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
-        let slots = self.read::<usize>(arguments, false)?;
-        let (placed, op) = (self.place(arguments, &slots)?, self.pass.name.usual);
-        let outputs = self.returned(arguments.py(), &placed)?;
-        let mut operands = Vec::with_capacity(slots.len());
-        for ((field, slot), placed) in self.fields.iter().zip(slots).zip(placed) {
-            operands.push(match (placed, slot) {
-                (Some((tensor, dtype, shape)), _) if field.is_output() => {
-                    (Some(TorchTensor::allocated(&tensor, queue, dtype, shape)?), None)
-                }
-                (Some((tensor, dtype, shape)), _) => (
-                    Some(TorchTensor::read(&tensor, queue, op, field.name)?.seen_as(dtype, shape, op, field.name)?),
-                    None,
-                ),
-                (None, Slot::Tensor(tensor, dtype, shape)) => {
-                    (Some(TorchTensor::with_shape(&tensor, queue, op, field.name, dtype, shape)?), None)
-                }
-                (None, Slot::Setting(value)) => (None, Some(value)),
-                _ => (None, None),
-            });
+    /// Queues the work on PyTorch's current stream.
+    pub fn run<'py>(&self, arguments: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
+        let leader = arguments.get_borrowed_item(0)?;
+        Queue::with(&leader, self.pass.name.usual, self.fields[0].name, |queue| self.run_on(queue, arguments))
+    }
+}
+
+impl Pass {
+    fn run_on<'py>(&self, queue: &Queue, arguments: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
+        let (py, op, mut slots) = (arguments.py(), self.pass.name.usual, Slots::new());
+        self.read(arguments, &mut slots, |field, tensor| match field.dtypes {
+            [DTypeRule::Any] => TorchTensor::read_bits(tensor, queue, op, field.name),
+            _ => TorchTensor::read(tensor, queue, op, field.name),
+        })?;
+        let placed = self.place(arguments, &slots)?;
+        let outputs = self.returned(py, &placed)?;
+        for (place, (tensor, dtype)) in &placed.outputs {
+            slots[*place] = Slot::Tensor(TorchTensor::allocated(tensor, queue, *dtype)?);
         }
-        queue.run(arguments.py(), |stream| {
-            let mut operands = operands.iter_mut();
-            self.pass.run(stream, &mut |field| match operands.next() {
-                Some((Some(tensor), _)) => match field.is_input() {
+        for (place, shape) in placed.opaque {
+            if let Slot::Tensor(tensor) = &mut slots[place] {
+                tensor.see_as(shape, op, self.fields[place].name)?;
+            }
+        }
+        let mut slots = slots.iter_mut();
+        queue.run(py, |stream| {
+            self.pass.run(stream, &mut |field| match slots.next() {
+                Some(Slot::Tensor(tensor)) => match field.is_input() {
                     true => tensor.input().map(Argument::Input),
                     false => tensor.output().map(Argument::Output),
                 },
-                Some((_, Some(value))) => Ok(Argument::Setting(*value)),
+                Some(Slot::Setting(value)) => Ok(Argument::Setting(*value)),
                 _ => Ok(Argument::Absent),
             })
         })?;
         Ok(outputs)
     }
-}
 
-impl Pass {
-    /// A slot for each field. A tracing compiler must not be asked for the value of a symbol.
-    fn read<'py, S>(&self, arguments: &Bound<'py, PyTuple>, is_traced: bool) -> PyResult<Vec<Slot<'py, S>>>
-    where
-        S: FromPyObjectOwned<'py>,
-    {
-        let (mut given, op) = (arguments.iter(), self.pass.name.usual);
-        let mut read = |field: &Field| {
-            let Some(value) = is_passed(field).then(|| given.next()).flatten().filter(|value| !value.is_none()) else {
-                return Ok(Slot::Absent);
-            };
-            let Role::Option { kind, .. } = field.role else {
-                let dtype = match field.dtypes {
-                    [DTypeRule::Any] => element_of(&value)?,
-                    _ => dtype_of(&value, op, field.name)?,
-                };
-                let shape = sizes_in(&value.getattr(intern!(value.py(), "shape"))?)?;
-                return Ok(Slot::Tensor(value, dtype, shape));
-            };
-            let setting = || match kind {
-                Kind::Count if is_traced && !value.is_instance_of::<PyInt>() => {
-                    value.extract().map(Slot::Symbol).map_err(Into::into)
-                }
-                Kind::Pair if is_traced => Ok(Slot::Absent),
-                Kind::Flag => value.extract().map(|flag: bool| Slot::Setting(Value::Integer(flag.into()))),
-                Kind::Integer | Kind::Count => value.extract().map(|n: i64| Slot::Setting(Value::Integer(n.into()))),
-                Kind::Number => value.extract().map(Value::Number).map(Slot::Setting),
-                Kind::Pair => value.extract().map(Value::Pair).map(Slot::Setting),
-                Kind::Choice(_) => Ok(Slot::Absent),
-            };
-            if let Kind::Choice(_) = kind {
-                return self.pass.choice(field, &value.str()?.to_cow()?).map(Slot::Setting).map_err(raised);
+    fn read<'py, T: Shaped<Size: FromPyObjectOwned<'py>>>(
+        &self,
+        arguments: &Bound<'py, PyTuple>,
+        slots: &mut Slots<T>,
+        tensor: impl Fn(&Field, &Object<'py>) -> PyResult<T>,
+    ) -> PyResult<()> {
+        let mut given = arguments.iter_borrowed();
+        for field in &self.fields {
+            let value = is_passed(field).then(|| given.next()).flatten().filter(|value| !value.is_none());
+            match (value, field.role) {
+                (None, _) => slots.push(Slot::Absent),
+                (Some(value), Role::Option { kind, .. }) => slots.push(self.setting(field, kind, &value)?),
+                (Some(value), _) => slots.push(Slot::Tensor(tensor(field, &value)?)),
             }
-            setting().map_err(|error| {
-                let message = format!("{op}: `{}` has value {value}; {}", field.name, error.value(value.py()));
-                match error.is_instance_of::<PyTypeError>(value.py()) {
-                    true => PyTypeError::new_err(message),
-                    false => PyValueError::new_err(message),
-                }
-            })
-        };
-        let mut slots = Vec::with_capacity(self.fields.len());
-        self.fields.iter().try_for_each(|field| read(field).map(|slot| slots.push(slot)))?;
-        Ok(slots)
+        }
+        Ok(())
     }
 
-    /// Validates the arguments. Returns the new outputs and the opaque inputs, each with how the op is to see it.
-    fn place<'py, S>(&self, arguments: &Bound<'py, PyTuple>, slots: &[Slot<'py, S>]) -> PyResult<Vec<Placed<'py, S>>>
-    where
-        S: Size + FromPyObjectOwned<'py> + IntoPyObject<'py>,
-    {
+    fn setting<'py, T: Shaped<Size: FromPyObjectOwned<'py>>>(
+        &self,
+        field: &Field,
+        kind: Kind,
+        value: &Object<'py>,
+    ) -> PyResult<Slot<T>> {
+        let setting = match kind {
+            Kind::Count if T::IS_TRACED && !value.is_instance_of::<PyInt>() => {
+                value.extract().map(Slot::Symbol).map_err(Into::into)
+            }
+            Kind::Pair if T::IS_TRACED => Ok(Slot::Absent),
+            Kind::Flag => value.extract().map(|flag: bool| Slot::Setting(Value::Integer(flag.into()))),
+            Kind::Integer | Kind::Count => value.extract().map(|n: i64| Slot::Setting(Value::Integer(n.into()))),
+            Kind::Number => value.extract().map(Value::Number).map(Slot::Setting),
+            Kind::Pair => value.extract().map(Value::Pair).map(Slot::Setting),
+            Kind::Choice(_) => {
+                return self.pass.choice(field, &value.str()?.to_cow()?).map(Slot::Setting).map_err(raised);
+            }
+        };
+        setting.map_err(|error| {
+            let (op, py) = (self.pass.name.usual, value.py());
+            let message = format!("{op}: `{}` has value {value}; {}", field.name, error.value(py));
+            match error.is_instance_of::<PyTypeError>(py) {
+                true => PyTypeError::new_err(message),
+                false => PyValueError::new_err(message),
+            }
+        })
+    }
+
+    /// Validates the arguments, and allocates the outputs that are wanted.
+    fn place<'py, T: Shaped<Size: FromPyObjectOwned<'py> + IntoPyObject<'py>>>(
+        &self,
+        arguments: &Bound<'py, PyTuple>,
+        slots: &[Slot<T>],
+    ) -> PyResult<Placed<'py, T::Size>> {
         let mut sizes = Sizes::new(self.pass.name);
-        for (field, slot) in self.fields.iter().zip(slots) {
+        for (place, (field, slot)) in self.fields.iter().zip(slots).enumerate() {
             let given = match slot {
-                Slot::Tensor(_, dtype, shape) if !self.opaque.contains(&field.name) => Given::Tensor(*dtype, shape),
+                Slot::Tensor(tensor) if !self.opaque.contains(&place) => Given::Tensor(tensor.dtype(), tensor.shape()),
                 Slot::Setting(value) => Given::Setting(*value),
                 Slot::Symbol(size) => Given::Size(size.clone()),
                 _ => Given::Absent,
@@ -199,44 +265,39 @@ impl Pass {
             sizes.set(name, arguments.get_item(last.saturating_sub(place + 1))?.extract().map_err(Into::into)?);
         }
         let (wanted, chosen): (u64, _) = (arguments.get_item(last)?.extract()?, arguments.get_item(last + 1)?);
-        let Some(Slot::Tensor(first, first_dtype, _)) = slots.first() else {
+        let Some(Slot::Tensor(leader)) = slots.first() else {
             return Err(raised(Error::invalid_argument(sizes.op(), self.fields[0].name, "no value", "a tensor")));
         };
         sizes.bind().map_err(raised)?;
 
-        let (py, mut placed) = (arguments.py(), Vec::with_capacity(slots.len()));
-        for (field, slot) in self.fields.iter().zip(slots) {
-            let is_opaque = self.opaque.contains(&field.name);
-            let is_wanted =
-                self.outputs.iter().position(|&place| place == placed.len()).is_some_and(|bit| wanted >> bit & 1 == 1);
-            placed.push(match slot {
-                Slot::Tensor(tensor, ..) if is_opaque => {
-                    Some((tensor.clone(), DType::F32, sizes.shape(field).to_vec()))
-                }
-                _ if is_wanted => {
-                    let (shape, mut dtype) = (sizes.shape(field).to_vec(), sizes.dtype(field));
-                    let tensor = if is_opaque {
-                        let len = shape.iter().fold(S::constant(1), |len, size| len.apply(Operator::Multiply, size));
-                        new_empty(first, &[len], torch_dtype(py, DType::I32)?)?
-                    } else if field.has_chosen_dtype && !chosen.is_none() {
-                        new_empty(first, &shape, Some(chosen.as_unbound()))?
-                    } else if dtype != *first_dtype || matches!(self.fields[0].dtypes, [DTypeRule::Index]) {
-                        new_empty(first, &shape, torch_dtype(py, dtype)?)?
-                    } else {
-                        new_empty(first, &shape, None)?
-                    };
-                    if field.has_chosen_dtype {
-                        dtype = dtype_of(&tensor, sizes.op(), field.name)?;
-                    }
-                    Some((tensor, dtype, shape))
-                }
-                _ => None,
-            });
+        let (py, first) = (arguments.py(), arguments.get_borrowed_item(0)?);
+        let mut placed = Placed { outputs: ByPlace::new(), opaque: ByPlace::new() };
+        for &place in self.opaque.iter().filter(|&&place| matches!(slots[place], Slot::Tensor(_))) {
+            placed.opaque.push((place, sizes.shape(self.fields[place]).into_iter().collect()));
+        }
+        for (_, &place) in self.outputs.iter().enumerate().filter(|(bit, _)| wanted >> bit & 1 == 1) {
+            let field = self.fields[place];
+            let (shape, mut dtype) = (sizes.shape(field), sizes.dtype(field));
+            let tensor = if self.opaque.contains(&place) {
+                let len = shape.iter().fold(T::Size::constant(1), |len, size| len.apply(Operator::Multiply, size));
+                placed.opaque.push((place, shape.into_iter().collect()));
+                new_empty(&first, &[len], torch_dtype(py, DType::I32)?)?
+            } else if field.has_chosen_dtype && !chosen.is_none() {
+                let tensor = new_empty(&first, &shape, Some(&chosen))?;
+                dtype = dtype_of(&tensor, sizes.op(), field.name)?;
+                tensor
+            } else if dtype != leader.dtype() || matches!(self.fields[0].dtypes, [DTypeRule::Index]) {
+                new_empty(&first, &shape, torch_dtype(py, dtype)?)?
+            } else {
+                new_empty(&first, &shape, None)?
+            };
+            placed.outputs.push((place, (tensor, dtype)));
         }
         Ok(placed)
     }
 
-    fn returned<'py, S>(&self, py: Python<'py>, placed: &[Placed<'py, S>]) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.outputs.iter().map(|&place| placed[place].as_ref().map(|(tensor, ..)| tensor)))
+    fn returned<'py, S>(&self, py: Python<'py>, placed: &Placed<'py, S>) -> PyResult<Bound<'py, PyTuple>> {
+        let find = |place| placed.outputs.iter().find(|(made, _)| made == place).map(|(_, (tensor, _))| tensor);
+        PyTuple::new(py, self.outputs.iter().map(find))
     }
 }

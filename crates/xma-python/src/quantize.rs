@@ -15,14 +15,15 @@ pub fn quantized_layout(mode: &str, outputs: usize, inputs: usize) -> PyResult<(
     Ok((quantization.format.name(), quantization.group, [1, outputs.div_ceil(TILE), bytes]))
 }
 
-/// Takes a weight, the tiles to set, and the mode.
+/// Rounds `weight` into `tiles`.
 #[pyfunction]
-pub fn quantize(queue: &Bound<'_, Queue>, arguments: (Bound<'_, PyAny>, Bound<'_, PyAny>, String)) -> PyResult<()> {
-    let (weight, tiles, mode) = arguments;
-    let weight = TorchTensor::read(&weight, queue.get(), "quantize", "weight")?;
-    let mut tiles = TorchTensor::read(&tiles, queue.get(), "quantize", "tiles")?;
-    queue.get().run(queue.py(), |stream| {
-        let quantized = QuantizedTensor::quantize(stream, weight.input()?, mode.parse()?)?;
-        CopyInto::new(quantized.view().tiles, tiles.output()?).run(stream)
+pub fn quantize(py: Python<'_>, weight: &Bound<'_, PyAny>, tiles: &Bound<'_, PyAny>, mode: &str) -> PyResult<()> {
+    Queue::with(tiles, "quantize", "tiles", |queue| {
+        let weight = TorchTensor::read(weight, queue, "quantize", "weight")?;
+        let mut tiles = TorchTensor::read(tiles, queue, "quantize", "tiles")?;
+        queue.run(py, |stream| {
+            let quantized = QuantizedTensor::quantize(stream, weight.input()?, mode.parse()?)?;
+            CopyInto::new(quantized.view().tiles, tiles.output()?).run(stream)
+        })
     })
 }

@@ -8,7 +8,7 @@ import torch
 from calls import assert_same_bits, results, seeds_for
 
 import xma_rs
-from xma_rs import _queues, functional
+from xma_rs import _libraries, functional
 
 pytestmark = pytest.mark.cuda
 
@@ -106,7 +106,7 @@ def test_a_tensor_on_another_device_is_refused():
 
 
 def test_pytorchs_own_libraries_are_found():
-    names = " ".join(path.name for folder in _queues.library_directories() for path in folder.iterdir())
+    names = " ".join(path.name for folder in _libraries.library_directories() for path in folder.iterdir())
     assert "nvrtc" in names and "cublasLt" in names
 
 

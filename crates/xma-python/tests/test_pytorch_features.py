@@ -8,7 +8,7 @@ from calls import CALLS, OurOps, assert_near, assert_same_bits, gradients, resul
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from xma_rs import _native, _queues, functional, layers
+from xma_rs import _native, functional, layers
 
 
 def test_opcheck(call, device):
@@ -181,19 +181,16 @@ def test_meta_tensors(call):
     assert shapes[0] == shapes[1]
 
 
-def test_views_are_borrowed_and_scratch_is_pytorchs(monkeypatch):
-    requests = []
+def test_views_are_borrowed_and_scratch_is_pytorchs():
+    def scratch(*inputs):
+        with torch.autograd.profiler.profile(record_shapes=True) as profile:
+            functional.swiglu(*inputs)
+        made = [event for event in profile.function_events if event.name == "aten::empty"]
+        return [event.concrete_inputs[0] for event in made if event.cpu_parent.name != "aten::new_empty"]
 
-    def allocate(size):
-        requests.append(size)
-        return torch.empty(size, dtype=torch.uint8)
-
-    monkeypatch.setattr(_queues._this_thread, "queue", _native.Queue("cpu", 0, 0, allocate))
     gate, up = torch.randn(4, 6, 64).permute(1, 0, 2).split(32, -1)
-    functional.swiglu(gate, up)
-    assert requests == []
-    functional.swiglu(gate.mT, up.mT)
-    assert requests == [gate.numel() * 4] * 2
+    assert scratch(gate, up) == []
+    assert scratch(gate.mT, up.mT) == [[gate.numel() * 4]] * 2
 
 
 def test_the_gil_is_released_for_cpu_work():
@@ -206,13 +203,13 @@ def test_the_gil_is_released_for_cpu_work():
 
     # With so long an interval, the other thread runs only when this one gives the GIL up.
     interval, thread = sys.getswitchinterval(), threading.Thread(target=tick)
-    _queues.launch("swiglu", swiglu.run, x, (x, x, "gelu", 1, None))
+    swiglu.run((x, x, "gelu", 1, None))
     sys.setswitchinterval(100)
     try:
         thread.start()
         before = len(ticks)
         for _ in range(50):
-            _queues.launch("swiglu", swiglu.run, x, (x, x, "gelu", 1, None))
+            swiglu.run((x, x, "gelu", 1, None))
         assert len(ticks) > before
     finally:
         done.set()

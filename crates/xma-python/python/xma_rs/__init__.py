@@ -5,8 +5,7 @@ from types import ModuleType
 
 from . import functional, layers, optimizers, quantized
 from ._install import install
-from ._native import VERSION
-from ._queues import check
+from ._native import VERSION, check
 from ._seed import set_seed
 from .accelerator import Accelerator, KernelBackend
 

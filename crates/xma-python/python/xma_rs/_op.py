@@ -13,7 +13,6 @@ from torch import Tensor
 from . import _native
 from ._arguments import may_train, needs_gradients
 from ._custom_op import Context, CustomOp, Outputs, saved_tensors
-from ._queues import launch
 
 Values = tuple[Any, ...]
 
@@ -39,15 +38,13 @@ class Pass:
         self.required = sum(self.bits[output] for output, is_required in native.outputs if is_required)
         updated = [place for place, kind in enumerate(self.types.values()) if "!" in kind]
         schema = ", ".join([*(f"{kind} {field}" for field, kind in native.arguments), "int wanted, ScalarType? dtype"])
-        kernel = native.run
 
-        def run(arguments: tuple[Any, ...]) -> Outputs:
-            outputs: Outputs = launch(name, kernel, arguments[0], arguments)
-            if updated:
-                torch.autograd.graph.increment_version([arguments[i] for i in updated if arguments[i] is not None])
+        def run_in_place(arguments: Values) -> Outputs:
+            outputs = native.run(arguments)
+            torch.autograd.graph.increment_version([arguments[i] for i in updated if arguments[i] is not None])
             return outputs
 
-        self.op = CustomOp(name, schema, len(self.bits), run, native.allocate)
+        self.op = CustomOp(name, schema, len(self.bits), run_in_place if updated else native.run, native.allocate)
 
     def changed(self, arguments: Values, **changes: Any) -> Values:
         values = list(arguments)

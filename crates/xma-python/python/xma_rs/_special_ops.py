@@ -8,7 +8,6 @@ from torch import Tensor
 from . import _native
 from ._custom_op import Context, CustomOp, Outputs, saved_tensors
 from ._op import Op, Values
-from ._queues import launch
 
 
 class _RmsNorm(Op):
@@ -124,22 +123,14 @@ class _UpProjection(Op):
 
 def _sgd(arguments: tuple[Any, ...]) -> Outputs:
     weights, gradients, velocities, is_first_step = arguments[:4]
-
-    def step(queue: _native.Queue, settings: Any) -> None:
-        _native.sgd(queue, weights, gradients, velocities, is_first_step, settings)
-
-    launch("sgd", step, weights[0], arguments[4:])
+    _native.sgd(weights, gradients, velocities, is_first_step, arguments[4:])
     torch.autograd.graph.increment_version([*weights, *velocities])
     return ()
 
 
 def _adamw(arguments: tuple[Any, ...]) -> Outputs:
     weights, gradients, exp_avgs, exp_avg_sqs, number = arguments[:5]
-
-    def step(queue: _native.Queue, settings: Any) -> None:
-        _native.adamw(queue, weights, gradients, exp_avgs, exp_avg_sqs, number, settings)
-
-    launch("adamw", step, weights[0], arguments[5:])
+    _native.adamw(weights, gradients, exp_avgs, exp_avg_sqs, number, arguments[5:])
     torch.autograd.graph.increment_version([*weights, *exp_avgs, *exp_avg_sqs])
     return ()
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from . import _native
 from ._arguments import autocast, check_count, check_rank
 from ._op import Op
-from ._queues import launch
 
 __all__ = ["QuantizedLinear", "QuantizedWeight", "dequantize", "quantize", "quantized_linear"]
 
@@ -40,7 +39,7 @@ def quantize(weight: Tensor, mode: str) -> QuantizedWeight:
     """
     check_rank("quantize", "weight", weight, ["outputs", "inputs"])
     result = _zeros(weight.shape[0], weight.shape[1], mode, "cpu")
-    launch("quantize", _native.quantize, result.tiles, (weight.detach().cpu().resolve_neg(), result.tiles, mode))
+    _native.quantize(weight.detach().cpu().resolve_neg(), result.tiles, mode)
     return result._replace(tiles=result.tiles.to(weight.device))
 
 
