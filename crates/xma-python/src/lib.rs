@@ -4,12 +4,14 @@
 
 mod dlpack;
 mod dtype;
+mod gradients;
 #[cfg(target_os = "linux")]
 mod openmp;
 mod optimizers;
 mod pass;
 mod quantize;
 mod queue;
+mod route;
 mod symbol;
 mod tensor;
 mod torch;
@@ -19,6 +21,8 @@ use pyo3::prelude::*;
 #[pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::gradients::Gradients;
+    #[pymodule_export]
     use crate::optimizers::{adamw, sgd};
     #[pymodule_export]
     use crate::pass::{Pass, passes};
@@ -26,7 +30,13 @@ mod _native {
     use crate::quantize::{quantize, quantized_layout};
     #[pymodule_export]
     use crate::queue::check;
+    #[pymodule_export]
+    use crate::route::needs;
 
+    #[pymodule_export]
+    const NEEDS_GRADIENTS: u8 = crate::route::NEEDS_GRADIENTS;
+    #[pymodule_export]
+    const NEEDS_DISPATCHER: u8 = crate::route::NEEDS_DISPATCHER;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

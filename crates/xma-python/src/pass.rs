@@ -13,8 +13,11 @@ use crate::dtype::{dtype_of, of_size, torch_dtype};
 use crate::queue::{Queue, raised};
 use crate::symbol::Symbolic;
 use crate::tensor::{TorchTensor, new_empty};
+use crate::torch::Import;
 
 type Object<'py> = Bound<'py, PyAny>;
+
+static INCREMENT_VERSION: Import = Import::new("torch.autograd.graph", "increment_version");
 
 /// It is called with its [`arguments`](Self::arguments), a bit for each output that is wanted, and the dtype of the
 /// output whose dtype may be chosen.
@@ -28,6 +31,8 @@ pub struct Pass {
     /// The places of what forward saves in f32. PyTorch holds each as a vector of integers: parts may never be written,
     /// and anomaly detection would find NaN there. Being flat, it also needs no new graph when an axis grows past 1.
     opaque: Vec<usize>,
+    /// The places among the arguments of the tensors that are written in place.
+    updated: Vec<usize>,
 }
 
 /// An op's forward pass, and its backward pass if it has one.
@@ -42,7 +47,9 @@ pub fn passes(op: &str) -> PyResult<(Pass, Option<Pass>)> {
         let mut outputs: Vec<_> = (0..fields.len()).filter(|&place| fields[place].is_output()).collect();
         outputs.sort_by_key(|&place| matches!(fields[place].dtypes, [DTypeRule::Exactly(DType::I32)]));
         let opaque = (0..fields.len()).filter(|&place| opaque.contains(&fields[place].name)).collect();
-        Pass { pass, fields, outputs, free_sizes: pass.free_sizes(), opaque }
+        let passed = fields.iter().filter(|field| is_passed(field)).enumerate();
+        let updated = passed.filter(|(_, field)| matches!(field.role, Role::Updated)).map(|(place, _)| place).collect();
+        Pass { pass, fields, outputs, free_sizes: pass.free_sizes(), opaque, updated }
     };
     Ok((new(forward), backward.map(new)))
 }
@@ -118,8 +125,9 @@ impl Pass {
     /// The name of each argument, and its type in a schema of PyTorch's.
     #[getter]
     fn arguments(&self) -> Vec<(&'static str, String)> {
-        let typed = self.fields.iter().filter(|field| is_passed(field)).zip('a'..).map(|(field, alias)| {
-            let name = match field.role {
+        let typed = self.parameters().zip('a'..).map(|((name, field), alias)| {
+            let Some(field) = field else { return (name, "SymInt".into()) };
+            let kind = match field.role {
                 Role::Updated => &format!("Tensor({alias}!)"),
                 Role::Option { kind: Kind::Flag, .. } => "bool",
                 Role::Option { kind: Kind::Integer, .. } => "int",
@@ -129,21 +137,15 @@ impl Pass {
                 Role::Option { kind: Kind::Choice(_), .. } => "str",
                 _ => "Tensor",
             };
-            (field.name, format!("{name}{}", if field.is_required { "" } else { "?" }))
+            (name, format!("{kind}{}", if field.is_required { "" } else { "?" }))
         });
-        typed.chain(self.free_sizes.iter().map(|&name| (name, "SymInt".into()))).collect()
+        typed.collect()
     }
 
     /// The name of each output, and whether every call has it.
     #[getter]
     fn outputs(&self) -> Vec<(&'static str, bool)> {
-        self.outputs.iter().map(|&place| (self.fields[place].name, self.fields[place].is_required)).collect()
-    }
-
-    /// The inputs that the pass does not read, each with what may stand in for it.
-    #[getter]
-    fn unread(&self) -> Vec<internal::Unread> {
-        self.pass.unread.to_vec()
+        self.output_fields().map(|field| (field.name, field.is_required)).collect()
     }
 
     /// The outputs alone, for tensors whose sizes may be symbols.
@@ -167,6 +169,21 @@ impl Pass {
 }
 
 impl Pass {
+    /// The name of each argument, with its field unless it is a free size.
+    pub fn parameters(&self) -> impl Iterator<Item = (&'static str, Option<&'static Field>)> {
+        let fields = self.fields.iter().filter(|field| is_passed(field)).map(|&field| (field.name, Some(field)));
+        fields.chain(self.free_sizes.iter().map(|&name| (name, None)))
+    }
+
+    pub fn output_fields(&self) -> impl Iterator<Item = &'static Field> {
+        self.outputs.iter().map(|&place| self.fields[place])
+    }
+
+    /// The inputs that the pass does not read, each with what may stand in for it.
+    pub fn unread(&self) -> &'static [internal::Unread] {
+        self.pass.unread
+    }
+
     fn run_on<'py>(&self, queue: &Queue, arguments: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
         let (py, op, mut slots) = (arguments.py(), self.pass.name.usual, Slots::new());
         self.read(arguments, &mut slots, |field, tensor| match field.dtypes {
@@ -194,6 +211,10 @@ impl Pass {
                 _ => Ok(Argument::Absent),
             })
         })?;
+        if !self.updated.is_empty() {
+            let updated = self.updated.iter().filter_map(|&place| arguments.get_item(place).ok());
+            INCREMENT_VERSION.get(py)?.call1((updated.filter(|tensor| !tensor.is_none()).collect::<Vec<_>>(),))?;
+        }
         Ok(outputs)
     }
 

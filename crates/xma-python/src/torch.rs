@@ -20,4 +20,9 @@ impl Import {
         let find = || py.import(self.module)?.getattr(self.name).map(Bound::unbind);
         Ok(self.found.get_or_try_init(py, find)?.bind(py))
     }
+
+    /// Calls it with no arguments.
+    pub fn says_yes(&self, py: Python<'_>) -> PyResult<bool> {
+        self.get(py)?.call0()?.is_truthy()
+    }
 }

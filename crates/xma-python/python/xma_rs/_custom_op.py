@@ -1,27 +1,21 @@
 """Registers a native call with PyTorch, and chooses how each call reaches it."""
 
+import functools
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import (
-    _any_requires_grad,
-    _are_functorch_transforms_active,
-    _functorch,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C._autograd import _profiler_enabled
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _functorch
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from . import _native
 from ._arguments import needs_gradients
+from ._native import NEEDS_DISPATCHER, NEEDS_GRADIENTS
 
 _LIBRARY = torch.library.Library("xma_rs", "DEF")
-_PLAIN = (Tensor, torch.nn.Parameter)
-_SETTINGS = frozenset([type(None), bool, int, float, str])
 
 # What autograd hands from forward to backward. It takes any attribute.
 Context = Any
@@ -55,6 +49,7 @@ class CustomOp:
         torch.library.register_fake(self.op, checked_fake, lib=_LIBRARY)
         declared = enumerate(self.op._schema.arguments)
         self.floats = [(place, argument.name) for place, argument in declared if "float" in str(argument.type)]
+        self.float_bits = sum(1 << place for place, _ in self.floats)
         self.with_autograd: Callable[..., Outputs] = lambda *arguments: kernel(arguments)
         self.with_transforms: Callable[..., Outputs] = self._dispatch
 
@@ -82,9 +77,8 @@ class CustomOp:
         def backward_dispatched(ctx: Context, *incoming: Any) -> tuple[Any, ...]:
             return backward(ctx, *(dy if ctx.wanted >> place & 1 else None for place, dy in enumerate(incoming)))
 
-        def save_transformed(ctx: Context, inputs: tuple[Any, ...], outputs: Outputs) -> None:
-            ctx.was_transformed = True
-            save(ctx, inputs, outputs)
+        def backward_transformed(ctx: Context, *incoming: Any) -> tuple[Any, ...]:
+            return backward(_Unwrapped(ctx), *incoming)
 
         def forward(ctx: Context, *inputs: Any) -> Outputs:
             outputs = self.kernel(inputs)
@@ -92,16 +86,17 @@ class CustomOp:
             return outputs
 
         def function(**methods: Callable[..., Any]) -> Any:
-            members = {name: staticmethod(method) for name, method in (methods | {"backward": backward}).items()}
+            members = {name: staticmethod(method) for name, method in methods.items()}
             return type(f"xma_rs::{self.name}", (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
 
         torch.library.register_autograd(self.op, backward_dispatched, setup_context=save_dispatched, lib=_LIBRARY)
         # Both passes skip PyTorch's wrappers, which only look again for transforms and for a `vjp`.
-        eager = function(forward=forward)
-        eager._backward_cls.apply = lambda ctx, *incoming: backward(ctx, *incoming)
+        eager = function(forward=forward, backward=backward)
+        # This binds a native `backward` to its context, with no Python frame.
+        eager._backward_cls.apply = property(functools.partial(MethodType, backward))
         self.with_autograd = super(torch.autograd.Function, eager).apply  # type: ignore[misc]
         # `torch.func` needs this form, which is slower to call.
-        self.with_transforms = function(forward=self._dispatch, setup_context=save_transformed).apply
+        self.with_transforms = function(forward=self._dispatch, setup_context=save, backward=backward_transformed).apply
 
     def transformed(self, *arguments: Any) -> Outputs:
         """Goes through the dispatcher, and through any transforms of `torch.func`."""
@@ -109,32 +104,40 @@ class CustomOp:
         return (self.with_transforms if is_under_grad else self._dispatch)(*arguments)
 
     def call(self, arguments: tuple[Any, ...]) -> Outputs:
-        has_gradients = is_grad_enabled()
-        for place, name in self.floats if has_gradients else ():
-            # It would be read as a number, and never learn.
-            if type(arguments[place]) not in _SETTINGS and needs_gradients(arguments[place]):
-                raise ValueError(f"{self.name}: `{name}` has requires_grad; expected a constant")
         if is_compiling():
+            self._refuse_learned_numbers(arguments)
             if _are_functorch_transforms_active():
                 from ._compiled import transformed
 
                 return transformed(self.name, *arguments)
             return self._dispatch(*arguments)
-        if forward_ad._current_level >= 0:
+        needs = _native.needs(arguments, self.float_bits)
+        if needs > NEEDS_GRADIENTS:
+            self._refuse_learned_numbers(arguments)
             _refuse_tangents(self.name, arguments)
-        if _needs_dispatcher(arguments):
-            return self.transformed(*arguments)
-        if has_gradients and _any_requires_grad(*arguments):
-            return self.with_autograd(*arguments)
-        return self.kernel(arguments)
+            if needs & NEEDS_DISPATCHER:
+                return self.transformed(*arguments)
+        return self.with_autograd(*arguments) if needs & NEEDS_GRADIENTS else self.kernel(arguments)
+
+    def _refuse_learned_numbers(self, arguments: tuple[Any, ...]) -> None:
+        """A tensor would be read as a number, and never learn."""
+        for place, name in self.floats:
+            if needs_gradients(arguments[place]):
+                raise ValueError(f"{self.name}: `{name}` has requires_grad; expected a constant")
 
 
-def saved_tensors(ctx: Context) -> tuple[Any, ...]:
-    """What `torch.func.vjp` saved stays wrapped after it has returned."""
-    tensors: tuple[Any, ...] = ctx.saved_tensors
-    if getattr(ctx, "was_transformed", False):
-        return tuple(t if t is None else _functorch.unwrap_if_dead(t) for t in tensors)
-    return tensors
+class _Unwrapped:
+    """A context from `torch.func.vjp`, whose saved tensors stay wrapped after it has returned."""
+
+    def __init__(self, ctx: Context) -> None:
+        self.ctx = ctx
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.ctx, name)
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        return tuple(t if t is None else _functorch.unwrap_if_dead(t) for t in self.ctx.saved_tensors)
 
 
 def _check_devices(op: str, arguments: Sequence[Any]) -> None:
@@ -145,27 +148,9 @@ def _check_devices(op: str, arguments: Sequence[Any]) -> None:
             raise ValueError(f"{op}: the tensors have devices {first.device} and {other.device}")
 
 
-def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
-    """Whether anything traces, transforms or records ops, or a tensor is more than plain memory."""
-    for argument in arguments:
-        kind = type(argument)
-        if kind in _SETTINGS:
-            continue
-        if kind in _PLAIN:
-            if argument.is_meta or argument.is_neg() or argument._is_zerotensor():
-                return True
-        elif isinstance(argument, Tensor) or (kind is list and _needs_dispatcher(argument)):
-            return True
-    return bool(
-        _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or _profiler_enabled()
-    )
-
-
 def _refuse_tangents(name: str, arguments: tuple[Any, ...]) -> None:
     """PyTorch would drop them without a word."""
+    if forward_ad._current_level < 0:
+        return
     if any(isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in arguments):
         raise RuntimeError(f"{name}: forward-mode differentiation is not supported")

@@ -1,8 +1,10 @@
-from collections.abc import Sequence
-from typing import final
+from collections.abc import Callable, Sequence
+from typing import Any, final
 
 from torch import Tensor
 
+NEEDS_DISPATCHER: int
+NEEDS_GRADIENTS: int
 VERSION: str
 
 @final
@@ -11,12 +13,30 @@ class Pass:
     def arguments(self) -> list[tuple[str, str]]: ...
     @property
     def outputs(self) -> list[tuple[str, bool]]: ...
-    @property
-    def unread(self) -> list[tuple[str, str | None]]: ...
     def allocate(self, arguments: tuple[object, ...]) -> tuple[Tensor | None, ...]: ...
     def run(self, arguments: tuple[object, ...]) -> tuple[Tensor | None, ...]: ...
 
+@final
+class Gradients:
+    def __new__(
+        cls,
+        forward: Pass,
+        backward: Pass,
+        call: Callable[[tuple[Any, ...]], tuple[Tensor | None, ...]],
+        call_again: Callable[..., tuple[Tensor | None, ...]],
+    ) -> Gradients: ...
+    def save(
+        self,
+        ctx: object,
+        inputs: tuple[object, ...],
+        outputs: tuple[Tensor | None, ...],
+        gradients: Callable[[tuple[Any, ...], int], tuple[Tensor | None, ...]] | None = None,
+        constants: int | None = None,
+    ) -> None: ...
+    def run(self, ctx: object, *incoming: Tensor | None) -> tuple[Tensor | None, ...]: ...
+
 def check() -> None: ...
+def needs(arguments: tuple[object, ...], numbers: int) -> int: ...
 def passes(op: str) -> tuple[Pass, Pass | None]: ...
 def quantize(weight: Tensor, tiles: Tensor, mode: str) -> None: ...
 def quantized_layout(mode: str, outputs: int, inputs: int) -> tuple[str, int, list[int]]: ...

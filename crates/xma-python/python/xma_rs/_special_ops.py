@@ -1,12 +1,13 @@
 """The ops whose way through PyTorch is not quite what their declarations give."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _native
-from ._custom_op import Context, CustomOp, Outputs, saved_tensors
+from ._custom_op import Context, CustomOp, Outputs
 from ._op import Op, Values
 
 
@@ -32,32 +33,31 @@ class _RmsNorm(Op):
 
     def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
         residual = inputs[self.places["residual"]]
-        ctx.residual_dtype = None if residual is None else residual.dtype
-        if residual is not None:
-            inputs = self.forward.changed(inputs, x=outputs[self.forward.outputs.index("sum")], residual=None)
-        Op.save(self, ctx, inputs, outputs)
+        if residual is None:
+            return self.gradients.save(ctx, inputs, outputs)
+        inputs = self.forward.changed(inputs, x=outputs[self.forward.outputs.index("sum")], residual=None)
+        self.gradients.save(ctx, inputs, outputs, functools.partial(self.from_the_sum, residual.dtype))
 
-    def gradients(self, ctx: Context, arguments: Values, bits: int) -> Outputs:
-        backward, dtype = self.backward, ctx.residual_dtype
-        if dtype is None:
-            return backward.op.call((*arguments, bits, None))
+    def from_the_sum(self, residual_dtype: torch.dtype, arguments: Values, bits: int) -> Outputs:
+        backward = self.backward
         arguments = backward.changed(arguments, x_is_sum=True)
-        if arguments[backward.places["multiplier"]] in (None, 1) and arguments[backward.places["dy"]].dtype == dtype:
+        multiplier, dy = arguments[backward.places["multiplier"]], arguments[backward.places["dy"]]
+        if multiplier in (None, 1) and dy.dtype == residual_dtype:
             dx, _, *rest = backward.op.call((*arguments, bits & ~backward.bits["dresidual"], None))
             return dx, dx, *rest
-        return backward.op.call((*arguments, bits, dtype))
+        return backward.op.call((*arguments, bits, residual_dtype))
 
 
 class _Rope(Op):
     """It is linear, so the gradient of its backward pass is its forward pass."""
 
     def save_for_second_gradients(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
-        ctx.save_for_backward(*self.tensors_of(inputs))
-        ctx.settings = self.settings_of(inputs)
+        ctx.settings = {field: inputs[self.backward.places[field]] for field in self.places if field != "x"}
+        ctx.tensor_fields = [field for field in ctx.settings if "Tensor" in self.forward.types[field]]
+        ctx.save_for_backward(*map(ctx.settings.pop, ctx.tensor_fields))
 
     def second_gradients(self, ctx: Context, *incoming: Tensor) -> Values:
-        kept: dict[str, Any] = dict(zip(self.kept, saved_tensors(ctx) + ctx.settings), x=incoming[0])
-        turned = self(**kept)["y"]
+        turned = self(incoming[0], **dict(zip(ctx.tensor_fields, ctx.saved_tensors)), **ctx.settings)["y"]
         fields = [*self.backward.types, "", ""][: len(ctx.needs_input_grad)]
         return tuple(turned if field == "dy" else None for field in fields)
 
@@ -66,7 +66,7 @@ class _RopeQk(Op):
     """One launch makes both gradients, so an output that the loss does not use is given zeros."""
 
     def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
-        super().save(ctx, inputs, outputs)
+        self.gradients.save(ctx, inputs, outputs)
         ctx.set_materialize_grads(True)
 
 
@@ -85,19 +85,23 @@ class _Move(Op):
 
     def run_backward(self, ctx: Context, *incoming: Any) -> Values:
         reverse = unpack_sequence if self is pack_sequence else pack_sequence
-        dx = reverse(incoming[0], cu_seqlens=saved_tensors(ctx)[0], **ctx.settings)["y"]
+        dx = reverse(incoming[0], cu_seqlens=ctx.saved_tensors[0], **ctx.settings)["y"]
         return dx, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 class _SwigluMlp(Op):
     """The gradients of `w1` and `w2` are the halves of one output, so that one product makes both."""
 
-    def gradients(self, ctx: Context, arguments: Values, bits: int) -> Outputs:
-        halves = self.backward.bits["dw1"] | self.backward.bits["dw2"]
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
+        self.gradients.save(ctx, inputs, outputs, self.in_one_product)
+
+    def in_one_product(self, arguments: Values, bits: int) -> Outputs:
+        backward = self.backward
+        halves = backward.bits["dw1"] | backward.bits["dw2"]
         if bits & halves != halves:
-            return super().gradients(ctx, arguments, bits)
-        outputs = super().gradients(ctx, arguments, bits & ~halves | self.backward.bits["dw12"])
-        found = dict(zip(self.backward.outputs, outputs))
+            return backward.op.call((*arguments, bits, None))
+        outputs = backward.op.call((*arguments, bits & ~halves | backward.bits["dw12"], None))
+        found = dict(zip(backward.outputs, outputs))
         found["dw1"], found["dw2"] = found["dw12"].chunk(2)
         return tuple(found.values())
 
@@ -105,19 +109,19 @@ class _SwigluMlp(Op):
 class _UpProjection(Op):
     """The gradient of `activated` is never stored: the second half sends it straight to `hidden`."""
 
-    def constants(self, outputs: Outputs) -> list[int]:
-        hidden = self.forward.outputs.index("hidden")
-        return [] if outputs[hidden] is None else [place for place in range(len(outputs)) if place != hidden]
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
+        if outputs[self.forward.outputs.index("hidden")] is None:
+            return self.gradients.save(ctx, inputs, outputs, self.refuse, constants=0)
+        others = sum(self.forward.bits.values()) & ~self.forward.bits["hidden"]
+        self.gradients.save(ctx, inputs, outputs, self.in_two_calls, constants=others)
 
-    def run_backward(self, ctx: Context, *incoming: Any) -> Values:
-        if not ctx.others[0]:
-            raise RuntimeError("up_projection: it was traced where no input needed a gradient; trace it again")
-        return super().run_backward(ctx, *incoming)
+    def refuse(self, arguments: Values, bits: int) -> Outputs:
+        raise RuntimeError("up_projection: it was traced where no input needed a gradient; trace it again")
 
-    def gradients(self, ctx: Context, arguments: Values, bits: int) -> Outputs:
+    def in_two_calls(self, arguments: Values, bits: int) -> Outputs:
         # The gradient of `x` comes first, so that its scratch is free again before the weight's is allocated.
         dx = self.backward.bits["dx"]
-        parts = [Op.gradients(self, ctx, arguments, wanted) for wanted in (bits & dx, bits & ~dx) if wanted]
+        parts = [self.backward.op.call((*arguments, wanted, None)) for wanted in (bits & dx, bits & ~dx) if wanted]
         return tuple(first if first is not None else last for first, last in zip(parts[0], parts[-1]))
 
 
