@@ -89,6 +89,7 @@ impl Allocation {
     }
 
     /// Every pointer that a kernel gets comes from here.
+    #[inline]
     pub(crate) fn address(&self) -> u64 {
         if crate::recording::is_in_graph() {
             self.stream.note_use_in_graph(&self.storage);

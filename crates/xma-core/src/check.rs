@@ -10,6 +10,7 @@ use crate::{DType, Error, Result, View};
 pub(crate) struct Check(pub &'static str);
 
 impl Check {
+    #[cold]
     pub fn wrong_shape(self, name: &'static str, shape: &[impl Debug], expected: impl Display) -> Error {
         Error::invalid_argument(self.0, name, format!("shape {shape:?}"), expected)
     }

@@ -6,7 +6,7 @@ use std::cell::OnceCell;
 use crate::backend::{Checked, MatrixLayout};
 use crate::ops::basic::pack_sequence::merged_from;
 use crate::ops::{CopyInto, Fill};
-use crate::overlap::Footprints;
+use crate::overlap::{Footprints, Spans};
 use crate::signature::{Axis, Field, Role, Shape, Unread};
 use crate::{Error, Result, Stream, Tensor, View, ViewMut, Write};
 
@@ -66,15 +66,22 @@ pub trait Operands<'a>: Sized {
     /// Checks that every view belongs to `stream` and that no output overlaps another view. Returns the handle that the
     /// op's parts run on.
     fn enter(&mut self, op: &'static str, stream: &Stream) -> Result<Stream> {
-        let mut footprints = Footprints::default();
+        let mut spans = Spans::default();
         self.operands(&mut Visit(&mut |field, view, _| {
             check_stream(op, field.name, view.buffer().stream(), stream)?;
             if !stream.is_inside_op() {
-                footprints.add(field.name, &view, !field.is_input());
+                spans.add(view, !field.is_input());
             }
-            Ok(None)
+            Ok(())
         }))?;
-        footprints.check_apart(op)?;
+        if spans.may_meet() {
+            let mut footprints = Footprints::default();
+            self.operands(&mut Visit(&mut |field, view, _| {
+                footprints.add(field.name, view, !field.is_input());
+                Ok(())
+            }))?;
+            footprints.check_apart(op)?;
+        }
         stream.enter(op)
     }
 
@@ -82,16 +89,17 @@ pub trait Operands<'a>: Sized {
     fn add_batch_axis(&mut self) -> Result<()> {
         self.operands(&mut Visit(&mut |field, view, _| match field.shape {
             Shape::Axes(axes @ [Axis::Group(_), ..], _) if view.shape().len() == axes.len() => {
-                view.reshape(&[&[1], view.shape()].concat()).map(Some)
+                *view = view.reshape(&[&[1], view.shape()].concat())?;
+                Ok(())
             }
-            _ => Ok(None),
+            _ => Ok(()),
         }))
     }
 
     /// Writes the results of a call that has nothing to compute: sums of no terms.
     fn write_empty_results(mut self, stream: &Stream) -> Result<()> {
         let mut handed_on = None;
-        self.operands(&mut Visit(&mut |field, view, is_read| {
+        self.operands(&mut Visit(&mut |field, &mut view, is_read| {
             if let Some(&(_, to)) = HANDED_ON.iter().find(|(from, _)| *from == field.name) {
                 handed_on = Some((view, to));
             }
@@ -101,11 +109,12 @@ pub trait Operands<'a>: Sized {
                     None => Fill::new(ViewMut::trusted(view), field.empty_value).run(stream)?,
                 }
             }
-            Ok(None)
+            Ok(())
         }))
     }
 
     /// Calls `kernel` with stand-ins for the views whose layout does not meet its need.
+    #[inline(always)]
     fn dispatch<T>(
         mut self,
         stream: &Stream,
@@ -115,19 +124,20 @@ pub trait Operands<'a>: Sized {
         crate::recording::as_op(|| {
             let mut results = Vec::new();
             self.operands(&mut Visit(&mut |field, view, is_read| {
-                if field.need.is_met(&view) || Self::UNREAD.iter().any(|(input, _)| *input == field.name) {
-                    return Ok(None);
+                if field.need.is_met(view) || Self::UNREAD.iter().any(|(input, _)| *input == field.name) {
+                    return Ok(());
                 }
                 let mut tensor = Tensor::empty(stream, view.dtype(), view.shape())?;
                 if is_read {
-                    CopyInto::new(view, tensor.view_mut()).run(stream)?;
+                    CopyInto::new(*view, tensor.view_mut()).run(stream)?;
                 }
                 let (tensor, next) = &**stand_ins.0.get_or_init(|| Box::new((tensor, StandIns::default())));
                 stand_ins = next;
                 if !field.is_input() {
-                    results.push(CopyInto::new(tensor.view(), ViewMut::trusted(view)));
+                    results.push(CopyInto::new(tensor.view(), ViewMut::trusted(*view)));
                 }
-                Ok(Some(tensor.view()))
+                *view = tensor.view();
+                Ok(())
             }))?;
             let returned = kernel(Checked(self)).map_err(|error| match error {
                 // A backend may refuse where it knows only a kernel's name.
@@ -150,27 +160,19 @@ impl<'a, T: Operands<'a>> Operands<'a> for Option<T> {
 #[derive(Default)]
 pub struct StandIns(OnceCell<Box<(Tensor, StandIns)>>);
 
-/// Is shown a view, and whether the op reads it. It may return another to take its place.
-type Visitor<'v, 'a> = dyn FnMut(&Field, View<'a>, bool) -> Result<Option<View<'a>>> + 'v;
+/// Is shown a view, and whether the op reads it. It may put another in its place.
+type Visitor<'v, 'a> = dyn FnMut(&Field, &mut View<'a>, bool) -> Result<()> + 'v;
 
 pub struct Visit<'v, 'a>(&'v mut Visitor<'v, 'a>);
 
 impl<'a> Visit<'_, 'a> {
     pub(crate) fn input(&mut self, field: &Field, view: &mut impl Slot<View<'a>>) -> Result<()> {
-        if let Some(view) = view.present() {
-            *view = self.0(field, *view, true)?.unwrap_or(*view);
-        }
-        Ok(())
+        view.present().map_or(Ok(()), |view| self.0(field, view, true))
     }
 
     pub(crate) fn output(&mut self, field: &Field, view: &mut impl Slot<ViewMut<'a>>, write: Write) -> Result<()> {
         let is_read = write == Write::Add || matches!(field.role, Role::Updated);
-        if let Some(view) = view.present()
-            && let Some(other) = self.0(field, view.alias(), is_read)?
-        {
-            *view = ViewMut::trusted(other);
-        }
-        Ok(())
+        view.present().map_or(Ok(()), |view| self.0(field, view.replaceable(), is_read))
     }
 }
 

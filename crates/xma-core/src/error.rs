@@ -82,6 +82,7 @@ pub enum Error {
 
 impl Error {
     /// An [`Error::InvalidArgument`]. `given` completes "has ...", as in "shape [2, 3]".
+    #[cold]
     pub fn invalid_argument(
         op: &'static str,
         argument: &'static str,

@@ -13,7 +13,9 @@ pub(crate) struct Layout {
     pub offset: usize,
 }
 
+// The constructors are inlined so that a layout is built where it stays: each move of one is a call of `memcpy`.
 impl Layout {
+    #[inline(always)]
     pub fn new(op: &'static str, offset: usize, shape: &[usize], strides: &[usize]) -> Result<Self> {
         let mut layout = Self::contiguous(op, shape)?;
         if strides.len() != shape.len() {
@@ -30,6 +32,7 @@ impl Layout {
         Ok(layout)
     }
 
+    #[inline(always)]
     pub fn contiguous(op: &'static str, shape: &[usize]) -> Result<Self> {
         let refuse = |expected: String| Error::invalid_argument(op, "shape", format!("value {shape:?}"), expected);
         if shape.len() > MAX_RANK {
@@ -47,24 +50,32 @@ impl Layout {
         Ok(layout)
     }
 
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape[..self.rank]
     }
 
+    #[inline]
     pub fn strides(&self) -> &[usize] {
         &self.strides[..self.rank]
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
         self.shape().iter().product()
     }
 
     /// Sizes and strides of the axes that have more than one entry.
     fn steps(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> {
-        self.shape().iter().copied().zip(self.strides().iter().copied()).filter(|&(size, _)| size > 1)
+        self.steps_before(self.rank)
+    }
+
+    fn steps_before(&self, axis: usize) -> impl DoubleEndedIterator<Item = (usize, usize)> {
+        self.shape[..axis].iter().copied().zip(self.strides[..axis].iter().copied()).filter(|&(size, _)| size > 1)
     }
 
     /// One past the last element reached, or `None` if that overflows.
+    #[inline]
     pub fn end(&self) -> Option<usize> {
         if self.len() == 0 {
             return Some(0);
@@ -80,6 +91,9 @@ impl Layout {
 
     /// Whether two indices might name one element. Axes that interleave without meeting count as overlapping.
     pub fn may_overlap(&self) -> bool {
+        if self.is_contiguous() {
+            return false;
+        }
         let mut steps = [(0, 1); MAX_RANK];
         steps.iter_mut().zip(self.steps()).for_each(|(slot, (size, stride))| *slot = (stride, size));
         steps.sort_unstable();
@@ -172,7 +186,7 @@ impl Layout {
         }
         let count = self.shape[..leading].iter().product();
         let mut rows = Rows { count, width, axes: [(1, 0); Rows::MAX_AXES], used: 0 };
-        for (size, stride) in (Self { rank: leading, ..*self }).steps().rev() {
+        for (size, stride) in self.steps_before(leading).rev() {
             match rows.axes[..rows.used].last_mut() {
                 Some(inner) if inner.0 * inner.1 == stride => inner.0 *= size,
                 _ => {

@@ -6,6 +6,37 @@ use smallvec::SmallVec;
 use crate::layout::MAX_RANK;
 use crate::{Error, Result, View};
 
+/// The first and last byte of a view, if another buffer may have them too.
+fn span(view: &View<'_>) -> Option<(u64, u64)> {
+    if !view.buffer().is_borrowed() || view.is_empty() {
+        return None;
+    }
+    let reach: usize = view.strides().iter().zip(view.shape()).map(|(stride, len)| stride * (len - 1)).sum();
+    let first = view.address();
+    Some((first, first + ((reach + 1) * view.dtype().size()) as u64 - 1))
+}
+
+/// The span of each operand, and whether it is written. That is enough to tell the operands of most calls apart.
+#[derive(Default)]
+pub(crate) struct Spans(SmallVec<[(u64, u64, bool); 24]>);
+
+impl Spans {
+    pub fn add(&mut self, view: &View<'_>, is_written: bool) {
+        if let Some((first, last)) = span(view) {
+            self.0.push((first, last, is_written));
+        }
+    }
+
+    /// Whether a span that is written has a byte in common with another.
+    pub fn may_meet(&mut self) -> bool {
+        self.0.sort_unstable_by_key(|&(first, ..)| first);
+        self.0.iter().enumerate().any(|(index, &(_, last, is_written))| {
+            let mut within = self.0[index + 1..].iter().take_while(|&&(first, ..)| first <= last);
+            within.any(|&(.., other_is_written)| is_written || other_is_written)
+        })
+    }
+}
+
 /// The bytes of one operand.
 struct Footprint {
     name: &'static str,
@@ -21,15 +52,11 @@ pub(crate) struct Footprints(SmallVec<[Footprint; 8]>);
 
 impl Footprints {
     pub fn add(&mut self, name: &'static str, view: &View<'_>, is_written: bool) {
-        if !view.buffer().is_borrowed() || view.is_empty() {
-            return;
-        }
+        let Some((first, last)) = span(view) else { return };
         let size = view.dtype().size() as u64;
         let axes =
             view.strides().iter().zip(view.shape()).map(|(&stride, &len)| (stride as u64 * size, len as u64 - 1));
         let steps: SmallVec<_> = axes.chain([(1, size - 1)]).filter(|&(stride, last)| stride * last > 0).collect();
-        let first = view.address();
-        let last = first + steps.iter().map(|(stride, last)| stride * last).sum::<u64>();
         self.0.push(Footprint { name, is_written, first, last, steps });
     }
 
@@ -122,6 +149,8 @@ mod tests {
             steps in [prop::collection::vec((1..24u64, 1..4u64), 0..4), prop::collection::vec((1..24u64, 1..4u64), 0..4)],
         ) {
             let both = Footprints([0, 1].into_iter().map(|which| footprint(firsts[which], &steps[which])).collect());
+            let mut spans = Spans(both.0.iter().map(|one| (one.first, one.last, one.is_written)).collect());
+            prop_assert!(spans.may_meet() || both.check_apart("op").is_ok());
             prop_assert_eq!(both.check_apart("op").is_ok(), bytes(&both.0[0]).is_disjoint(&bytes(&both.0[1])));
         }
     }

@@ -46,10 +46,12 @@ impl Drop for Restore {
     }
 }
 
+#[inline]
 pub(crate) fn is_in_graph() -> bool {
     !IN_GRAPH.get().stream.is_null()
 }
 
+#[inline(always)]
 pub(crate) fn as_op<T>(op: impl FnOnce() -> T) -> T {
     let _restore = Restore(IN_GRAPH.replace(InGraph { is_in_op: true, ..IN_GRAPH.get() }));
     op()

@@ -62,11 +62,13 @@ macro_rules! accessors {
         }
 
         /// The address of the first element, on backends that have addresses.
+        #[inline]
         pub fn address(&self) -> u64 {
             self$(.$inner)?.buffer.address() + (self.offset() * self.dtype().size()) as u64
         }
 
         /// The view as dense rows, or `None` if its last axis has gaps or its other axes are too irregular.
+        #[inline]
         pub fn rows(&self) -> Option<Rows> {
             self$(.$inner)?.layout.rows()
         }
@@ -108,6 +110,7 @@ macro_rules! accessors {
 
 impl<'a> View<'a> {
     /// A view of any part of a buffer.
+    #[inline]
     pub fn new(buffer: &'a Buffer, dtype: DType, offset: usize, shape: &[usize], strides: &[usize]) -> Result<Self> {
         Self::within(buffer, dtype, offset, shape, strides)
     }
@@ -122,6 +125,7 @@ impl<'a> View<'a> {
         Self::within(self.buffer, dtype, 2 * self.offset(), shape, strides)
     }
 
+    #[inline(always)]
     fn within(buffer: &'a Allocation, dtype: DType, offset: usize, shape: &[usize], strides: &[usize]) -> Result<Self> {
         let layout = Layout::new("view", offset, shape, strides)?;
         let capacity = buffer.bytes() / dtype.size();
@@ -210,6 +214,7 @@ impl<'a> View<'a> {
 
 impl<'a> ViewMut<'a> {
     /// A writable view of any part of a buffer.
+    #[inline]
     pub fn new(
         buffer: &'a mut Buffer,
         dtype: DType,
@@ -233,6 +238,11 @@ impl<'a> ViewMut<'a> {
     /// The same elements for as long as this view's borrow. It must not be read while they are being written.
     pub(crate) fn alias(&self) -> View<'a> {
         self.view
+    }
+
+    /// The same, to be replaced only by a view whose elements the caller alone holds.
+    pub(crate) fn replaceable(&mut self) -> &mut View<'a> {
+        &mut self.view
     }
 
     accessors!(view);

@@ -1,18 +1,18 @@
 //! Compiled kernels are kept in memory under a typed key, and on disk under a hash of all that went into them.
 
-use std::collections::HashMap;
 use std::env::var_os;
 use std::fs;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
+use rustc_hash::FxHashMap;
 use sha2::{Digest, Sha256};
 
 use crate::Kernel;
 
 /// A device's loaded kernels. Threads that want one kernel wait for one compile; different kernels compile at once.
-pub struct Loaded<F>(RwLock<HashMap<Kernel, Arc<Mutex<Option<F>>>>>);
+pub struct Loaded<F>(RwLock<FxHashMap<Kernel, Arc<Mutex<Option<F>>>>>);
 
 impl<F> Default for Loaded<F> {
     fn default() -> Self {

@@ -157,9 +157,14 @@ impl Exchange {
             }
             raw.assume_init()
         };
-        // SAFETY: each list has an entry for each axis, and stays as it is until Python runs again.
-        let axes = |list: *const i64| (0..raw.rank as usize).map(|axis| unsafe { *list.add(axis) } as usize).collect();
-        let (shape, strides) = (axes(raw.shape), axes(raw.strides));
+        let (mut shape, mut strides) = (Axes::new(), Axes::new());
+        for axis in 0..raw.rank as usize {
+            // SAFETY: each list has an entry for each axis, and stays as it is until Python runs again.
+            unsafe {
+                shape.push(*raw.shape.add(axis) as usize);
+                strides.push(*raw.strides.add(axis) as usize);
+            }
+        }
         Ok(Description { address: raw.address(), device: raw.device, dtype: raw.dtype, shape, strides })
     }
 

@@ -96,10 +96,12 @@ impl TorchTensor {
         Ok(())
     }
 
+    #[inline(always)]
     pub fn input(&self) -> Result<View<'_>> {
         View::new(&self.buffer, self.dtype, 0, &self.shape, &self.strides)
     }
 
+    #[inline(always)]
     pub fn output(&mut self) -> Result<ViewMut<'_>> {
         ViewMut::new(&mut self.buffer, self.dtype, 0, &self.shape, &self.strides)
     }

@@ -53,11 +53,16 @@ pub trait Declared<'a>: Operands<'a> {
     /// The same on behalf of another op.
     fn sizes_for(&self, name: Name) -> Result<Sizes<'_>> {
         let mut sizes = Sizes::new(name);
-        self.describe(&mut sizes);
-        sizes.settle()?;
-        self.check(&sizes)?;
-        sizes.check_shapes()?;
+        self.validate(&mut sizes)?;
         Ok(sizes)
+    }
+
+    /// The same, into new `sizes`, which are too large to move on every call.
+    fn validate<'s>(&'s self, sizes: &mut Sizes<'s>) -> Result<()> {
+        self.describe(sizes);
+        sizes.settle()?;
+        self.check(sizes)?;
+        sizes.check_shapes()
     }
 
     /// Validates a pass, and returns the handle that its parts run on.
@@ -68,13 +73,18 @@ pub trait Declared<'a>: Operands<'a> {
 
     /// The whole of a pass that is one call of a kernel. That is never given an empty problem, and it sees packed tokens
     /// as `[1, tokens, ...]`.
+    #[inline(always)]
     fn run_kernel(
         mut self,
         stream: &Stream,
         stand_ins: &'a StandIns,
         kernel: impl FnOnce(&Stream, Checked<Self>) -> Result<()>,
     ) -> Result<()> {
-        let (op, has_work, is_packed) = self.sizes().map(|sizes| (sizes.op(), sizes.has_work(), sizes.is_packed()))?;
+        let (op, has_work, is_packed) = {
+            let mut sizes = Sizes::new(Self::NAME);
+            self.validate(&mut sizes)?;
+            (sizes.op(), sizes.has_work(), sizes.is_packed())
+        };
         let stream = &self.enter(op, stream)?;
         if !has_work {
             return self.write_empty_results(stream);
@@ -116,17 +126,24 @@ take_views!(View from Input, ViewMut from Output);
 /// The op's name is filled in by [`Pass::run`].
 const UNNAMED: &str = "op";
 
+/// One copy for each type serves every op, which keeps a call's code in the cache.
+#[inline(never)]
 pub(crate) fn take<'a, T: Take<'a>>(field: &'static Field, source: &mut Source<'_, 'a>) -> Result<T> {
-    let argument = match (source(field)?, field.role) {
-        (Argument::Absent, Role::Option { default: Some(default), .. }) => Argument::Setting(default()),
-        (Argument::Absent, Role::Write(_)) => Argument::Setting(Write::Set.to_value()),
-        (argument, _) => argument,
+    let value = match (source(field)?, field.role) {
+        (Argument::Absent, Role::Option { default: Some(default), .. }) => default(),
+        (Argument::Absent, Role::Write(_)) => Write::Set.to_value(),
+        (Argument::Setting(value), _) => value,
+        (argument, _) => return T::from_argument(argument).ok_or_else(|| not_taken(field, Value::None)),
     };
-    let value = if let Argument::Setting(value) = argument { value.numbers().reduce(f64::min) } else { None };
-    T::from_argument(argument).ok_or_else(|| match value {
+    T::from_argument(Argument::Setting(value)).ok_or_else(|| not_taken(field, value))
+}
+
+#[cold]
+fn not_taken(field: &Field, value: Value) -> Error {
+    match value.numbers().reduce(f64::min) {
         Some(value) => Error::invalid_argument(UNNAMED, field.name, format!("value {value}"), "an integer in range"),
         None => Error::invalid_argument(UNNAMED, field.name, "no value", "one"),
-    })
+    }
 }
 
 pub(crate) fn opaque<T>(name: &'static str) -> Result<T> {

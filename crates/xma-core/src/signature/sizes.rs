@@ -55,6 +55,15 @@ pub struct Sizes<'s, S = usize> {
     given: SmallVec<[(&'static Field, Given<'s, S>); 24]>,
     sizes: SmallVec<[(&'static str, S); 8]>,
     groups: SmallVec<[(&'static str, &'s [S]); 2]>,
+    /// Whether any field is for offsets, and whether any such is given.
+    can_be_packed: bool,
+    is_packed: bool,
+}
+
+/// Equal names are most often one literal.
+#[inline]
+fn same(a: &str, b: &str) -> bool {
+    a.len() == b.len() && (a.as_ptr() == b.as_ptr() || a.bytes().eq(b.bytes()))
 }
 
 fn differ<S: Size>(a: &S, b: &S) -> bool {
@@ -63,11 +72,33 @@ fn differ<S: Size>(a: &S, b: &S) -> bool {
 
 impl<'s, S: Size> Sizes<'s, S> {
     pub fn new(name: Name) -> Self {
-        Self { name, given: SmallVec::new(), sizes: SmallVec::new(), groups: SmallVec::new() }
+        Self {
+            name,
+            given: SmallVec::new(),
+            sizes: SmallVec::new(),
+            groups: SmallVec::new(),
+            can_be_packed: false,
+            is_packed: false,
+        }
     }
 
     /// Fields come in their declared order. Where two disagree, the later one is blamed.
+    #[inline]
     pub fn push(&mut self, field: &'static Field, given: Given<'s, S>) {
+        if let (Some((input, alias)), Given::Tensor(..)) = (self.name.alias, &given)
+            && same(input, field.name)
+        {
+            self.name.usual = alias;
+        }
+        match (field.role, &given) {
+            (Role::Offsets(_), given) => {
+                self.can_be_packed = true;
+                self.is_packed |= matches!(given, Given::Tensor(..));
+            }
+            (Role::Option { .. }, _) | (_, Given::Tensor(..) | Given::Setting(_) | Given::Size(_)) => {}
+            // Every lookup scans the list, and none would find this.
+            (_, Given::Absent) => return,
+        }
         self.given.push((field, given));
     }
 
@@ -78,7 +109,7 @@ impl<'s, S: Size> Sizes<'s, S> {
 
     /// The name of the op in errors.
     pub fn op(&self) -> &'static str {
-        self.name.alias.filter(|(input, _)| self.tensor(input).is_some()).map_or(self.name.usual, |(_, alias)| alias)
+        self.name.usual
     }
 
     pub(crate) fn check(&self) -> Check {
@@ -128,11 +159,11 @@ impl<'s, S: Size> Sizes<'s, S> {
     }
 
     fn tensor(&self, name: &str) -> Option<(DType, &'s [S])> {
-        self.tensors().find(|(field, ..)| field.name == name).map(|(_, dtype, shape)| (dtype, shape))
+        self.tensors().find(|(field, ..)| same(field.name, name)).map(|(_, dtype, shape)| (dtype, shape))
     }
 
     pub(crate) fn is_packed(&self) -> bool {
-        self.tensors().any(|(field, ..)| matches!(field.role, Role::Offsets(_)))
+        self.is_packed
     }
 
     /// False if there are no sequences, or if a tensor that every call has is empty.
@@ -145,21 +176,23 @@ impl<'s, S: Size> Sizes<'s, S> {
 
     /// The axes that `..name` stands for.
     pub fn group(&self, name: &str) -> Option<&'s [S]> {
-        self.groups.iter().find(|(known, _)| *known == name).map(|&(_, axes)| axes)
+        self.groups.iter().find(|(known, _)| same(known, name)).map(|&(_, axes)| axes)
     }
 
     fn find(&self, name: &str) -> Option<S> {
-        if let Some((_, size)) = self.sizes.iter().find(|(known, _)| *known == name) {
+        if let Some((_, size)) = self.sizes.iter().find(|(known, _)| same(known, name)) {
             return Some(size.clone());
         }
         if let Some(axes) = self.group(name) {
             return Some(axes.iter().fold(S::constant(1), |product, size| product.apply(Operator::Multiply, size)));
         }
-        self.given.iter().filter(|(field, _)| field.name == name).find_map(|(field, given)| match (given, field.role) {
-            (Given::Size(size), _) => Some(size.clone()),
-            (Given::Setting(value), _) => usize::from_value(*value).map(S::constant),
-            (Given::Absent, Role::Option { default, .. }) => usize::from_value(default?()).map(S::constant),
-            _ => None,
+        self.given.iter().filter(|(field, _)| same(field.name, name)).find_map(|(field, given)| {
+            match (given, field.role) {
+                (Given::Size(size), _) => Some(size.clone()),
+                (Given::Setting(value), _) => usize::from_value(*value).map(S::constant),
+                (Given::Absent, Role::Option { default, .. }) => usize::from_value(default?()).map(S::constant),
+                _ => None,
+            }
         })
     }
 
@@ -209,7 +242,7 @@ impl<'s, S: Size> Sizes<'s, S> {
                     return Err(wrong(&format!("{text} with `{name}` at least 1")));
                 }
                 Axis::Named { name, .. } if self.find(name).is_none() => self.set(name, sizes[0].clone()),
-                Axis::Shared(name) => match self.sizes.iter_mut().find(|(known, _)| *known == name) {
+                Axis::Shared(name) => match self.sizes.iter_mut().find(|(known, _)| same(known, name)) {
                     Some((_, most)) => *most = most.apply(Operator::Max, &sizes[0]),
                     None => self.set(name, sizes[0].clone()),
                 },
@@ -228,7 +261,8 @@ impl<'s, S: Size> Sizes<'s, S> {
         if self.group(name).is_none() {
             self.groups.push((name, axes));
         }
-        if !self.given.iter().any(|(field, _)| matches!(field.role, Role::Offsets(group) if group == name)) {
+        let packs_it = |(field, _): &(&Field, _)| matches!(field.role, Role::Offsets(group) if group == name);
+        if !self.can_be_packed || !self.given.iter().any(packs_it) {
             return Ok(());
         }
         match (axes, self.is_packed(), self.find("sequences")) {
@@ -244,22 +278,25 @@ impl<'s, S: Size> Sizes<'s, S> {
 
     /// The shape that an output must have.
     pub fn shape(&self, field: &Field) -> SmallVec<[S; 8]> {
+        let mut sizes = SmallVec::new();
         if let Some((_, shape)) = field.gradient_of.filter(|_| field.is_output()).and_then(|input| self.tensor(input)) {
-            return shape.iter().cloned().collect();
+            shape.iter().for_each(|size| sizes.push(size.clone()));
+            return sizes;
         }
-        let mut shape = SmallVec::new();
         for axis in self.axes(&field.shape).0 {
             match axis {
-                Axis::Group(name) => shape.extend(self.group(name).unwrap_or_default().iter().cloned()),
-                Axis::Named { name, .. } | Axis::Shared(name) => shape.push(self.size(name)),
-                Axis::Formula(formula) => shape.push(self.evaluate(formula)),
+                Axis::Group(name) => {
+                    self.group(name).unwrap_or_default().iter().for_each(|size| sizes.push(size.clone()))
+                }
+                Axis::Named { name, .. } | Axis::Shared(name) => sizes.push(self.size(name)),
+                Axis::Formula(formula) => sizes.push(self.evaluate(formula)),
             }
         }
-        shape
+        sizes
     }
 
     fn check_shape(&self, field: &Field, shape: &[S]) -> Result<()> {
-        let (mut expected, (axes, text)) = (self.shape(field), self.axes(&field.shape));
+        let (mut expected, (axes, _)) = (self.shape(field), self.axes(&field.shape));
         // Counted from the end, since a group may come first.
         for ((axis, size), expected) in axes.iter().rev().zip(shape.iter().rev()).zip(expected.iter_mut().rev()) {
             let (Axis::Shared(name), true) = (axis, field.is_input()) else { continue };
@@ -272,6 +309,12 @@ impl<'s, S: Size> Sizes<'s, S> {
         if shape.len() == expected.len() && !shape.iter().zip(&expected).any(|(a, b)| differ(a, b)) {
             return Ok(());
         }
+        Err(self.wrong_shape(field, shape, &expected))
+    }
+
+    #[cold]
+    fn wrong_shape(&self, field: &Field, shape: &[S], expected: &[S]) -> Error {
+        let (axes, text) = self.axes(&field.shape);
         let mut expected = format!("{expected:?}");
         if text.contains(char::is_alphabetic) && !text.contains(['(', ':']) {
             expected += &format!(", which is {text}");
@@ -284,7 +327,7 @@ impl<'s, S: Size> Sizes<'s, S> {
         {
             expected += &format!(", since `{}` has shape {shape:?}", first.name);
         }
-        Err(self.check().wrong_shape(field.name, shape, expected))
+        self.check().wrong_shape(field.name, shape, expected)
     }
 
     /// The one dtype that a rule allows, if it does not allow a whole class.
@@ -306,9 +349,11 @@ impl<'s, S: Size> Sizes<'s, S> {
             (None, DTypeRule::Index) => dtype.is_index(),
             (None, _) => dtype.is_float(),
         };
-        if field.dtypes.iter().any(allows) {
-            return Ok(());
-        }
+        if field.dtypes.iter().any(allows) { Ok(()) } else { Err(self.wrong_dtype(field, dtype)) }
+    }
+
+    #[cold]
+    fn wrong_dtype(&self, field: &Field, dtype: DType) -> Error {
         let words = |&rule: &DTypeRule| match (self.exact_dtype(rule, field), rule) {
             (Some(exact), _) => exact.name(),
             (None, DTypeRule::Index) => "i32 or i64",
@@ -319,7 +364,7 @@ impl<'s, S: Size> Sizes<'s, S> {
         if expected.last() == Some(&"f32, f16 or bf16") {
             expected.drain(..expected.len() - 1);
         }
-        Err(Error::invalid_argument(self.op(), field.name, format!("dtype {dtype}"), expected.join(" or ")))
+        Error::invalid_argument(self.op(), field.name, format!("dtype {dtype}"), expected.join(" or "))
     }
 
     /// The dtype in which an output is allocated: unless it is declared, that of the input whose gradient it is, or
