@@ -60,7 +60,7 @@ pub struct Gradients {
 /// What a call keeps besides tensors, as the attribute `kept` of autograd's context.
 #[pyclass(frozen, module = "xma_rs._native")]
 struct Kept {
-    settings: SmallVec<[Py<PyAny>; 12]>,
+    settings: Py<PyTuple>,
     constants: u64,
     /// The first output's shape and dtype, if a gradient may come through another output alone.
     like_first: Option<(Py<PyAny>, Py<PyAny>)>,
@@ -125,8 +125,8 @@ impl Gradients {
         }
     }
 
-    /// `constants` replaces the declared set of outputs that have no gradient, as bits. `gradients(arguments, wanted)`
-    /// replaces the call of the backward pass.
+    /// Returns a bit for each output that has no gradient. `constants` replaces the declared ones, and
+    /// `gradients(arguments, wanted)` replaces the call of the backward pass.
     #[pyo3(signature = (ctx, inputs, outputs, gradients=None, constants=None))]
     fn save<'py>(
         &self,
@@ -135,35 +135,31 @@ impl Gradients {
         outputs: &Tuple<'py>,
         gradients: Option<Py<PyAny>>,
         constants: Option<u64>,
-    ) -> PyResult<()> {
+    ) -> PyResult<u64> {
         let py = ctx.py();
-        let tensor = |value: &Value| match *value {
-            Value::Argument(place) => inputs.get_item(place),
-            Value::Output(place) => outputs.get_item(place),
-        };
-        let tensors = self.tensors.iter().map(tensor).collect::<PyResult<SmallVec<[_; 16]>>>()?;
+        let tensors = self.tensors.iter().map(|value| match *value {
+            Value::Argument(place) => inputs.get_borrowed_item(place).ok(),
+            Value::Output(place) => outputs.get_borrowed_item(place).ok(),
+        });
         ctx.call_method1(intern!(py, "save_for_backward"), PyTuple::new(py, tensors)?)?;
-        let settings = self.settings.iter().map(|&place| inputs.get_item(place).map(Bound::unbind));
-        let mut kept = Kept { settings: settings.collect::<PyResult<_>>()?, constants: 0, like_first: None, gradients };
+        let settings = PyTuple::new(py, self.settings.iter().map(|&place| inputs.get_borrowed_item(place).ok()))?;
+        let mut kept = Kept { settings: settings.unbind(), constants: 0, like_first: None, gradients };
         if outputs.len() > 1 {
             kept.constants = constants.unwrap_or(self.constants);
-            let made = || outputs.iter_borrowed().enumerate().filter(|(_, output)| !output.is_none());
-            let mut variables = made().filter(|(place, _)| !has(kept.constants, *place));
+            let made = outputs.iter_borrowed().enumerate().filter(|(_, output)| !output.is_none());
+            let mut variables = made.filter(|(place, _)| !has(kept.constants, *place));
             if let (Some((0, first)), Some(_)) = (variables.next(), variables.next()) {
                 let (shape, dtype) = (first.getattr(intern!(py, "shape"))?, first.getattr(intern!(py, "dtype"))?);
                 kept.like_first = Some((shape.unbind(), dtype.unbind()));
             }
             ctx.call_method1(intern!(py, "set_materialize_grads"), (false,))?;
-            let constants = made().filter(|(place, _)| has(kept.constants, *place)).map(|(_, output)| output);
-            let constants: SmallVec<[_; 8]> = constants.collect();
-            if !constants.is_empty() {
-                ctx.call_method1(intern!(py, "mark_non_differentiable"), PyTuple::new(py, constants)?)?;
-            }
         }
-        ctx.setattr(intern!(py, "kept"), kept)
+        let constants = kept.constants;
+        ctx.setattr(intern!(py, "kept"), kept)?;
+        Ok(constants)
     }
 
-    /// Takes the gradient of each output, and returns that of each argument.
+    /// Takes the gradient of each output that autograd knows of, and returns that of each such argument.
     #[pyo3(signature = (ctx, *incoming))]
     fn run<'py>(&self, ctx: &Object<'py>, incoming: &Tuple<'py>) -> PyResult<Tuple<'py>> {
         let py = ctx.py();
@@ -182,13 +178,18 @@ impl Gradients {
             results.push(if is_needed.is_truthy()? { self.results.get(place).copied().flatten() } else { None });
         }
         let wanted = results.iter().flatten().fold(self.required, |wanted, output| wanted | 1 << output);
-        let mut arguments = kept.get().gather(&self.sources, &tensors, &incoming)?;
+        let argument = |source: &Source| kept.get().find(*source, &tensors, &incoming);
         let gradients = match &kept.get().gradients {
-            Some(gradients) => gradients.bind(py).call1((PyTuple::new(py, arguments)?, wanted))?.cast_into()?,
+            Some(gradients) => {
+                let arguments = PyTuple::new(py, self.sources.iter().map(argument))?;
+                gradients.bind(py).call1((arguments, wanted))?.cast_into()?
+            }
             None => {
-                arguments.push(PyInt::new(py, wanted).into_any());
-                arguments.push(py.None().into_bound(py));
-                self.call_backward(&PyTuple::new(py, arguments)?)?
+                let ending = [Some(PyInt::new(py, wanted).into_any()), None];
+                let count = self.sources.len();
+                let each =
+                    |place: usize| self.sources.get(place).map_or_else(|| ending[place - count].clone(), argument);
+                self.call_backward(&PyTuple::new(py, (0..count + ending.len()).map(each))?)?
             }
         };
         PyTuple::new(py, results.iter().map(|result| result.and_then(|output| gradients.get_item(output).ok())))
@@ -208,7 +209,7 @@ impl Gradients {
     #[cold]
     fn with_saved_outputs<'py>(&self, kept: &Kept, tensors: &Tuple<'py>) -> PyResult<Tuple<'py>> {
         let py = tensors.py();
-        let arguments = PyTuple::new(py, kept.gather(&self.forward_sources, tensors, &[])?)?;
+        let arguments = PyTuple::new(py, self.forward_sources.iter().map(|&source| kept.find(source, tensors, &[])))?;
         let outputs = self.call_again.bind(py).call1(arguments)?;
         let filled = self.tensors.iter().zip(tensors).map(|(value, tensor)| match *value {
             Value::Output(place) if tensor.is_none() => outputs.get_item(place),
@@ -234,19 +235,12 @@ impl Kept {
     }
 
     #[inline]
-    fn gather<'py>(
-        &self,
-        sources: &[Source],
-        tensors: &Tuple<'py>,
-        incoming: &[Object<'py>],
-    ) -> PyResult<SmallVec<[Object<'py>; 32]>> {
-        let py = tensors.py();
-        let find = |source: &Source| match *source {
-            Source::Nowhere => Ok(py.None().into_bound(py)),
-            Source::Tensor(place) => tensors.get_item(place),
-            Source::Setting(place) => Ok(self.settings[place].bind(py).clone()),
-            Source::Incoming(place) => Ok(incoming[place].clone()),
-        };
-        sources.iter().map(find).collect()
+    fn find<'py>(&self, source: Source, tensors: &Tuple<'py>, incoming: &[Object<'py>]) -> Option<Object<'py>> {
+        match source {
+            Source::Nowhere => None,
+            Source::Tensor(place) => tensors.get_item(place).ok(),
+            Source::Setting(place) => self.settings.bind(tensors.py()).get_item(place).ok(),
+            Source::Incoming(place) => incoming.get(place).cloned(),
+        }
     }
 }

@@ -11,6 +11,7 @@ mod optimizers;
 mod pass;
 mod quantize;
 mod queue;
+mod record;
 mod route;
 mod symbol;
 mod tensor;
@@ -30,6 +31,8 @@ mod _native {
     use crate::quantize::{quantize, quantized_layout};
     #[pymodule_export]
     use crate::queue::check;
+    #[pymodule_export]
+    use crate::record::{record, recorded_forward};
     #[pymodule_export]
     use crate::route::needs;
 

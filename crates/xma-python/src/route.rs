@@ -50,7 +50,7 @@ pub fn needs(arguments: &Bound<'_, PyTuple>, numbers: u64) -> PyResult<u8> {
     Ok(needs)
 }
 
-fn is_setting(argument: &Bound<'_, PyAny>) -> bool {
+pub fn is_setting(argument: &Bound<'_, PyAny>) -> bool {
     argument.is_none()
         || argument.is_exact_instance_of::<PyInt>()
         || argument.is_exact_instance_of::<PyFloat>()

@@ -50,7 +50,7 @@ class CustomOp:
         declared = enumerate(self.op._schema.arguments)
         self.floats = [(place, argument.name) for place, argument in declared if "float" in str(argument.type)]
         self.float_bits = sum(1 << place for place, _ in self.floats)
-        self.with_autograd: Callable[..., Outputs] = lambda *arguments: kernel(arguments)
+        self.record: Callable[[tuple[Any, ...], Outputs], Outputs] = lambda arguments, outputs: outputs
         self.with_transforms: Callable[..., Outputs] = self._dispatch
 
     def _for_dispatcher(self, kernel: Callable[..., Outputs], arguments: tuple[Any, ...]) -> Any:
@@ -66,13 +66,21 @@ class CustomOp:
         return self._from_dispatcher(self.op(*arguments), arguments[-2])
 
     def differentiate(
-        self, save: Callable[[Context, tuple[Any, ...], Outputs], None], backward: Callable[..., tuple[Any, ...]]
+        self, save: Callable[[Context, tuple[Any, ...], Outputs], int], backward: Callable[..., tuple[Any, ...]]
     ) -> None:
-        """Gives the op its gradients: through the dispatcher, past it, and under `torch.func`."""
+        """Gives the op its gradients: through the dispatcher, past it, and under `torch.func`.
+
+        `save` returns a bit for each output that has no gradient.
+        """
+
+        def save_and_mark(ctx: Context, inputs: tuple[Any, ...], outputs: Outputs) -> None:
+            bits = save(ctx, inputs, outputs)
+            if constants := [y for place, y in enumerate(outputs) if y is not None and bits >> place & 1]:
+                ctx.mark_non_differentiable(*constants)
 
         def save_dispatched(ctx: Context, inputs: tuple[Any, ...], output: Any) -> None:
             ctx.wanted = inputs[-2]
-            save(ctx, inputs, self._from_dispatcher(output, ctx.wanted))
+            save_and_mark(ctx, inputs, self._from_dispatcher(output, ctx.wanted))
 
         def backward_dispatched(ctx: Context, *incoming: Any) -> tuple[Any, ...]:
             return backward(ctx, *(dy if ctx.wanted >> place & 1 else None for place, dy in enumerate(incoming)))
@@ -80,23 +88,21 @@ class CustomOp:
         def backward_transformed(ctx: Context, *incoming: Any) -> tuple[Any, ...]:
             return backward(_Unwrapped(ctx), *incoming)
 
-        def forward(ctx: Context, *inputs: Any) -> Outputs:
-            outputs = self.kernel(inputs)
-            save(ctx, inputs, outputs)
-            return outputs
-
         def function(**methods: Callable[..., Any]) -> Any:
             members = {name: staticmethod(method) for name, method in methods.items()}
             return type(f"xma_rs::{self.name}", (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
 
         torch.library.register_autograd(self.op, backward_dispatched, setup_context=save_dispatched, lib=_LIBRARY)
         # Both passes skip PyTorch's wrappers, which only look again for transforms and for a `vjp`.
-        eager = function(forward=forward, backward=backward)
+        eager = function(forward=_native.recorded_forward, backward=backward)
         # This binds a native `backward` to its context, with no Python frame.
         eager._backward_cls.apply = property(functools.partial(MethodType, backward))
-        self.with_autograd = super(torch.autograd.Function, eager).apply  # type: ignore[misc]
+        apply = super(torch.autograd.Function, eager).apply  # type: ignore[misc]
+        self.record = functools.partial(_native.record, apply, save)
         # `torch.func` needs this form, which is slower to call.
-        self.with_transforms = function(forward=self._dispatch, setup_context=save, backward=backward_transformed).apply
+        self.with_transforms = function(
+            forward=self._dispatch, setup_context=save_and_mark, backward=backward_transformed
+        ).apply
 
     def transformed(self, *arguments: Any) -> Outputs:
         """Goes through the dispatcher, and through any transforms of `torch.func`."""
@@ -117,7 +123,8 @@ class CustomOp:
             _refuse_tangents(self.name, arguments)
             if needs & NEEDS_DISPATCHER:
                 return self.transformed(*arguments)
-        return self.with_autograd(*arguments) if needs & NEEDS_GRADIENTS else self.kernel(arguments)
+        outputs = self.kernel(arguments)
+        return self.record(arguments, outputs) if needs & NEEDS_GRADIENTS else outputs
 
     def _refuse_learned_numbers(self, arguments: tuple[Any, ...]) -> None:
         """A tensor would be read as a number, and never learn."""

@@ -79,14 +79,15 @@ class Op:
                 bits |= forward.bits[output]
         return dict(zip(forward.bits, forward.op.call((*arguments, bits, dtype))))
 
-    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
-        self.gradients.save(ctx, inputs, outputs)
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
+        """Returns a bit for each output that has no gradient."""
+        return self.gradients.save(ctx, inputs, outputs)
 
     def _with_saved_outputs(self, *arguments: Any) -> Outputs:
         return tuple(self(*arguments, also=self.saved).values())
 
-    def save_for_second_gradients(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
-        pass
+    def save_for_second_gradients(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
+        return 0
 
     def second_gradients(self, ctx: Context, *incoming: Tensor) -> Values:
         raise RuntimeError(f"{self.name}: gradients of gradients are not supported")

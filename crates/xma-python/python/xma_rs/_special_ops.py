@@ -31,12 +31,12 @@ class _RmsNorm(Op):
 
         self.forward.op.kernel = without_a_copy
 
-    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
         residual = inputs[self.places["residual"]]
         if residual is None:
             return self.gradients.save(ctx, inputs, outputs)
         inputs = self.forward.changed(inputs, x=outputs[self.forward.outputs.index("sum")], residual=None)
-        self.gradients.save(ctx, inputs, outputs, functools.partial(self.from_the_sum, residual.dtype))
+        return self.gradients.save(ctx, inputs, outputs, functools.partial(self.from_the_sum, residual.dtype))
 
     def from_the_sum(self, residual_dtype: torch.dtype, arguments: Values, bits: int) -> Outputs:
         backward = self.backward
@@ -51,10 +51,11 @@ class _RmsNorm(Op):
 class _Rope(Op):
     """It is linear, so the gradient of its backward pass is its forward pass."""
 
-    def save_for_second_gradients(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
+    def save_for_second_gradients(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
         ctx.settings = {field: inputs[self.backward.places[field]] for field in self.places if field != "x"}
         ctx.tensor_fields = [field for field in ctx.settings if "Tensor" in self.forward.types[field]]
         ctx.save_for_backward(*map(ctx.settings.pop, ctx.tensor_fields))
+        return 0
 
     def second_gradients(self, ctx: Context, *incoming: Tensor) -> Values:
         turned = self(incoming[0], **dict(zip(ctx.tensor_fields, ctx.saved_tensors)), **ctx.settings)["y"]
@@ -65,9 +66,10 @@ class _Rope(Op):
 class _RopeQk(Op):
     """One launch makes both gradients, so an output that the loss does not use is given zeros."""
 
-    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
-        self.gradients.save(ctx, inputs, outputs)
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
+        constants = self.gradients.save(ctx, inputs, outputs)
         ctx.set_materialize_grads(True)
+        return constants
 
 
 class _Move(Op):
@@ -79,9 +81,10 @@ class _Move(Op):
         self.axes, self.is_differentiable = axes, True
         self.forward.op.differentiate(self.save, self.run_backward)
 
-    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
         ctx.settings = dict(zip(self.axes, inputs[0].shape), padding_side=inputs[self.places["padding_side"]])
         ctx.save_for_backward(inputs[self.places["cu_seqlens"]])
+        return 0
 
     def run_backward(self, ctx: Context, *incoming: Any) -> Values:
         reverse = unpack_sequence if self is pack_sequence else pack_sequence
@@ -92,8 +95,8 @@ class _Move(Op):
 class _SwigluMlp(Op):
     """The gradients of `w1` and `w2` are the halves of one output, so that one product makes both."""
 
-    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
-        self.gradients.save(ctx, inputs, outputs, self.in_one_product)
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
+        return self.gradients.save(ctx, inputs, outputs, self.in_one_product)
 
     def in_one_product(self, arguments: Values, bits: int) -> Outputs:
         backward = self.backward
@@ -109,11 +112,11 @@ class _SwigluMlp(Op):
 class _UpProjection(Op):
     """The gradient of `activated` is never stored: the second half sends it straight to `hidden`."""
 
-    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> None:
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
         if outputs[self.forward.outputs.index("hidden")] is None:
             return self.gradients.save(ctx, inputs, outputs, self.refuse, constants=0)
         others = sum(self.forward.bits.values()) & ~self.forward.bits["hidden"]
-        self.gradients.save(ctx, inputs, outputs, self.in_two_calls, constants=others)
+        return self.gradients.save(ctx, inputs, outputs, self.in_two_calls, constants=others)
 
     def refuse(self, arguments: Values, bits: int) -> Outputs:
         raise RuntimeError("up_projection: it was traced where no input needed a gradient; trace it again")

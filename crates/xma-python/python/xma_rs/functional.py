@@ -73,7 +73,7 @@ def rmsnorm(
     `eps=None` is float32's epsilon. `memory_efficient` has no effect: backward needs only four bytes a row.
     """
     check_backend("rmsnorm", kernel_backend)
-    y: Tensor = _special_ops.rmsnorm(x, _EPSILON if eps is None else eps, weight, weight_offset=weight_offset)["y"]
+    y: Tensor = _special_ops.rmsnorm(x, _EPSILON if eps is None else eps, weight, None, None, weight_offset)["y"]
     return y
 
 
