@@ -1,6 +1,6 @@
 //! `xma_rs._native`: runs the ops on PyTorch's tensors, in place.
 //!
-//! Tensors are read through DLPack and allocated through their Python methods, so nothing here links against libtorch.
+//! Tensors are read through DLPack and allocated through Python functions, so nothing here links against libtorch.
 
 mod dlpack;
 mod dtype;
@@ -8,6 +8,7 @@ mod gradients;
 #[cfg(target_os = "linux")]
 mod openmp;
 mod optimizers;
+mod outputs;
 mod pass;
 mod quantize;
 mod queue;

@@ -10,9 +10,10 @@ use xma::{DType, Error};
 
 use crate::dlpack::Axes;
 use crate::dtype::{dtype_of, of_size, torch_dtype};
+use crate::outputs::{new_empty, new_plain};
 use crate::queue::{Queue, raised};
 use crate::symbol::Symbolic;
-use crate::tensor::{TorchTensor, new_empty};
+use crate::tensor::TorchTensor;
 use crate::torch::Import;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -158,7 +159,7 @@ impl Pass {
             };
             Ok(Traced(dtype, tensor.getattr(intern!(py, "shape"))?.extract()?))
         })?;
-        self.returned(py, &self.place(arguments, &slots)?)
+        self.returned(py, &self.place(arguments, &slots, new_empty)?)
     }
 
     /// Queues the work on PyTorch's current stream.
@@ -190,7 +191,7 @@ impl Pass {
             [DTypeRule::Any] => TorchTensor::read_bits(tensor, queue, op, field.name),
             _ => TorchTensor::read(tensor, queue, op, field.name),
         })?;
-        let placed = self.place(arguments, &slots)?;
+        let placed = self.place(arguments, &slots, |like, shape, dtype| new_plain(like, queue.device, shape, dtype))?;
         let outputs = self.returned(py, &placed)?;
         for (place, (tensor, dtype)) in &placed.outputs {
             slots[*place] = Slot::Tensor(TorchTensor::allocated(tensor, queue, *dtype)?);
@@ -266,10 +267,11 @@ impl Pass {
     }
 
     /// Validates the arguments, and allocates the outputs that are wanted.
-    fn place<'py, T: Shaped<Size: FromPyObjectOwned<'py> + IntoPyObject<'py>>>(
+    fn place<'py, T: Shaped<Size: FromPyObjectOwned<'py>>>(
         &self,
         arguments: &Bound<'py, PyTuple>,
         slots: &[Slot<T>],
+        empty: impl Fn(&Object<'py>, &[T::Size], Option<&Object<'py>>) -> PyResult<Object<'py>>,
     ) -> PyResult<Placed<'py, T::Size>> {
         let mut sizes = Sizes::new(self.pass.name);
         for (place, (field, slot)) in self.fields.iter().zip(slots).enumerate() {
@@ -302,15 +304,15 @@ impl Pass {
             let tensor = if self.opaque.contains(&place) {
                 let len = shape.iter().fold(T::Size::constant(1), |len, size| len.apply(Operator::Multiply, size));
                 placed.opaque.push((place, shape.into_iter().collect()));
-                new_empty(&first, &[len], torch_dtype(py, DType::I32)?)?
+                empty(&first, &[len], torch_dtype(py, DType::I32)?)?
             } else if field.has_chosen_dtype && !chosen.is_none() {
-                let tensor = new_empty(&first, &shape, Some(&chosen))?;
+                let tensor = empty(&first, &shape, Some(&chosen))?;
                 dtype = dtype_of(&tensor, sizes.op(), field.name)?;
                 tensor
             } else if dtype != leader.dtype() || matches!(self.fields[0].dtypes, [DTypeRule::Index]) {
-                new_empty(&first, &shape, torch_dtype(py, dtype)?)?
+                empty(&first, &shape, torch_dtype(py, dtype)?)?
             } else {
-                new_empty(&first, &shape, None)?
+                empty(&first, &shape, None)?
             };
             placed.outputs.push((place, (tensor, dtype)));
         }

@@ -1,28 +1,12 @@
 //! PyTorch's tensors as views.
 
 use pyo3::exceptions::PyTypeError;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyTuple};
 use xma::{Buffer, DType, Error, Result, View, ViewMut};
 
 use crate::dlpack::{Axes, Description, Exchange};
 use crate::dtype::{dtype_of, from_dlpack, of_size};
 use crate::queue::{Queue, raised};
-
-/// On the device of `like`, and by default in its dtype.
-pub fn new_empty<'py, S: Clone + IntoPyObject<'py>>(
-    like: &Bound<'py, PyAny>,
-    shape: &[S],
-    dtype: Option<&Bound<'py, PyAny>>,
-) -> PyResult<Bound<'py, PyAny>> {
-    let py = like.py();
-    let options = dtype.map(|dtype| [(intern!(py, "dtype"), dtype)].into_py_dict(py)).transpose()?;
-    // PyTorch parses sizes quickest as separate arguments.
-    let sizes = PyTuple::new(py, shape.iter().cloned())?;
-    let arguments = if shape.is_empty() { PyTuple::new(py, [sizes])? } else { sizes };
-    like.call_method(intern!(py, "new_empty"), arguments, options.as_ref())
-}
 
 /// What an op needs of a `torch.Tensor`, read while the GIL is held.
 pub struct TorchTensor {

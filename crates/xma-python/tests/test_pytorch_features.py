@@ -185,8 +185,7 @@ def test_views_are_borrowed_and_scratch_is_pytorchs():
     def scratch(*inputs):
         with torch.autograd.profiler.profile(record_shapes=True) as profile:
             functional.swiglu(*inputs)
-        made = [event for event in profile.function_events if event.name == "aten::empty"]
-        return [event.concrete_inputs[0] for event in made if event.cpu_parent.name != "aten::new_empty"]
+        return [event.concrete_inputs[0] for event in profile.function_events if event.name == "aten::empty"]
 
     gate, up = torch.randn(4, 6, 64).permute(1, 0, 2).split(32, -1)
     assert scratch(gate, up) == []
