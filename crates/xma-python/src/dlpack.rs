@@ -10,7 +10,6 @@ use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCapsule;
-use smallvec::SmallVec;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
@@ -106,17 +105,16 @@ struct Table {
     describe: Option<Describe>,
 }
 
-/// A tensor's shape or strides.
-pub type Axes<S = usize> = SmallVec<[S; 4]>;
-
-/// Where a tensor's elements are.
-pub struct Description {
+/// Where a tensor's elements are. The lists are the tensor's own, so they must be read before Python runs again.
+pub struct Description<'a> {
     pub address: u64,
     pub device: Device,
     pub dtype: DataType,
-    pub shape: Axes,
-    pub strides: Axes,
+    pub shape: &'a [usize],
+    pub strides: &'a [usize],
 }
+
+const _: () = assert!(size_of::<usize>() == size_of::<i64>(), "DLPack's sizes are read in place");
 
 /// The functions of PyTorch's table that are used here.
 #[derive(Clone, Copy)]
@@ -148,7 +146,7 @@ impl Exchange {
 
     /// Fails for anything but a strided tensor whose dtype and device DLPack has names for.
     #[inline]
-    pub fn describe(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Description> {
+    pub fn describe<'a>(&self, tensor: &'a Bound<'_, PyAny>) -> PyResult<Description<'a>> {
         let mut raw = MaybeUninit::uninit();
         // SAFETY: the GIL is held. PyTorch checks the object's type, and either fills `raw` or sets an exception.
         let raw = unsafe {
@@ -157,14 +155,9 @@ impl Exchange {
             }
             raw.assume_init()
         };
-        let (mut shape, mut strides) = (Axes::new(), Axes::new());
-        for axis in 0..raw.rank as usize {
-            // SAFETY: each list has an entry for each axis, and stays as it is until Python runs again.
-            unsafe {
-                shape.push(*raw.shape.add(axis) as usize);
-                strides.push(*raw.strides.add(axis) as usize);
-            }
-        }
+        // SAFETY: each list has an entry for each axis. It lives in the tensor, and no entry is negative.
+        let list = |list: *const i64| unsafe { std::slice::from_raw_parts(list.cast(), raw.rank as usize) };
+        let (shape, strides) = if raw.rank == 0 { (&[][..], &[][..]) } else { (list(raw.shape), list(raw.strides)) };
         Ok(Description { address: raw.address(), device: raw.device, dtype: raw.dtype, shape, strides })
     }
 

@@ -44,8 +44,16 @@ pub fn dtype_of(tensor: &Bound<'_, PyAny>, op: &'static str, name: &'static str)
             return Ok(*known);
         }
     }
+    Err(refused_dtype(tensor, op, name))
+}
+
+#[cold]
+pub fn refused_dtype(tensor: &Bound<'_, PyAny>, op: &'static str, name: &'static str) -> PyErr {
     let expected = "float32, float16 or bfloat16, or int32, uint32 or int64 for indices";
-    Err(raised(Error::invalid_argument(op, name, format!("dtype {dtype}"), expected)))
+    match tensor.getattr("dtype") {
+        Ok(dtype) => raised(Error::invalid_argument(op, name, format!("dtype {dtype}"), expected)),
+        Err(error) => error,
+    }
 }
 
 /// A dtype of this size, for an op that only moves elements.

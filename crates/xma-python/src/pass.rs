@@ -8,12 +8,11 @@ use smallvec::SmallVec;
 use xma::internal::{self, Argument, DTypeRule, Declaration, Field, Given, Kind, Operator, Role, Size, Sizes, Value};
 use xma::{DType, Error};
 
-use crate::dlpack::Axes;
 use crate::dtype::{dtype_of, of_size, torch_dtype};
 use crate::outputs::{new_empty, new_plain};
 use crate::queue::{Queue, raised};
 use crate::symbol::Symbolic;
-use crate::tensor::TorchTensor;
+use crate::tensor::{Axes, TorchTensor};
 use crate::torch::Import;
 
 type Object<'py> = Bound<'py, PyAny>;

@@ -2,11 +2,15 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use smallvec::SmallVec;
 use xma::{Buffer, DType, Error, Result, View, ViewMut};
 
-use crate::dlpack::{Axes, Description, Exchange};
-use crate::dtype::{dtype_of, from_dlpack, of_size};
+use crate::dlpack::{Description, Exchange};
+use crate::dtype::{dtype_of, from_dlpack, of_size, refused_dtype};
 use crate::queue::{Queue, raised};
+
+/// A tensor's shape or strides.
+pub type Axes<S = usize> = SmallVec<[S; 4]>;
 
 /// What an op needs of a `torch.Tensor`, read while the GIL is held.
 pub struct TorchTensor {
@@ -19,7 +23,7 @@ pub struct TorchTensor {
 impl TorchTensor {
     pub fn read(tensor: &Bound<'_, PyAny>, queue: &Queue, op: &'static str, name: &'static str) -> PyResult<Self> {
         let description = Self::describe(tensor, queue, op, name)?;
-        let dtype = from_dlpack(description.dtype).map_or_else(|| dtype_of(tensor, op, name), Ok)?;
+        let dtype = from_dlpack(description.dtype).ok_or_else(|| refused_dtype(tensor, op, name))?;
         Self::borrow(description, dtype, queue).ok_or_else(|| no_memory(op, name))
     }
 
@@ -42,12 +46,12 @@ impl TorchTensor {
     }
 
     #[inline]
-    fn describe(
-        tensor: &Bound<'_, PyAny>,
+    fn describe<'a>(
+        tensor: &'a Bound<'_, PyAny>,
         queue: &Queue,
         op: &'static str,
         name: &'static str,
-    ) -> PyResult<Description> {
+    ) -> PyResult<Description<'a>> {
         match Exchange::get(tensor.py())?.describe(tensor) {
             Ok(description) if description.device == queue.device => Ok(description),
             refused => Err(explained(tensor, queue, op, name, refused.err()).unwrap_or_else(|error| error)),
@@ -55,8 +59,12 @@ impl TorchTensor {
     }
 
     #[inline]
-    fn borrow(Description { address, shape, strides, .. }: Description, dtype: DType, queue: &Queue) -> Option<Self> {
-        let reach = || shape.iter().zip(&strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>() + 1;
+    fn borrow(
+        Description { address, shape, strides, .. }: Description<'_>,
+        dtype: DType,
+        queue: &Queue,
+    ) -> Option<Self> {
+        let reach = || shape.iter().zip(strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>() + 1;
         let bytes = if shape.contains(&0) { 0 } else { reach() * dtype.size() };
         if bytes > 0 && address == 0 {
             return None;
@@ -64,7 +72,7 @@ impl TorchTensor {
         // SAFETY: PyTorch keeps a tensor's elements within its storage, which is on the queue's device. The caller holds
         // the tensor until the work is queued, and PyTorch frees memory in the order of the current stream.
         let buffer = unsafe { Buffer::from_raw(&queue.stream, address, bytes) };
-        Some(Self { buffer, dtype, shape, strides })
+        Some(Self { buffer, dtype, shape: Axes::from_slice(shape), strides: Axes::from_slice(strides) })
     }
 
     /// Takes a contiguous vector of words as f32 of this shape.

@@ -115,6 +115,9 @@ def test_tensors_that_are_not_what_their_memory_holds():
     # The gradient of `sgn` is a zero tensor with no memory.
     (gradient,) = torch.autograd.grad(functional.rmsnorm(x.requires_grad_(), None).sgn().sum(), x)
     assert not gradient.any()
+    # That of a part of a concatenation is a view of one, whose address is not null.
+    (gradient,) = torch.autograd.grad(torch.cat([x.detach(), functional.rmsnorm(x, None)]).sgn().sum(), x)
+    assert not gradient.any()
 
 
 def test_vmap_and_the_profiler_see_the_op():

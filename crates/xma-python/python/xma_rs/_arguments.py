@@ -53,7 +53,7 @@ def needs_gradients(*tensors: object) -> bool:
 
 def may_train(*tensors: object) -> bool:
     """Whether a backward pass may follow. Under `vmap` a tensor does not show that it needs a gradient."""
-    return needs_gradients(*tensors) or (torch.is_grad_enabled() and torch._C._are_functorch_transforms_active())
+    return torch.is_grad_enabled() and (needs_gradients(*tensors) or torch._C._are_functorch_transforms_active())
 
 
 def check_rank(op: str, name: str, tensor: Tensor, axes: Sequence[str]) -> None:

@@ -28,10 +28,10 @@ class Pass:
         schema = ", ".join([*(f"{kind} {field}" for field, kind in native.arguments), "int wanted, ScalarType? dtype"])
         self.op = CustomOp(name, schema, len(self.bits), native.run, native.allocate)
 
-    def changed(self, arguments: Values, **changes: Any) -> Values:
+    def changed(self, arguments: Values, changes: dict[str, Any]) -> Values:
         values = list(arguments)
-        for field, value in changes.items():
-            values[self.places[field]] = value
+        for field in changes:
+            values[self.places[field]] = changes[field]
         return tuple(values)
 
 
@@ -48,11 +48,13 @@ class Op:
         self.places, outputs = self.forward.places, self.forward.outputs
         self.blanks = [(None,) * (len(self.places) - given) for given in range(len(self.places) + 1)]
         self.saved: list[str] = []
+        self.saved_bits = 0
         self.is_differentiable = backward is not None
         if backward is None:
             return
         self.backward = Pass(f"{name}_backward", backward)
         self.saved = [output for output in outputs if output in self.backward.types]
+        self.saved_bits = sum(self.forward.bits[output] for output in self.saved)
         self.gradients = _native.Gradients(forward, backward, self.backward.op.call, self._with_saved_outputs)
         self.forward.op.differentiate(self.save, self.gradients.run)
         self.backward.op.differentiate(self.save_for_second_gradients, self.second_gradients)
@@ -66,18 +68,20 @@ class Op:
         **rest: Any,
     ) -> dict[str, Any]:
         """Makes the optional outputs in `also`, and those that backward may read, unless they are in `without`."""
-        forward, arguments = self.forward, [*first, *self.blanks[len(first)]]
-        for field in rest:
-            arguments[self.places[field]] = rest[field]
+        forward, arguments = self.forward, first + self.blanks[len(first)]
+        if rest:
+            arguments = forward.changed(arguments, rest)
         if not self.is_differentiable and needs_gradients(*arguments):
             raise RuntimeError(f"{self.name}: there is no backward pass; call it under torch.no_grad()")
         bits = forward.required
         for output in also:
             bits |= forward.bits[output]
-        for output in self.saved:
-            if not bits & forward.bits[output] and output not in without and may_train(*arguments):
-                bits |= forward.bits[output]
-        return dict(zip(forward.bits, forward.op.call((*arguments, bits, dtype))))
+        if self.saved_bits & ~bits and may_train(*arguments):
+            saved = self.saved_bits
+            for output in without:
+                saved &= ~forward.bits[output]
+            bits |= saved
+        return dict(zip(forward.outputs, forward.op.call((*arguments, bits, dtype))))
 
     def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
         """Returns a bit for each output that has no gradient."""

@@ -35,12 +35,12 @@ class _RmsNorm(Op):
         residual = inputs[self.places["residual"]]
         if residual is None:
             return self.gradients.save(ctx, inputs, outputs)
-        inputs = self.forward.changed(inputs, x=outputs[self.forward.outputs.index("sum")], residual=None)
+        inputs = self.forward.changed(inputs, {"x": outputs[self.forward.outputs.index("sum")], "residual": None})
         return self.gradients.save(ctx, inputs, outputs, functools.partial(self.from_the_sum, residual.dtype))
 
     def from_the_sum(self, residual_dtype: torch.dtype, arguments: Values, bits: int) -> Outputs:
         backward = self.backward
-        arguments = backward.changed(arguments, x_is_sum=True)
+        arguments = backward.changed(arguments, {"x_is_sum": True})
         multiplier, dy = arguments[backward.places["multiplier"]], arguments[backward.places["dy"]]
         if multiplier in (None, 1) and dy.dtype == residual_dtype:
             dx, _, *rest = backward.op.call((*arguments, bits & ~backward.bits["dresidual"], None))
