@@ -23,7 +23,7 @@ use pyo3::prelude::*;
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::gradients::Gradients;
+    use crate::gradients::{Gradients, run_backward};
     #[pymodule_export]
     use crate::optimizers::{adamw, sgd};
     #[pymodule_export]

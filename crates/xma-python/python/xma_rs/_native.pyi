@@ -1,7 +1,7 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, final
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 NEEDS_DISPATCHER: int
 NEEDS_GRADIENTS: int
@@ -24,16 +24,16 @@ class Gradients:
         backward: Pass,
         call: Callable[[tuple[Any, ...]], tuple[Tensor | None, ...]],
         call_again: Callable[..., tuple[Tensor | None, ...]],
+        *,
+        saved: Mapping[str, str | None] = ...,
+        flags: Sequence[str] = ...,
+        results: Mapping[str, str] = ...,
+        constants: int | None = None,
+        instead: Callable[[tuple[Any, ...]], tuple[Tensor | None, ...]] | None = None,
     ) -> Gradients: ...
     def save(
-        self,
-        ctx: object,
-        inputs: tuple[object, ...],
-        outputs: tuple[Tensor | None, ...],
-        gradients: Callable[[tuple[Any, ...], int], tuple[Tensor | None, ...]] | None = None,
-        constants: int | None = None,
+        self, ctx: object, inputs: tuple[object, ...], outputs: tuple[Tensor | None, ...], dtype: dtype | None = None
     ) -> int: ...
-    def run(self, ctx: object, *incoming: Tensor | None) -> tuple[Tensor | None, ...]: ...
 
 def check() -> None: ...
 def needs(arguments: tuple[object, ...], numbers: int) -> int: ...
@@ -47,6 +47,7 @@ def record(
     outputs: tuple[Tensor | None, ...],
 ) -> tuple[Tensor | None, ...]: ...
 def recorded_forward(ctx: object, *shown: object) -> tuple[Tensor | None, ...]: ...
+def run_backward(ctx: object, *incoming: Tensor | None) -> tuple[Tensor | None, ...]: ...
 def sgd(
     weights: Sequence[Tensor],
     gradients: Sequence[Tensor],

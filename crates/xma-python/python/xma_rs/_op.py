@@ -3,6 +3,7 @@
 A small call takes a few microseconds, so tensors and options travel in tuples, whose places are worked out once.
 """
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -28,18 +29,12 @@ class Pass:
         schema = ", ".join([*(f"{kind} {field}" for field, kind in native.arguments), "int wanted, ScalarType? dtype"])
         self.op = CustomOp(name, schema, len(self.bits), native.run, native.allocate)
 
-    def changed(self, arguments: Values, changes: dict[str, Any]) -> Values:
-        values = list(arguments)
-        for field in changes:
-            values[self.places[field]] = changes[field]
-        return tuple(values)
-
 
 class Op:
     """Is called with its fields, in order or by name, and returns its outputs by name.
 
-    The gradient of `x` is `dx`. A subclass may change what is saved, and how the gradients are made of that,
-    by what its `save` gives to `self.gradients.save`.
+    The gradient of `x` is `dx`. A subclass may change what is saved, and how the gradients are made of that, with a
+    `variant`.
     """
 
     def __init__(self, name: str) -> None:
@@ -55,8 +50,9 @@ class Op:
         self.backward = Pass(f"{name}_backward", backward)
         self.saved = [output for output in outputs if output in self.backward.types]
         self.saved_bits = sum(self.forward.bits[output] for output in self.saved)
-        self.gradients = _native.Gradients(forward, backward, self.backward.op.call, self._with_saved_outputs)
-        self.forward.op.differentiate(self.save, self.gradients.run)
+        self.variant = functools.partial(_native.Gradients, forward, backward, self.backward.op.call, self._with_saved)
+        self.gradients = self.variant()
+        self.forward.op.differentiate(self.save, _native.run_backward)
         self.backward.op.differentiate(self.save_for_second_gradients, self.second_gradients)
 
     def __call__(
@@ -70,7 +66,10 @@ class Op:
         """Makes the optional outputs in `also`, and those that backward may read, unless they are in `without`."""
         forward, arguments = self.forward, first + self.blanks[len(first)]
         if rest:
-            arguments = forward.changed(arguments, rest)
+            values = list(arguments)
+            for field in rest:
+                values[self.places[field]] = rest[field]
+            arguments = tuple(values)
         if not self.is_differentiable and needs_gradients(*arguments):
             raise RuntimeError(f"{self.name}: there is no backward pass; call it under torch.no_grad()")
         bits = forward.required
@@ -87,7 +86,7 @@ class Op:
         """Returns a bit for each output that has no gradient."""
         return self.gradients.save(ctx, inputs, outputs)
 
-    def _with_saved_outputs(self, *arguments: Any) -> Outputs:
+    def _with_saved(self, *arguments: Any) -> Outputs:
         return tuple(self(*arguments, also=self.saved).values())
 
     def save_for_second_gradients(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:

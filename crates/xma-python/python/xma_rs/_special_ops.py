@@ -1,6 +1,5 @@
 """The ops whose way through PyTorch is not quite what their declarations give."""
 
-import functools
 from typing import Any
 
 import torch
@@ -30,22 +29,17 @@ class _RmsNorm(Op):
             return *outputs[:place], arguments[0], *outputs[place + 1 :]
 
         self.forward.op.kernel = without_a_copy
+        in_place_of_both = {"x": "sum", "residual": None}
+        self.from_sum = self.variant(saved=in_place_of_both, flags=["x_is_sum"])
+        self.one_gradient = self.variant(saved=in_place_of_both, flags=["x_is_sum"], results={"residual": "dx"})
 
     def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
         residual = inputs[self.places["residual"]]
         if residual is None:
             return self.gradients.save(ctx, inputs, outputs)
-        inputs = self.forward.changed(inputs, {"x": outputs[self.forward.outputs.index("sum")], "residual": None})
-        return self.gradients.save(ctx, inputs, outputs, functools.partial(self.from_the_sum, residual.dtype))
-
-    def from_the_sum(self, residual_dtype: torch.dtype, arguments: Values, bits: int) -> Outputs:
-        backward = self.backward
-        arguments = backward.changed(arguments, {"x_is_sum": True})
-        multiplier, dy = arguments[backward.places["multiplier"]], arguments[backward.places["dy"]]
-        if multiplier in (None, 1) and dy.dtype == residual_dtype:
-            dx, _, *rest = backward.op.call((*arguments, bits & ~backward.bits["dresidual"], None))
-            return dx, dx, *rest
-        return backward.op.call((*arguments, bits, residual_dtype))
+        if inputs[self.places["multiplier"]] in (None, 1) and inputs[0].dtype == residual.dtype:
+            return self.one_gradient.save(ctx, inputs, outputs)
+        return self.from_sum.save(ctx, inputs, outputs, residual.dtype)
 
 
 class _Rope(Op):
@@ -95,15 +89,16 @@ class _Move(Op):
 class _SwigluMlp(Op):
     """The gradients of `w1` and `w2` are the halves of one output, so that one product makes both."""
 
-    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
-        return self.gradients.save(ctx, inputs, outputs, self.in_one_product)
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.gradients = self.variant(instead=self.in_one_product)
 
-    def in_one_product(self, arguments: Values, bits: int) -> Outputs:
-        backward = self.backward
+    def in_one_product(self, arguments: Values) -> Outputs:
+        backward, bits = self.backward, arguments[-2]
         halves = backward.bits["dw1"] | backward.bits["dw2"]
         if bits & halves != halves:
-            return backward.op.call((*arguments, bits, None))
-        outputs = backward.op.call((*arguments, bits & ~halves | backward.bits["dw12"], None))
+            return backward.op.call(arguments)
+        outputs = backward.op.call((*arguments[:-2], bits & ~halves | backward.bits["dw12"], None))
         found = dict(zip(backward.outputs, outputs))
         found["dw1"], found["dw2"] = found["dw12"].chunk(2)
         return tuple(found.values())
@@ -112,19 +107,23 @@ class _SwigluMlp(Op):
 class _UpProjection(Op):
     """The gradient of `activated` is never stored: the second half sends it straight to `hidden`."""
 
-    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
-        if outputs[self.forward.outputs.index("hidden")] is None:
-            return self.gradients.save(ctx, inputs, outputs, self.refuse, constants=0)
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
         others = sum(self.forward.bits.values()) & ~self.forward.bits["hidden"]
-        return self.gradients.save(ctx, inputs, outputs, self.in_two_calls, constants=others)
+        self.gradients = self.variant(constants=others, instead=self.in_two_calls)
+        self.without_hidden = self.variant(constants=0, instead=self.refuse)
 
-    def refuse(self, arguments: Values, bits: int) -> Outputs:
+    def save(self, ctx: Context, inputs: Values, outputs: Outputs) -> int:
+        has_hidden = outputs[self.forward.outputs.index("hidden")] is not None
+        return (self.gradients if has_hidden else self.without_hidden).save(ctx, inputs, outputs)
+
+    def refuse(self, arguments: Values) -> Outputs:
         raise RuntimeError("up_projection: it was traced where no input needed a gradient; trace it again")
 
-    def in_two_calls(self, arguments: Values, bits: int) -> Outputs:
+    def in_two_calls(self, arguments: Values) -> Outputs:
         # The gradient of `x` comes first, so that its scratch is free again before the weight's is allocated.
-        dx = self.backward.bits["dx"]
-        parts = [self.backward.op.call((*arguments, wanted, None)) for wanted in (bits & dx, bits & ~dx) if wanted]
+        fields, bits, dx = arguments[:-2], arguments[-2], self.backward.bits["dx"]
+        parts = [self.backward.op.call((*fields, wanted, None)) for wanted in (bits & dx, bits & ~dx) if wanted]
         return tuple(first if first is not None else last for first, last in zip(parts[0], parts[-1]))
 
 
