@@ -110,6 +110,13 @@ def test_arguments_of_the_wrong_type_are_named(device):
         functional.rmsnorm(x, 1.0)
 
 
+def test_a_sparse_tensor_is_refused_in_one_line(device):
+    x = torch.randn(4, 8, device=device)
+    for inputs in (x, x.to_sparse()), (x.to_sparse(), x):
+        with pytest.raises(RuntimeError, match=r"\A.*storage\Z"):
+            functional.swiglu(*inputs)
+
+
 def test_freed_storage_is_refused(device):
     x = torch.randn(4, 8, device=device)
     x.untyped_storage().resize_(0)

@@ -1,6 +1,8 @@
+import gc
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -89,6 +91,29 @@ def test_a_second_backward(call, device):
     outputs = call(*inputs)
     first = [t.clone() for t in gradients(outputs, inputs, retain_graph=True)]
     assert_same_bits(list(gradients(outputs, inputs)), first)
+
+
+def test_a_call_holds_nothing_once_its_outputs_are_gone(call, device):
+    inputs = [t.clone() for t in call.inputs(device)]
+    gc.disable()
+    try:
+        outputs = call(*inputs)
+        gradients(outputs, inputs, retain_graph=True)
+        storages = [weakref.ref(t.untyped_storage()) for t in (*inputs, *outputs)]
+        del inputs, outputs
+        assert not any(storage() is not None for storage in storages)
+    finally:
+        gc.enable()
+
+
+def test_outputs_are_as_pytorch_makes_them(device):
+    for shape in (2, 0, 3), (2, 1, 3):
+        x = torch.randn(shape, device=device)
+        y = functional.swiglu(x, x)
+        assert (y.stride(), y.device) == (x.stride(), x.device)
+        assert y.untyped_storage().resizable()
+    with torch.inference_mode():
+        assert functional.swiglu(x, x).is_inference()
 
 
 def test_gradients_of_gradients_are_right_or_refused(call, device):

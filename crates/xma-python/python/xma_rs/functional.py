@@ -497,10 +497,8 @@ def _move_each(op: Op, inputs: Sequence[Tensor], **arguments: Any) -> list[Tenso
         raise ValueError(f"{op.name}: `inputs` is a tensor; expected a list of tensors")
 
     def move(x: Tensor) -> Tensor:
-        if x.is_complex():
-            return torch.view_as_complex(move(torch.view_as_real(x.resolve_conj())))
-        y: Tensor = op(x, **arguments)["y"]
-        return y
+        y: Tensor = op(torch.view_as_real(x.resolve_conj()) if x.is_complex() else x, **arguments)["y"]
+        return torch.view_as_complex(y) if x.is_complex() else y
 
     return [move(x) for x in inputs]
 
