@@ -25,7 +25,12 @@ pub(crate) struct RowPlan {
 impl RowPlan {
     /// Holds each row of `x` in registers if it can, with up to `most_held` packs a thread.
     pub fn holding(gpu: &Gpu, x: &View<'_>, operands: &[&dyn Operand], most_held: usize) -> Self {
-        let plan = Self::streaming(x, operands, most_held);
+        Self::streaming(x, operands, most_held).holding_up_to(gpu, most_held)
+    }
+
+    /// The same for the operands of another plan.
+    pub fn holding_up_to(self, gpu: &Gpu, most_held: usize) -> Self {
+        let plan = Self { cluster: 1, held: most_held, fits: false, ..self };
         let sharers = plan.sharers();
         // Several small blocks keep a multiprocessor busy while one of them reduces.
         let cluster =
@@ -42,8 +47,9 @@ impl RowPlan {
     /// Eight packs a thread, for aligned rows of more than `packs`. A forward pass with one input has the
     /// registers for that many loads in flight, and fewer warps then wait at each barrier.
     pub fn holding_many(gpu: &Gpu, x: &View<'_>, operands: &[&dyn Operand], packs: usize) -> Option<Self> {
-        let plan = Self::holding(gpu, x, operands, 8);
-        (plan.regular && plan.fits && plan.lanes < MOST_THREADS && plan.packs() > packs).then_some(plan)
+        let is_long = Extent::of(x).width > packs * pack_of(operands);
+        let plan = is_long.then(|| Self::holding(gpu, x, operands, 8))?;
+        (plan.regular && plan.fits && plan.lanes < MOST_THREADS).then_some(plan)
     }
 
     /// Packs for a thread to hold: few, unless that takes a block so large that its barriers stall the multiprocessor.

@@ -34,8 +34,8 @@ impl<'o, 'a> Norm<'o, 'a> {
         plan: impl FnOnce(&View<'_>, &[&dyn Operand]) -> (RowPlan, usize),
     ) -> Result<(RowPlan, usize)> {
         let x = self.first_group(self.op.x)?;
-        let [gate, dgate] = gates.map(|gate| gate.get().map(first_of_aligned_rows).transpose());
-        let (gate, dgate) = (gate?, dgate?);
+        let gate = gates[0].get().map(first_of_aligned_rows).transpose()?;
+        let dgate = gates[1].get().map(first_of_aligned_rows).transpose()?;
         let others: [&dyn Operand; 3] = [&x, &gate, &dgate];
         Ok(plan(&x, &[operands, &others].concat()))
     }
@@ -144,7 +144,8 @@ impl RmsNormKernels for Gpu {
         let operands: [&dyn Operand; 8] =
             [&op.x, &op.residual, &op.weight, &op.bias, &call.dy, &call.dsum, &call.dx, &call.dresidual];
         let (plan, resident_threads) = norm.plan(&operands, [&op.gate, &call.dgate], |x, operands| {
-            let [two, three] = [2, 3].map(|held| RowPlan::holding(self, x, operands, held));
+            let two = RowPlan::holding(self, x, operands, 2);
+            let three = two.holding_up_to(self, 3);
             // Between two powers of two, a third pack halves a block that would be up to half idle.
             let is_tighter = three.lanes < two.lanes && three.rows_at_once(self) == 1 && two.cluster == 1;
             let has_two_inputs = op.residual.is_none() && call.dsum.is_none() && norm.is_plain();
