@@ -2,7 +2,7 @@
 
     python3 latency.py LATENCY.jsonl [OP ...]
 
-Host time is the median over 15 bursts of calls on small tensors, queued without a wait. The first call is timed in a
+Host time is the median over 51 bursts of calls on small tensors, queued without a wait. The first call is timed in a
 new process that has started CUDA, to the end of forward and then of backward. Exits 1 if we are slower on the host
 than upstream, or take over 1.5 times as long as PyTorch, or a first call takes 3 s.
 """
@@ -44,6 +44,7 @@ SMALL: dict[str, Callable[[], cases.Race]] = {
 }
 # Few enough that the driver's queue never fills and blocks the host.
 BURST = 20
+ROUNDS = 51
 FIRST_CALL_LIMIT_SECONDS = 3
 # The most host time that we may take, over each peer's.
 LIMITS = {"upstream": 1.0, "eager": 1.5}
@@ -59,26 +60,29 @@ def small(op: str) -> cases.Race:
     return race
 
 
-def host_microseconds(step: Step) -> float:
-    def burst() -> float:
-        synchronize()
-        return sum(host_seconds(step) for _ in range(BURST)) / BURST
-
-    burst()
-    return round(1e6 * statistics.median(burst() for _ in range(15)), 1)
+def burst_microseconds(step: Step) -> float:
+    synchronize()
+    return 1e6 * sum(host_seconds(step) for _ in range(BURST)) / BURST
 
 
 def host_times(op: str) -> list[Row]:
     prepare_peers()
     race, rows = small(op), []
     for which in race.passes:
+        running: list[tuple[Row, Step]] = []
         for who in (who for who in ("ours", *LIMITS) if who in race.contestants and is_racing(who)):
             row: Row = {"card": card(), "case": op, "pass": which, "who": who}
+            rows.append(row)
             try:
-                row["host_us"] = host_microseconds(step_of(race, who, which == "train"))
+                step = step_of(race, who, which == "train")
+                burst_microseconds(step)
+                running.append((row, step))
             except Exception as error:
                 row["error"] = described(error)
-            rows.append(row)
+        # The contestants take turns, since a host's speed drifts by more than they differ.
+        rounds = [[burst_microseconds(step) for _, step in running] for _ in range(ROUNDS)]
+        for (row, _), times in zip(running, zip(*rounds)):
+            row["host_us"] = round(statistics.median(times), 1)
     return rows
 
 
