@@ -2,7 +2,7 @@
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote};
-use syn::{BinOp, Error, Expr, Result, Stmt, parse_quote};
+use syn::{BinOp, Error, Expr, Local, Pat, Result, Stmt, parse_quote};
 
 pub fn name_of(expr: &Expr) -> Option<String> {
     let Expr::Path(path) = expr else { return None };
@@ -79,9 +79,14 @@ fn formula(expr: &Expr) -> Result<TokenStream> {
         Expr::Lit(number) => Ok(quote!(Formula::Constant(#number))),
         Expr::Path(constant) => Ok(quote!(Formula::Constant(#constant as usize))),
         Expr::Paren(inner) => formula(&inner.expr),
+        Expr::Block(block) => with_bindings(&block.block.stmts, expr),
         Expr::MethodCall(call) if call.method == "is_some" => {
             let name = required_name(&call.receiver)?;
             Ok(quote!(Formula::IsGiven(#name)))
+        }
+        Expr::MethodCall(call) if call.method == "is_16_bit" => {
+            let name = required_name(&call.receiver)?;
+            Ok(quote!(Formula::Is16Bit(#name)))
         }
         Expr::MethodCall(call) if call.args.len() == 1 => {
             let (a, b) = (&call.receiver, &call.args[0]);
@@ -108,6 +113,18 @@ fn formula(expr: &Expr) -> Result<TokenStream> {
             Ok(quote!(Formula::Binary(Operator::#operator, &#left, &#right)))
         }
         _ => Err(Error::new_spanned(expr, "expected arithmetic on sizes and options")),
+    }
+}
+
+/// `{ let name = formula; …; formula }`.
+fn with_bindings(statements: &[Stmt], whole: &Expr) -> Result<TokenStream> {
+    match statements {
+        [Stmt::Expr(result, None)] => formula(result),
+        [Stmt::Local(Local { pat: Pat::Ident(name), init: Some(value), .. }), rest @ ..] => {
+            let (name, value, rest) = (name.ident.to_string(), formula(&value.expr)?, with_bindings(rest, whole)?);
+            Ok(quote!(Formula::Let(#name, &#value, &#rest)))
+        }
+        _ => Err(Error::new_spanned(whole, "expected `let` statements and then a formula")),
     }
 }
 

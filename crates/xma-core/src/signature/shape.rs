@@ -46,7 +46,7 @@ impl Formula {
     fn uses(&self, name: &str) -> bool {
         match self {
             Self::Name(own) => *own == name,
-            Self::Binary(_, left, right) => left.uses(name) || right.uses(name),
+            Self::Binary(_, left, right) | Self::Let(_, left, right) => left.uses(name) || right.uses(name),
             _ => false,
         }
     }
@@ -58,7 +58,11 @@ pub enum Formula {
     Name(&'static str),
     /// 1 if this option has a value or this tensor is given, and otherwise 0.
     IsGiven(&'static str),
+    /// 1 if this tensor is f16 or bf16, and otherwise 0.
+    Is16Bit(&'static str),
     Binary(Operator, &'static Formula, &'static Formula),
+    /// The second formula, in which the name stands for the first.
+    Let(&'static str, &'static Formula, &'static Formula),
 }
 
 #[derive(Clone, Copy, Debug)]

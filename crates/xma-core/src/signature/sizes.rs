@@ -202,11 +202,21 @@ impl<'s, S: Size> Sizes<'s, S> {
     }
 
     fn evaluate(&self, formula: &Formula) -> S {
+        self.evaluate_with(formula, &|name| self.size(name))
+    }
+
+    fn evaluate_with(&self, formula: &Formula, size_of: &dyn Fn(&str) -> S) -> S {
+        let evaluate = |part| self.evaluate_with(part, size_of);
         match formula {
             Formula::Constant(size) => S::constant(*size),
-            Formula::Name(name) => self.size(name),
+            Formula::Name(name) => size_of(name),
             Formula::IsGiven(name) => S::constant((self.find(name).is_some() || self.tensor(name).is_some()).into()),
-            Formula::Binary(operator, left, right) => self.evaluate(left).apply(*operator, &self.evaluate(right)),
+            Formula::Is16Bit(name) => S::constant(self.tensor(name).is_some_and(|(dtype, _)| dtype.size() == 2).into()),
+            Formula::Binary(operator, left, right) => evaluate(left).apply(*operator, &evaluate(right)),
+            Formula::Let(bound, value, rest) => {
+                let value = evaluate(value);
+                self.evaluate_with(rest, &|name| if name == *bound { value.clone() } else { size_of(name) })
+            }
         }
     }
 
