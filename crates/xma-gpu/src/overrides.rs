@@ -19,7 +19,7 @@ pub use crate::ops::loss::linear_loss::Summaries;
 pub use crate::ops::loss::logits::Logits;
 pub use crate::ops::quantized::{QuantizedWeight, format_code, span_of};
 pub use crate::ops::recurrent::gated_scan::{GatedArguments, GatedKernels, GatedScanKernel, ScanTiles};
-pub use crate::ops::recurrent::sequences::{CheckedSequences, Sequences, Tokens};
+pub use crate::ops::recurrent::sequences::{CheckedSequences, GivenOffsets, Sequences, Tokens};
 pub use crate::ops::{AttentionProblem, Grouping, LossArguments, Product, activation_code};
 use crate::{Kernel, KernelStruct, Launch};
 

@@ -64,7 +64,7 @@ struct Job {
 // streamed_of(index) is a streamed sequence. `streamed_start` is the token of a ragged map at which that starts, and 0
 // in other maps.
 template <int CHUNK, bool BY_KEYS, class StreamedOf>
-DEVICE Job job_of(const Flash& f, u32 number, StreamedOf streamed_of, int& streamed_start) {
+DEVICE Job job_of(const Flash& f, u32 number, const Sequences& residents, StreamedOf streamed_of, int& streamed_start) {
     const u32 first_head = number / (f.section * f.row_tiles) * f.section;
     const u32 within = number - first_head * f.row_tiles;
     const u32 width = lesser(f.section, f.batch_heads - first_head);
@@ -72,13 +72,13 @@ DEVICE Job job_of(const Flash& f, u32 number, StreamedOf streamed_of, int& strea
     // Under a causal mask the last queries and the first keys take longest.
     u32 row_tile = f.first_row_tile + (BY_KEYS ? within / width : f.row_tiles - 1 - within / width);
     u32 index = batch_head / f.heads;
-    if (f.resident.offsets) {
+    if (residents.offsets) {
         // Packed sequence g has the row tiles from offsets[g] / RESIDENT_ROWS + g on, which is enough for any length.
-        const auto first_row_tile = [&](i64 g) { return (u32)f.resident.offsets[g] / RESIDENT_ROWS + g; };
-        index = entry_at(row_tile, f.resident.count, first_row_tile);
+        const auto first_row_tile = [&](i64 g) { return (u32)residents.offsets[g] / RESIDENT_ROWS + g; };
+        index = entry_at(row_tile, residents.count, first_row_tile);
         row_tile -= first_row_tile(index);
     }
-    Sequence resident = f.resident[index];
+    Sequence resident = residents[index];
     Sequence streamed = streamed_of(index);
     const i64 padded_level = f.is_placed ? (BY_KEYS ? -f.first_age : f.first_age) : streamed.length - resident.length;
     const int skipped = drop_padding(BY_KEYS ? resident : streamed, f.key_ranges);

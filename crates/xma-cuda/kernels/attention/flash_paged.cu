@@ -14,17 +14,39 @@ struct FlashPagedArguments {
     // The streamed sequences are not used. With `has_boxes`, the streamed maps are the caches, by place, head and
     // block.
     Flash flash;
+    // The queries'. If the resident sequences have no offsets, there is one sequence, and these are yet to be checked.
+    GivenOffsets offsets;
     Tokens y;
     Cache k, v;
     Indices table, lengths;
     FaultFlag length_fault, block_fault;
     i64 table_row, table_step, blocks, block_size, longest, has_boxes;
+    Divisor by_group, by_block_size;
     // Sequences with fewer are left alone.
     i64 least_queries;
 };
 
 // What a bad block's keys read as, in f16 and in bf16.
 __device__ const Words<4> NOT_NUMBERS = {{~0u, ~0u, ~0u, ~0u}};
+
+// The sequences of queries. After bad offsets they are all empty.
+struct Queries {
+    Sequences sequences;
+    i64 end;
+    bool is_bad;
+
+    static DEVICE Queries of(const FlashPagedArguments& a) {
+        const Sequences& checked = a.flash.resident;
+        if (checked.offsets) return {checked, checked.offsets[checked.count], checked.offsets[checked.count + 1] != 0};
+        const Indices& given = a.offsets.given;
+        const Halves<u32> stored[2] = {given.fetch(0), given.fetch(1)};
+        const i64 given_end = given.value(stored[1]);
+        const bool is_bad = given.value(stored[0]) != 0 || a.offsets.is_bad_run(0, given_end);
+        if (is_bad && thread() == 0) a.offsets.fault.raise();
+        const i64 end = is_bad ? 0 : given_end;
+        return {{nullptr, 1, end}, end, is_bad};
+    }
+};
 
 template <class Layout> struct PagedProducer {
     using Shared = typename Layout::Shared;
@@ -80,12 +102,12 @@ template <class Layout> struct PagedProducer {
     DEVICE void stream(Shared& s, const Job& job, i64 sequence, bool has_bad_length,
                        PipelineStage<Layout::STAGES>& pipe) const {
         const int end = lesser(job.most + job.rows, job.end);
-        const int head = job.head / a.flash.group;
+        const int head = a.by_group.quotient(job.head);
         NO_UNROLL
         for (int chunk = 0; chunk < job.chunks; chunk++, pipe.advance()) {
             const int key = job.first + chunk * CHUNK + thread() / WARP * ROWS_OF_WARP + lane() % ROWS_OF_WARP;
             const bool is_seen = key >= job.least && key < end;
-            const u32 page = (u32)key / (u32)a.block_size;
+            const u32 page = a.by_block_size.quotient((u32)key);
             const i64 block = is_seen && !has_bad_length ? a.table[sequence * a.table_row + page * a.table_step] : -1;
             const bool is_good = (u64)block < a.blocks;
             if (is_seen && !is_good && !has_bad_length) a.block_fault.raise();
@@ -114,7 +136,22 @@ template <class Layout> struct PagedProducer {
         return s.drawn[round % 2];
     }
 
+    // Sets the rows past the last offset to zero, or to NaN after bad offsets.
+    DEVICE void fill_tail() const {
+        const Queries queries = Queries::of(a);
+        constexpr int OWN_WARPS = WARPGROUP / WARP;
+        const Words<4> filler = queries.is_bad ? NOT_NUMBERS : Words<4>{};
+        const i64 first = queries.end + blockIdx.x * OWN_WARPS + thread() / WARP;
+        for (i64 token = first; token < a.offsets.tokens && 8 * lane() < a.flash.value;
+             token += gridDim.x * OWN_WARPS) {
+            for (u32 head = 0; head < a.flash.heads; head++) {
+                store_words(a.y.first<u16>(Sequence{0, token}, head) + 8 * lane(), filler);
+            }
+        }
+    }
+
     DEVICE void run(const Flash& f, Shared& s) const {
+        const Sequences queries = Queries::of(a).sequences;
         PipelineStage<Layout::RESIDENT_STAGES> resident;
         PipelineStage<Layout::STAGES> pipe;
         for (u32 round = 0, number = blockIdx.x; number < f.batch_heads * f.row_tiles;
@@ -125,22 +162,38 @@ template <class Layout> struct PagedProducer {
                 const i64 length = a.lengths[index];
                 sequence = index;
                 has_bad_length = length < 0 || length > a.longest;
-                return Sequence{0, 0, has_bad_length ? f.resident[index].length : length};
+                return Sequence{0, 0, has_bad_length ? queries[index].length : length};
             };
             int start;
-            const Job job = job_of<CHUNK, false>(f, number, keys_of, start);
-            if (job.rows <= 0 || f.resident[sequence].length < a.least_queries) continue;
+            const Job job = job_of<CHUNK, false>(f, number, queries, keys_of, start);
+            if (job.rows <= 0 || queries[sequence].length < a.least_queries) continue;
             if (has_bad_length) a.length_fault.raise();
             if (thread() < WARP) load_resident<Layout>(f, s, job, resident);
             stream(s, job, sequence, has_bad_length, pipe);
         }
         if (thread() < WARP) end_jobs<Layout>(s, resident);
+        fill_tail();
     }
 };
+
+// A short prompt waits for a chain of loads: the offsets, a length, the table, a map, and keys. One warp starts the
+// first sequence's, while another sets up the barriers.
+DEVICE void prefetch_first_loads(const FlashPagedArguments& a) {
+    const auto prefetch_entry = [](const Indices& list, i64 at) { prefetch((u32*)list.address + (at << list.wide)); };
+    const i64 page = 16 * lane();
+    prefetch_entry(a.offsets.given, 0);
+    prefetch_entry(a.lengths, 0);
+    if (page * a.block_size < a.longest) prefetch_entry(a.table, page * a.table_step);
+    if (!is_elected()) return;
+    prefetch_map(a.flash.resident_maps[0]);
+    if (a.has_boxes) prefetch_map(a.flash.streamed_maps[0]);
+    if (a.has_boxes) prefetch_map(a.flash.streamed_maps[1]);
+}
 
 template <int SIZE, int CHUNK, bool ADJUSTS, class T>
 KERNEL void flash_paged(const FlashPagedArguments& a, typename ForwardLayout<SIZE, SIZE, CHUNK>::Shared& shared) {
     using Layout = ForwardLayout<SIZE, SIZE, CHUNK>;
+    if (uniform(warp()) == 1) prefetch_first_loads(a);
     run_flash<Layout>(a.flash, shared, PagedProducer<Layout>{a},
                       [&](FlashConsumer<Layout>& c) { attend<ADJUSTS, false, T>(c, a.flash, a.y, Tokens{}); });
 }

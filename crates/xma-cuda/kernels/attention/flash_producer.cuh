@@ -47,8 +47,8 @@ DEVICE void for_each_job(const Flash& f, typename Layout::Shared& s, Stream stre
     for (u32 number = blockIdx.x, next; number < f.batch_heads * f.row_tiles; number = __shfl_sync(~0u, next, 0)) {
         if (lane() == 0) next = draw_job(f, number);
         int start;
-        const Job job =
-            job_of<Layout::CHUNK, Layout::BY_KEYS>(f, number, [&](u32 index) { return f.streamed[index]; }, start);
+        const Job job = job_of<Layout::CHUNK, Layout::BY_KEYS>(
+            f, number, f.resident, [&](u32 index) { return f.streamed[index]; }, start);
         if (job.rows <= 0) continue;
         load_resident<Layout>(f, s, job, resident);
         stream(job, start);

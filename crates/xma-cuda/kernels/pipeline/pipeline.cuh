@@ -131,6 +131,9 @@ DEVICE void send(int rank, const void* to, u64 value, const Mbarrier& full) {
         : "memory");
 }
 
+// Comes between a thread's writes to shared memory and the TMA's, or a wgmma's, reads of them.
+DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void bulk_store(void* to, u32 from, u32 bytes) {
     asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
                  : "memory");
@@ -167,5 +170,6 @@ DEVICE void store_pair(void* pair, float first, float second, bool exists) {
 }
 
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 }  // namespace xma

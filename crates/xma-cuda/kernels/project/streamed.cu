@@ -191,7 +191,7 @@ KERNEL void project_streamed(const StreamedArguments& arguments,
     static_assert(CLUSTER == 1 || (CLUSTER == 2 && !present<NORM>), "only sums are sent");
     static_assert(TOKENS <= STREAM_WARPS || !present<NORM>, "a warp keeps one token's squares");
     let_later_kernels_start();
-    if (F == DENSE && thread() == THREADS - 1) asm volatile("prefetch.tensormap [%0];" ::"l"(&arguments.weight.dense));
+    if (F == DENSE && thread() == THREADS - 1) prefetch_map(arguments.weight.dense);
     if (thread() < Shared::STAGES) {
         shared.full[thread()].reset(1 + WARPGROUP);
         shared.empty[thread()].reset(STREAM_WARPS);

@@ -42,13 +42,15 @@ impl PromptKernel for Hopper {
         &self,
         stream: &Stream,
         op: &PagedAttention<'_>,
-        queries: &CheckedSequences,
+        queries: Option<&CheckedSequences>,
         least: usize,
         y: View<'_>,
     ) -> Result<()> {
         let shape @ PagedAttentionShape { sequences, tokens, heads, kv_heads, dim, blocks, block_size, longest, .. } =
             op.shape()?;
-        let (faults, row_tiles) = (PagedAttention::faults(stream), tokens / RESIDENT_ROWS + sequences);
+        let faults = PagedAttention::faults(stream);
+        let row_tiles = queries.map_or(tokens.div_ceil(RESIDENT_ROWS), |_| tokens / RESIDENT_ROWS + sequences);
+        let offsets = op.cu_seqlens_q.ok_or_else(|| stream.unsupported("prompts without offsets"))?;
         let q = self.map(op.q.address(), 2, dim, axes(&as_batch(op.q)?), RESIDENT_ROWS)?;
         let has_boxes =
             block_size.is_multiple_of(BOX_ROWS) && blocks > 0 && [op.k_cache, op.v_cache].iter().all(is_mappable);
@@ -59,7 +61,7 @@ impl PromptKernel for Hopper {
         let flash = Flash {
             resident_maps: [q, TensorMap::BLANK],
             streamed_maps: [map(op.k_cache)?, map(op.v_cache)?],
-            resident: queries.argument(),
+            resident: queries.map(CheckedSequences::argument).unwrap_or_default(),
             sinks: AnyFloats::of(&op.sinks),
             slopes: AnyFloats::of(&op.alibi_slopes),
             oldest: op.window.map_or(1 << 31, |window| window.min(1 << 31) as i64 - 1),
@@ -79,6 +81,7 @@ impl PromptKernel for Hopper {
         let results = Tokens::of(&as_batch(y)?, heads);
         let arguments = |flash| FlashPagedArguments {
             flash,
+            offsets: GivenOffsets::of(&self.gpu, offsets, [tokens; 2], faults.offsets),
             y: results,
             k: Cache::of(op.k_cache, None),
             v: Cache::of(op.v_cache, None),
@@ -92,6 +95,8 @@ impl PromptKernel for Hopper {
             block_size,
             longest,
             has_boxes: has_boxes.into(),
+            by_group: Divisor::of(heads / kv_heads),
+            by_block_size: Divisor::of(block_size),
             least_queries: least,
         };
         Counters::new(stream, 1).launch(self, self.prompt_kernel(op, shape), flash, arguments)

@@ -5,36 +5,32 @@
 namespace xma {
 
 struct OffsetsArguments {
-    Indices given;
-    i64 count, tokens, longest;
-    FaultFlag fault;
+    GivenOffsets offsets;
     // The offsets, all 0 if any is bad, and then whether any was.
     i64* checked;
 };
 
-DEVICE u32 count_bad(const OffsetsArguments& run, ReductionScratch& scratch) {
+DEVICE u32 count_bad(const GivenOffsets& offsets, ReductionScratch& scratch) {
     u32 bad = 0;
-    for (i64 i = thread(); i < run.count; i += THREADS) {
-        bad |= run.given[i] > run.tokens ||
-               (i == 0 ? run.given[i] != 0
-                       : run.given[i] < run.given[i - 1] || (u64)run.given[i] - run.given[i - 1] > run.longest);
+    for (i64 i = thread(); i < offsets.count; i += THREADS) {
+        bad |= offsets.is_bad(i);
     }
     bad = sum_over<THREADS>(bad, &scratch);
-    if (thread() == 0 && bad) run.fault.raise();
+    if (thread() == 0 && bad) offsets.fault.raise();
     return bad;
 }
 
 DEVICE void publish(const OffsetsArguments& run, u32 bad) {
-    for (i64 i = thread(); i < run.count; i += THREADS) {
-        run.checked[i] = bad ? 0 : run.given[i];
+    for (i64 i = thread(); i < run.offsets.count; i += THREADS) {
+        run.checked[i] = bad ? 0 : run.offsets.given[i];
     }
-    if (thread() == 0) run.checked[run.count] = bad;
+    if (thread() == 0) run.checked[run.offsets.count] = bad;
 }
 
 // One block.
 template <class = void> KERNEL void check_offsets(const OffsetsArguments& a, ReductionScratch& scratch) {
     let_later_kernels_start();
-    publish(a, count_bad(a, scratch));
+    publish(a, count_bad(a.offsets, scratch));
 }
 
 struct PairArguments {
@@ -44,8 +40,8 @@ struct PairArguments {
 // One block. A bad offset in either list makes both bad.
 template <class = void> KERNEL void check_offset_pair(const PairArguments& a, ReductionScratch& scratch) {
     let_later_kernels_start();
-    u32 bad = count_bad(a.runs[0], scratch);
-    bad |= count_bad(a.runs[1], scratch);
+    u32 bad = count_bad(a.runs[0].offsets, scratch);
+    bad |= count_bad(a.runs[1].offsets, scratch);
     publish(a.runs[0], bad);
     publish(a.runs[1], bad);
 }

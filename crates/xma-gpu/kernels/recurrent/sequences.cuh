@@ -9,6 +9,18 @@ struct Sequence {
     i64 batch, start, length, token;
 };
 
+// A caller's `count` offsets of runs of at most `longest`, among `tokens`.
+struct GivenOffsets {
+    Indices given;
+    i64 count, tokens, longest;
+    FaultFlag fault;
+
+    DEVICE bool is_bad_run(i64 start, i64 end) const {
+        return end > tokens || end < start || (u64)end - start > longest;
+    }
+    DEVICE bool is_bad(i64 i) const { return i == 0 ? given[0] != 0 : is_bad_run(given[i - 1], given[i]); }
+};
+
 struct Sequences {
     // As `check_offsets` left them, or null if each entry of the batch is one sequence.
     const i64* offsets;

@@ -15,12 +15,13 @@ pub trait PromptKernel {
     fn prompt_kernel(&self, op: &PagedAttention<'_>, shape: PagedAttentionShape) -> Kernel;
     /// It is the faster for sequences with at least this many queries.
     fn least_queries(&self) -> usize;
-    /// Sets the rows of `y` of the sequences with at least `least` queries.
+    /// Sets the rows of `y` of the sequences with at least `least` queries, and those past the last offset. Without
+    /// `queries` there is one sequence, whose offsets it checks.
     fn run(
         &self,
         stream: &Stream,
         op: &PagedAttention<'_>,
-        queries: &CheckedSequences,
+        queries: Option<&CheckedSequences>,
         least: usize,
         y: View<'_>,
     ) -> Result<()>;
@@ -119,6 +120,15 @@ impl PagedAttentionKernels for Gpu {
         }
         let (plan, group, window) =
             (Plan::new(self, op, shape), heads / kv_heads, op.window.unwrap_or(longest).min(longest));
+        let prompts = self.overridden(|overrides| has_prompts(op, shape).then(|| overrides.paged_prompts(op, y))?);
+        let prompts = prompts.filter(|prompts| {
+            let own = [prompts.prompt_kernel(op, shape), plan.kernel.overlapping().taking::<PagedArguments>()];
+            self.compile(own.into_iter().chain(CheckedSequences::kernels()));
+            tokens >= prompts.least_queries()
+        });
+        if let Some(prompts) = prompts.filter(|_| sequences == 1) {
+            return prompts.run(stream, op, None, 1, y);
+        }
         let (queries, all_tiles) = match op.cu_seqlens_q {
             Some(offsets) => (
                 CheckedSequences::checked(self, stream, offsets, tokens, tokens, faults.offsets)?,
@@ -126,15 +136,6 @@ impl PagedAttentionKernels for Gpu {
             ),
             None => (CheckedSequences::even(sequences, 1), tokens * group.div_ceil(plan.rows)),
         };
-        let prompts = self.overridden(|overrides| has_prompts(op, shape).then(|| overrides.paged_prompts(op, y))?);
-        let prompts = prompts.filter(|prompts| {
-            self.compile([prompts.prompt_kernel(op, shape), plan.kernel.overlapping().taking::<PagedArguments>()]);
-            tokens >= prompts.least_queries()
-        });
-        let fill_tail = || queries.fill_tail(self, &y.reshape(&[1, tokens, heads, dim])?);
-        if let Some(prompts) = prompts.filter(|_| sequences == 1) {
-            return prompts.run(stream, op, &queries, 1, y).and_then(|()| fill_tail());
-        }
         let decoding = self.overridden(|overrides| overrides.paged_decoding(op)).and_then(|decoding| {
             self.compile([decoding.kernel(op, shape), plan.kernel.overlapping().taking::<PagedArguments>()]);
             Some((decoding, decoding.splits(op, shape)?))
@@ -193,7 +194,9 @@ impl PagedAttentionKernels for Gpu {
                 kernel!("attention/paged_attention_plain.cu", "paged_attention_merge", y.dtype()).with_threads(128);
             self.launch(merge.overlapping(), y.len().div_ceil(merge.threads()), &arguments)?;
         }
-        prompts.map_or(Ok(()), |prompts| prompts.run(stream, op, &queries, most_queries + 1, y))?;
-        fill_tail()
+        match prompts {
+            Some(prompts) => prompts.run(stream, op, Some(&queries), most_queries + 1, y),
+            None => queries.fill_tail(self, &y.reshape(&[1, tokens, heads, dim])?),
+        }
     }
 }

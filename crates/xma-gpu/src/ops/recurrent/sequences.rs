@@ -10,7 +10,7 @@ use crate::faults::FaultFlag;
 use crate::kernel::kernel;
 use crate::{Kernel, use_kernel};
 
-use_kernel!("recurrent/sequences.cuh": Sequences, Segment, GRAIN, Tokens);
+use_kernel!("recurrent/sequences.cuh": GivenOffsets, Sequences, Segment, GRAIN, Tokens);
 use_kernel!("recurrent/sequences.cu": OffsetsArguments, PairArguments, TokenRows, SumPartsArguments, TailArguments);
 
 /// The loads that a thread of `sum_parts` has in flight. Many parts mean few rows, whose threads must each load many at
@@ -23,6 +23,12 @@ pub struct CheckedSequences {
     checked: Option<Tensor>,
     count: usize,
     length: usize,
+}
+
+impl GivenOffsets {
+    pub fn of(gpu: &Gpu, offsets: View<'_>, [tokens, longest]: [usize; 2], fault: Fault) -> Self {
+        Self { given: Indices::of(&offsets), count: offsets.len(), tokens, longest, fault: gpu.fault_flag(fault) }
+    }
 }
 
 impl Segment {
@@ -114,6 +120,14 @@ impl<'a> Summed<'a> {
 }
 
 impl CheckedSequences {
+    /// Those that check the offsets and fill the tail. They have named their arguments.
+    pub(crate) fn kernels() -> [Kernel; 2] {
+        [
+            kernel!("recurrent/sequences.cu", "check_offsets").taking::<OffsetsArguments>(),
+            kernel!("recurrent/sequences.cu", "fill_tail").taking::<TailArguments>(),
+        ]
+    }
+
     /// A recurrence's. `length` is that of a batch's entries, or the number of packed tokens.
     pub(crate) fn new(
         gpu: &Gpu,
@@ -138,7 +152,7 @@ impl CheckedSequences {
         fault: Fault,
     ) -> Result<Self> {
         let (sequences, arguments) = Self::unchecked(gpu, stream, offsets, [tokens, longest], fault)?;
-        gpu.launch(kernel!("recurrent/sequences.cu", "check_offsets"), 1, &arguments).map(|()| sequences)
+        gpu.launch(Self::kernels()[0], 1, &arguments).map(|()| sequences)
     }
 
     /// A batch whose entries are each one sequence.
@@ -170,9 +184,8 @@ impl CheckedSequences {
         fault: Fault,
     ) -> Result<(Self, OffsetsArguments)> {
         let checked = Tensor::empty(stream, DType::I64, &[offsets.len() + 1])?;
-        let (given, fault) = (Indices::of(&offsets), gpu.fault_flag(fault));
-        let arguments =
-            OffsetsArguments { given, count: offsets.len(), tokens, longest, fault, checked: checked.view().address() };
+        let given = GivenOffsets::of(gpu, offsets, [tokens, longest], fault);
+        let arguments = OffsetsArguments { offsets: given, checked: checked.view().address() };
         Ok((Self { checked: Some(checked), count: offsets.len() - 1, length: longest }, arguments))
     }
 
@@ -206,7 +219,7 @@ impl CheckedSequences {
             TailArguments { rows: TokenRows::of(result), end: checked.view().select(0, self.count)?.address(), filler };
         // The tail is usually empty, so a small grid will do.
         let blocks = result.len().div_ceil(Kernel::THREADS).min(4 * gpu.limits.processors);
-        gpu.launch(kernel!("recurrent/sequences.cu", "fill_tail"), blocks, &arguments)
+        gpu.launch(Self::kernels()[1], blocks, &arguments)
     }
 }
 

@@ -252,6 +252,12 @@ fn long_prompts(cases: &mut Cases) {
             lone.clone().holding("cu_seqlens_q", &[0.0, used]),
         );
     }
+    for offsets in [[1.0, 130.0], [0.0, 131.0], [0.0, -1.0]] {
+        let bad = lone.clone().holding("cu_seqlens_q", &offsets);
+        cases.medium(format!("a lone prompt with offsets of {offsets:?}"), bad.demand(Demand::Fault("cu_seqlens_q")));
+    }
+    let falling = patched(&usual, "cu_seqlens_q", 2.0, 3..4);
+    cases.medium("long prompts with offsets that fall", falling.demand(Demand::Fault("cu_seqlens_q")));
     let split = prefill(BF16, Sizes { dim: 64, block: 16, ..USUAL }, &[(1, 1500), (140, 140), (3, 1100), (5, 5)]);
     cases.medium("a prompt beside split contexts", split.holding("cu_seqlens_q", &[0.0, 1.0, 141.0, 144.0, 146.0]));
 }
