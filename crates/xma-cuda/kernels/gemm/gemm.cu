@@ -3,8 +3,12 @@
 
 namespace xma {
 
+constexpr int WARP_ROWS = 16;
+
 struct GemmArguments {
     Operands product;
+    // Of y, in boxes of a warp's rows, where the TMA stores it.
+    TensorMap y_map;
     Matrix y;
     Bias bias;
     // A further factor, if it is not null.
@@ -13,10 +17,12 @@ struct GemmArguments {
 };
 
 // With TRANSPOSED, the lines of y are its columns.
-template <class G, int WIDTH, bool TRANSPOSED, bool ADDS, class T, class Y> struct Store {
+template <class G, int WIDTH, int GROUPING, bool TRANSPOSED, bool ADDS, class T, class Y> struct Store {
     // Other results need their f32 sums, and are written at once.
     static constexpr bool PARKS = same<T, Y> && !ADDS;
-    static constexpr int CHORES = PARKS ? WIDTH / 32 : 0;
+    // A group's sum is often so short that the threads' own stores would take longer. Its tiles end where y does.
+    static constexpr bool BY_TMA = PARKS && GROUPING == GROUPED_SUM && !TRANSPOSED;
+    static constexpr int CHORES = BY_TMA ? WIDTH / 128 : PARKS ? WIDTH / 32 : 0;
     // An element gets one such sum, so the order is fixed. A prefetch would only slow it.
     static constexpr bool ADDS_IN_CACHE = ADDS && same<Y, float> && !TRANSPOSED;
     const GemmArguments& a;
@@ -51,22 +57,10 @@ template <class G, int WIDTH, bool TRANSPOSED, bool ADDS, class T, class Y> stru
     DEVICE void take(float (&sums)[WIDTH / 2], const Tile& tile) {
         if (is_affine()) bias.add(sums, a.factor ? a.scale * *a.factor : a.scale);
         if constexpr (PARKS) {
+            if (BY_TMA) await_stores_read<0>();
             parked.park(sums);
-        } else if (same<Y, float> && !ADDS && tile.part >= 0) {
-            // An odd tile out is made twice, and kept once.
-            if (tile.rows > 0) write_part(sums, tile);
         } else {
             write(sums, tile);
-        }
-    }
-
-    DEVICE void write_part(const float (&sums)[WIDTH / 2], const Tile& tile) const {
-        const int top = 16 * G::warp() + lane() / 4;
-        float* corner = a.product.parts + (tile.part * TILE_ROWS + top) * WIDTH + lane() % 4 * 2;
-        UNROLL
-        for (int pair = 0; pair < WIDTH / 4; pair++) {
-            const Floats<2> y = {{sums[2 * pair], sums[2 * pair + 1]}};
-            store_floats<true>(corner + pair % 2 * 8 * WIDTH + pair / 2 * 8, y, 2);
         }
     }
 
@@ -114,7 +108,27 @@ template <class G, int WIDTH, bool TRANSPOSED, bool ADDS, class T, class Y> stru
     }
 
     DEVICE void chore(int index, const Tile& tile) const {
+        if (BY_TMA) return store_round(index, tile);
         store_parked<decltype(parked), TRANSPOSED, T>(parked, index, tile, a.y, a.product.n);
+    }
+
+    DEVICE void store_round(int round, const Tile& tile) const {
+        if (round == 1) {
+            await_stores_read<0>();
+            parked.start_second_round();
+        }
+        publish_writes();
+        sync_warp();
+        const int row = WARP_ROWS * G::warp();
+        if (lane() == 0 && row < tile.rows) {
+            UNROLL
+            for (int panel = 0; panel < 2; panel++) {
+                const u32 from = ptx::shared_address(G::staging().bytes[panel]);
+                tma_store(a.y_map, from, tile.column + 128 * round + 64 * panel, tile.row + row, tile.group, 0);
+            }
+            commit_stores();
+        }
+        sync_warp();
     }
 };
 
@@ -122,39 +136,9 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
           class Y>
 KERNEL void gemm(const GemmArguments& a, GemmShared<WIDTH>& shared) {
     using G = Gemm<WIDTH, A_K_MAJOR, B_K_MAJOR, GROUPING, GATHERS, false, T>;
-    G::template run<Store<G, WIDTH, TRANSPOSED, ADDS, T, Y>>(a, shared);
-}
-
-struct SumSlabsArguments {
-    Operands product;
-    Matrix y;
-    // Those of the product's launch.
-    i64 blocks;
-};
-
-// Sets the last round's tiles of y to the sums of their parts. A thread takes four neighbours.
-template <int WIDTH, int GROUPING> KERNEL void sum_slabs(const SumSlabsArguments& a) {
-    constexpr int ELEMENTS = TILE_ROWS * WIDTH;
-    const Operands& p = a.product;
-    TileWalk<GROUPING, WIDTH> walk;
-    const Slabs slabs = Slabs::of(walk.count(p), ceil_div<u32>(p.k, DEPTH), a.blocks);
-    FOR_EACH_THREAD(index, slabs.spare * (ELEMENTS / 4)) {
-        Tile tile;
-        if (!walk.locate(p, slabs.whole + 4 * index / ELEMENTS, tile)) break;
-        const int row = 4 * index % ELEMENTS / WIDTH;
-        const int column = tile.column + 4 * index % WIDTH;
-        if (row >= tile.rows || column >= p.n) continue;
-        Floats<4> sum = {};
-        UNROLL_BY(4)
-        for (u32 slab = 0; slab < slabs.count; slab++) {
-            const Floats<4> part = load_floats<4, true>(p.parts + slab * slabs.spare * ELEMENTS + 4 * index, 4);
-            UNROLL
-            for (int i = 0; i < 4; i++) {
-                sum.v[i] += part.v[i];
-            }
-        }
-        store_floats<true>(a.y.at<float>(tile.row + row, column), sum, 4);
-    }
+    using Epilogue = Store<G, WIDTH, GROUPING, TRANSPOSED, ADDS, T, Y>;
+    G::template run<Epilogue>(a, shared);
+    if (Epilogue::BY_TMA) await_stores_read<0>();
 }
 
 }  // namespace xma

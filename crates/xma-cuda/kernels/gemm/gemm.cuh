@@ -27,14 +27,35 @@
 
 namespace xma {
 
+// Sets up a block's barriers and gives each warpgroup its role. Unless it GATHERS, the producer is one thread.
+template <bool GATHERS, class Shared, class Produce, class Consume>
+DEVICE void run_pair(Shared& shared, Produce produce, Consume consume) {
+    static_assert(Shared::STAGES >= 2 && THREADS == 3 * WARPGROUP && CLUSTER == 2,
+                  "the launch does not suit the kernel");
+    if (thread() < Shared::STAGES) {
+        shared.full[thread()].reset(GATHERS ? 1 + WARPGROUP : 1);
+        shared.empty[thread()].reset(2 * CONSUMER_WARPS);
+        publish_barriers();
+    }
+    sync_block();
+    sync_cluster();
+    if (warpgroup() == 0) {
+        give_up_registers<GATHERS ? 56 : 40>();
+        if (GATHERS || thread() == 0) produce();
+    } else {
+        take_registers<GATHERS ? 224 : 232>();
+        consume();
+    }
+    // The other block may still be arriving at this one's barriers.
+    sync_cluster();
+}
+
 // With GATED, the halves of a tile are the same WIDTH / 2 columns of two matrices.
 template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS, bool GATED, class T> struct Gemm {
     using Shared = GemmShared<WIDTH>;
     static constexpr int A_BYTES = Shared::A_BYTES;
     static constexpr int B_BYTES = Shared::B_BYTES;
     static constexpr int STAGES = Shared::STAGES;
-
-    static_assert(STAGES >= 2 && THREADS == 3 * WARPGROUP && CLUSTER == 2, "the launch does not suit the kernel");
 
     static DEVICE Shared& shared() { return shared_memory<Shared>(); }
     // Among the consumer warps.
@@ -59,18 +80,24 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
             const int steps = uniform(tile.steps);
             if (steps == 0) break;
             const bool has_rows = uniform(warp() / 4 * 64 < tile.rows);
+            const int whole_steps = GROUPING == GROUPED_SUM ? uniform(steps - tile.ends_in_half_step) : steps;
             u32 last = 0;
             NO_UNROLL
             for (int step = 0; step < steps; step++) {
                 shared().full[pipe.stage].await(pipe.phase);
-                if (has_rows) {
+                const auto multiply_from = [&](int first) {
                     const u32 offset = pipe.stage * (A_BYTES + B_BYTES);
                     wgmma_fence();
                     UNROLL
-                    for (int i = 0; i < DEPTH / 16; i++) {
-                        wgmma(T{}, sums, (a + offset).slice(i), (b + offset).slice(i), step > 0 || i > 0);
+                    for (int i = first; i < DEPTH / 16; i++) {
+                        wgmma(T{}, sums, (a + offset).slice(i), (b + offset).slice(i), step > 0 || i > first);
                     }
                     wgmma_commit();
+                };
+                if (has_rows && step < whole_steps) {
+                    multiply_from(0);
+                } else if (has_rows && GROUPING == GROUPED_SUM) {
+                    multiply_from(DEPTH / 32);
                 }
                 wgmma_wait<1>();
                 if (step > 0) {
@@ -101,23 +128,8 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
     }
 
     template <class Epilogue, class Arguments> static DEVICE void run(const Arguments& a, Shared& shared) {
-        if (thread() < STAGES) {
-            shared.full[thread()].reset(GATHERS ? 1 + WARPGROUP : 1);
-            shared.empty[thread()].reset(2 * CONSUMER_WARPS);
-            publish_barriers();
-        }
-        sync_block();
-        sync_cluster();
-        if (warpgroup() == 0) {
-            give_up_registers<GATHERS ? 56 : 40>();
-            if (GATHERS || thread() == 0)
-                GemmProducer<WIDTH, A_K_MAJOR, B_K_MAJOR, GROUPING, GATHERS, GATED>::run(a.product);
-        } else {
-            take_registers<GATHERS ? 224 : 232>();
-            consume(Epilogue{a});
-        }
-        // The other block may still be arriving at this one's barriers.
-        sync_cluster();
+        using Producer = GemmProducer<WIDTH, A_K_MAJOR, B_K_MAJOR, GROUPING, GATHERS, GATED>;
+        run_pair<GATHERS>(shared, [&] { Producer::run(a.product); }, [&] { consume(Epilogue{a}); });
     }
 };
 

@@ -120,7 +120,7 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
             const bool shares_b = tile.group == other.group && tile.column == other.column;
             if (blockIdx.x % 2) tile = other;
 
-            int along = GROUPING == GROUPED_SUM ? walk.start : tile.first_step * DEPTH;
+            int along = GROUPING == GROUPED_SUM ? walk.start : 0;
             int left = GROUPING == GROUPED_SUM ? walk.length : p.k;
             int token = 0;
             int choice = 0;

@@ -19,8 +19,6 @@ struct Operands {
     const i32* order;
     // Checked already.
     const i64* offsets;
-    // If it is given, the last round is cut into slabs, whose results go here: [part, row of a tile, column].
-    float* parts;
     FaultFlag bad_order;
     u32 token_stride, choices, top_k;
     int groups, m, n, k;
@@ -31,33 +29,8 @@ struct Operands {
 // `rows` of them exist. With no steps, it ends a block's work.
 struct Tile {
     int group, row, rows, column, steps;
-    // For a slab, where its steps start, and which part it makes. Otherwise 0 and -1.
-    int first_step, part;
-};
-
-// Slabs take at most this many rounds, so there are at most as many parts for each block.
-constexpr int SLAB_ROUNDS = 3;
-
-// With few tiles and a long sum, a last round that leaves blocks idle is much of the time. So its tiles are cut along
-// the sum, into slabs that fill the blocks. Blocks that run together have the same slab, and share its reads in the L2
-// cache.
-struct Slabs {
-    // The tiles before the last round, those in it as whole pairs, and the slabs of each.
-    u32 whole, spare, count;
-
-    static DEVICE Slabs of(u32 tiles, u32 steps, u32 blocks) {
-        // What a slab costs beside its steps, in steps.
-        constexpr u32 OVERHEAD = 8;
-        Slabs best = {tiles - tiles % blocks, (tiles % blocks + 1) / 2 * 2, 1};
-        u32 least_time = steps + OVERHEAD;
-        for (u32 rounds = 1; rounds <= SLAB_ROUNDS && best.spare > 0; rounds++) {
-            const u32 count = lesser(rounds * blocks / best.spare, ceil_div(steps, OVERHEAD));
-            const u32 time = rounds * (ceil_div(steps, count) + OVERHEAD);
-            if (time < least_time) best.count = count;
-            least_time = lesser(least_time, time);
-        }
-        return best;
-    }
+    // Whether the first half of the last step is zeros.
+    int ends_in_half_step;
 };
 
 // Numbers the tiles: by group, by band of rows, by column, and then by row. A band of a stays in the L2 cache while b
@@ -86,24 +59,11 @@ template <int GROUPING, int COLUMNS> struct TileWalk {
         const u32 spare = count(p) % gridDim.x;
         const u32 whole = count(p) - spare;
         if (number < whole) return locate(p, number, tile);
-        if (p.parts) return find_slab(p, number - whole, tile);
         // A last round that would leave half the blocks idle is made of half tiles, which take half the time.
         if (2 * spare > gridDim.x) return locate(p, number, tile);
         if (!locate(p, whole + (number - whole) / 2, tile)) return false;
         tile.row += number % 2 * 64;
         tile.rows = lesser<int>(tile.rows - number % 2 * 64, 64);
-        return true;
-    }
-
-    DEVICE bool find_slab(const Operands& p, u32 part, Tile& tile) {
-        const u32 steps = ceil_div<u32>(p.k, DEPTH);
-        const Slabs slabs = Slabs::of(count(p), steps, gridDim.x);
-        if (part >= slabs.spare * slabs.count || !locate(p, slabs.whole + part % slabs.spare, tile)) return false;
-        const u32 slab = part / slabs.spare;
-        const auto first_step = [&](u32 at) { return at * (steps / slabs.count) + lesser(at, steps % slabs.count); };
-        tile.first_step = first_step(slab);
-        tile.steps = first_step(slab + 1) - first_step(slab);
-        tile.part = part;
         return true;
     }
 
@@ -136,8 +96,7 @@ template <int GROUPING, int COLUMNS> struct TileWalk {
         tile.row = GROUPING == GROUPED_ROWS ? start + row : row;
         tile.rows =
             place < number - first ? 0 : lesser<int>((GROUPING == GROUPED_ROWS ? length : p.m) - row, TILE_ROWS);
-        tile.first_step = 0;
-        tile.part = -1;
+        tile.ends_in_half_step = GROUPING == GROUPED_SUM && (length - 1) % DEPTH < DEPTH / 2;
         // An empty sum takes one step over zeros.
         tile.steps = greater<u32>(ceil_div<u32>(GROUPING == GROUPED_SUM ? length : p.k, DEPTH), 1);
         return true;

@@ -1,13 +1,11 @@
 //! Products on kernels/gemm/gemm.cuh, and the plain epilogue of kernels/gemm/gemm.cu.
 
+use super::long_sum;
 use super::prelude::*;
 
-use_kernel!("gemm/gemm_tiles.cuh": Operands, TILE_ROWS, DEPTH, SLAB_ROUNDS);
+use_kernel!("gemm/gemm_tiles.cuh": Operands, TILE_ROWS, DEPTH);
 use_kernel!("gemm/epilogue.cuh": Matrix, Bias);
-use_kernel!("gemm/gemm.cu": GemmArguments, SumSlabsArguments);
-
-/// A sum of this length or more is worth cutting into slabs.
-const LONG_SUM: usize = 1 << 14;
+use_kernel!("gemm/gemm.cu": GemmArguments, WARP_ROWS);
 
 /// A matrix, or one for each group, whose dense lines start on 16 bytes.
 #[derive(Clone, Copy)]
@@ -177,6 +175,12 @@ fn result(y: View<'_>) -> Option<Lines> {
     Lines::of(y).filter(|y| y.dense().is_multiple_of(8))
 }
 
+/// For the results that the TMA may store.
+fn result_map(hopper: &Hopper, grouping: Option<Grouping>, dtype: DType, y: Lines) -> Result<TensorMap> {
+    let is_stored = grouping == Some(Grouping::Sum) && dtype.size() == 2 && !y.layout.transposed;
+    if is_stored { y.map(hopper, WARP_ROWS) } else { Ok(TensorMap::BLANK) }
+}
+
 /// `factor` is one f32 that scales the result, beside the product's own scale.
 pub(super) fn product(hopper: &Hopper, product: &Product<'_>, factor: Option<View<'_>>) -> Result<bool> {
     let ([left, right, y], grouping) = (product.matrices, product.groups.map(|(grouping, _)| grouping));
@@ -193,6 +197,11 @@ pub(super) fn product(hopper: &Hopper, product: &Product<'_>, factor: Option<Vie
         Some(Grouping::Sum) => !a_k_major && !b_k_major,
     };
     let Some(tiles) = count_tiles(grouping, groups, m, n.div_ceil(width)).filter(|_| suits) else { return Ok(false) };
+    let is_affine = product.bias.is_some() || factor.is_some() || product.scale != 1.0;
+    let sets_plain_sums = y.dtype() == DType::F32 && product.write == Write::Set && !is_affine;
+    if sets_plain_sums && groups == 1 && a_k_major && !b_k_major && k >= long_sum::LEAST_LENGTH {
+        return long_sum::run(hopper, product, [a, b, out]).map(|()| true);
+    }
     let map = |operand: Lines, k_major, lines| match grouping {
         Some(Grouping::Sum) => operand.ragged_map(hopper),
         _ => operand.map(hopper, if k_major { lines } else { DEPTH }),
@@ -202,24 +211,15 @@ pub(super) fn product(hopper: &Hopper, product: &Product<'_>, factor: Option<Vie
     let adds = product.write == Write::Add;
     operands.skips_empty_sums = (adds && product.bias.is_none()).into();
     let kernel = product_kernel(width, [a_k_major, b_k_major], grouping, adds, [left.dtype(), y.dtype()]);
-    let arguments = |operands| GemmArguments {
+    let arguments = GemmArguments {
         product: operands,
+        y_map: result_map(hopper, grouping, y.dtype(), out)?,
         y: out.matrix(),
         bias: Bias::of(product.bias),
         factor: factor.pointer(),
         scale: product.scale,
     };
-    let is_affine = product.bias.is_some() || factor.is_some() || product.scale != 1.0;
-    let sets_plain_sums = y.dtype() == DType::F32 && !adds && !is_affine;
-    if !sets_plain_sums || groups > 1 || grouping == Some(Grouping::Sum) || k < LONG_SUM {
-        return launch(hopper, kernel, tiles, &arguments(operands)).map(|()| true);
-    }
-    let blocks = hopper.gpu.limits().processors / 2 * 2;
-    let parts = Tensor::empty(product.stream, DType::F32, &[SLAB_ROUNDS * blocks, TILE_ROWS, width])?;
-    operands.parts = parts.view().address();
-    launch(hopper, kernel, blocks / 2, &arguments(operands))?;
-    let sums = SumSlabsArguments { product: operands, y: out.matrix(), blocks };
-    hopper.launch(kernel!("gemm/gemm.cu", "sum_slabs", width, code_of(grouping)), 8 * blocks, &sums).map(|()| true)
+    launch(hopper, kernel, tiles, &arguments).map(|()| true)
 }
 
 pub(super) fn scaled_sum(hopper: &Hopper, stream: &Stream, call: &ScaledSum<'_>) -> Result<bool> {
@@ -250,11 +250,7 @@ pub(super) fn routed_sum(hopper: &Hopper, stream: &Stream, call: &RoutedSum<'_>)
     let (code, adds, dtype) = (Grouping::Sum as usize, call.write == Write::Add, call.tokens.dtype());
     let kernel =
         kernel!("gemm/gemm.cu", "gemm", width, false, false, code, true, transposed, adds, dtype, call.y.dtype());
-    launch(
-        hopper,
-        kernel,
-        tiles,
-        &GemmArguments { product: operands, y: y.matrix(), bias: Bias::default(), factor: 0, scale: 1.0 },
-    )
-    .map(|()| true)
+    let y_map = result_map(hopper, Some(Grouping::Sum), call.y.dtype(), y)?;
+    let arguments = GemmArguments { product: operands, y_map, y: y.matrix(), scale: 1.0, ..GemmArguments::default() };
+    launch(hopper, kernel, tiles, &arguments).map(|()| true)
 }

@@ -8,6 +8,7 @@ mod gate;
 mod gated;
 mod gemm;
 mod linear_loss;
+mod long_sum;
 mod paged_attention;
 mod paged_decode;
 mod project;

@@ -91,7 +91,7 @@ pub fn run_on_hopper(stream: &Stream) -> Result<()> {
         op.backward(v.view(), v.view(), lse.view(), dq.view_mut(), dk.view_mut(), y.view_mut()).run(stream)?;
     }
     let ([x], [mut y]) = (tensors(stream, BF16, &[1024, 32768])?, tensors(stream, F32, &[1024, 1024])?);
-    Matmul::new(x.view(), x.view().transpose(0, 1)?).forward(y.view_mut()).run(stream)?;
+    Matmul::new(x.view(), x.view().reshape(&[32768, 1024])?).forward(y.view_mut()).run(stream)?;
     run(stream)
 }
 

@@ -94,6 +94,7 @@ fn cases(cases: &mut Cases) {
         cases.medium("a long sum", exact(case(dtype, &[17, 4100], 24)).typed("y da db", F32));
         cases.medium("many rows", exact(case(dtype, &[PAST_GRID_LIMIT, 3], 4)).typed("y da db", F32));
     }
+    cases.medium("a sum that Hopper cuts into slabs", exact(case(BF16, &[70, 16_400], 72)).typed("y da db", F32));
     cases.medium("many columns", case(BF16, &[4, 8], 131_080));
     cases.medium("many matrices", case(BF16, &[PAST_GRID_LIMIT, 2, 3], 2));
     cases
