@@ -20,7 +20,7 @@ const WIDTH: usize = 40;
 /// Ops' results.
 type Case = fn(&Stream) -> Result<Vec<Tensor>>;
 
-const CASES: [(&str, Case); 10] = [
+const CASES: [(&str, Case); 11] = [
     ("copies", copies),
     ("embedding", embedding),
     ("head", head),
@@ -28,6 +28,7 @@ const CASES: [(&str, Case); 10] = [
     ("quantised weights", quantized),
     ("experts", experts),
     ("losses", losses),
+    ("saved logits", saved_logits),
     ("optimizers", optimizers),
     ("one allocation", one_allocation),
     ("paged cache", paged_cache),
@@ -175,6 +176,18 @@ fn experts(stream: &Stream) -> Result<Vec<Tensor>> {
         .dbias(dbias.view_mut(), Write::Set)
         .run(stream)?;
     Ok(vec![y, dx, dweight, dbias])
+}
+
+/// In 16 bits, forward saves the logits' gradients, and backward multiplies them.
+fn saved_logits(stream: &Stream) -> Result<Vec<Tensor>> {
+    let (x, weight) = (noise(stream, DType::BF16, &[30, WIDTH], 1)?, noise(stream, DType::BF16, &[CLASSES, WIDTH], 2)?);
+    let labels = indices(stream, &[30], |at| scattered(at, 3, CLASSES))?;
+    let op = FusedLinearCrossEntropy::new(x.view(), weight.view(), labels.view());
+    let ([mut loss, mut saved], mut dweight) =
+        (op.allocate(stream)?, Tensor::zeros(stream, DType::F32, weight.shape())?);
+    op.forward(loss.view_mut()).saved(saved.view_mut()).run(stream)?;
+    op.backward(loss.view()).saved(saved.view()).dweight(dweight.view_mut(), Write::Set).run(stream)?;
+    Ok(vec![loss, dweight])
 }
 
 fn losses(stream: &Stream) -> Result<Vec<Tensor>> {

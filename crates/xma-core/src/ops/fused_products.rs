@@ -18,6 +18,7 @@ pub trait FusedProductKernels {
     fn scaled_sum(&self, stream: &Stream, call: Checked<&ScaledSum<'_>>) -> Result<bool>;
 
     /// The scratch that [`linear_loss`](Self::linear_loss) takes for each row, if it takes rows of these operands.
+    /// Their width is then a multiple of 8.
     fn linear_loss_row_bytes(
         &self,
         x: &View<'_>,
@@ -88,10 +89,14 @@ pub struct ScaledSum<'a> {
     /// Contiguous i32: 0, and the number of rows that count.
     pub offsets: View<'a>,
     /// One f32.
-    pub factor: View<'a>,
+    pub factor: Option<View<'a>>,
     /// May be f32.
     pub y: ViewMut<'a>,
     pub write: Write,
+    /// One f32, which is 1 or 0, and whether it must be 1 for the sum to be made.
+    pub only_if: Option<(View<'a>, bool)>,
+    /// Aligned, contiguous f32, which stands in for a sum that is not made. Without it `y` is then left alone.
+    pub otherwise: Option<View<'a>>,
 }
 
 /// Each row's cross entropy of `x weightᵀ + bias`. The logits' gradients of ignored rows may be left alone.
@@ -103,7 +108,7 @@ pub struct LinearLoss<'a> {
     pub bias: Option<View<'a>>,
     /// Contiguous, with the ignored ones last.
     pub labels: View<'a>,
-    /// i32: 0, and the number of labels that count.
+    /// i32: 0, and the number of labels that count, or 0 to leave their rows to another call.
     pub offsets: View<'a>,
     /// i32: each row's entry in the summaries.
     pub order: View<'a>,
@@ -113,6 +118,8 @@ pub struct LinearLoss<'a> {
     pub losses: ViewMut<'a>,
     /// The f32 gradients of the losses, and those of the logits, whose rows are aligned and padded to 8.
     pub gradients: Option<(View<'a>, ViewMut<'a>)>,
+    /// Contiguous f32: the logits' gradients, as they are stored, times the weight. Ignored rows are set to 0.
+    pub dx: Option<ViewMut<'a>>,
     /// Contiguous f32, by `order`, and only for bf16. With it, a row of the logits' gradients is its entry here times
     /// what is stored, which may spare a pass over them. An ignored row's entry is 0.
     pub factors: Option<ViewMut<'a>>,

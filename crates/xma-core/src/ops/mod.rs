@@ -47,6 +47,7 @@ pub(crate) mod loss {
     pub(crate) mod cross_entropy;
     pub(crate) mod cross_entropy_one_pass;
     pub(crate) mod fused_linear_cross_entropy;
+    pub(crate) mod kept_logits;
     pub(crate) mod linear_log_probs;
     pub(crate) mod linear_loss_pass;
 }
@@ -192,7 +193,7 @@ pub(crate) mod kernels {
     pub use super::gate::swiglu::SwigluKernels;
     pub use super::loss::cross_entropy::{CrossEntropyKernels, LossGradient, LossReduce, LossRows};
     pub use super::loss::cross_entropy_one_pass::LossOnePass;
-    pub use super::loss::linear_loss_pass::{LinearLossKernels, LossEntropy, LossOrder, RowSummaries};
+    pub use super::loss::linear_loss_pass::{FewRows, LinearLossKernels, LossEntropy, LossOrder, RowSummaries};
     pub use super::moe::combine_tokens::CombineTokensKernels;
     pub use super::moe::continuous_count::ContinuousCountKernels;
     pub use super::moe::dispatch_tokens::DispatchTokensKernels;

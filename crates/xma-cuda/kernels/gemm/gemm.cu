@@ -3,6 +3,14 @@
 
 namespace xma {
 
+// A choice that an earlier kernel has made. Without a flag it holds.
+struct Condition {
+    const float* flag;
+    float wanted;
+
+    DEVICE bool holds() const { return !flag || *flag == wanted; }
+};
+
 constexpr int WARP_ROWS = 16;
 
 struct GemmArguments {
@@ -14,6 +22,8 @@ struct GemmArguments {
     // A further factor, if it is not null.
     const float* factor;
     float scale;
+    // Only for a grouped sum that does not gather.
+    Condition only_if;
 };
 
 // With TRANSPOSED, the lines of y are its columns.
@@ -136,9 +146,37 @@ template <int WIDTH, bool A_K_MAJOR, bool B_K_MAJOR, int GROUPING, bool GATHERS,
           class Y>
 KERNEL void gemm(const GemmArguments& a, GemmShared<WIDTH>& shared) {
     using G = Gemm<WIDTH, A_K_MAJOR, B_K_MAJOR, GROUPING, GATHERS, false, T>;
+    if (GROUPING == GROUPED_SUM && !GATHERS && !a.only_if.holds()) return;
     using Epilogue = Store<G, WIDTH, GROUPING, TRANSPOSED, ADDS, T, Y>;
     G::template run<Epilogue>(a, shared);
     if (Epilogue::BY_TMA) await_stores_read<0>();
+}
+
+struct StandInArguments {
+    // Contiguous.
+    const float* sums;
+    Matrix y;
+    i64 rows, columns, adds;
+    // The product's.
+    const float* factor;
+    Condition only_if;
+};
+
+// Writes given sums in place of a product whose condition fails. A thread takes eight neighbours.
+template <class Y> KERNEL void stand_in(const StandInArguments& a) {
+    if (a.only_if.holds()) return;
+    const float factor = a.factor ? *a.factor : 1;
+    FOR_EACH_THREAD(index, a.rows * a.columns / 8) {
+        const Floats<8> sums = load_floats<8, true>(a.sums + 8 * index, 8);
+        const i64 row = divide(index, a.columns / 8);
+        Y* to = a.y.at<Y>(row, 8 * index - row * a.columns);
+        Floats<8> y = a.adds ? load_floats<8, true>(to, 8) : Floats<8>{};
+        UNROLL
+        for (int i = 0; i < 8; i++) {
+            y.v[i] = fmaf(sums.v[i], factor, y.v[i]);
+        }
+        store_floats<true>(to, y, 8);
+    }
 }
 
 }  // namespace xma

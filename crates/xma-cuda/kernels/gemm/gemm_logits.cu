@@ -185,6 +185,10 @@ struct MergeArguments {
     TileSums sums;
     Summaries summaries;
     RowFactors rows;
+    // The product's. Rows that count and lie past them are another launch's.
+    const i64* offsets;
+    // May be absent. Its ignored rows are cleared, since the product that makes it stops before them.
+    Matrix dx;
 };
 
 // The label's logit is not among the tiles' sums.
@@ -210,14 +214,19 @@ template <int KIND, class T> KERNEL void merge_logits(const MergeArguments& a, R
     constexpr int HELD = 4;
     const Logits& logits = a.loss.logits;
     const i64 classes = a.loss.extent.width;
+    const i64 live = a.offsets[1];
     FOR_EACH_BLOCK(row, a.loss.extent.rows) {
         const i64 index = a.loss.labels[row];
         if (index == a.loss.ignore_index) {
             if (thread() == 0) a.loss.losses[row] = 0;
             if (a.sums.tops) a.summaries.set_ignored(row);
             if (a.rows.factors && thread() == 0) a.rows.factors[a.summaries.order[row]] = 0;
+            for (int column = 4 * thread(); a.dx.address && column < a.rows.width; column += 4 * THREADS) {
+                store_floats<true>(a.dx.at<float>(row, column), Floats<4>{}, 4);
+            }
             continue;
         }
+        if (row >= live) continue;
         const bool valid = index >= 0 && index < classes;
         const float chosen = valid ? a.sums.chosen[row] : 0;
         const Label label = {index, true, valid, logits.u<KIND>(chosen)};

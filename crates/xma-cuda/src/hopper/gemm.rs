@@ -5,7 +5,7 @@ use super::prelude::*;
 
 use_kernel!("gemm/gemm_tiles.cuh": Operands, TILE_ROWS, DEPTH);
 use_kernel!("gemm/epilogue.cuh": Matrix, Bias);
-use_kernel!("gemm/gemm.cu": GemmArguments, WARP_ROWS);
+use_kernel!("gemm/gemm.cu": Condition, GemmArguments, StandInArguments, WARP_ROWS);
 
 /// A matrix, or one for each group, whose dense lines start on 16 bytes.
 #[derive(Clone, Copy)]
@@ -181,8 +181,14 @@ fn result_map(hopper: &Hopper, grouping: Option<Grouping>, dtype: DType, y: Line
     if is_stored { y.map(hopper, WARP_ROWS) } else { Ok(TensorMap::BLANK) }
 }
 
-/// `factor` is one f32 that scales the result, beside the product's own scale.
-pub(super) fn product(hopper: &Hopper, product: &Product<'_>, factor: Option<View<'_>>) -> Result<bool> {
+/// What a [`ScaledSum`] has beyond a [`Product`].
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extras<'a> {
+    factor: Option<View<'a>>,
+    only_if: Condition,
+}
+
+pub(super) fn product(hopper: &Hopper, product: &Product<'_>, Extras { factor, only_if }: Extras<'_>) -> Result<bool> {
     let ([left, right, y], grouping) = (product.matrices, product.groups.map(|(grouping, _)| grouping));
     let (Some(a), Some(b), Some(out), 2) = (Lines::of(left), Lines::of(right), result(y), left.dtype().size()) else {
         return Ok(false);
@@ -218,21 +224,40 @@ pub(super) fn product(hopper: &Hopper, product: &Product<'_>, factor: Option<Vie
         bias: Bias::of(product.bias),
         factor: factor.pointer(),
         scale: product.scale,
+        only_if,
     };
     launch(hopper, kernel, tiles, &arguments).map(|()| true)
 }
 
 pub(super) fn scaled_sum(hopper: &Hopper, stream: &Stream, call: &ScaledSum<'_>) -> Result<bool> {
-    if result(call.y.view()).is_none_or(|y| y.layout.transposed) {
-        return Ok(false);
+    let Some(y) = result(call.y.view()).filter(|y| !y.layout.transposed) else { return Ok(false) };
+    let stand_in = kernel!("gemm/gemm.cu", "stand_in", call.y.dtype());
+    if call.only_if.is_none() {
+        // With more rows, the same sum has a condition.
+        hopper.gpu.compile([stand_in.taking::<StandInArguments>()]);
     }
     let rows = call.right.shape()[0];
     // SAFETY: xma-core has made the offsets, which are contiguous.
     let live = unsafe { check_offsets(&hopper.gpu, stream, call.offsets, rows, GroupedLinear::fault(stream))? };
     let matrices = [call.left.transpose(0, 1)?, call.right, call.y.view()];
     // SAFETY: the call is checked, and so are its offsets.
-    let sum = unsafe { Product::sums(stream, matrices, call.write, &live) };
-    product(hopper, &sum, Some(call.factor))
+    let sum = unsafe { Product::grouped(stream, matrices, call.write, (Grouping::Sum, &live)) };
+    let only_if = call.only_if.map(|(flag, wanted)| Condition { flag: flag.address(), wanted: wanted.into() });
+    let extras = Extras { factor: call.factor, only_if: only_if.unwrap_or_default() };
+    let is_taken = product(hopper, &sum, extras)?;
+    let Some(sums) = call.otherwise.filter(|_| is_taken) else { return Ok(is_taken) };
+    let arguments = StandInArguments {
+        sums: sums.address(),
+        y: y.matrix(),
+        rows: y.layout.rows,
+        columns: y.layout.columns,
+        adds: (call.write == Write::Add).into(),
+        factor: call.factor.pointer(),
+        only_if: extras.only_if,
+    };
+    // Blocks that have nothing to do must be few.
+    let blocks = sums.len().div_ceil(8 * stand_in.threads()).min(8 * hopper.gpu.limits().processors);
+    hopper.launch(stand_in, blocks, &arguments).map(|()| true)
 }
 
 pub(super) fn routed_sum(hopper: &Hopper, stream: &Stream, call: &RoutedSum<'_>) -> Result<bool> {

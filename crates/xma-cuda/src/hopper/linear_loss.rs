@@ -1,6 +1,7 @@
 //! The fused loss: kernels/gemm/gemm_logits.cu.
 
-use super::gemm::{self, Bias, Lines, Matrix, Operands, TILE_ROWS, count_tiles, launch};
+use super::gemm::{self, Bias, Extras, Lines, Matrix, Operands, TILE_ROWS, count_tiles, launch};
+use super::long_sum;
 use super::prelude::*;
 
 use_kernel!("gemm/gemm_logits.cu": TileSums, RowFactors, LogitsArguments, MergeArguments, LOGITS_WIDTH);
@@ -12,7 +13,7 @@ fn operands(x: &View<'_>, weight: &View<'_>, options: &LossOptions) -> Option<(L
     // Smoothing under a cap would need each logit's slope apart from its exponential.
     let suits = options.multiplier > 0.0 && (options.softcap.is_none() || options.label_smoothing == 0.0);
     let tiles = count_tiles(None, 1, x.shape()[0], weight.shape()[0].div_ceil(LOGITS_WIDTH)).filter(|_| suits)?;
-    Some((Lines::rows_of(*x)?, Lines::rows_of(*weight)?, tiles))
+    Some((Lines::packs_of(*x)?, Lines::rows_of(*weight)?, tiles))
 }
 
 /// The largest logit and the sum; and the sum of the logits for smoothing, or two more for a summary.
@@ -60,7 +61,10 @@ pub(super) fn run(hopper: &Hopper, stream: &Stream, call: &LinearLoss<'_>) -> Re
     if call.gradients.is_some() {
         // The number of rows decides how the weight's gradient is written.
         let own = [gemm::on_pairs(kernel).taking::<LogitsArguments>(), merge.taking::<MergeArguments>()];
-        hopper.gpu.compile(own.into_iter().chain(gemm::grouped_sums(x.layout.columns, dtype)));
+        let of_dx = (call.dx.is_some() && classes >= long_sum::LEAST_LENGTH).then(|| long_sum::kernels(dtype));
+        hopper.gpu.compile(
+            own.into_iter().chain(of_dx.into_iter().flatten()).chain(gemm::grouped_sums(x.layout.columns, dtype)),
+        );
     }
     launch(hopper, kernel, all_tiles, &arguments)?;
     let summaries = Summaries::of(call.order, call.summaries.as_ref());
@@ -71,5 +75,12 @@ pub(super) fn run(hopper: &Hopper, stream: &Stream, call: &LinearLoss<'_>) -> Re
         scaled_x: scaled_x.map(|to| to.matrix()).unwrap_or_default(),
         width: x.layout.columns,
     };
-    hopper.launch(merge, rows, &MergeArguments { loss, sums, summaries, rows: factors })
+    let dx = call.dx.as_ref().map(|dx| Lines::of(dx.view()).ok_or_else(unsupported)).transpose()?;
+    let (offsets, dx) = (product.offsets, dx.map(|dx| dx.matrix()).unwrap_or_default());
+    hopper.launch(merge, rows, &MergeArguments { loss, sums, summaries, rows: factors, offsets, dx })?;
+    let (Some((_, dlogits)), Some(dx)) = (&call.gradients, &call.dx) else { return Ok(()) };
+    let matrices = [dlogits.view(), call.weight, dx.view()];
+    // SAFETY: the call is checked, and so are its offsets.
+    let dx = unsafe { Product::grouped(stream, matrices, Write::Set, (Grouping::Rows, &live)) };
+    gemm::product(hopper, &dx, Extras::default())?.then_some(()).ok_or_else(unsupported)
 }

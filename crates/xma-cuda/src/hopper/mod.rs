@@ -62,7 +62,7 @@ impl Hopper {
 
 impl Overrides for Hopper {
     fn product(&self, product: &Product<'_>) -> Result<bool> {
-        gemm::product(self, product, None)
+        gemm::product(self, product, gemm::Extras::default())
     }
 
     fn attention(&self, problem: &AttentionProblem<'_>, y: View<'_>, lse: Option<View<'_>>) -> Result<bool> {

@@ -10,6 +10,10 @@ struct LossOrderArguments {
     i64 rows, chunk;
     i32 *order, *places, *offsets;
     i64* sorted_labels;
+    // May be absent: the chunk that has all the rows that count, if they are at most this many.
+    i32* few_offsets;
+    float* is_few;
+    i64 most_few;
 };
 
 // One block. Rows whose labels count go first.
@@ -45,9 +49,15 @@ template <class = void> KERNEL void loss_order(const LossOrderArguments& a, Redu
             a.sorted_labels[place] = labels[i];
         }
     }
+    const bool is_few = a.few_offsets && live <= a.most_few;
+    if (a.few_offsets && thread() == 0) {
+        a.few_offsets[0] = 0;
+        a.few_offsets[1] = is_few ? live : 0;
+        *a.is_few = is_few;
+    }
     for (i64 chunk = thread(); chunk * a.chunk < a.rows; chunk += THREADS) {
         a.offsets[2 * chunk] = 0;
-        a.offsets[2 * chunk + 1] = greater<i64>(0, lesser(live - chunk * a.chunk, a.chunk));
+        a.offsets[2 * chunk + 1] = is_few ? 0 : greater<i64>(0, lesser(live - chunk * a.chunk, a.chunk));
     }
 }
 

@@ -50,7 +50,8 @@ fn mlp(stream: &Stream, tokens: usize) -> Result<()> {
 fn loss(stream: &Stream, tokens: usize) -> Result<()> {
     let [x, mut dx, weight, mut dweight] = tensors(stream, [&[tokens, 24], &[tokens, 24], &[77, 24], &[77, 24]]);
     let (labels, dloss) = (Tensor::empty(stream, I64, &[tokens])?, Tensor::empty(stream, F32, &[])?);
-    let backward = FusedLinearCrossEntropy::new(x.view(), weight.view(), labels.view()).backward(dloss.view());
+    let op = FusedLinearCrossEntropy::new(x.view(), weight.view(), labels.view()).scratch_budget(1 << 18);
+    let backward = op.backward(dloss.view());
     backward.dx(dx.view_mut(), Write::Set).dweight(dweight.view_mut(), Write::Set).run(stream)
 }
 
@@ -67,6 +68,15 @@ fn attention(stream: &Stream, tokens: usize) -> Result<()> {
         Rope::new(x, Rotary::new(positions.view())).forward(y.view_mut()).run(stream)?;
     }
     Ok(())
+}
+
+/// A long first prompt must have compiled what short ones need, too.
+fn prompt_from_long(stream: &Stream, tokens: usize) -> Result<()> {
+    let tokens = if tokens == 40 { 500 } else { tokens.min(500) };
+    let ([q, mut y], [cache]) = (tensors(stream, [&[tokens, 4, 64]; 2]), tensors(stream, [&[4, 16, 2, 64]]));
+    let [table, lengths, offsets] = [&[1, 4][..], &[1], &[2]].map(|shape| Tensor::empty(stream, I32, shape).unwrap());
+    let op = PagedAttention::new(q.view(), cache.view(), cache.view(), table.view(), lengths.view());
+    op.cu_seqlens_q(offsets.view()).forward(y.view_mut()).run(stream)
 }
 
 fn shared_positions(stream: &Stream, tokens: usize) -> Result<()> {
@@ -109,11 +119,12 @@ fn a_new_length_compiles_nothing() {
     let mut new = Vec::new();
     for overrides in [None, Some(xma_cuda::hopper::plans_only as fn(_) -> _)] {
         // A weight's gradient from one token multiplies a lone column, which has no stride to tell its layout by.
-        let works: [(Work, _); 7] = [
+        let works: [(Work, _); 8] = [
             (experts, 2),
             (mlp, 2),
             (loss, 2),
             (attention, 1),
+            (prompt_from_long, 2),
             (shared_positions, 1),
             (gated, 1),
             (gated_from_long, 1),

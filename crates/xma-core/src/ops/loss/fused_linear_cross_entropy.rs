@@ -1,5 +1,6 @@
 use super::cross_entropy::{loss_setters, per_row, reduced};
-use super::linear_loss_pass::{Gradients, Kept, LossPass, write_results};
+use super::kept_logits::Kept;
+use super::linear_loss_pass::{Gradients, LossPass, write_results};
 use crate::ops::basic::linear::flat_mut;
 use crate::ops::prelude::*;
 use crate::ops::{CopyInto, Fill, Linear, LossOptions, Reduction};
@@ -8,7 +9,7 @@ use crate::ops::{CopyInto, Fill, Linear, LossOptions, Reduction};
 /// all at once. Rows whose labels are ignored are skipped, and may hold anything.
 ///
 /// The logits are never rounded. With a mean or a sum, forward makes the gradients too, unrounded, if it is given
-/// [`saved`](FusedLinearCrossEntropyForward::saved), and backward only scales them. (With few rows in 16 bits, Hopper saves
+/// [`saved`](FusedLinearCrossEntropyForward::saved), and backward only scales them. (With few rows in 16 bits, it saves
 /// the logits' gradients in place of the weight's.) Otherwise backward makes the logits again. `x` and `weight` share a
 /// dtype.
 ///
@@ -39,7 +40,8 @@ pub struct FusedLinearCrossEntropy<'a> {
     /// All the options of the loss at once.
     #[flatten(default)]
     options: LossOptions,
-    /// The most bytes that logits and their gradients take at once, or one row's if that is more. 1 GiB by default.
+    /// The most bytes that logits and their gradients take at once, or one row's if that is more, beside the room of the
+    /// weight's gradient in f32. 1 GiB by default.
     #[option(default = 1 << 30)]
     scratch_budget: usize,
     /// Lets f32 operands be rounded to TF32 where that is faster.
@@ -69,10 +71,18 @@ pub struct FusedLinearCrossEntropyForward<'a> {
         if reduction == Reduction::None {
             [0]
         } else {
-            [(1 - frozen_x) * (tokens * width).next_multiple_of(Self::ALIGNMENT)
-                + (1 - frozen_weight) * (classes * width).next_multiple_of(Self::ALIGNMENT)
-                + (1 - frozen_bias) * bias.is_some() * classes.next_multiple_of(Self::ALIGNMENT)
-                + 1]
+            [{
+                let dlogits = tokens * classes.next_multiple_of(8) / 2;
+                let dweight = classes * width;
+                // 1 or 0, by arithmetic, since a comparison would make a compiler that traces the op guard on it.
+                let sums = 1 / (1 + x.is_16_bit() * (dweight + scratch_budget / 8) / dlogits.max(1));
+                let factors = x.is_16_bit() * (tokens + 1).next_multiple_of(Self::ALIGNMENT);
+                let of_weight = factors + sums * dweight + (1 - sums) * dlogits;
+                (1 - frozen_x) * (tokens * width).next_multiple_of(Self::ALIGNMENT)
+                    + (1 - frozen_bias) * bias.is_some() * classes.next_multiple_of(Self::ALIGNMENT)
+                    + (1 - frozen_weight) * of_weight.next_multiple_of(Self::ALIGNMENT)
+                    + 1
+            }]
         },
         dtype = f32,
         Aligned
@@ -106,16 +116,11 @@ impl<'a> FusedLinearCrossEntropy<'a> {
     }
 
     /// The length of the opaque f32 vector that forward saves for backward. It is 0 with [`Reduction::None`] or invalid
-    /// inputs, and otherwise the lengths of the inputs that are not frozen, each rounded up to a multiple of 64, plus 1.
+    /// inputs. Otherwise it has room for the gradient of each input that is not frozen. In 16 bits, the logits' gradients
+    /// take the place of the weight's, unless they are larger by over half the scratch budget.
     pub fn saved_len(&self) -> usize {
         const SAVED: Field = Field::find(FusedLinearCrossEntropyForward::FIELDS, "saved");
         self.sizes().map_or(0, |sizes| sizes.shape(&SAVED)[0])
-    }
-
-    /// Of `x`, the weight and the bias.
-    fn gradient_lens(&self) -> [usize; 3] {
-        [(Some(self.x), self.frozen_x), (Some(self.weight), self.frozen_weight), (self.bias, self.frozen_bias)]
-            .map(|(of, frozen)| of.filter(|_| !frozen).map_or(0, |of| of.len()))
     }
 
     fn pass(&self) -> LossPass<'a> {
@@ -133,33 +138,51 @@ impl<'a> FusedLinearCrossEntropy<'a> {
         (room - self.options.multiplier.abs().log2().ceil().clamp(-60.0, 60.0)).exp2()
     }
 
-    /// The `room` of the weight's gradient as the logits' gradients, if those are saved in its place. That spares the
-    /// f32 gradient's way through memory, which with few rows takes longer than the products. Layouts have no say,
-    /// since they may change before backward.
-    fn kept_in<'v>(&self, stream: &Stream, room: View<'v>) -> Result<Option<Kept<View<'v>>>> {
-        let [shape @ [rows, _], strides @ [padded, _]] = self.pass().logits_layout(self.labels.len());
-        let first = rows.next_multiple_of(FusedLinearCrossEntropyForward::ALIGNMENT);
-        let fits = rows > 0 && rows.saturating_mul(padded / 2).saturating_add(first) <= room.len();
-        let suits = self.x.dtype() != DType::F32 && self.x.shape().last().is_some_and(|width| width.is_multiple_of(8));
-        if !(fits && suits && stream.backend().fused_products().is_some()) {
-            return Ok(None);
+    fn parts_of<'v>(&self, stream: &Stream, saved: View<'v>) -> Result<Saved<'v>> {
+        let (mut rest, reduction_weight) = saved.split(0, saved.len() - 1)?;
+        let mut parts = Saved { sums: [None; 3], paddings: [None; 3], kept: None, reduction_weight };
+        let inputs =
+            [(Some(self.x), self.frozen_x), (Some(self.weight), self.frozen_weight), (self.bias, self.frozen_bias)];
+        let lens = inputs.map(|(of, frozen)| of.filter(|_| !frozen).map_or(0, |of| of.len()));
+        let rows = self.labels.len();
+        // The weight's part is last, since only the length of `saved` tells its size.
+        for input in [0, 2, 1].into_iter().filter(|&input| lens[input] > 0) {
+            if input == 1 && self.x.dtype() != DType::F32 {
+                let (kept, room) = self.kept_in(rest)?;
+                let keeps_all = kept.dlogits.shape()[0] == rows;
+                let may_keep_few =
+                    stream.backend().fused_products().is_some() && self.weight.shape()[1].is_multiple_of(8);
+                parts.kept = (keeps_all || may_keep_few).then_some(kept);
+                parts.sums[input] = (!keeps_all).then(|| room.narrow(0, 0, lens[input])).transpose()?;
+                break;
+            }
+            let part;
+            (part, rest) = rest.split(0, lens[input].next_multiple_of(ALIGNMENT))?;
+            let (sum, padding) = part.split(0, lens[input])?;
+            (parts.sums[input], parts.paddings[input]) = (Some(sum), Some(padding));
         }
-        let dlogits = room.split(0, first)?.1.as_halves(self.x.dtype(), &shape, &strides)?;
-        Ok(Some(Kept { dlogits, factors: room.narrow(0, 0, rows)?.reshape(&[rows, 1])? }))
+        Ok(parts)
     }
 
-    /// Sets a mean or summed `loss`, and `saved`: the lifted gradients of the sum, then the reduction's weight.
-    fn pass_saving(&self, stream: &Stream, loss: ViewMut<'_>, mut saved: ViewMut<'_>) -> Result<()> {
-        let mut sums = [None, None, None];
-        for (sum, len) in sums.iter_mut().zip(self.gradient_lens()) {
-            let (part, rest) = saved.split(0, len.next_multiple_of(FusedLinearCrossEntropyForward::ALIGNMENT))?;
-            let (part, padding) = part.split(0, len)?;
-            Fill::new(padding, 0.0).run(stream)?;
-            (*sum, saved) = ((len > 0).then_some(part), rest);
+    /// The weight's `part` of what is saved, as the logits' gradients of as many rows as fit, and the room that they take.
+    fn kept_in<'v>(&self, part: View<'v>) -> Result<(Kept<View<'v>>, View<'v>)> {
+        let [[rows, classes], strides @ [padded, _]] = self.pass().logits_layout(self.labels.len());
+        let (head, room) = part.split(0, (rows + 1).next_multiple_of(ALIGNMENT))?;
+        let kept = Kept {
+            dlogits: room.as_halves(self.x.dtype(), &[rows.min(2 * room.len() / padded), classes], &strides)?,
+            factors: head.narrow(0, 0, rows)?.reshape(&[rows, 1])?,
+            is_used: head.select(0, rows)?,
+        };
+        Ok((kept, room))
+    }
+
+    /// Sets a mean or summed `loss`, and `saved`.
+    fn pass_saving(&self, stream: &Stream, loss: ViewMut<'_>, saved: ViewMut<'_>) -> Result<()> {
+        let Saved { sums, paddings, kept, reduction_weight } = self.parts_of(stream, saved.alias())?;
+        for padding in paddings.into_iter().flatten() {
+            Fill::new(ViewMut::trusted(padding), 0.0).run(stream)?;
         }
-        let [dx, dweight, dbias] = sums;
-        let kept = dweight.as_ref().map(|room| self.kept_in(stream, room.alias())).transpose()?.flatten();
-        let dweight = dweight.filter(|_| kept.is_none());
+        let [dx, dweight, dbias] = sums.map(|sum| sum.map(ViewMut::trusted));
         let lift = Tensor::full(stream, DType::F32, &[], self.lift().into())?;
         let gradients = Gradients {
             dloss: per_row(lift.view(), self.labels.len())?,
@@ -167,18 +190,38 @@ impl<'a> FusedLinearCrossEntropy<'a> {
             dx: dx.map(|dx| flat_mut(dx.reshape(self.x.shape())?)).transpose()?,
             dweight: dweight.map(|dweight| dweight.reshape(self.weight.shape())).transpose()?,
             dbias,
-            kept: kept
-                .map(|kept| Kept { dlogits: ViewMut::trusted(kept.dlogits), factors: ViewMut::trusted(kept.factors) }),
+            kept: kept.map(|Kept { dlogits, factors, is_used }| Kept {
+                dlogits: ViewMut::trusted(dlogits),
+                factors: ViewMut::trusted(factors),
+                is_used: ViewMut::trusted(is_used),
+            }),
         };
-        reduced(stream, self.options, self.labels, loss, saved.select(0, 0)?, |losses| {
-            self.pass().run(stream, losses, None, Some(gradients))
+        let mut pass = self.pass();
+        if let Some(kept) = kept {
+            let excess = (2 * kept.dlogits.len()).saturating_sub(4 * self.weight.len());
+            pass.scratch_budget = pass.scratch_budget.saturating_sub(excess);
+        }
+        reduced(stream, self.options, self.labels, loss, ViewMut::trusted(reduction_weight.select(0, 0)?), |losses| {
+            pass.run(stream, losses, None, Some(gradients))
         })
     }
 }
 
+/// Each saved gradient starts where a fast matrix product can write.
+const ALIGNMENT: usize = 64;
+
+/// The parts of what forward saves. Layouts have no say in them, since those may change before backward.
+struct Saved<'v> {
+    /// The lifted f32 gradients of the summed loss: of `x`, the weight and the bias.
+    sums: [Option<View<'v>>; 3],
+    paddings: [Option<View<'v>>; 3],
+    /// These spare the weight's f32 gradient its way through memory. If that is here too, they share its room.
+    kept: Option<Kept<View<'v>>>,
+    reduction_weight: View<'v>,
+}
+
 impl FusedLinearCrossEntropyForward<'_> {
-    /// Each saved gradient starts where a fast matrix product can write.
-    const ALIGNMENT: usize = 64;
+    const ALIGNMENT: usize = ALIGNMENT;
 
     fn queue(self, stream: &Stream) -> Result<()> {
         let Self { op, loss, saved } = self;
@@ -210,7 +253,7 @@ impl FusedLinearCrossEntropyBackward<'_> {
         let made;
         let mut results =
             [(self.dx, self.dx_write), (self.dweight, self.dweight_write), (self.dbias, self.dbias_write)];
-        let mut saved = match (op.options.reduction, self.saved) {
+        let saved = match (op.options.reduction, self.saved) {
             (Reduction::None, _) => {
                 return op.pass().backward_by_rows(stream, per_row(self.dloss, op.labels.len())?, None, results);
             }
@@ -223,20 +266,16 @@ impl FusedLinearCrossEntropyBackward<'_> {
                 made.view()
             }
         };
-        let mut sums = [saved; 3];
-        for (sum, len) in sums.iter_mut().zip(op.gradient_lens()) {
-            *sum = saved.narrow(0, 0, len)?;
-            saved = saved.split(0, len.next_multiple_of(FusedLinearCrossEntropyForward::ALIGNMENT))?.1;
-        }
+        let Saved { sums, kept, reduction_weight, .. } = op.parts_of(stream, saved)?;
         let mut factor = Tensor::empty(stream, DType::F32, &[])?;
         CopyInto::new(self.dloss, factor.view_mut())
             .scale(op.lift().recip())
-            .scale_by(saved.select(0, 0)?)
+            .scale_by(reduction_weight.select(0, 0)?)
             .run(stream)?;
-        if let Some(kept) = op.kept_in(stream, sums[1])?
+        if let Some(kept) = kept
             && let Some(dweight) = results[1].0.take()
         {
-            op.pass().weight_gradient(stream, kept, factor.view(), (dweight, results[1].1))?;
+            op.pass().weight_gradient(stream, kept, sums[1], factor.view(), (dweight, results[1].1))?;
         }
         write_results(stream, sums, Some(factor.view()), results)
     }

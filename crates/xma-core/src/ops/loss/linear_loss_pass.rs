@@ -4,8 +4,9 @@
 //! how many there are, so each product is a [`GroupedLinear`] with one group.
 
 use super::cross_entropy::{LossGradient, LossRows};
+use super::kept_logits::{Kept, require_scaled_sum};
 use crate::ops::basic::linear::{flat, flat_mut};
-use crate::ops::fused_products::{FusedProductKernels, LinearLoss, ScaledSum, fused_kernels, offer};
+use crate::ops::fused_products::{FusedProductKernels, LinearLoss, ScaledSum, fused_kernels};
 use crate::ops::prelude::*;
 use crate::ops::{
     CombineTokens, CopyInto, CrossEntropy, DispatchTokens, Fill, GroupedLinear, Linear, LossOptions, PackSequence,
@@ -30,6 +31,20 @@ pub struct LossOrder<'a> {
     pub sorted_labels: ViewMut<'a>,
     /// i32 `[chunks, 2]`: 0, and how many of the chunk's rows count.
     pub offsets: ViewMut<'a>,
+    /// Given only to a backend that has fused products.
+    pub few: Option<FewRows<'a>>,
+}
+
+/// A further chunk. If few enough rows count it has them all, and the other chunks have none. Otherwise it has none.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct FewRows<'a> {
+    /// The most rows that it has.
+    pub most: usize,
+    /// i32: 0, and how many rows it has.
+    pub offsets: ViewMut<'a>,
+    /// One f32: 1 if few enough rows count, and otherwise 0.
+    pub is_used: ViewMut<'a>,
 }
 
 /// What [`LinearLogProbs`](crate::ops::LinearLogProbs) tells of a row beside its loss. Row `i` of a chunk has entry
@@ -59,7 +74,7 @@ pub struct LossEntropy<'a> {
 
 /// Kernels for the losses that make their own logits. No view is empty, and all but the logits' are contiguous.
 pub trait LinearLossKernels {
-    /// Sets all four results.
+    /// Sets all the results.
     fn order(&self, stream: &Stream, call: Checked<LossOrder<'_>>) -> Result<()>;
     /// Exactly one of `summaries` and `gradients` is given.
     fn entropy(&self, stream: &Stream, call: Checked<LossEntropy<'_>>) -> Result<()>;
@@ -79,16 +94,8 @@ pub(super) struct Gradients<'a> {
     pub dx: Option<ViewMut<'a>>,
     pub dweight: Option<ViewMut<'a>>,
     pub dbias: Option<ViewMut<'a>>,
-    /// In place of `dweight`.
+    /// In place of `dweight`. If both are given they share their memory, and the device chooses which to write.
     pub kept: Option<Kept<ViewMut<'a>>>,
-}
-
-/// The logits' gradients, from which [`LossPass::weight_gradient`] makes the weight's later.
-pub(super) struct Kept<V> {
-    /// In the dtype of `x` and in sorted order, as [`LossPass::logits_layout`] says, from a multiple of 16 bytes.
-    pub dlogits: V,
-    /// Contiguous f32 `[rows, 1]`, in the given order: what each row of those is still to be multiplied by.
-    pub factors: V,
 }
 
 #[derive(Clone, Copy)]
@@ -100,25 +107,25 @@ pub(super) struct LossPass<'a> {
 }
 
 /// One chunk, in sorted order.
-struct Chunk<'a> {
-    x: View<'a>,
-    labels: View<'a>,
-    order: View<'a>,
+pub(super) struct Chunk<'a> {
+    pub x: View<'a>,
+    pub labels: View<'a>,
+    pub order: View<'a>,
     /// Absent if the products take all the rows.
-    offsets: Option<View<'a>>,
+    pub offsets: Option<View<'a>>,
 }
 
 /// The rows in sorted order, as [`LossOrder`] describes them.
-struct Sorted {
-    order: Tensor,
-    places: Tensor,
-    labels: Tensor,
-    offsets: Tensor,
+pub(super) struct Sorted {
+    pub order: Tensor,
+    pub places: Tensor,
+    pub labels: Tensor,
+    pub offsets: Tensor,
 }
 
 /// Copies the rows of `x` that count, and sets the others to zero. Zero times a NaN in an ignored row would reach the
 /// weight's gradient.
-fn clear_ignored(stream: &Stream, x: View<'_>, offsets: View<'_>, cleared: ViewMut<'_>) -> Result<()> {
+pub(super) fn clear_ignored(stream: &Stream, x: View<'_>, offsets: View<'_>, cleared: ViewMut<'_>) -> Result<()> {
     let cleared = cleared.reshape(&[1, x.shape()[0], x.shape()[1]])?;
     PackSequence::unpack(x, offsets, cleared).padding_side(PaddingSide::Right).run(stream)
 }
@@ -163,7 +170,7 @@ impl<'a> LossPass<'a> {
         Some((kernels, kernels.linear_loss_row_bytes(&x, &self.linear.weight, &self.options, summarizes)?))
     }
 
-    fn sort(&self, stream: &Stream, chunk: usize) -> Result<Sorted> {
+    pub fn sort(&self, stream: &Stream, chunk: usize, few: Option<FewRows<'_>>) -> Result<Sorted> {
         let rows = self.labels.len();
         let mut order = Tensor::empty(stream, DType::I32, &[rows])?;
         let mut places = Tensor::empty(stream, DType::I32, &[rows])?;
@@ -177,6 +184,7 @@ impl<'a> LossPass<'a> {
             places: places.view_mut(),
             sorted_labels: labels.view_mut(),
             offsets: offsets.view_mut(),
+            few,
         };
         stream.kernels(Backend::linear_loss)?.order(stream, Checked(sort))?;
         Ok(Sorted { order, places, labels, offsets })
@@ -212,47 +220,70 @@ impl<'a> LossPass<'a> {
         let fused = self.fused(stream, x.view(), summaries.is_some()).filter(|_| dentropy.is_none());
         let skips = fused.is_some() || !kernels.matmul_outruns_groups();
         let kept = gradients.as_mut().and_then(|to| to.kept.take());
-        let (mut kept_dlogits, mut factors) = kept.map(|kept| (kept.dlogits, kept.factors)).unzip();
-        let has_own_dlogits = gradients.is_some() && kept_dlogits.is_none();
+        let (mut kept_dlogits, mut factors, mut is_used) = match kept {
+            Some(kept) => (Some(kept.dlogits), Some(kept.factors), Some(kept.is_used)),
+            None => (None, None, None),
+        };
+        let sums_dweight = gradients.as_ref().is_some_and(|to| to.dweight.is_some());
+        let has_own_dlogits = gradients.is_some() && (kept_dlogits.is_none() || sums_dweight);
+        // The device chooses only where it has both kinds of room, and fused kernels.
+        is_used.take_if(|_| !sums_dweight);
+        if let Some(never) = is_used.take_if(|_| fused.is_none()) {
+            Fill::new(never, 0.0).run(stream)?;
+        }
         let [_, [padded, _]] = self.logits_layout(rows);
         let logits_bytes = fused.map_or(padded * DType::F32.size(), |(_, bytes)| bytes);
         let chunk = self.chunk_rows(logits_bytes + if has_own_dlogits { padded * dtype.size() } else { 0 });
 
         // The bias's gradient has no other operand to take the rows' factors.
-        let is_factored = fused.is_some()
-            && dtype == DType::BF16
-            && width.is_multiple_of(8)
-            && gradients.as_ref().is_some_and(|to| to.dbias.is_none());
+        let is_factored =
+            fused.is_some() && dtype == DType::BF16 && gradients.as_ref().is_some_and(|to| to.dbias.is_none());
         let mut own_factors = room(DType::F32, is_factored && factors.is_none(), [rows, 1])?;
         if let Some(unused) = factors.take_if(|_| !is_factored) {
             Fill::new(unused, 1.0).run(stream)?;
         }
         let mut factors = is_factored.then(|| factors.unwrap_or_else(|| own_factors.view_mut()));
-        let scales_x = is_factored && gradients.as_ref().is_some_and(|to| to.dweight.is_some());
 
-        let Sorted { order, places, labels, offsets } = self.sort(stream, chunk)?;
+        let most_kept = kept_dlogits.as_ref().map_or(0, |kept| kept.shape()[0]);
+        let mut few_offsets = room(DType::I32, is_used.is_some(), [1, 2])?;
+        let few = is_used.as_mut().map(|is_used| FewRows {
+            most: most_kept,
+            offsets: few_offsets.view_mut(),
+            is_used: is_used.reborrow(),
+        });
+        let Sorted { order, places, labels, offsets } = self.sort(stream, chunk, few)?;
+        let is_used = is_used.as_ref().map(ViewMut::view);
         gather(stream, flat(self.linear.x)?, order.view(), x.view_mut())?;
-        let mut dloss = room(DType::F32, gradients.is_some(), [rows, 1])?;
-        if let Some(to) = &gradients {
-            gather(stream, column(to.dloss)?, order.view(), dloss.view_mut())?;
+        let given_dloss = gradients.as_ref().map(|to| to.dloss);
+        let even_dloss = given_dloss.filter(|dloss| dloss.strides() == [0] && dloss.dtype() == DType::F32);
+        let mut sorted_dloss = room(DType::F32, given_dloss.is_some() && even_dloss.is_none(), [rows, 1])?;
+        if let (Some(given), None) = (given_dloss, even_dloss) {
+            gather(stream, column(given)?, order.view(), sorted_dloss.view_mut())?;
         }
+        let dloss = even_dloss.map_or_else(|| sorted_dloss.view().select(1, 0), Ok)?;
 
         let mut sorted_losses = Tensor::empty(stream, DType::F32, &[rows])?;
         let mut dx = room(DType::F32, gradients.as_ref().is_some_and(|to| to.dx.is_some()), [rows, width])?;
         let mut cleared = room(dtype, !skips, [chunk, width])?;
-        let mut scaled_x = room(dtype, scales_x, [chunk, width])?;
+        let mut scaled_x = room(dtype, is_factored && sums_dweight, [chunk, width])?;
         let mut logits = room(DType::F32, fused.is_none(), [chunk, padded])?;
         let mut own_dlogits = room(dtype, has_own_dlogits, [chunk, padded])?;
-        for start in (0..rows).step_by(chunk) {
-            let len = chunk.min(rows - start);
+        let chunks = (0..rows)
+            .step_by(chunk)
+            .map(|start| (start, chunk.min(rows - start), offsets.view().select(0, start / chunk), !has_own_dlogits));
+        // Whichever of these has no rows costs only its launches.
+        let few = is_used.map(|_| (0, most_kept, few_offsets.view().select(0, 0), true));
+        for (index, (start, len, offsets, is_kept)) in chunks.chain(few).enumerate() {
+            let (offsets, scales_x) = (offsets?, is_factored && sums_dweight && !is_kept);
             let [shape, strides] = self.logits_layout(len);
-            let mut dlogits = match &mut kept_dlogits {
+            let mut dlogits = match kept_dlogits.as_mut().filter(|_| is_kept) {
                 Some(kept) => Some(kept.reborrow().narrow(0, start, len)?),
                 None => has_own_dlogits.then(|| own_dlogits.strided_mut(0, &shape, &strides)).transpose()?,
             };
             let [x, labels, order] = [&x, &labels, &order].map(|all| all.view().narrow(0, start, len));
             let (x, labels, order) = (x?, labels?, order?);
-            let offsets = offsets.view().select(0, start / chunk)?;
+            let has_dx = !dx.view().is_empty();
+            let mut dx = has_dx.then(|| dx.view_mut().narrow(0, start, len)).transpose()?;
             let mut chunk = if skips {
                 Chunk { x, labels, order, offsets: Some(offsets) }
             } else {
@@ -272,9 +303,10 @@ impl<'a> LossPass<'a> {
                     .as_mut()
                     .map(|to| RowSummaries { entropy: to.entropy.reborrow(), top: to.top.reborrow() }),
                 gradients: match &mut dlogits {
-                    Some(dlogits) => Some((dloss.view().select(1, 0)?.narrow(0, start, len)?, dlogits.reborrow())),
+                    Some(dlogits) => Some((dloss.narrow(0, start, len)?, dlogits.reborrow())),
                     None => None,
                 },
+                dx: dx.take_if(|_| fused.is_some()),
                 factors: factors.as_mut().map(ViewMut::reborrow),
                 scaled_x: scales_x.then(|| scaled_x.view_mut().narrow(0, 0, len)).transpose()?,
             };
@@ -288,9 +320,15 @@ impl<'a> LossPass<'a> {
             if scales_x {
                 chunk.x = scaled_x.view().narrow(0, 0, len)?;
             }
-            let dx = to.dx.is_some().then(|| dx.view_mut().narrow(0, start, len)).transpose()?;
             let [dweight, dbias] = [&mut to.dweight, &mut to.dbias].map(|sum| sum.as_mut().map(ViewMut::reborrow));
-            let write = if start == 0 { Write::Set } else { Write::Add };
+            let (mut dweight, write) = (dweight.filter(|_| !is_kept), if index == 0 { Write::Set } else { Write::Add });
+            // A sum over no rows would set the room of the kept gradients to zeros.
+            if let Some(y) = dweight.take_if(|_| is_used.is_some() && write == Write::Set) {
+                let only_if = is_used.map(|is_used| (is_used, false));
+                let (left, right) = (dlogits.view(), chunk.x);
+                let sum = ScaledSum { left, right, offsets, factor: None, y, write, only_if, otherwise: None };
+                require_scaled_sum(stream, &sum)?;
+            }
             self.add_gradients(stream, &chunk, dlogits.view(), [dx, dweight, dbias], write)?;
         }
 
@@ -298,30 +336,6 @@ impl<'a> LossPass<'a> {
         let Some(result) = gradients.and_then(|to| to.dx) else { return Ok(()) };
         let factors = factors.as_ref().map(ViewMut::view);
         CombineTokens::new(dx.view(), column(places.view())?).weights(factors).forward(result).run(stream)
-    }
-
-    /// Writes `factor` times the weight's gradient, from what a pass has kept.
-    pub fn weight_gradient(
-        &self,
-        stream: &Stream,
-        kept: Kept<View<'_>>,
-        factor: View<'_>,
-        (mut dweight, write): (ViewMut<'_>, Write),
-    ) -> Result<()> {
-        let (given, rows) = (flat(self.linear.x)?, self.labels.len());
-        let Sorted { order, labels, offsets, .. } = self.sort(stream, rows)?;
-        let (order, labels, offsets) = (order.view(), labels.view(), offsets.view().select(0, 0)?);
-        let mut x = Tensor::empty(stream, given.dtype(), given.shape())?;
-        DispatchTokens::new(given, order, 1).weights(kept.factors).forward(x.view_mut()).run(stream)?;
-        let kernels = fused_kernels(stream, &[x.view()]).filter(|_| [x.dtype(), DType::F32].contains(&dweight.dtype()));
-        let sum = ScaledSum { left: kept.dlogits, right: x.view(), offsets, factor, y: dweight.reborrow(), write };
-        if offer(kernels, &sum, |kernels, call| kernels.scaled_sum(stream, call))? {
-            return Ok(());
-        }
-        let chunk = Chunk { x: x.view(), labels, order, offsets: Some(offsets) };
-        let mut wide = Tensor::empty(stream, DType::F32, dweight.shape())?;
-        self.add_gradients(stream, &chunk, kept.dlogits, [None, Some(wide.view_mut()), None], Write::Set)?;
-        CopyInto::new(wide.view(), dweight).scale_by(factor).write(write).run(stream)
     }
 
     fn grouped<'c>(&self, x: View<'c>, offsets: View<'c>) -> Result<GroupedLinear<'c>>
@@ -363,7 +377,7 @@ impl<'a> LossPass<'a> {
     }
 
     /// Sets the chunk's rows of `dx`, and writes its share of the other gradients.
-    fn add_gradients(
+    pub fn add_gradients(
         &self,
         stream: &Stream,
         chunk: &Chunk<'_>,
@@ -402,7 +416,7 @@ impl<'a> LossPass<'a> {
         let dx = dx.map(flat_mut).transpose()?;
         let mut losses = Tensor::empty(stream, DType::F32, &[self.labels.len()])?;
         self.run(stream, losses.view_mut(), None, Some(Gradients { dloss, dentropy, dx, dweight, dbias, kept: None }))?;
-        write_results(stream, sums.each_ref().map(Tensor::view), None, results)
+        write_results(stream, sums.each_ref().map(|sum| Some(sum.view())), None, results)
     }
 }
 
@@ -412,12 +426,12 @@ pub(super) type Results<'a> = [(Option<ViewMut<'a>>, Write); 3];
 /// Rounds the f32 `sums`, times any `factor`.
 pub(super) fn write_results(
     stream: &Stream,
-    sums: [View<'_>; 3],
+    sums: [Option<View<'_>>; 3],
     factor: Option<View<'_>>,
     results: Results<'_>,
 ) -> Result<()> {
     for (sum, (result, write)) in sums.into_iter().zip(results) {
-        if let Some(result) = result {
+        if let (Some(sum), Some(result)) = (sum, result) {
             CopyInto::new(sum.reshape(result.shape())?, result).scale_by(factor).write(write).run(stream)?;
         }
     }

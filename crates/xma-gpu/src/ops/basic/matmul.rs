@@ -50,25 +50,17 @@ pub struct Product<'a> {
 }
 
 impl<'a> Product<'a> {
-    /// A product for each group, whose sum is over that group's rows.
+    /// A plain product for each group.
     ///
     /// # Safety
-    /// The matrices are those of a checked call, and the groups lie within the summed axis.
-    pub unsafe fn sums(
+    /// The matrices are those of a checked call, and the groups lie within the axis that they share out.
+    pub unsafe fn grouped(
         stream: &'a Stream,
         matrices: [View<'a>; 3],
         write: Write,
-        groups: &'a CheckedSequences,
+        groups: (Grouping, &'a CheckedSequences),
     ) -> Self {
-        Self {
-            stream,
-            matrices,
-            bias: None,
-            scale: 1.0,
-            write,
-            allow_tf32: false,
-            groups: Some((Grouping::Sum, groups)),
-        }
+        Self { stream, matrices, bias: None, scale: 1.0, write, allow_tf32: false, groups: Some(groups) }
     }
 
     pub(crate) fn launch(&self, gpu: &Gpu) -> Result<()> {

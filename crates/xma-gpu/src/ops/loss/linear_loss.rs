@@ -25,6 +25,9 @@ impl LinearLossKernels for Gpu {
             places: call.places.address(),
             offsets: call.offsets.address(),
             sorted_labels: call.sorted_labels.address(),
+            few_offsets: call.few.as_ref().map_or(0, |few| few.offsets.address()),
+            is_few: call.few.as_ref().map_or(0, |few| few.is_used.address()),
+            most_few: call.few.as_ref().map_or(0, |few| few.most),
         };
         self.launch(kernel!(FILE, "loss_order").with_threads(1024), 1, &arguments)
     }

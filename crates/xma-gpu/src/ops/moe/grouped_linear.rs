@@ -30,7 +30,7 @@ impl GroupedLinearKernels for Gpu {
         if let Some(dweight) = call.dweight.get() {
             let matrices = [call.dy.transpose(0, 1)?, call.op.x, dweight];
             // SAFETY: the call is checked, and so are its offsets.
-            unsafe { Product::sums(stream, matrices, call.dweight_write, &groups) }.launch(self)?;
+            unsafe { Product::grouped(stream, matrices, call.dweight_write, (Grouping::Sum, &groups)) }.launch(self)?;
         }
         call.dbias
             .get()

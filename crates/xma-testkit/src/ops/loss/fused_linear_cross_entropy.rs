@@ -126,6 +126,8 @@ fn cases(cases: &mut Cases) {
                 .medium(named("several tiles"), of_width(dtype, &[300, 520], 72, reduction).set("scratch_budget", 6e5));
         }
     }
+    saved_logits(cases);
+    long_sums(cases);
     cases.small("TF32 allowed", case(F32, &[5, 128], "mean").enable("allow_tf32").accuracy(Accuracy::Tf32));
     for width in NARROW_WIDTHS {
         let halves = &[vec![-2048.0; width], vec![2048.0; width]].concat();
@@ -145,6 +147,38 @@ fn cases(cases: &mut Cases) {
     let tiled = Demand::Tiled(10_923, &["x", "dx", "labels"]);
     let one_chunk = of_width(BF16, &[3, 100_352], 8, "sum").set("scratch_budget", 3e10);
     cases.huge("logits past 2^31", one_chunk.demand(tiled));
+}
+
+/// Not all of these rows' gradients fit in the room of the weight's, but 48 do. Hopper saves them if no more rows count.
+fn saved_logits(cases: &mut Cases) {
+    let with_live = |dtype, live: usize| {
+        let labels: Vec<_> =
+            (0..200).map(|row| if row * 7 % 200 < live { (row % 128) as f64 } else { -100.0 }).collect();
+        case(dtype, &[200, 128], "mean").holding("labels", &labels).set("scratch_budget", 12e3)
+    };
+    for live in [0, 1, 48, 49] {
+        for dtype in [BF16, F16] {
+            cases.small(format!("{live} of 200 rows count"), with_live(dtype, live));
+        }
+    }
+    for live in [40, 150] {
+        let (usual, named) = (with_live(BF16, live), |name| format!("{live} of 200 rows count, {name}"));
+        cases.small(named("with a bias"), usual.clone().variable("bias", &[128]));
+        cases.small(named("with every option"), every_option(usual.clone()));
+        cases.small(named("with an f16 dweight"), usual.clone().typed("dweight", F16));
+        cases.small(named("adding"), usual.clone().adding_to("dweight").drawn("dweight", Values::Bell(0.0, 0.01)));
+        cases.small(named("in a graph"), usual.demand(Demand::Replayed));
+    }
+}
+
+/// With this many classes, Hopper makes `dx` in tiles whose height depends on the rows that count.
+fn long_sums(cases: &mut Cases) {
+    let each_height = (137..320).step_by(16).map(|rows| (rows, 8));
+    for (rows, width) in each_height.chain([(20, 456), (40, 136), (330, 72)]) {
+        let dtype = if rows % 3 == 0 { BF16 } else { F16 };
+        let long = of_width(dtype, &[rows, 16400], width, "mean").drawn("labels", Values::Integers(0, 16400));
+        cases.medium(format!("{rows} rows of a large vocabulary"), long);
+    }
 }
 
 /// The budget is more than a matrix product's own workspace, and less than all the logits in bf16.
