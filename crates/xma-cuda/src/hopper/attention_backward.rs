@@ -186,7 +186,8 @@ pub(super) fn run(
 
     let plan = backward.may_store_scores().then(|| Mask::of(&problem.op, shape)).and_then(|mask| {
         let (kv_heads, group) = (shape.sequences * shape.kv_heads, shape.heads / shape.kv_heads);
-        mask.pieces(kv_heads, group, hopper.gpu.limits().processors).map(|pieces| (mask, pieces))
+        let splits = problem.group_splits().last().unwrap_or(1);
+        mask.pieces(kv_heads, group, splits, hopper.gpu.limits().processors).map(|pieces| (mask, pieces))
     });
     let counters = &mut Counters::new(stream, 1 + 2 * plan.as_ref().map_or(1, |(_, pieces)| pieces.len()));
     let has_all_rows = |(mask, pieces): &(Mask, Vec<Piece>)| pieces.iter().all(|piece| piece.rows.len() == mask.rows());
@@ -200,8 +201,9 @@ pub(super) fn run(
             let passes: Vec<_> = of_values.into_iter().chain([(of_keys, [dk, dv]), (of_queries, [dq, dv])]).collect();
             backward.run_whole(counters, &passes)
         };
+        let launches = plan.as_ref().map_or(1, |(_, pieces)| pieces.len());
         // SAFETY: the call is the problem's.
-        return unsafe { problem.in_group_splits([dk, dv], run) }.map(|()| true);
+        return unsafe { problem.in_group_splits([dk, dv], launches, run) }.map(|()| true);
     };
     // Several pieces have queries for one key, so its gradients are summed in f32.
     let dk_sum = Tensor::zeros(stream, DType::F32, dk.shape())?;

@@ -77,8 +77,9 @@ impl Mask {
         }
     }
 
-    /// Pieces for `kv_heads` groups of `group` heads. There are none if they would be too small to fill the device.
-    pub fn pieces(&self, kv_heads: usize, group: usize, processors: usize) -> Option<Vec<Piece>> {
+    /// Pieces for `kv_heads` groups of `group` heads, each of which up to `splits` jobs may share if the pieces are
+    /// whole heads. There are none if they would be too small to fill the device.
+    pub fn pieces(&self, kv_heads: usize, group: usize, splits: usize, processors: usize) -> Option<Vec<Piece>> {
         let (all, room) = (0..self.rows(), BUDGET_BYTES / TILE_BYTES / group);
         let runs = |most: usize| {
             let each = kv_heads.div_ceil(kv_heads.div_ceil(most));
@@ -86,9 +87,10 @@ impl Mask {
         };
         // Whole heads are best, if the longest job of the keys' pass is then no more than a block's share of the work.
         let (fitting, tiles) = (room / self.area(&all).max(1), self.rows.iter().map(Range::len).sum::<usize>());
-        let is_enough = |&heads: &usize| heads >= kv_heads || heads * tiles >= processors * self.rows();
+        let is_enough =
+            |&(heads, splits): &(usize, usize)| heads >= kv_heads || heads * splits * tiles >= processors * self.rows();
         // Half the budget is as fast as all of it.
-        if let Some(heads) = [fitting / 2, fitting].into_iter().find(is_enough) {
+        if let Some((heads, _)) = [(fitting / 2, 1), (fitting, splits)].into_iter().find(is_enough) {
             return Some(runs(heads).map(|kv_heads| Piece { kv_heads, rows: all.clone() }).collect());
         }
         let widest = |end: usize| self.rows[..end].iter().map(Range::len).max().unwrap_or(0).max(1);
@@ -129,7 +131,7 @@ mod tests {
         {
             let mask = Mask::new([length; 2], ages);
             let mut visits = vec![0; kv_heads * mask.rows()];
-            for Piece { kv_heads, rows } in mask.pieces(kv_heads, group, 132).unwrap() {
+            for Piece { kv_heads, rows } in mask.pieces(kv_heads, group, 1, 132).unwrap() {
                 assert!(kv_heads.len() * group * mask.area(&rows) * TILE_BYTES <= BUDGET_BYTES);
                 kv_heads.for_each(|head| rows.clone().for_each(|row| visits[head * mask.rows() + row] += 1));
             }
@@ -139,6 +141,13 @@ mod tests {
 
     #[test]
     fn a_very_long_sequence_has_no_pieces() {
-        assert_eq!(Mask::new([1 << 18; 2], [-FAR, 0]).pieces(8, 4, 132), None);
+        assert_eq!(Mask::new([1 << 18; 2], [-FAR, 0]).pieces(8, 4, 1, 132), None);
+    }
+
+    #[test]
+    fn split_groups_keep_a_few_long_heads_whole() {
+        let mask = Mask::new([8000; 2], [-FAR, 0]);
+        let are_whole = |splits| mask.pieces(4, 8, splits, 132).unwrap().iter().all(|piece| piece.rows == (0..63));
+        assert_eq!([1, 4].map(are_whole), [false, true]);
     }
 }

@@ -188,8 +188,11 @@ fn cases(cases: &mut Cases) {
     // Hopper stores the gradients of the scores for some heads at a time, or with large groups for some queries.
     let copies = |count| Demand::Tiled(count, &["q", "k", "v", "y", "lse", "dy", "dq", "dk", "dv"]);
     cases.huge("pieces of heads", dense(BF16, 3, [140, 140], [4, 1], 72).enable("causal").demand(copies(1200)));
-    cases.huge("pieces of queries", dense(BF16, 1, [600, 40], [64, 1], 72).demand(copies(100)));
-    cases.huge("pieces of queries, wide", dense(BF16, 1, [600, 9], [64, 1], 200).demand(copies(100)));
+    cases.huge("pieces of heads in split groups", dense(BF16, 1, [600, 40], [64, 1], 72).demand(copies(100)));
+    cases.huge("pieces of heads in split groups, wide", dense(BF16, 1, [600, 9], [64, 1], 200).demand(copies(100)));
+    // This group can be split only in two, which is too few.
+    cases.huge("pieces of queries", dense(BF16, 1, [600, 40], [106, 1], 72).demand(copies(100)));
+    cases.huge("pieces of queries, wide", dense(BF16, 1, [600, 9], [106, 1], 200).demand(copies(100)));
     cases.huge("past 2^31", dense(BF16, 3, [64, 64], [16, 16], 64).enable("causal").demand(copies(10_925)));
 }
 

@@ -31,38 +31,56 @@ impl Problem<'_> {
         })
     }
 
-    fn fastest_splits(&self) -> usize {
-        let (shape, processors) = (self.shape, self.gpu.limits.processors);
-        // Only the device knows packed lengths. They vary, so this takes half as many sequences, of twice the mean.
+    /// The sequences, and their queries and keys. Only the device knows packed lengths. They vary, so this takes half
+    /// as many sequences, of twice the mean.
+    fn typical_batch(&self) -> (usize, [usize; 2]) {
+        let shape = self.shape;
         let (sequences, sharing) = match self.op.cu_seqlens_q {
             Some(_) => (shape.sequences.div_ceil(2), shape.sequences.div_ceil(2)),
             None => (shape.sequences, 1),
         };
-        let lengths = [shape.queries, shape.keys].map(|tokens| tokens.div_ceil(sharing));
-        let (group, jobs) = (shape.heads / shape.kv_heads, sequences * shape.kv_heads * lengths[1].div_ceil(TILE));
-        let most = group.min(MOST_JOBS * processors / jobs);
-        if most < 2 {
+        (sequences, [shape.queries, shape.keys].map(|tokens| tokens.div_ceil(sharing)))
+    }
+
+    fn whole_jobs(&self) -> usize {
+        let (sequences, [_, keys]) = self.typical_batch();
+        sequences * self.shape.kv_heads * keys.div_ceil(TILE)
+    }
+
+    /// The numbers of jobs that may share a group, from 1 up.
+    pub fn group_splits(&self) -> impl Iterator<Item = usize> {
+        let group = self.shape.heads / self.shape.kv_heads;
+        let fitting = MOST_JOBS * self.gpu.limits.processors / self.whole_jobs().max(1);
+        let most = if self.may_split_groups() { fitting.clamp(1, group) } else { 1 };
+        (1..=most).filter(move |&splits| group.is_multiple_of(splits))
+    }
+
+    fn fastest_splits(&self, launches: usize) -> usize {
+        if self.group_splits().nth(1).is_none() {
             return 1;
         }
+        let (shape, processors, (sequences, lengths)) = (self.shape, self.gpu.limits.processors, self.typical_batch());
+        let (group, jobs) = (shape.heads / shape.kv_heads, self.whole_jobs());
         let heights = self.column_heights(lengths);
-        let longest = (group * heights.clone().max().unwrap_or(0)) as f32;
+        let longest = (launches * group * heights.clone().max().unwrap_or(0)) as f32;
         let share = (sequences * shape.heads * heights.sum::<usize>()) as f32 / processors as f32;
         let time = |splits: usize| {
             let summing = LAUNCH_TIME / (shape.key + shape.value) as f32 + PART_TIME * (jobs * splits) as f32;
             share.max(longest / splits as f32) + if splits > 1 { summing } else { 0.0 }
         };
-        let choices = (1..=most).filter(|&splits| group.is_multiple_of(splits));
-        choices.min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(1)
+        self.group_splits().min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(1)
     }
 
     /// Calls `run` with the number of jobs that are to share a group, and with where they set dk and dv. With several,
-    /// those are f32 and have that many heads for each of the `results`, into which they are then summed.
+    /// those are f32 and have that many heads for each of the `results`, into which they are then summed. `run` takes
+    /// the heads of the keys in this many `launches`, one after another.
     ///
     /// # Safety
     /// `results` are the dk and dv of this problem's checked call.
     pub unsafe fn in_group_splits(
         &self,
         results: [View<'_>; 2],
+        launches: usize,
         run: impl FnOnce(usize, [View<'_>; 2]) -> Result<()>,
     ) -> Result<()> {
         if !self.may_split_groups() {
@@ -70,7 +88,7 @@ impl Problem<'_> {
         }
         // The lengths decide whether these run.
         self.gpu.compile([self.shape.key, self.shape.value].map(sum_heads_kernel));
-        let splits = self.fastest_splits();
+        let splits = self.fastest_splits(launches);
         if splits == 1 {
             return run(1, results);
         }

@@ -259,7 +259,7 @@ impl AttentionKernels for Gpu {
         if !self.offer(|overrides| overrides.attention_gradients(&problem, &mut call, normalisers.view()))? {
             let run = |splits, results: [View<'_>; 2]| problem.shared_backward(&call, &normalisers, splits, results);
             // SAFETY: the call is the problem's.
-            unsafe { problem.in_group_splits([call.dk.view(), call.dv.view()], run)? };
+            unsafe { problem.in_group_splits([call.dk.view(), call.dv.view()], 1, run)? };
         }
         problem.queries.fill_tail(self, &call.dq.view())?;
         [&call.dk, &call.dv].into_iter().try_for_each(|gradient| problem.keys.fill_tail(self, &gradient.view()))
