@@ -87,10 +87,12 @@ impl Mask {
         };
         // Whole heads are best, if the longest job of the keys' pass is then no more than a block's share of the work.
         let (fitting, tiles) = (room / self.area(&all).max(1), self.rows.iter().map(Range::len).sum::<usize>());
-        let is_enough =
-            |&(heads, splits): &(usize, usize)| heads >= kv_heads || heads * splits * tiles >= processors * self.rows();
-        // Half the budget is as fast as all of it.
-        if let Some((heads, _)) = [(fitting / 2, 1), (fitting, splits)].into_iter().find(is_enough) {
+        let is_enough = |heads: usize, splits: usize, blocks: usize| {
+            heads >= kv_heads || heads * splits * tiles >= blocks * self.rows()
+        };
+        // Half the budget is as fast as all of it. Pieces of queries lose more than a sixteenth of the blocks would.
+        let half = is_enough(fitting / 2, 1, processors).then_some(fitting / 2);
+        if let Some(heads) = half.or(is_enough(fitting, splits, processors - processors / 16).then_some(fitting)) {
             return Some(runs(heads).map(|kv_heads| Piece { kv_heads, rows: all.clone() }).collect());
         }
         let widest = |end: usize| self.rows[..end].iter().map(Range::len).max().unwrap_or(0).max(1);
@@ -146,8 +148,11 @@ mod tests {
 
     #[test]
     fn split_groups_keep_a_few_long_heads_whole() {
-        let mask = Mask::new([8000; 2], [-FAR, 0]);
-        let are_whole = |splits| mask.pieces(4, 8, splits, 132).unwrap().iter().all(|piece| piece.rows == (0..63));
-        assert_eq!([1, 4].map(are_whole), [false, true]);
+        for (length, group, splits) in [(8000, 8, 4), (16384, 4, 2)] {
+            let mask = Mask::new([length; 2], [-FAR, 0]);
+            let is_whole = |piece: &Piece| piece.rows == (0..mask.rows());
+            let are_whole = |splits| mask.pieces(4, group, splits, 132).unwrap().iter().all(is_whole);
+            assert_eq!([1, splits].map(are_whole), [false, true], "{length} tokens");
+        }
     }
 }
